@@ -1,0 +1,37 @@
+# `make demo` and `make test` each set up all they need in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The CUDA extra that fits the driver; without one, NVRTC alone.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12),nvrtc)
+
+CUDA_SOURCES := $(shell find kernels_cu rtkernels examples tests benchmarks \
+	-name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test lint format
+
+demo: .venv/has-examples
+	$(if $(DRIVER),,RTKERNELS_SIMULATE=1) $(BIN)/python examples/generate.py
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -n auto
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+
+format: .venv/has-lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*,$(CUDA)]'
+	touch $@

@@ -1,0 +1,43 @@
+// Fields of Params that are filled from one Python value: an array, a number or None.
+#pragma once
+
+#include "common/ptx/memory.cuh"
+
+// An array whose last axis is contiguous and whose other strides are free. None gives a null one.
+template <typename Element>
+struct Rows {
+  Element* data;
+  int64_t strides[4];
+
+  __device__ explicit operator bool() const { return data != nullptr; }
+
+  // The start of the row at these indices along the leading axes.
+  __device__ Element* row(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+    return data + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
+  }
+};
+
+// An int32 or int64 array of at most one axis, or an int. One value stands for every index.
+struct Integers {
+  const void* data;
+  int64_t stride;
+  int64_t value;
+  bool wide;
+
+  __device__ int64_t operator[](int64_t index) const {
+    if (data == nullptr) return value;
+    if (wide) return load_word<int64_t>(static_cast<const int64_t*>(data) + index * stride);
+    return load_word<int32_t>(static_cast<const int32_t*>(data) + index * stride);
+  }
+};
+
+// A float32 array of at most one axis, or a number. One value stands for every index.
+struct Floats {
+  const float* data;
+  int64_t stride;
+  float value;
+
+  __device__ float operator[](int64_t index) const {
+    return data == nullptr ? value : load_word<float>(data + index * stride);
+  }
+};

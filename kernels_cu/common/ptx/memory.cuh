@@ -1,0 +1,52 @@
+// Loads, stores and shared memory. On the simulator these check bounds and alignment.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#data-movement-and-conversion-instructions-ld
+#pragma once
+
+#include "common/types.cuh"
+
+// The block's shared memory, for a kernel that defines `struct Shared`.
+template <typename Layout>
+__device__ Layout& shared_memory() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+// The 32-bit form of a pointer into shared memory, for the other wrappers' use.
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+template <typename Word>
+__device__ Word load_word(const void* address) {
+  return *static_cast<const Word*>(address);
+}
+
+template <typename Word>
+__device__ void store_word(void* address, Word word) {
+  if constexpr (is_same<Word, uint4>) {
+    // The compiler is apt to split a plain store of 16 bytes in four. The test folds away.
+    if (__isGlobal(address)) {
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                   :
+                   : "l"(address), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+                   : "memory");
+      return;
+    }
+  }
+  *static_cast<Word*>(address) = word;
+}
+
+// 16 bytes of global memory that this SM will not read again, so they do not go into its L1.
+__device__ inline uint4 load_streaming(const void* address) {
+  uint4 word;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(address)
+               : "memory");
+  return word;
+}
+
+// Only a hint, and so safe even before wait_for_prior_kernel.
+__device__ inline void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}

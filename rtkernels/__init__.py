@@ -1,0 +1,31 @@
+"""The GPU kernels of an LLM inference engine, for CuPy, PyTorch and JAX arrays.
+
+The names in `__all__` are the public API. Everything in the subpackages is private.
+"""
+
+from rtkernels import frameworks, simulator
+from rtkernels.ops.norm import add_rmsnorm, rmsnorm
+from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime.errors import CompileError, DeviceError
+from rtkernels.runtime.plugins import Plugins as _Plugins
+from rtkernels.runtime.recording import device_info, precompile
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "Device",
+    "DeviceError",
+    "Kernel",
+    "Launch",
+    "Op",
+    "Spec",
+    "add_rmsnorm",
+    "device_info",
+    "precompile",
+    "rmsnorm",
+]
+
+_Plugins.framework_for = frameworks.framework_for
+_Plugins.active_tracer = frameworks.active_tracer
+_Plugins.simulator = simulator.simulator

@@ -1,0 +1,3 @@
+from rtkernels.cli import main
+
+raise SystemExit(main())

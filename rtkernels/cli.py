@@ -1,0 +1,39 @@
+"""The `rtkernels` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from rtkernels.runtime.device import TYPICAL_DEVICES
+from rtkernels.runtime.errors import CompileError, DeviceError
+from rtkernels.tools import doctor, inspection
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rtkernels")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check the driver, NVRTC, CuPy, GPU and cache; run a kernel")
+    inspect = commands.add_parser(
+        "inspect",
+        help="show the registers, spills and shared memory of a call's kernels; needs no GPU",
+    )
+    inspect.add_argument(
+        "call",
+        help="an op with its arrays as dtype[shape], like 'rmsnorm(bfloat16[64, 4096], eps=1e-5)';"
+        " your own by its module, like 'my_ops.scale(float32[8, 64])'",
+    )
+    inspect.add_argument("--target", choices=TYPICAL_DEVICES, default="sm_90a")
+    inspect.add_argument("--ptx", action="store_true", help="also print the PTX")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if arguments.command == "doctor":
+        return 0 if doctor.examine() else 1
+    try:
+        inspection.show(arguments.call, TYPICAL_DEVICES[arguments.target], arguments.ptx)
+    except (ValueError, TypeError, CompileError, DeviceError) as error:
+        print(f"rtkernels inspect: {error}", file=sys.stderr)
+        return 1
+    return 0

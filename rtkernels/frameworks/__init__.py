@@ -1,0 +1,47 @@
+"""Array frameworks: how to read an array, allocate one, find the stream and trace a call.
+
+A framework's module is imported when the first of its arrays arrives, never before.
+"""
+
+import functools
+import importlib
+import sys
+from operator import attrgetter
+
+from rtkernels.runtime.plugins import Framework, Tracer
+from rtkernels.runtime.spec import Spec
+
+# Our module for each framework, with the classes of its arrays in the module of the same name.
+_ARRAY_CLASSES = {
+    "torch": ("Tensor",),
+    "cupy": ("ndarray",),
+    "jax": ("Array", "core.Tracer"),
+    "numpy": ("ndarray",),
+}
+
+
+def _module_for(kind: type) -> str | None:
+    if kind is Spec:
+        return "stand_in"
+    for name, class_paths in _ARRAY_CLASSES.items():
+        module = sys.modules.get(name)
+        if module and any(attrgetter(path)(module) in kind.__mro__ for path in class_paths):
+            return name
+    return "dlpack" if hasattr(kind, "__dlpack__") else None
+
+
+@functools.cache
+def framework_for(kind: type) -> Framework | None:
+    """The framework that arrays of this type belong to, or None if it is no array type."""
+    name = _module_for(kind)
+    return importlib.import_module(f"{__name__}.{name}").FRAMEWORK if name else None
+
+
+def active_tracer() -> Tracer | None:
+    """Under `torch.compile`, which reads this code and follows the import, torch's tracer."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        from rtkernels.frameworks import torch_tracing
+
+        return torch_tracing.trace
+    return None

@@ -1,0 +1,67 @@
+"""CuPy arrays."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from rtkernels.frameworks.graph_memory import keep_for_graph, release_finished_graphs
+from rtkernels.frameworks.numpy import element_strides
+from rtkernels.runtime.cuda import cupy
+from rtkernels.runtime.eager import EagerFramework
+from rtkernels.runtime.plan import Call
+from rtkernels.runtime.plugins import Layout, Runner
+from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+
+
+class CuPy(EagerFramework):
+    name = "CuPy"
+
+    def read(self, array: Array) -> tuple[int, Hashable]:
+        data = array.data
+        address = data.ptr
+        key = self, array.shape, array.strides, array.dtype, data.device_id, address % MAX_ALIGNMENT
+        return address, key
+
+    def describe(self, array: Array) -> Layout:
+        data = array.data
+        return Layout(array.shape, element_strides(array), array.dtype, data.device_id, data.ptr)
+
+    def bind(self, call: Call, arrays: list[Array]) -> Runner:
+        run, current_stream = super().bind(call, arrays), self.stream_getter(call.device)
+        num_inputs = len(arrays)
+
+        def run_and_keep(arrays: list[Array], addresses: list[int]) -> Any:
+            release_finished_graphs()
+            results = run(arrays, addresses)
+            if len(arrays) > num_inputs and (stream := current_stream()):
+                keep_for_graph(arrays[num_inputs:], stream)
+            return results
+
+        return run_and_keep
+
+    def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
+        shape, dtype = spec.shape, np.dtype(spec.dtype.value)
+        new_array, current_device = cupy.ndarray, cupy.cuda.runtime.getDevice
+
+        def allocate() -> Array:
+            if current_device() == device:
+                return new_array(shape, dtype)
+            with cupy.cuda.Device(device):
+                return new_array(shape, dtype)
+
+        return allocate
+
+    def zeros(self, spec: Spec, device: int) -> Array:
+        with cupy.cuda.Device(device):
+            return cupy.zeros(spec.shape, spec.dtype.value)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def stream_getter(self, device: int) -> Callable[[], int]:
+        current_stream = cupy.cuda.get_current_stream
+        return lambda: current_stream(device).ptr
+
+
+FRAMEWORK = CuPy()

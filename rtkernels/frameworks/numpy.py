@@ -1,0 +1,58 @@
+"""NumPy arrays, which only the simulator can run on."""
+
+import functools
+from collections.abc import Callable, Hashable
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the FP8 types)
+import numpy as np
+
+from rtkernels.runtime.eager import EagerFramework
+from rtkernels.runtime.plan import Call
+from rtkernels.runtime.plugins import HOST, Layout, Runner
+from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+
+
+def element_strides(array: Array) -> list[int]:
+    """NumPy and CuPy count strides in bytes."""
+    if any(stride % array.itemsize for stride in array.strides):
+        raise ValueError(f"an array's strides {array.strides} are not whole {array.dtype} elements")
+    return [stride // array.itemsize for stride in array.strides]
+
+
+class NumPy(EagerFramework):
+    name = "NumPy"
+
+    def read(self, array: Array) -> tuple[int, Hashable]:
+        address, layout = self.address(array), (array.shape, array.strides, array.dtype)
+        return address, (self, layout, array.flags.writeable, address % MAX_ALIGNMENT)
+
+    def describe(self, array: Array) -> Layout:
+        return Layout(array.shape, element_strides(array), array.dtype, HOST, self.address(array))
+
+    def bind(self, call: Call, arrays: list[Array]) -> Runner:
+        for slot in call.written_slots:
+            if isinstance(arrays[slot], np.ndarray) and not arrays[slot].flags.writeable:
+                raise ValueError(f"{call.inputs[slot].name} is read-only, but it is written")
+        return super().bind(call, arrays)
+
+    def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
+        return functools.partial(_poisoned, spec)
+
+    def zeros(self, spec: Spec, device: int) -> Array:
+        return np.zeros(spec.shape, spec.dtype.value)
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def stream_getter(self, device: int) -> Callable[[], int]:
+        return int
+
+
+def _poisoned(spec: Spec) -> Array:
+    """All bits set is NaN or -1, so an element that no kernel wrote shows."""
+    array = np.empty(spec.shape, spec.dtype.value)
+    array.reshape(-1).view(np.uint8).fill(0xFF)
+    return array
+
+
+FRAMEWORK = NumPy()

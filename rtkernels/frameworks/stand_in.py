@@ -1,0 +1,27 @@
+"""`Spec`s given in place of arrays, to find a call's kernels without holding its data."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from rtkernels.runtime.plan import Call
+from rtkernels.runtime.plugins import DEFAULT_DEVICE, Framework, Layout, Runner
+from rtkernels.runtime.spec import Array
+
+
+class StandIn(Framework):
+    name = "Spec"
+
+    def read(self, array: Array) -> tuple[int, Hashable]:
+        return 0, self
+
+    def describe(self, array: Array) -> Layout:
+        return Layout(array.shape, array.strides, array.dtype, DEFAULT_DEVICE, array.alignment)
+
+    def bind(self, call: Call, arrays: list[Array]) -> Runner:
+        raise TypeError(f"{call.inputs[0].name} is a Spec, which holds no data; see rk.precompile")
+
+    def skip(self, call: Call, arrays: list[Array]) -> Any:
+        return call.pick_results(arrays + call.new_results)
+
+
+FRAMEWORK = StandIn()

@@ -1,0 +1,127 @@
+"""Eager calls on torch tensors."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from rtkernels.runtime.eager import EagerFramework
+from rtkernels.runtime.plan import Call
+from rtkernels.runtime.plugins import HOST, Layout, NeedsTracing, Runner
+from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def device_number(device: torch.device) -> int:
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise TypeError(f"a tensor is on {device}; expected a CUDA device")
+    return device.index if device.type == "cuda" else HOST
+
+
+def _torch_device(number: int) -> torch.device:
+    return torch.device("cpu") if number == HOST else torch.device("cuda", number)
+
+
+def _is_stand_in(tensor: torch.Tensor) -> bool:
+    """Fake, functional and other wrapper tensors have no memory of their own to point at."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _tracer() -> Any:
+    from rtkernels.frameworks import torch_tracing
+
+    return torch_tracing.trace
+
+
+class Torch(EagerFramework):
+    name = "torch"
+
+    def read(self, array: Array) -> tuple[int, Hashable]:
+        if type(array) not in _PLAIN_TYPES and _is_stand_in(array):
+            raise NeedsTracing(_tracer())
+        address = array.data_ptr()
+        if not address and array.is_meta:
+            raise NeedsTracing(_tracer())
+        return address, (
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.device,
+            array.requires_grad,
+            address % MAX_ALIGNMENT,
+        )
+
+    def describe(self, array: Array) -> Layout:
+        device = device_number(array.device)
+        return Layout(array.shape, array.stride(), array.dtype, device, array.data_ptr())
+
+    def bind(self, call: Call, arrays: list[Array]) -> Runner:
+        run = super().bind(call, arrays)
+        if not any(array.requires_grad for array in arrays):
+            return run
+        num_inputs = len(arrays)
+
+        def run_without_gradient(arrays: list[Array], addresses: list[int]) -> Any:
+            return refuse_backward(call.op._name, run(arrays, addresses), arrays[:num_inputs])
+
+        return run_without_gradient
+
+    def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
+        options = {"dtype": getattr(torch, spec.dtype), "device": _torch_device(device)}
+        return functools.partial(torch.empty_strided, spec.shape, spec.strides, **options)
+
+    def zeros(self, spec: Spec, device: int) -> Array:
+        return self.allocator(spec, device)().zero_()
+
+    address = staticmethod(torch.Tensor.data_ptr)
+
+    def stream_getter(self, device: int) -> Callable[[], int]:
+        if device == HOST:
+            return int
+        # The public way, torch.cuda.current_stream(), would take half of a call's host time.
+        return functools.partial(torch._C._cuda_getCurrentRawStream, device)
+
+
+@torch.library.custom_op("rtkernels::no_backward", mutates_args=())
+def _no_backward(gradient: torch.Tensor, op_name: str) -> torch.Tensor:
+    """An op, so that it raises when a compiled backward pass runs, not when it is traced."""
+    raise RuntimeError(
+        f"rtkernels.{op_name} is for inference and has no backward pass; detach its result"
+    )
+
+
+@_no_backward.register_fake
+def _(gradient: torch.Tensor, op_name: str) -> torch.Tensor:
+    return gradient.new_empty(())
+
+
+class _RefuseBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op_name: str, boxed_result: list[Array], *inputs: Array) -> Array:
+        ctx.op_name = op_name
+        ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        return boxed_result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Array) -> Any:
+        never = _no_backward(gradients[0], ctx.op_name)
+        return None, None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
+
+
+def refuse_backward(op_name: str, results: Any, inputs: Sequence[Array]) -> Any:
+    """Results that raise in a backward pass, which would otherwise lose gradients silently."""
+    tracked = [tensor for tensor in inputs if tensor.requires_grad]
+    if not tracked or not torch.is_grad_enabled():
+        return results
+
+    def guard(result: Array) -> Array:
+        if result is None or not result.is_floating_point():
+            return result
+        return _RefuseBackward.apply(op_name, [result], *tracked)
+
+    return tuple(map(guard, results)) if isinstance(results, tuple) else guard(results)
+
+
+FRAMEWORK = Torch()

@@ -1,0 +1,1 @@
+"""The ops, a module or package per family: public function, checks, and choice of kernel."""

@@ -1,0 +1,43 @@
+"""Lets a kernel that works row by row take arrays with any leading axes (common/row_grid.cuh)."""
+
+import math
+
+from rtkernels.runtime import Spec
+
+GRID_AXES = 3
+MAX_ROWS = 2**31 - 1
+
+
+def row_grid(*arrays: Spec | None) -> tuple[dict[str, int], list[Spec | None]]:
+    """A `RowGrid`, and each array as a view for it. The arrays share their leading axes."""
+    given = [array for array in arrays if array is not None]
+    axes = _merged_axes(given)
+    if len(axes) > GRID_AXES:
+        raise ValueError(
+            f"{given[0].name} has {len(axes)} leading axes whose strides do not merge;"
+            f" the limit is {GRID_AXES}"
+        )
+    axes += [(1, [0] * len(given))] * (GRID_AXES - len(axes))
+    sizes = [size for size, _ in axes]
+    if math.prod(sizes) > MAX_ROWS:
+        raise ValueError(f"{given[0].name} has {math.prod(sizes)} rows; the limit is {MAX_ROWS}")
+    views = (
+        array.view([*sizes, array.shape[-1]], [*(s[i] for _, s in axes), array.strides[-1]])
+        for i, array in enumerate(given)
+    )
+    grid = {"num_rows": math.prod(sizes), "middle_size": sizes[1], "inner_size": sizes[2]}
+    return grid, [array and next(views) for array in arrays]
+
+
+def _merged_axes(arrays: list[Spec]) -> list[tuple[int, list[int]]]:
+    """The leading axes as (size, each array's stride), joined wherever all arrays allow it."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(arrays[0].shape[:-1]):
+        if size == 1:
+            continue
+        strides = [array.strides[axis] for array in arrays]
+        if axes and axes[-1][1] == [stride * size for stride in strides]:
+            axes[-1] = axes[-1][0] * size, strides
+        else:
+            axes.append((size, strides))
+    return axes

@@ -1,0 +1,33 @@
+"""Arithmetic that every op's choice of tiles needs."""
+
+import math
+
+from rtkernels.runtime import Spec
+
+WARP_SIZE = 32
+VECTOR_BYTES = 16
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def next_power_of_2(value: int) -> int:
+    """The smallest power of two that is at least `value`."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def vector_size(width: int, first: Spec, *others: Spec | None) -> int:
+    """The most elements that `load` and `store` can move at once along `width` columns.
+
+    At most 16 bytes of the first array, and no more than the rows of any array are aligned to.
+    """
+    size = math.gcd(width, VECTOR_BYTES // first.dtype.itemsize)
+    for array in filter(None, (first, *others)):
+        if (alignment := array.row_alignment) < VECTOR_BYTES:
+            size = min(size, alignment // array.dtype.itemsize)
+    return size

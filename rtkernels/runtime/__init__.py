@@ -1,0 +1,23 @@
+"""Everything between an op's declaration and a launch. Knows no op and no framework."""
+
+from rtkernels.runtime.device import Device
+from rtkernels.runtime.dtypes import FLOATS, HALVES, INDICES, DType
+from rtkernels.runtime.kernel import Kernel, Launch, TensorMap
+from rtkernels.runtime.op import Op
+from rtkernels.runtime.spec import Array, Spec
+from rtkernels.runtime.tree import Bundle
+
+__all__ = [
+    "FLOATS",
+    "HALVES",
+    "INDICES",
+    "Array",
+    "Bundle",
+    "DType",
+    "Device",
+    "Kernel",
+    "Launch",
+    "Op",
+    "Spec",
+    "TensorMap",
+]

@@ -1,0 +1,40 @@
+"""CuPy and the CUDA driver, imported on first use with errors that say what to install."""
+
+import os
+import sys
+from typing import Any
+
+from rtkernels.runtime import cache_folders
+from rtkernels.runtime.errors import DeviceError
+
+INSTALL_ADVICE = (
+    "install rtkernels with the extra that fits your driver:"
+    " [cuda13] for driver 580 or later, [cuda12] for 525 or later"
+)
+
+if "cupy" not in sys.modules:  # Importing CuPy fails if it cannot make its cache folder.
+    _cache = cache_folders.gpu_cache()
+    if not _cache.is_dir() and cache_folders.writable(_cache) != _cache:
+        os.environ["CUPY_CACHE_DIR"] = str(cache_folders.writable(_cache))
+
+try:
+    import cupy
+    from cuda.bindings import driver
+except ImportError as error:
+    raise DeviceError(f"GPU arrays need {error.name or 'CuPy'}: {INSTALL_ADVICE}") from error
+
+__all__ = ["checked", "cupy", "driver", "is_capturing"]
+
+
+def checked(answer: tuple[Any, ...]) -> Any:
+    """What a driver call gave besides its status, which must be success."""
+    status, *values = answer
+    if status:
+        explanation = driver.cuGetErrorString(status)[1] or b"unknown error"
+        raise DeviceError(f"{status.name}: {explanation.decode()}")
+    return values[0] if len(values) == 1 else values
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether work given to the stream is being recorded into a graph."""
+    return bool(stream) and bool(checked(driver.cuStreamIsCapturing(stream)))

@@ -1,0 +1,222 @@
+"""Compiles kernels through CuPy and launches them through the driver."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rtkernels.runtime import cache_folders, settings, source
+from rtkernels.runtime.cuda import checked, cupy, driver, is_capturing
+from rtkernels.runtime.device import Device
+from rtkernels.runtime.errors import CompileError, DeviceError
+from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
+from rtkernels.runtime.kernel_cache import KernelCache
+from rtkernels.runtime.nvrtc import compile_options, translation_unit
+from rtkernels.runtime.params import TENSOR_MAP_BYTES
+from rtkernels.runtime.plan import Step
+from rtkernels.runtime.plugins import Launcher
+from rtkernels.runtime.spec import Spec
+
+MIN_CAPABILITY = 80
+DEPENDENT_LAUNCH_CAPABILITY = 90
+MAX_PORTABLE_CLUSTER = 8
+MAX_STREAMS_PER_LAUNCHER = 32
+
+_Attribute = driver.CUdevice_attribute
+_FunctionAttribute = driver.CUfunction_attribute
+_LaunchAttribute = driver.CUlaunchAttributeID
+
+
+class _Function(NamedTuple):
+    owner: Any  # the CuPy kernel, which keeps the module loaded
+    handle: Any
+    shared_bytes: int
+    is_dependent: bool
+
+
+class Gpu:
+    """One card, through its primary context, which CuPy, torch and JAX all use."""
+
+    def __init__(self, ordinal: int) -> None:
+        checked(driver.cuInit(0))
+        handle = checked(driver.cuDeviceGet(ordinal))
+        self.device = _query(handle)
+        if self.device.capability < MIN_CAPABILITY:
+            raise DeviceError(f"{self.device.name} is {self.device.target}; the kernels need sm_80")
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
+        self._functions = KernelCache(self.device.target, self._build)
+
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
+        checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def load(self, kernel: Kernel) -> _Function:
+        return self._functions(kernel)
+
+    def _build(self, kernel: Kernel) -> _Function:
+        facts = source.read(kernel)
+        with self._as_current():
+            module = _compile(translation_unit(kernel), compile_options(self.device))
+            try:
+                entry = module.get_function(kernel.name)
+            except cupy.cuda.driver.CUDADriverError as error:
+                message = f'{kernel.file} must define an extern "C" kernel named {kernel.name}'
+                raise CompileError(message) from error
+            handle = driver.CUfunction(entry.kernel.ptr)
+            shared_bytes = self._reserve_shared(kernel, module, handle) if facts.uses_shared else 0
+        can_overlap = self.device.capability >= DEPENDENT_LAUNCH_CAPABILITY
+        return _Function(entry, handle, shared_bytes, facts.waits_for_prior_kernel and can_overlap)
+
+    def _reserve_shared(self, kernel: Kernel, module: Any, handle: Any) -> int:
+        units: int = module.get_function(source.SHARED_PROBE).max_threads_per_block
+        shared_bytes = units * source.SHARED_UNIT_BYTES
+        if shared_bytes > self.device.shared_bytes:
+            raise DeviceError(
+                f"{kernel} needs {shared_bytes} bytes of shared memory;"
+                f" {self.device.name} has {self.device.shared_bytes}"
+            )
+        limit = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(handle, limit, shared_bytes))
+        return shared_bytes
+
+    def launcher(self, step: Step, arrays: Sequence[Spec]) -> Launcher:
+        function = self.load(step.launch.kernel)
+        if step.launch.cluster > MAX_PORTABLE_CLUSTER:
+            allow = _FunctionAttribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            with self._as_current():
+                checked(driver.cuFuncSetAttribute(function.handle, allow, 1))
+        configs: dict[int, Any] = {}  # by stream, so that no thread changes another's
+        context, current_context = int(self._context), cupy.cuda.driver.ctxGetCurrent
+        pack, handle, launch_kernel = step.packer.pack, function.handle, driver.cuLaunchKernelEx
+        c_char_p, addressof = ctypes.c_char_p, ctypes.addressof
+
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            if current_context() != context:
+                with self._as_current():
+                    return launch(addresses, stream)
+            config = configs.get(stream)
+            if config is None:
+                if len(configs) >= MAX_STREAMS_PER_LAUNCHER:
+                    configs.clear()
+                config = configs[stream] = _launch_config(step.launch, function, stream)
+            params = c_char_p(pack(addresses, _encode_tensor_map))
+            answer = launch_kernel(config, handle, addressof(params), 0)
+            if answer[0]:
+                checked(answer)
+
+        return launch
+
+    def read_bytes(self, address: int, count: int, stream: int) -> bytes | None:
+        with self._as_current():
+            if is_capturing(stream):
+                return None
+            copy = ctypes.create_string_buffer(count)
+            checked(driver.cuMemcpyDtoHAsync(ctypes.addressof(copy), address, count, stream))
+            checked(driver.cuStreamSynchronize(stream))
+        return copy.raw
+
+
+@functools.cache
+def numbered(ordinal: int) -> Gpu:
+    return Gpu(ordinal)
+
+
+def current_number() -> int:
+    try:
+        return int(cupy.cuda.runtime.getDevice())
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise DeviceError(f"there is no usable GPU ({error}); try `rtkernels doctor`") from None
+
+
+def _query(handle: Any) -> Device:
+    def attribute(name: str) -> int:
+        which = getattr(_Attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(which, handle)))
+
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    return Device(
+        name=checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode(),
+        capability=capability,
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        hopper=capability == 90 and not settings.portable(),
+    )
+
+
+def _compile(code: str, options: tuple[str, ...]) -> Any:
+    def attempt() -> Any:
+        module = cupy.RawModule(code=code, options=options)
+        module.compile()
+        return module
+
+    try:
+        try:
+            return attempt()
+        except OSError:
+            folder = cache_folders.gpu_cache()
+            if cache_folders.writable(folder) == folder:
+                raise
+            os.environ["CUPY_CACHE_IN_MEMORY"] = "1"  # CuPy's only switch, read at each compile
+            return attempt()
+    except cupy.cuda.compiler.CompileException as error:
+        raise CompileError(error.get_message()) from None
+    except cupy.cuda.driver.CUDADriverError as error:
+        raise DeviceError(str(error)) from error
+
+
+def _launch_config(launch: Launch, function: _Function, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.constants["THREADS"], 1, 1
+    config.sharedMemBytes = function.shared_bytes
+    config.hStream = stream
+    attributes = _launch_attributes(function.is_dependent, launch.cluster)
+    if attributes:
+        config.attrs = attributes
+        config.numAttrs = len(attributes)
+    return config
+
+
+@functools.cache
+def _launch_attributes(is_dependent: bool, cluster: int) -> list[Any]:
+    attributes = []
+    if is_dependent:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = _LaunchAttribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
+    if cluster > 1:
+        shape = driver.CUlaunchAttribute()
+        shape.id = _LaunchAttribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = shape.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        attributes.append(shape)
+    return attributes
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode_tensor_map(layout: BoxLayout, address: int) -> bytes:
+    element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[layout.itemsize]
+    swizzle = f"{layout.swizzle_bytes}B" if layout.swizzle_bytes else "NONE"
+    answer = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        len(layout.shape),
+        address,
+        [driver.cuuint64_t(size) for size in layout.shape],
+        [driver.cuuint64_t(stride) for stride in layout.stride_bytes or (0,)],
+        [driver.cuuint32_t(size) for size in layout.box],
+        [driver.cuuint32_t(1) for _ in layout.box],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    tensor_map = checked(answer)
+    return ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES)

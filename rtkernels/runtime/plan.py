@@ -1,0 +1,153 @@
+"""Takes a declaration through its two steps: from arguments to results, then to launches."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rtkernels.runtime import tree
+from rtkernels.runtime.device import Device
+from rtkernels.runtime.kernel import Launch
+from rtkernels.runtime.params import Packer
+from rtkernels.runtime.plugins import HOST, Framework, Layout, Plugins
+from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+
+if TYPE_CHECKING:
+    from rtkernels.runtime.op import Op
+
+
+class Step(NamedTuple):
+    launch: Launch
+    packer: Packer
+
+
+class Plan(NamedTuple):
+    """A call's launches, and every array they touch: the call's own, then scratch."""
+
+    steps: list[Step]
+    arrays: list[Spec]
+
+
+class Call:
+    """A checked call. Its arrays have numbered slots: the arguments, then the new results."""
+
+    def __init__(self, op: "Op", inputs: list[Spec], device: int) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.device = device
+        self.results = op.check()
+        self.returns_tuple = isinstance(self.results, tuple)
+        returned = self.results if self.returns_tuple else (self.results,)
+        if not all(spec is None or isinstance(spec, Spec) for spec in returned):
+            raise TypeError(f"{op._key}.check must return a Spec or a tuple of them")
+        self.new_results = [spec for spec in returned if spec and spec not in inputs]
+        self.arrays = inputs + self.new_results
+        self.result_slots = [spec and self.arrays.index(spec) for spec in returned]
+        self.written_slots = [self.arrays.index(spec) for spec in inputs if spec in returned]
+
+    def pick_results(self, arrays: Sequence[Array]) -> Any:
+        """What the op returns, given the array in each slot."""
+        results = tuple([None if slot is None else arrays[slot] for slot in self.result_slots])
+        return results if self.returns_tuple else results[0]
+
+    def plan(self, device: Device) -> Plan:
+        arrays = list(self.arrays)
+        if all(slot is None or arrays[slot].size == 0 for slot in self.result_slots):
+            return Plan([], arrays)
+
+        def slot_of(spec: Spec) -> int:
+            if spec not in arrays:
+                arrays.append(spec)
+            return arrays.index(spec)
+
+        launches = [launch for launch in self.op.plan(self.results, device) if all(launch.grid)]
+        return Plan([Step(launch, Packer(launch, slot_of)) for launch in launches], arrays)
+
+
+def check_call(
+    op: type["Op"],
+    arguments: Sequence[Any],
+    describe: Callable[[Any], Layout | None],
+) -> tuple[Call, list[Array]]:
+    """Check a call whose arrays are those that `describe` knows, and give those arrays too."""
+    arrays: list[Array] = []
+    inputs: list[Spec] = []
+    devices: list[int] = []
+
+    def to_spec(value: Any, name: str) -> Any:
+        layout = describe(value)
+        if layout is None:
+            return value.item() if isinstance(value, np.generic) else value
+        if devices and layout.device != devices[0]:
+            raise ValueError(
+                f"{name} is on {_device_name(layout.device)}, but {inputs[0].name} is on"
+                f" {_device_name(devices[0])}; a call's arrays must share a device"
+            )
+        arrays.append(value)
+        inputs.append(_to_spec(layout, name))
+        devices.append(layout.device)
+        return inputs[-1]
+
+    fields = zip(op._converters.items(), arguments, strict=True)
+    values = [convert(tree.map_leaves(to_spec, v, name), name) for (name, convert), v in fields]
+    if not arrays:
+        raise TypeError(f"{op._name} needs at least one array, to tell where to run")
+    return Call(op(*values), inputs, devices[0]), arrays
+
+
+def describe_call(op: type["Op"], arguments: Sequence[Any]) -> tuple[Framework, Call, list[Array]]:
+    """Check a call on arrays of any one framework."""
+    frameworks: dict[str, tuple[Framework, str]] = {}
+
+    def note_framework(value: Any, name: str) -> None:
+        if framework := Plugins.framework_for(type(value)):
+            frameworks.setdefault(framework.name, (framework, name))
+
+    def describe(value: Any) -> Layout | None:
+        framework = Plugins.framework_for(type(value))
+        return framework.describe(value) if framework else None
+
+    for name, value in zip(op._converters, arguments, strict=True):
+        tree.map_leaves(note_framework, value, name)
+    framework = _common_framework(list(frameworks.values()))
+    if framework and not framework.takes_out and _has_out(op, arguments):
+        raise TypeError(f"out cannot be given with {framework.name} arrays, which never change")
+    call, arrays = check_call(op, arguments, describe)
+    assert framework is not None
+    return framework, call, arrays
+
+
+def _has_out(op: type["Op"], arguments: Sequence[Any]) -> bool:
+    return dict(zip(op._converters, arguments, strict=True)).get("out") is not None
+
+
+def _common_framework(found: list[tuple[Framework, str]]) -> Framework | None:
+    """Streams and allocators of two frameworks know nothing of each other, so none may mix."""
+    if not found:
+        return None
+    first, first_name = found[0]
+    for other, name in found[1:]:
+        if not (first.mixes_with(other) or other.mixes_with(first)):
+            raise TypeError(
+                f"{name} is a {other.name} array, but {first_name} is a {first.name} array;"
+                " a call's arrays must share a framework (from_dlpack converts without a copy)"
+            )
+    return first
+
+
+def _to_spec(layout: Layout, name: str) -> Spec:
+    alignment = math.gcd(layout.address, MAX_ALIGNMENT)
+    try:
+        spec = Spec(
+            layout.shape, layout.dtype, strides=layout.strides, alignment=alignment, name=name
+        )
+    except ValueError:
+        raise TypeError(f"{name} has dtype {layout.dtype}, which no op takes") from None
+    if alignment < spec.dtype.itemsize:
+        raise ValueError(f"{name} starts at an address that is not a multiple of its element size")
+    return spec
+
+
+def _device_name(device: int) -> str:
+    return "the host" if device == HOST else f"GPU {device}"

@@ -1,0 +1,95 @@
+"""Finds the kernels that a function would launch, and builds them ahead of time."""
+
+import concurrent.futures
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rtkernels.runtime import plan, tree
+from rtkernels.runtime.device import Device
+from rtkernels.runtime.kernel import Kernel
+from rtkernels.runtime.op import INTERCEPTOR, Op
+from rtkernels.runtime.plugins import DEFAULT_DEVICE, Framework, Plugins, backend_for
+
+
+def record(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: Device | None = None,
+) -> list[tuple[int, Kernel]]:
+    """Call `function` with its ops checked and planned, but not run.
+
+    Gives each kernel with the number of the device that it would run on. With `device`, plans
+    are made for that card instead, which need not be there.
+    """
+    found: dict[tuple[int, Kernel], None] = {}
+
+    def note_kernels(op: type[Op], arguments: tuple[Any, ...]) -> Any:
+        framework, call, arrays = plan.describe_call(op, arguments)
+        steps = call.plan(device or backend_for(call.device).device).steps
+        found.update({(call.device, step.launch.kernel): None for step in steps})
+        return framework.skip(call, arrays)
+
+    kwargs = kwargs or {}
+    framework = _first_framework((args, tuple(kwargs.values())))
+    token = INTERCEPTOR.set(note_kernels)
+    try:
+        if framework is None:
+            function(*args, **kwargs)
+        else:
+            framework.rehearse(function, *args, **kwargs)
+    finally:
+        INTERCEPTOR.reset(token)
+    return list(found)
+
+
+def _first_framework(arguments: Any) -> Framework | None:
+    frameworks = []
+
+    def visit(leaf: Any, _: str) -> None:
+        if isinstance(leaf, Mapping):
+            tree.map_leaves(visit, list(leaf.values()))
+        else:
+            frameworks.append(Plugins.framework_for(type(leaf)))
+
+    tree.map_leaves(visit, arguments)
+    return next(filter(None, frameworks), None)
+
+
+def precompile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+    """Build, in parallel, every kernel that `function(*args, **kwargs)` would launch.
+
+    The function is called once with its ops skipped: they change nothing and their new results
+    hold zeros. Its other work runs as usual, except that with JAX arguments it is only traced.
+    An `rk.Spec` can stand in for an array that only ops look at. A terminal gets a progress bar.
+
+    Returns:
+        How many different kernels the function uses.
+
+    Example:
+        >>> rk.precompile(rk.rmsnorm, rk.Spec((1, 4096), "bfloat16"))
+        1
+    """
+    from tqdm import tqdm
+
+    kernels = record(function, args, kwargs)
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        builds = [pool.submit(backend_for(device).load, kernel) for device, kernel in kernels]
+        finished = concurrent.futures.as_completed(builds)
+        for build in tqdm(finished, "Compiling", len(builds), unit="kernel", disable=None):
+            build.result()
+    return len(kernels)
+
+
+def device_info(device: int | None = None) -> Device:
+    """The facts that ops plan with, for the GPU of that number.
+
+    The default is the simulator under `RTKERNELS_SIMULATE=1`, and else the current GPU.
+
+    Example:
+        >>> rk.device_info().multiprocessors > 0
+        True
+    """
+    return backend_for(DEFAULT_DEVICE if device is None else device).device

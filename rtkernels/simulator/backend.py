@@ -1,0 +1,115 @@
+"""The simulator as a place to run plans."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rtkernels.runtime import settings, source
+from rtkernels.runtime.device import MIB, PORTABLE_SHARED_BYTES, Device
+from rtkernels.runtime.errors import CompileError, DeviceError
+from rtkernels.runtime.kernel import Kernel
+from rtkernels.runtime.kernel_cache import KernelCache
+from rtkernels.runtime.params import params_type
+from rtkernels.runtime.plan import Step
+from rtkernels.runtime.plugins import Launcher
+from rtkernels.runtime.spec import Spec, byte_span
+from rtkernels.simulator import require_enabled
+from rtkernels.simulator.build import load_library
+
+_FOLDER = Path(__file__).parent
+
+# Enough multiprocessors that plans split their work, few enough that they stay quick.
+_DEVICE = Device("simulator", 80, 8, PORTABLE_SHARED_BYTES, l2_bytes=4 * MIB)
+
+_ENTRY_POINT = """
+#line 1 "entry point"
+extern "C" SIMULATOR_EXPORT void run_thread(const void* params) {{
+  {name}(*static_cast<const Params*>(params));
+}}
+"""
+
+
+class _LaunchRequest(ctypes.Structure):
+    """As in scheduler.cpp."""
+
+    _fields_ = (
+        ("run_thread", ctypes.c_void_p),
+        ("params", ctypes.c_char_p),
+        ("params_bytes", ctypes.c_int),
+        ("grid", ctypes.c_uint * 3),
+        ("threads", ctypes.c_int),
+        ("reversed", ctypes.c_bool),
+        ("num_spans", ctypes.c_int),
+        ("spans", ctypes.POINTER(ctypes.c_size_t)),
+    )
+
+
+def _read(*names: str) -> str:
+    return "".join(f'#line 1 "{name}"\n{(_FOLDER / name).read_text()}' for name in names)
+
+
+@functools.cache
+def _scheduler() -> Any:
+    library = load_library(_read("scheduler.h", "scheduler.cpp"), "-O2", exports_globally=True)
+    library.run_grid.restype = ctypes.c_char_p
+    return library
+
+
+class Simulator:
+    device = _DEVICE
+
+    def __init__(self) -> None:
+        self._kernels = KernelCache(_DEVICE.name, self._build)
+        self._lock = threading.Lock()  # there is one set of fibers
+
+    def load(self, kernel: Kernel) -> ctypes.CDLL:
+        return self._kernels(kernel)
+
+    def _build(self, kernel: Kernel) -> ctypes.CDLL:
+        with self._lock:
+            _scheduler()
+        code = _read("scheduler.h", "builtins.h")
+        code += source.assemble(kernel, params_type(kernel).size, ptx_wrappers=_FOLDER / "ptx")
+        try:
+            return load_library(code + _ENTRY_POINT.format(name=kernel.name), "-O2")
+        except OSError as error:
+            raise CompileError(f"{kernel.file} cannot be simulated: {error}") from None
+
+    def launcher(self, step: Step, arrays: Sequence[Spec]) -> Launcher:
+        kernel = step.launch.kernel
+        if step.launch.cluster > 1:
+            raise DeviceError(f"{kernel.name} uses clusters, which the simulator does not have")
+        run_thread = ctypes.cast(self.load(kernel).run_thread, ctypes.c_void_p)
+        spans = [byte_span(array) for array in arrays]
+
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            require_enabled()
+            params = step.packer.pack(addresses, None)
+            bounds = [
+                a + offset for a, span in zip(addresses, spans, strict=True) for offset in span
+            ]
+            request = _LaunchRequest(
+                run_thread,
+                params,
+                len(params),
+                step.launch.grid,
+                kernel.constants["THREADS"],
+                settings.simulate_reversed(),
+                len(spans),
+                (ctypes.c_size_t * len(bounds))(*bounds),
+            )
+            with self._lock:
+                fault = _scheduler().run_grid(ctypes.byref(request))
+            if fault:
+                raise DeviceError(f"{kernel}: {fault.decode()}")
+
+        return launch
+
+    def read_bytes(self, address: int, count: int, stream: int) -> bytes:
+        return ctypes.string_at(address, count)
+
+
+SIMULATOR = Simulator()

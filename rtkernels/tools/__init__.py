@@ -1,0 +1,1 @@
+"""What the `rtkernels` command does."""
