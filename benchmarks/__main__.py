@@ -1,0 +1,78 @@
+import argparse
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import ceilings
+from benchmarks.harness import Result, Row, all_rows
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("prefixes", nargs="*", metavar="ID_PREFIX", help="default: every row")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--check", action="store_true", help="compile and check, but time nothing")
+    arguments = parser.parse_args()
+    for prefix in arguments.prefixes:
+        if not any(row.id.startswith(prefix) for row in all_rows()):
+            parser.error(f"no row's id starts with {prefix!r}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    return arguments
+
+
+def print_table(results: list[tuple[Row, Result]]) -> None:
+    table = Table("row", "us", "baseline us", "speedup", "target", "", "of ceiling", box=None)
+    for row, result in results:
+        speedup = result.baseline_us / result.us
+        table.add_row(
+            row.id,
+            f"{result.us:.2f}",
+            f"{result.baseline_us:.2f}",
+            f"{speedup:.3f}",
+            f"{row.min_speedup:g}" if row.min_speedup else "",
+            "" if speedup >= row.min_speedup else "MISSED",
+            f"{result.ceiling_share:.0%}" if result.ceiling_share else "",
+        )
+    Console(width=120).print(table, torch.cuda.get_device_name(), ceilings.measured(), sep="\n")
+
+
+def run(row: Row, *, timed: bool) -> Result | None:
+    case = row.build()
+    case.verify()
+    return case.measure() if timed else None
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    rows = [row for row in all_rows() if row.id.startswith(tuple(arguments.prefixes) or "")]
+    results, failed = [], []
+    for row in rows:
+        try:
+            if result := run(row, timed=not arguments.check):
+                results.append((row, result))
+        except Exception:
+            traceback.print_exc(limit=-4)
+            failed.append(row.id)
+        torch.cuda.empty_cache()
+    if results:
+        print_table(results)
+    if arguments.json:
+        gpu = torch.cuda.get_device_name()
+        records = [
+            {"id": row.id, "us": result.us, "baseline_us": result.baseline_us, "gpu": gpu}
+            for row, result in results
+        ]
+        arguments.json.write_text(json.dumps(records, indent=1) + "\n")
+    if failed:
+        print("failed:", *failed, file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The benchmark rows, a module per family."""

@@ -1,0 +1,44 @@
+from functools import partial
+
+import torch
+
+import rtkernels as rk
+from benchmarks import peers
+from benchmarks.harness import Case, Row, randn
+
+
+def rmsnorm(tokens: int, width: int) -> Case:
+    return Case(
+        make_inputs=lambda: (randn(tokens, width), randn(width)),
+        ours=rk.rmsnorm,
+        baselines=[peers.flashinfer().rmsnorm],
+        read_bytes=2 * (tokens + 1) * width,
+        written_bytes=2 * tokens * width,
+    )
+
+
+def add_rmsnorm(tokens: int, width: int) -> Case:
+    """Both sides write the result over x, which is all that FlashInfer can do."""
+    fused_add_rmsnorm = peers.flashinfer().fused_add_rmsnorm
+
+    def baseline(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> object:
+        fused_add_rmsnorm(x, residual, weight)
+        return x, residual
+
+    return Case(
+        make_inputs=lambda: (randn(tokens, width), randn(tokens, width), randn(width)),
+        ours=lambda x, residual, weight: rk.add_rmsnorm(x, residual, weight, out=x),
+        baselines=[baseline],
+        read_bytes=2 * (2 * tokens + 1) * width,
+        written_bytes=4 * tokens * width,
+    )
+
+
+ROWS = [
+    Row("rmsnorm/1x4096", 1.0, partial(rmsnorm, 1, 4096)),
+    Row("rmsnorm/64x4096", 1.0, partial(rmsnorm, 64, 4096)),
+    Row("rmsnorm/16384x8192", 1.1, partial(rmsnorm, 16384, 8192)),
+    Row("add_rmsnorm/1x4096", 1.0, partial(add_rmsnorm, 1, 4096)),
+    Row("add_rmsnorm/64x4096", 1.0, partial(add_rmsnorm, 64, 4096)),
+    Row("add_rmsnorm/16384x8192", 0.99, partial(add_rmsnorm, 16384, 8192)),
+]
