@@ -1,0 +1,43 @@
+// Clusters: blocks that run at the same time and reach each other's shared memory. Hopper only.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-barrier-cluster
+#pragma once
+
+#include "common/ptx/memory.cuh"
+
+__device__ inline uint32_t cluster_rank() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Where the block of this rank has what this block has at `shared`, for the other wrappers' use.
+__device__ inline uint32_t cluster_address(const void* shared, uint32_t rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
+// The same as a pointer, for plain loads and stores. That block must have begun and not ended.
+template <typename Value>
+__device__ Value* cluster_pointer(Value* shared, uint32_t rank) {
+  Value* pointer;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(pointer) : "l"(shared), "r"(rank));
+  return pointer;
+}
+
+// Every thread of the cluster that has not ended takes part. Arriving publishes its writes.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+
+// Cheaper, as it publishes nothing but what fence_mbarrier_init did.
+__device__ inline void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+__device__ inline void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
+}

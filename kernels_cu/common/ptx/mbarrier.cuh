@@ -1,0 +1,61 @@
+// Barriers in shared memory that count arrivals and bytes copied. Hopper only.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-mbarrier
+#pragma once
+
+#include "common/ptx/cluster.cuh"
+
+// A phase ends, and the next begins, once all arrivals and all expected bytes are in.
+struct Mbarrier {
+  uint64_t state;
+
+  // By one thread. Then fence_mbarrier_init, and a barrier for all who will use it.
+  __device__ void init(uint32_t arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives at this barrier's twin in a block of the cluster, which must not have ended. It can
+  // hand back a buffer that was read, but does not publish writes to that block.
+  __device__ void arrive_at(uint32_t rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank))
+                 : "memory");
+  }
+
+  // Arrives, and makes the phase also wait for the copy engine to deliver so many bytes.
+  __device__ void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once this thread's cp_async copies so far have landed. It is one of init's arrivals.
+  __device__ void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  // Waits until the phase of this parity has ended. The first phase has parity 0, so a wait for
+  // parity 1 on a new barrier returns at once.
+  __device__ void wait(uint32_t parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred ended;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra again;\n"
+        "}"
+        :
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+  }
+};
+
+// Shows this thread's new barriers to the copy engine and to the cluster.
+__device__ inline void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}

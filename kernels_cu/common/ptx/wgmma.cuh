@@ -1,0 +1,90 @@
+// Warpgroup-wide tensor-core products, which run behind the threads' backs. Hopper only.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#asynchronous-warpgroup-level-matrix-instructions
+//
+// The order of use is: wgmma_fence, any number of wgmma, wgmma_commit, wgmma_wait, pin_registers.
+#pragma once
+
+#include "common/ptx/warpgroup.cuh"
+
+constexpr int WGMMA_M = 64;
+constexpr int WGMMA_K_BYTES = 32;
+
+// Operands lie in shared memory in panels: rows of SWIZZLE bytes (32, 64 or 128) without gaps,
+// aligned to eight rows, with each row's 16-byte chunks permuted as the copy engine does it.
+// This gives the place of a row's byte within its panel.
+template <int SWIZZLE = 128>
+__device__ constexpr uint32_t swizzled_offset(uint32_t row, uint32_t byte) {
+  return row * SWIZZLE + (byte ^ (row * SWIZZLE / 128 % (SWIZZLE / 16) * 16));
+}
+
+struct MatrixDescriptor {
+  uint32_t low, high;
+
+  // So many bytes further on: whole groups of eight rows, or steps of WGMMA_K_BYTES along a row.
+  __device__ MatrixDescriptor operator+(uint32_t bytes) const { return {low + bytes / 16, high}; }
+  __device__ uint64_t bits() const { return uint64_t(high) << 32 | low; }
+};
+
+// An operand whose rows run along M or N, such as attention's V; 16-bit types only. One wgmma reads
+// 16 rows, from as many panels, `panel_bytes` apart, as its width needs.
+template <int SWIZZLE = 128>
+__device__ MatrixDescriptor mn_major(const void* panel, uint32_t panel_bytes) {
+  static_assert(SWIZZLE == 32 || SWIZZLE == 64 || SWIZZLE == 128);
+  constexpr uint32_t MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
+  constexpr uint32_t EIGHT_ROWS_BYTES = 8 * SWIZZLE;
+  const uint32_t start = shared_address(panel) & 0x3FFFF;
+  return {start / 16 | panel_bytes / 16 << 16, EIGHT_ROWS_BYTES / 16 | MODE << 30};
+}
+
+// An operand whose rows run along K. One wgmma reads WGMMA_K_BYTES of each row, so of one panel.
+template <int SWIZZLE = 128>
+__device__ MatrixDescriptor k_major(const void* panel) {
+  return mn_major<SWIZZLE>(panel, 16);
+}
+
+template <int N, typename A, typename B>
+struct WgmmaForm;  // If this is incomplete, ask rtkernels.ops.wgmma.headers for the form.
+
+#include "wgmma_forms.cuh"
+
+// D[64 x N] = A[64 x K] B[K x N], plus D if `accumulate`. Warp w has rows 16w to 16w + 15, and
+//   d[i]   D[16w + lane / 4 + 8 * (i / 2 % 2)][8 * (i / 4) + 2 * (lane % 4) + i % 2]
+// `a` is a k_major descriptor, or four registers laid out as for mma.sync, which must stay as they
+// are until the wait. `b` is a k_major descriptor, or with TRANSPOSED_B an mn_major one.
+template <typename A, typename B = A, bool TRANSPOSED_B = false, typename Sum, int SUMS,
+          typename OperandA>
+__device__ void wgmma(Sum (&d)[SUMS], const OperandA& a, MatrixDescriptor b,
+                      bool accumulate = true) {
+  static_assert(!TRANSPOSED_B || sizeof(B) == 2);
+  WgmmaForm<2 * SUMS, A, B>::template issue<TRANSPOSED_B>(d, a, b, accumulate);
+}
+
+// Goes between the threads' own use of registers and a wgmma that uses them.
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Closes a group of products.
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but this warp's PENDING latest groups.
+template <int PENDING>
+__device__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// No instruction. It keeps the compiler from moving uses of these registers across this point:
+// reads to before a wgmma_wait, or writes to after a wgmma_fence.
+template <typename Value, int COUNT>
+__device__ void pin_registers(Value (&values)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    if constexpr (is_same<Value, float>) {
+      asm volatile("" : "+f"(values[i])::"memory");
+    } else if constexpr (sizeof(Value) == 4) {
+      asm volatile("" : "+r"(values[i])::"memory");
+    } else {
+      pin_registers(values[i]);
+    }
+  }
+}
