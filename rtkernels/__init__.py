@@ -4,6 +4,8 @@ The names in `__all__` are the public API. Everything in the subpackages is priv
 """
 
 from rtkernels import frameworks, simulator
+from rtkernels.ops.activation import gated_activation
+from rtkernels.ops.kv_cache import write_kv_cache
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
 from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
 from rtkernels.runtime.errors import CompileError, DeviceError
@@ -22,8 +24,10 @@ __all__ = [
     "Spec",
     "add_rmsnorm",
     "device_info",
+    "gated_activation",
     "precompile",
     "rmsnorm",
+    "write_kv_cache",
 ]
 
 _Plugins.framework_for = frameworks.framework_for

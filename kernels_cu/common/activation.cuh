@@ -1,0 +1,24 @@
+// The activation functions, in float.
+#pragma once
+
+#include "common/ptx/approximate.cuh"
+#include "common/types.cuh"
+
+__device__ inline float sigmoid(float x) { return rcp_approx(1.0f + exp2_approx(-LOG2_E * x)); }
+
+// KIND is a member of the Python enum Activation (ops/activation.py), passed as a constant.
+template <auto KIND>
+__device__ float activate(float x) {
+  using Kind = decltype(KIND);
+  if constexpr (KIND == Kind::silu) {
+    return x * sigmoid(x);
+  } else if constexpr (KIND == Kind::gelu) {
+    constexpr float SQRT_HALF = 0.7071067811865476f;
+    return 0.5f * x * (1.0f + erff(SQRT_HALF * x));
+  } else {
+    static_assert(KIND == Kind::gelu_tanh);
+    // (1 + tanh(u)) / 2 = sigmoid(2 u), which loses nothing to cancellation where u is negative.
+    constexpr float SQRT_8_OVER_PI = 1.5957691216057308f;
+    return x * sigmoid(SQRT_8_OVER_PI * x * (1.0f + 0.044715f * x * x));
+  }
+}

@@ -1,0 +1,71 @@
+"""How every op on a paged cache reads its `layout=` and `layer=`, and checks its shape."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rtkernels.runtime import INDICES, Spec
+
+
+class CacheLayout(enum.StrEnum):
+    """The axes of one page: tokens (N), heads (H) and channels (D)."""
+
+    NHD = "NHD"
+    HND = "HND"
+
+
+class CacheShape(NamedTuple):
+    """A cache's sizes, whatever its layout."""
+
+    layers: int
+    pages: int
+    page_size: int
+    kv_heads: int
+    head_dim: int
+
+
+def check_cache(
+    cache: Spec,
+    layout: CacheLayout,
+    layer: Spec | int | None,
+    *,
+    dtype: str | Sequence[str] | None = None,
+    **sizes: int,
+) -> CacheShape:
+    """Raise unless a cache has this dtype and these `sizes`, named as in `CacheShape`."""
+    page = ("page_size", "kv_heads") if layout is CacheLayout.NHD else ("kv_heads", "page_size")
+    axes = (*(() if layer is None else ("layers",)), "pages", *page, "head_dim")
+    cache.require(dtype, [sizes.get(axis, axis) for axis in axes])
+    shape = CacheShape(**{"layers": 1, **dict(zip(axes, cache.shape, strict=True))})
+    if isinstance(layer, Spec):
+        layer.require(INDICES, (1,) if layer.ndim else ())
+    elif layer is not None and not 0 <= layer < shape.layers:
+        raise ValueError(f"layer is {layer}; {cache.name} has the layers 0 to {shape.layers - 1}")
+    return shape
+
+
+def check_kv_caches(
+    k_cache: Spec,
+    v_cache: Spec,
+    layout: CacheLayout,
+    layer: Spec | int | None,
+    *,
+    dtype: str | Sequence[str] | None = None,
+    **sizes: int,
+) -> tuple[CacheShape, CacheShape]:
+    """`check_cache` for keys, and for values that differ from them in `head_dim` at most."""
+    keys = check_cache(k_cache, layout, layer, dtype=dtype, **sizes)
+    shared = {axis: size for axis, size in keys._asdict().items() if axis != "head_dim"}
+    return keys, check_cache(v_cache, layout, layer, dtype=k_cache.dtype, **shared)
+
+
+def cache_rows(cache: Spec, layout: CacheLayout) -> Spec:
+    """A checked cache as `[layers, pages, page_size, kv_heads, head_dim]`, for a `Rows` field."""
+    if cache.ndim == 4:
+        cache = cache.view((1, *cache.shape), (0, *cache.strides))
+    return cache if layout is CacheLayout.NHD else cache.permute(0, 1, 3, 2, 4)
+
+
+def layer_range(cache: Spec, layer: Spec | int | None) -> list[tuple[Spec, int, int]]:
+    """The entry of `Op.index_ranges` for a layer that lives on the device."""
+    return [(layer, 0, cache.shape[0] - 1)] if isinstance(layer, Spec) else []

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+import rtkernels as rk
+from tests.reference import activation as reference
+from tests.support import (
+    FLOATS,
+    Padded,
+    assert_close,
+    assert_same_bits,
+    assign,
+    device,
+    host,
+    huge,
+    normal,
+    poisoned,
+    rounding_error,
+)
+
+
+def assert_matches(y, x, activation="silu"):
+    """Far below zero an activation is a small difference, good only relative to its input."""
+    gate, up = np.split(host(x), 2, axis=-1)
+    atol = 4 * rounding_error("float32") * np.abs(gate * up)
+    assert_close(y, reference.gated_activation(host(x), activation=activation), atol=atol)
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_matches_reference(rng, dtype, activation):
+    x, out = normal(rng, (5, 2 * 2600), dtype, scale=3), poisoned((5, 2600), dtype)
+    assert rk.gated_activation(x, activation=activation, out=out) is out
+    assert_matches(out, x, activation)
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_large_gates_stay_finite(activation):
+    gate = np.resize([-3e30, -1e4, -100.0, 0.0, 100.0, 1e4, 3e30], 2600)
+    x = device(np.concatenate([gate, np.ones(2600)]), "bfloat16")
+    assert_close(rk.gated_activation(x, activation=activation), np.maximum(host(x)[:2600], 0))
+
+
+# At 3420 the second half starts off a 16-byte boundary.
+@pytest.mark.parametrize(
+    ("shape", "shift"),
+    [((1,), 0), ((37, 24), 0), ((2, 3, 5, 24), 0), ((3, 768), 0), ((3, 3420), 0), ((3, 768), 1)],
+)
+def test_views_with_any_width_strides_and_alignment(rng, shape, shift):
+    x = Padded((*shape[:-1], 2 * shape[-1]), "float16", shift=shift).array
+    out = Padded(shape, "float16", shift=shift)
+    rk.gated_activation(assign(x, rng.standard_normal(x.shape)), out=out.array)
+    assert_matches(out.array, x)
+    out.assert_padding_untouched()
+
+
+def test_rows_beyond_32_bit_offsets(rng):
+    values = rng.standard_normal((3, 48))
+    with huge((3, 2**31 + 128), "float16") as whole:
+        y = rk.gated_activation(assign(whole[:, :48], values), out=whole[:, 64:88])
+        assert_same_bits(y, rk.gated_activation(device(values, "float16")))
+
+
+@pytest.mark.parametrize(("shape", "expected"), [((0, 128), (0, 64)), ((4, 0), (4, 0))])
+def test_empty(shape, expected):
+    y = rk.gated_activation(poisoned(shape, "float16"))
+    assert (y.shape, y.dtype) == (expected, np.float16)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "message"),
+    [
+        (lambda: {"x": poisoned((4, 7), "float16")}, ValueError, "x has rows of 7 .* even"),
+        (lambda: {"x": poisoned((4, 8), "int32")}, TypeError, "x has dtype int32"),
+        (lambda: {"x": poisoned((8, 4), "float16").T}, ValueError, "x has strides"),
+        (lambda: {"activation": "swish"}, ValueError, "activation is 'swish'; expected 'silu'"),
+        (lambda: {"out": poisoned((4, 8), "float16")}, ValueError, r"out .*expected \[4, 4\]"),
+    ],
+)
+def test_wrong_arguments_are_named(wrong, error, message):
+    with pytest.raises(error, match=message):
+        rk.gated_activation(**{"x": poisoned((4, 8), "float16"), **wrong()})

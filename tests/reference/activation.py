@@ -1,0 +1,13 @@
+import numpy as np
+from scipy.special import expit, ndtr
+
+ACTIVATIONS = {
+    "silu": lambda x: x * expit(x),
+    "gelu": lambda x: x * ndtr(x),
+    "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def gated_activation(x, *, activation="silu"):
+    gate, up = np.split(x, 2, axis=-1)
+    return ACTIVATIONS[activation](gate) * up
