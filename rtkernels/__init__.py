@@ -7,6 +7,8 @@ from rtkernels import frameworks, simulator
 from rtkernels.ops.activation import gated_activation
 from rtkernels.ops.kv_cache import write_kv_cache
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
+from rtkernels.ops.rope import rope
+from rtkernels.ops.rope_scaling import rope_frequencies, rope_magnitude
 from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.plugins import Plugins as _Plugins
@@ -27,6 +29,9 @@ __all__ = [
     "gated_activation",
     "precompile",
     "rmsnorm",
+    "rope",
+    "rope_frequencies",
+    "rope_magnitude",
     "write_kv_cache",
 ]
 

@@ -16,3 +16,14 @@ __device__ inline float rcp_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// These two are good to 2^-20 in absolute terms, and only from -pi to pi.
+__device__ inline float sin_approx(float x) {
+  asm("sin.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float cos_approx(float x) {
+  asm("cos.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}

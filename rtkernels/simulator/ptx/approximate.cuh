@@ -6,3 +6,7 @@ inline float exp2_approx(float x) { return exp2f(x); }
 inline float log2_approx(float x) { return log2f(x); }
 
 inline float rcp_approx(float x) { return 1.0f / x; }
+
+inline float sin_approx(float x) { return sinf(x); }
+
+inline float cos_approx(float x) { return cosf(x); }
