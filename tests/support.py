@@ -3,7 +3,10 @@
 import contextlib
 import fcntl
 import os
+import subprocess
+import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 import ml_dtypes
@@ -26,7 +29,7 @@ if ON_GPU:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 else:
     xp = np
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     if os.environ.get("RTKERNELS_SIMULATE") != "reversed":
         os.environ["RTKERNELS_SIMULATE"] = "1"
 
@@ -140,3 +143,25 @@ def assert_close(actual, expected, *, rtol=None, atol=0.0):
 def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype
     np.testing.assert_array_equal(_as_bits(fetch(actual)), _as_bits(fetch(expected)), strict=True)
+
+
+def start_python(code, **environment):
+    """A new interpreter that finds the checkout's packages."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    stdout, stderr = process.communicate()
+    assert process.returncode == 0, stderr
+    return stdout
+
+
+def run_python(code, **environment):
+    return output_of(start_python(code, **environment))

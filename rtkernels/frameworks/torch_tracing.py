@@ -55,9 +55,9 @@ def _call_custom_op(op_key: str, unbundled: Any) -> Any:
     positional, named = _rebundle(unbundled)
     arguments = in_field_order(op, positional, dict(named))
     call, tensors = plan.check_call(op, arguments, _describe)
-    operands = custom_op_operands(op, arguments, [tensors[slot] for slot in call.written_slots])
+    operands = _operands(op, arguments, [tensors[slot] for slot in call.written_slots])
     with torch.no_grad():
-        new = custom_op(op._name, len(call.new_results))(*operands)
+        new = custom_op(op._name, len(call.new_results), bool(call.written_slots))(*operands)
     new_results = [new] if isinstance(new, torch.Tensor) else list(new or ())
     return refuse_backward(op._name, call.pick_results(tensors + new_results), tensors)
 
@@ -65,7 +65,7 @@ def _call_custom_op(op_key: str, unbundled: Any) -> Any:
 torch.compiler.allow_in_graph(_call_custom_op)
 
 
-def custom_op_operands(
+def _operands(
     op: type[Op], arguments: Sequence[Any], written: list[torch.Tensor]
 ) -> tuple[list[torch.Tensor], list[torch.Tensor], list[torch.SymInt], str]:
     """A tensor that is both read and written, as in `out=x`, is passed once, as written."""
@@ -126,14 +126,16 @@ def _run_fake(read: Any, written: Any, sizes: Any, template: str) -> Any:
 
 
 @functools.cache
-def custom_op(name: str, num_results: int) -> Any:
-    """The custom op for calls of one op that give so many new results."""
+def custom_op(name: str, num_results: int, writes: bool) -> Any:
+    """The custom op for those calls of an op that give so many new results."""
     returns = "Tensor" if num_results == 1 else f"({', '.join(['Tensor'] * num_results)})"
+    written = "Tensor(a!)[]" if writes else "Tensor[]"
+    suffix = ("" if num_results == 1 else f"_{num_results}_results") + ("_in_place" * writes)
     definition = torch.library.custom_op(
-        f"rtkernels::{name}" if num_results == 1 else f"rtkernels::{name}_{num_results}_new",
+        f"rtkernels::{name}{suffix}",
         _run,
-        mutates_args=("written",),
-        schema=f"(Tensor[] read, Tensor(a!)[] written, SymInt[] sizes, str template) -> {returns}",
+        mutates_args=("written",) if writes else (),
+        schema=f"(Tensor[] read, {written} written, SymInt[] sizes, str template) -> {returns}",
     )
     definition.register_fake(_run_fake)
     return definition

@@ -1,6 +1,8 @@
 // Host versions of kernels_cu/common/ptx/async_copy.cuh. A copy happens when it is waited for.
 #pragma once
 
+#include "common/ptx/memory.cuh"
+
 template <int BYTES = 16>
 void cp_async(void* shared, const void* global, bool in_bounds = true,
               simulator::Site site = simulator::Site::here()) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/ptx/convert.cuh"
+#include "common/ptx/memory.cuh"
 
 namespace simulator {
 

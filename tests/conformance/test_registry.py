@@ -1,0 +1,81 @@
+"""What holds for every op in any framework."""
+
+import concurrent.futures
+import contextlib
+import inspect
+import logging
+
+import pytest
+
+import rtkernels as rk
+from rtkernels.runtime import plan
+from rtkernels.runtime.op import INTERCEPTOR, REGISTRY
+from tests.conformance.support import EXAMPLES, Case, assert_identical, over_examples
+from tests.support import ON_GPU, device, fetch, xp
+
+
+def ops_called_by(case):
+    called = set()
+
+    def note(op, arguments):
+        called.add(op)
+        framework, call, arrays = plan.describe_call(op, arguments)
+        return framework.skip(call, arrays)
+
+    token = INTERCEPTOR.set(note)
+    try:
+        case(*map(device, case.arrays))
+    finally:
+        INTERCEPTOR.reset(token)
+    return called
+
+
+def test_every_op_has_an_example():
+    ours = {op for key, op in REGISTRY.items() if key.startswith("rtkernels.")}
+    assert ours - set().union(*(ops_called_by(Case(make)) for make in EXAMPLES)) == set()
+
+
+@pytest.mark.parametrize("name", rk.__all__)
+def test_public_names_are_documented(name):
+    assert inspect.getdoc(getattr(rk, name))
+
+
+@over_examples
+def test_zero_tokens(make):
+    results, _ = Case(make, tokens=0).expected()
+    usual, _ = Case(make).expected()
+    assert [(r.dtype, r.ndim) for r in results] == [(r.dtype, r.ndim) for r in usual]
+
+
+@over_examples
+def test_threads_on_their_own_streams_agree(make):
+    cases = [Case(make, seed=seed) for seed in range(4)]
+
+    def run(case):
+        with xp.cuda.Stream(non_blocking=True) if ON_GPU else contextlib.nullcontext():
+            return [case.expected()[0] for _ in range(3)]
+
+    with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:
+        for case, repeats in zip(cases, pool.map(run, cases), strict=True):
+            for results in repeats:
+                assert_identical(results, case.expected()[0])
+
+
+@over_examples
+def test_precompile_changes_nothing_and_leaves_nothing_to_build(make, caplog):
+    case = Case(make)
+    arrays = [device(array) for array in case.arrays]
+    assert rk.precompile(case, *arrays) >= 1
+    assert_identical([fetch(array) for array in arrays], case.arrays)
+    with caplog.at_level(logging.INFO, "rtkernels"):
+        case(*arrays)
+    assert caplog.messages == []
+
+
+@over_examples
+def test_an_array_of_the_wrong_dtype_is_named(make):
+    case = Case(make)
+    for wrong in range(len(case.arrays)):
+        arrays = [device(a, "complex64" if i == wrong else None) for i, a in enumerate(case.arrays)]
+        with pytest.raises(TypeError, match="complex64"):
+            case(*arrays)

@@ -1,0 +1,70 @@
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rtkernels as rk
+from rtkernels.frameworks import jax as jax_framework
+from tests.reference import norm as reference
+
+
+def test_out_is_refused():
+    x = jnp.ones((2, 64))
+    with pytest.raises(TypeError, match="out cannot be given with JAX arrays"):
+        rk.rmsnorm(x, out=x)
+
+
+def test_a_bad_argument_raises_at_trace_time():
+    with pytest.raises(ValueError, match=r"weight has shape \[3\]"):
+        jax.eval_shape(rk.rmsnorm, jnp.ones((2, 64)), jnp.ones(3))
+
+
+def test_an_array_that_was_printed_keeps_its_values():
+    x, residual = jnp.ones((2, 64)), jnp.ones((2, 64))
+    str(residual)
+    _, updated = rk.add_rmsnorm(x, residual)
+    assert (float(residual.sum()), float(updated.sum())) == (128, 256)
+
+
+def test_constants_and_tracers_mix(rng):
+    x, weight = (jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in ((2, 64), 64))
+    y = jax.jit(lambda x: rk.rmsnorm(x, weight))(x)
+    np.testing.assert_allclose(y, reference.rmsnorm(np.asarray(x), np.asarray(weight)), rtol=1e-5)
+
+
+def test_shard_map_knows_that_results_differ_between_shards():
+    mesh = jax.sharding.Mesh(jax.devices(), ("shards",))
+    x = jnp.ones((2 * jax.device_count(), 64))
+    with pytest.raises(ValueError, match="out_specs"):
+        jax.shard_map(rk.rmsnorm, mesh=mesh, in_specs=jax.P("shards"), out_specs=jax.P())(x)
+
+
+def test_precompile_only_traces(caplog):
+    step = jax.jit(lambda x, residual: rk.add_rmsnorm(x, residual), donate_argnums=1)
+    x, residual = jnp.ones((2, 72)), jnp.ones((2, 72))
+    assert rk.precompile(step, x, residual) == 1
+    assert not residual.is_deleted()
+    with caplog.at_level(logging.INFO, "rtkernels"):
+        _, updated = step(x, residual)
+    assert (float(updated.mean()), caplog.messages) == (2, [])
+
+
+@pytest.mark.gpu
+def test_launches_are_replayed_from_a_command_buffer(monkeypatch):
+    launches, launch = [], jax_framework._Program._launch
+    monkeypatch.setattr(
+        jax_framework._Program, "_launch", lambda *args: launches.append(1) or launch(*args)
+    )
+
+    def chain(x):
+        for _ in range(20):
+            x = rk.rmsnorm(x, eps=1e-7)
+        return x
+
+    step, x = jax.jit(chain, donate_argnums=0), jnp.full((2, 64), 3.0)
+    for _ in range(30):
+        x = step(x).block_until_ready()
+    assert 20 <= len(launches) <= 20 * 5
+    np.testing.assert_allclose(x, 1.0, rtol=1e-5)

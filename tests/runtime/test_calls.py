@@ -1,0 +1,102 @@
+"""What every call goes through before its launch."""
+
+import gc
+import logging
+import sys
+
+import numpy as np
+import pytest
+
+import rtkernels as rk
+from rtkernels.ops.norm import Rmsnorm
+from rtkernels.runtime.op import MAX_PLANS_PER_OP
+from tests.support import ON_GPU, assert_same_bits, fetch, normal, xp
+
+
+def test_host_arrays_are_never_simulated_silently(monkeypatch):
+    x = np.ones((2, 64), np.float32)
+    monkeypatch.setenv("RTKERNELS_SIMULATE", "1")
+    np.testing.assert_allclose(rk.rmsnorm(x), 1.0, rtol=1e-5)
+    monkeypatch.delenv("RTKERNELS_SIMULATE")
+    for planned_or_not in (x, x[:1]):
+        with pytest.raises(ValueError, match=r"host memory.*RTKERNELS_SIMULATE=1"):
+            rk.rmsnorm(planned_or_not)
+
+
+def test_numpy_scalars_are_numbers(rng):
+    x = normal(rng, (2, 64), "float32")
+    assert_same_bits(rk.rmsnorm(x, eps=np.float32(0.25)), rk.rmsnorm(x, eps=0.25))
+
+
+@pytest.mark.parametrize(
+    ("eps", "error", "message"),
+    [
+        ({}, TypeError, "eps is {}; expected a number"),
+        (None, TypeError, "eps is None; expected a number"),
+        (1e300, ValueError, "eps is 1e.300, which does not fit float"),
+    ],
+)
+def test_wrong_options_are_named(rng, eps, error, message):
+    with pytest.raises(error, match=message):
+        rk.rmsnorm(normal(rng, (2, 64), "float32"), eps=eps)
+
+
+def test_overlap_with_a_written_array_is_refused_on_every_call(rng):
+    whole, other = normal(rng, (5, 64), "float32"), normal(rng, (4, 64), "float32")
+    before = fetch(whole)
+    rk.rmsnorm(whole[:4], out=other)
+    with pytest.raises(ValueError, match="x and out overlap"):
+        rk.rmsnorm(whole[:4], out=whole[1:])
+    with pytest.raises(ValueError, match="out and residual overlap"):
+        rk.add_rmsnorm(other, whole[:4], out=whole[:4])
+    np.testing.assert_array_equal(fetch(whole), before)
+
+
+def test_a_broadcast_view_can_be_read_but_not_written(rng):
+    row = normal(rng, 64, "float32")
+    rows = xp.lib.stride_tricks.as_strided(row, (3, 64), (0, 4))
+    assert_same_bits(rk.rmsnorm(rows)[2], rk.rmsnorm(row))
+    with pytest.raises(ValueError, match="out is written, so it cannot be a broadcast view"):
+        rk.rmsnorm(normal(rng, (3, 64), "float32"), out=rows)
+
+
+def test_a_read_only_numpy_array_is_not_written(monkeypatch):
+    monkeypatch.setenv("RTKERNELS_SIMULATE", "1")
+    x = np.frombuffer(bytes(256), np.float32)
+    with pytest.raises(ValueError, match="out is read-only"):
+        rk.rmsnorm(x, out=x)
+
+
+def test_a_spec_stands_in_only_under_precompile():
+    x = rk.Spec((3, 64), "float32")
+    assert rk.precompile(lambda: rk.add_rmsnorm(rk.rmsnorm(x), x)) == 2
+    with pytest.raises(TypeError, match="x is a Spec"):
+        rk.rmsnorm(x)
+
+
+def test_too_many_rows_are_refused():
+    with pytest.raises(ValueError, match="x has 2147483648 rows; the limit is 2147483647"):
+        rk.precompile(rk.rmsnorm, rk.Spec((2**31, 8), "float16"))
+
+
+def test_changing_shapes_and_options_compile_nothing_and_leave_memory_flat(rng, caplog):
+    x = normal(rng, (1000 if ON_GPU else 3, 8), "float32")
+    calls = 100_000 if ON_GPU else 2 * MAX_PLANS_PER_OP
+
+    def call_many(first, count):
+        for index in range(first, first + count):
+            rk.rmsnorm(x[: 1 + index % len(x)], eps=1.0 + index % 2000)
+
+    def memory():
+        gc.collect()
+        return sys.getallocatedblocks(), xp.get_default_memory_pool().total_bytes() if ON_GPU else 0
+
+    call_many(0, MAX_PLANS_PER_OP)
+    host_blocks, device_bytes = memory()
+    with caplog.at_level(logging.INFO, "rtkernels"):
+        call_many(MAX_PLANS_PER_OP, calls)
+    assert caplog.messages == []
+    assert len(Rmsnorm._runners) == MAX_PLANS_PER_OP
+    host_blocks_after, device_bytes_after = memory()
+    assert host_blocks_after - host_blocks < 10 * MAX_PLANS_PER_OP  # a plan takes about a hundred
+    assert device_bytes_after <= device_bytes
