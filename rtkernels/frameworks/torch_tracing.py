@@ -43,7 +43,7 @@ def _rebundle(value: Any, resolve: Callable[[Any], Any] = lambda leaf: leaf) -> 
     return tuple(_rebundle(item, resolve) for item in value)
 
 
-def _describe(value: Any) -> Layout | None:
+def _describe(value: Any, name: str) -> Layout | None:
     if not isinstance(value, torch.Tensor):
         return None
     return Layout(value.shape, None, value.dtype, device_number(value.device), 0)

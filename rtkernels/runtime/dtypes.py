@@ -1,6 +1,7 @@
 """Element types, under the names that NumPy, CuPy, torch and JAX share."""
 
 import enum
+import functools
 from typing import Self
 
 
@@ -40,6 +41,8 @@ class DType(enum.StrEnum):
         name = getattr(value, "__name__", None) or str(value)
         return cls.__members__.get(name.rpartition(".")[2])
 
+
+as_dtype = functools.cache(DType)  # an enum's own lookup is slow
 
 HALVES = (DType.float16, DType.bfloat16)
 FLOATS = (*HALVES, DType.float32)

@@ -9,7 +9,7 @@ import functools
 import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtkernels.runtime import source
 from rtkernels.runtime.dtypes import INDICES, DType
@@ -44,6 +44,7 @@ class CType:
     size: int
     alignment: int
     fields: Mapping[str, tuple["CType", int | None]] | None = None  # type and array length
+    pack_scalar: Callable[[Any], bytes] | None = None
 
 
 _POINTER = CType("pointer", "Q", 8, 8)
@@ -68,7 +69,8 @@ def _members(declarations: str, name: str) -> list[str]:
 @functools.cache
 def _parse(declarations: str, name: str) -> CType:
     if code := _SCALAR_CODES.get(name):
-        return CType(name, code, struct.calcsize(code), struct.calcsize(code))
+        scalar = _compiled_format(code)
+        return CType(name, code, scalar.size, scalar.size, pack_scalar=scalar.pack)
     if name == "TensorMap":
         return _TENSOR_MAP
     fields, formats, size, alignment = {}, [], 0, 1
@@ -92,8 +94,7 @@ def params_type(kernel: Kernel) -> CType:
     return _parse(source.read(kernel).declarations, "Params")
 
 
-@dataclasses.dataclass(frozen=True)
-class _FirstElement:
+class _FirstElement(NamedTuple):
     """A pointer to an array whose strides travel beside it."""
 
     array: Spec
@@ -148,7 +149,7 @@ class Packer:
         self._pointers: list[tuple[int, int, int]] = []  # position in _values, slot, byte offset
         self._tensor_maps: list[tuple[int, BoxLayout]] = []
         self._pack = _compiled_format(ctype.format).pack
-        self._add(ctype, launch.params, "Params")
+        self._add_struct(ctype, launch.params, "Params")
         del self._slot_of
 
     def pack(self, addresses: Sequence[int], encode_map: Callable[..., bytes] | None) -> bytes:
@@ -160,20 +161,6 @@ class Packer:
             values[position] = encode_map(layout, values[position])
         return self._pack(*values)
 
-    def _add(self, ctype: CType, value: Any, name: str) -> None:
-        if ctype is _POINTER:
-            self._add_pointer(value, name)
-        elif ctype is _TENSOR_MAP:
-            self._add_tensor_map(value)
-        elif ctype.fields is not None:
-            self._add_struct(ctype, value, name)
-        else:
-            try:
-                _compiled_format(ctype.format).pack(value)
-            except (struct.error, OverflowError):
-                raise ValueError(f"{name} is {value!r}, which does not fit {ctype.name}") from None
-            self._values.append(value)
-
     def _add_struct(self, ctype: CType, value: Any, name: str) -> None:
         assert ctype.fields is not None
         adapt = _FIELDS_FROM_VALUE.get(ctype.name)
@@ -184,8 +171,23 @@ class Packer:
             elements = (values[field],) if length is None else values[field]
             if len(elements) != (length or 1):
                 raise ValueError(f"{name}.{field} takes {length} values; got {len(elements)}")
-            for element in elements:
-                self._add(field_type, element, name if adapt else field)
+            self._add(field_type, elements, name if adapt else field)
+
+    def _add(self, ctype: CType, elements: Sequence[Any], name: str) -> None:
+        for value in elements:
+            if ctype.pack_scalar is not None:
+                try:
+                    ctype.pack_scalar(value)
+                except (struct.error, OverflowError):
+                    message = f"{name} is {value!r}, which does not fit {ctype.name}"
+                    raise ValueError(message) from None
+                self._values.append(value)
+            elif ctype is _POINTER:
+                self._add_pointer(value, name)
+            elif ctype is _TENSOR_MAP:
+                self._add_tensor_map(value)
+            else:
+                self._add_struct(ctype, value, name)
 
     def _add_pointer(self, value: Spec | _FirstElement | None, name: str) -> None:
         if isinstance(value, _FirstElement):

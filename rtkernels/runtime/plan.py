@@ -68,7 +68,7 @@ class Call:
 def check_call(
     op: type["Op"],
     arguments: Sequence[Any],
-    describe: Callable[[Any], Layout | None],
+    describe: Callable[[Any, str], Layout | None],
 ) -> tuple[Call, list[Array]]:
     """Check a call whose arrays are those that `describe` knows, and give those arrays too."""
     arrays: list[Array] = []
@@ -76,7 +76,7 @@ def check_call(
     devices: list[int] = []
 
     def to_spec(value: Any, name: str) -> Any:
-        layout = describe(value)
+        layout = describe(value, name)
         if layout is None:
             return value.item() if isinstance(value, np.generic) else value
         if devices and layout.device != devices[0]:
@@ -98,42 +98,30 @@ def check_call(
 
 def describe_call(op: type["Op"], arguments: Sequence[Any]) -> tuple[Framework, Call, list[Array]]:
     """Check a call on arrays of any one framework."""
-    frameworks: dict[str, tuple[Framework, str]] = {}
+    frameworks: list[tuple[Framework, str]] = []
 
-    def note_framework(value: Any, name: str) -> None:
-        if framework := Plugins.framework_for(type(value)):
-            frameworks.setdefault(framework.name, (framework, name))
-
-    def describe(value: Any) -> Layout | None:
+    def describe(value: Any, name: str) -> Layout | None:
         framework = Plugins.framework_for(type(value))
-        return framework.describe(value) if framework else None
+        if framework is None:
+            return None
+        if frameworks and framework is not frameworks[0][0]:
+            _require_mixable(framework, name, *frameworks[0])
+        if name.partition("[")[0] == "out" and not framework.takes_out:
+            raise TypeError(f"out cannot be given with {framework.name} arrays, which never change")
+        frameworks.append((framework, name))
+        return framework.describe(value)
 
-    for name, value in zip(op._converters, arguments, strict=True):
-        tree.map_leaves(note_framework, value, name)
-    framework = _common_framework(list(frameworks.values()))
-    if framework and not framework.takes_out and _has_out(op, arguments):
-        raise TypeError(f"out cannot be given with {framework.name} arrays, which never change")
     call, arrays = check_call(op, arguments, describe)
-    assert framework is not None
-    return framework, call, arrays
+    return frameworks[0][0], call, arrays
 
 
-def _has_out(op: type["Op"], arguments: Sequence[Any]) -> bool:
-    return dict(zip(op._converters, arguments, strict=True)).get("out") is not None
-
-
-def _common_framework(found: list[tuple[Framework, str]]) -> Framework | None:
-    """Streams and allocators of two frameworks know nothing of each other, so none may mix."""
-    if not found:
-        return None
-    first, first_name = found[0]
-    for other, name in found[1:]:
-        if not (first.mixes_with(other) or other.mixes_with(first)):
-            raise TypeError(
-                f"{name} is a {other.name} array, but {first_name} is a {first.name} array;"
-                " a call's arrays must share a framework (from_dlpack converts without a copy)"
-            )
-    return first
+def _require_mixable(other: Framework, name: str, first: Framework, first_name: str) -> None:
+    """The streams and allocators of two frameworks know nothing of each other."""
+    if not (first.mixes_with(other) or other.mixes_with(first)):
+        raise TypeError(
+            f"{name} is a {other.name} array, but {first_name} is a {first.name} array;"
+            " a call's arrays must share a framework (from_dlpack converts without a copy)"
+        )
 
 
 def _to_spec(layout: Layout, name: str) -> Spec:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
-from rtkernels.runtime.dtypes import DType
+from rtkernels.runtime.dtypes import DType, as_dtype
 
 Array: TypeAlias = Any
 """A CuPy, torch, JAX or other DLPack array; on the simulator also a NumPy one."""
@@ -50,7 +50,7 @@ class Spec:
         name: str = "array",
     ) -> None:
         self.shape = tuple(shape)
-        self.dtype = DType(dtype)
+        self.dtype = as_dtype(dtype)
         self.strides = dense_strides(shape) if strides is None else tuple(strides)
         self.alignment = alignment
         self.name = name

@@ -81,11 +81,12 @@ def test_too_many_rows_are_refused():
 
 def test_changing_shapes_and_options_compile_nothing_and_leave_memory_flat(rng, caplog):
     x = normal(rng, (1000 if ON_GPU else 3, 8), "float32")
-    calls = 100_000 if ON_GPU else 2 * MAX_PLANS_PER_OP
+    layers = 50 if ON_GPU else 1  # 100,000 calls on a GPU
 
     def call_many(first, count):
         for index in range(first, first + count):
-            rk.rmsnorm(x[: 1 + index % len(x)], eps=1.0 + index % 2000)
+            for _ in range(layers):
+                rk.rmsnorm(x[: 1 + index % len(x)], eps=1.0 + index)
 
     def memory():
         gc.collect()
@@ -94,7 +95,7 @@ def test_changing_shapes_and_options_compile_nothing_and_leave_memory_flat(rng, 
     call_many(0, MAX_PLANS_PER_OP)
     host_blocks, device_bytes = memory()
     with caplog.at_level(logging.INFO, "rtkernels"):
-        call_many(MAX_PLANS_PER_OP, calls)
+        call_many(MAX_PLANS_PER_OP, 2000)
     assert caplog.messages == []
     assert len(Rmsnorm._runners) == MAX_PLANS_PER_OP
     host_blocks_after, device_bytes_after = memory()
