@@ -5,6 +5,19 @@ The names in `__all__` are the public API. Everything in the subpackages is priv
 
 from rtkernels import frameworks, simulator
 from rtkernels.ops.activation import gated_activation
+from rtkernels.ops.formats import (
+    FP8_BLOCK,
+    FP8_GROUP,
+    FP8_ROW,
+    FP8_TENSOR,
+    INT4_GROUP,
+    INT8_ROW,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+    Quantized,
+)
 from rtkernels.ops.kv_cache import write_kv_cache
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
 from rtkernels.ops.rope import rope
@@ -13,16 +26,28 @@ from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.plugins import Plugins as _Plugins
 from rtkernels.runtime.recording import device_info, precompile
+from rtkernels.runtime.tree import Bundle as _Bundle
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FP8_BLOCK",
+    "FP8_GROUP",
+    "FP8_ROW",
+    "FP8_TENSOR",
+    "INT4_GROUP",
+    "INT8_ROW",
+    "MXFP4",
+    "MXFP8",
+    "NVFP4",
     "CompileError",
     "Device",
     "DeviceError",
+    "Format",
     "Kernel",
     "Launch",
     "Op",
+    "Quantized",
     "Spec",
     "add_rmsnorm",
     "device_info",
@@ -38,3 +63,5 @@ __all__ = [
 _Plugins.framework_for = frameworks.framework_for
 _Plugins.active_tracer = frameworks.active_tracer
 _Plugins.simulator = simulator.simulator
+_Bundle._register_pytrees = frameworks.register_pytrees
+frameworks.register_pytrees()

@@ -26,6 +26,10 @@ struct float8_e5m2 {
 struct float8_e8m0fnu {
   uint8_t bits;
 };
+// Codes that share a byte. These only name a type for common/codes.cuh.
+struct float4_e2m1 {};
+struct int4_t {};
+struct int2_t {};
 
 constexpr int WARP_SIZE = 32;
 constexpr uint32_t FULL_WARP = 0xFFFFFFFF;

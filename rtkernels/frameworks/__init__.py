@@ -8,6 +8,7 @@ import importlib
 import sys
 from operator import attrgetter
 
+from rtkernels.frameworks.pytrees import register_bundles
 from rtkernels.runtime.plugins import Framework, Tracer
 from rtkernels.runtime.spec import Spec
 
@@ -45,3 +46,9 @@ def active_tracer() -> Tracer | None:
 
         return torch_tracing.trace
     return None
+
+
+def register_pytrees() -> None:
+    """Under `torch.compile`, importing the tracer has done it."""
+    if active_tracer() is None:
+        register_bundles()

@@ -14,6 +14,11 @@ from rtkernels.runtime.plugins import Layout, Runner
 from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
 
 
+def _storage_dtype(spec: Spec) -> np.dtype[Any]:
+    """CuPy can neither allocate, copy nor export FP8, so it gets the bytes."""
+    return np.dtype("uint8" if spec.dtype.startswith("float8") else spec.dtype.value)
+
+
 class CuPy(EagerFramework):
     name = "CuPy"
 
@@ -41,7 +46,7 @@ class CuPy(EagerFramework):
         return run_and_keep
 
     def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
-        shape, dtype = spec.shape, np.dtype(spec.dtype.value)
+        shape, dtype = spec.shape, _storage_dtype(spec)
         new_array, current_device = cupy.ndarray, cupy.cuda.runtime.getDevice
 
         def allocate() -> Array:
@@ -54,7 +59,7 @@ class CuPy(EagerFramework):
 
     def zeros(self, spec: Spec, device: int) -> Array:
         with cupy.cuda.Device(device):
-            return cupy.zeros(spec.shape, spec.dtype.value)
+            return cupy.zeros(spec.shape, _storage_dtype(spec))
 
     def address(self, array: Array) -> int:
         return array.data.ptr

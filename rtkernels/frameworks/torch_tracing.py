@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from rtkernels.frameworks.pytrees import register_bundles
 from rtkernels.frameworks.torch import device_number, refuse_backward
 from rtkernels.runtime import plan, tree
 from rtkernels.runtime.dtypes import DType
@@ -63,6 +64,7 @@ def _call_custom_op(op_key: str, unbundled: Any) -> Any:
 
 
 torch.compiler.allow_in_graph(_call_custom_op)
+register_bundles()
 
 
 def _operands(

@@ -12,7 +12,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rtkernels.runtime.dtypes import DType
 from rtkernels.runtime.errors import CompileError
 from rtkernels.runtime.kernel import Kernel
 
@@ -112,7 +111,7 @@ def _declare_constants(kernel: Kernel) -> Iterator[str]:
     for name, value in kernel.constants.items():
         if not name.isidentifier():
             raise ValueError(f"{name!r} cannot be the name of a kernel's constant")
-        if isinstance(value, DType):
+        if hasattr(value, "cuda_name"):  # a dtype, or a type of code
             yield f"using {name} = {value.cuda_name};"
         elif isinstance(value, enum.Enum):
             kind = type(value)

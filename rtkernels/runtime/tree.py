@@ -8,14 +8,24 @@ from typing import Any, ClassVar, Self
 class Bundle:
     """Base of the frozen dataclasses that ops take as one argument, such as values with scales.
 
-    An op's declaration gets a copy with each array replaced by its description.
+    An op's declaration gets a copy with each array replaced by its description. To torch and
+    JAX it is a pytree, whose leaves are the fields that `_static` does not name.
     """
 
+    _static: ClassVar[tuple[str, ...]] = ()
+    _register_pytrees: ClassVar[Callable[[], None]] = lambda: None  # set by the package
     _classes: ClassVar[dict[str, type["Bundle"]]] = {}
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
         Bundle._classes[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        Bundle._register_pytrees()
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields)
+        Bundle._register_pytrees()
 
     def _children(self) -> list[Any]:
         return [getattr(self, name) for name in self.__dataclass_fields__]
