@@ -22,7 +22,7 @@ from rtkernels.ops.kv_cache import write_kv_cache
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
 from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_scaling import rope_frequencies, rope_magnitude
-from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.plugins import Plugins as _Plugins
 from rtkernels.runtime.recording import device_info, precompile
@@ -41,6 +41,7 @@ __all__ = [
     "MXFP8",
     "NVFP4",
     "CompileError",
+    "DType",
     "Device",
     "DeviceError",
     "Format",

@@ -42,7 +42,7 @@ def probe(tmp_path):
                 return rk.Spec(self.words.shape, "uint32")
 
             def plan(self, out, device):
-                kernel = rk.Kernel(file, THREADS=threads, T=rk.Spec((), dtype).dtype)
+                kernel = rk.Kernel(file, THREADS=threads, T=rk.DType(dtype))
                 yield rk.Launch(kernel, grid=blocks, params={"in": self.words, "out": out})
 
         return Probe.call
