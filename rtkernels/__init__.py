@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Everything in the subpackages is priv
 
 from rtkernels import frameworks, simulator
 from rtkernels.ops.activation import gated_activation
+from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
 from rtkernels.ops.formats import (
     FP8_BLOCK,
     FP8_GROUP,
@@ -45,14 +46,18 @@ __all__ = [
     "Device",
     "DeviceError",
     "Format",
+    "Hook",
     "Kernel",
     "Launch",
     "Op",
     "Quantized",
     "Spec",
     "add_rmsnorm",
+    "attention",
     "device_info",
     "gated_activation",
+    "merge_states",
+    "paged_attention",
     "precompile",
     "rmsnorm",
     "rope",

@@ -47,6 +47,33 @@ __device__ void store(Element* address, const Vector<Element, N>& vector) {
   }
 }
 
+// These two are for an address that is aligned only to PIECE elements.
+template <int N, int PIECE, typename Element>
+__device__ Vector<Element, N> load_in_pieces(const Element* address) {
+  constexpr int SIZE = PIECE < N ? PIECE : N;
+  if constexpr (SIZE == N) return load<N>(address);
+  Vector<Element, N> vector;
+#pragma unroll
+  for (int i = 0; i < N; i += SIZE) {
+    const auto piece = load<SIZE>(address + i);
+#pragma unroll
+    for (int j = 0; j < SIZE; ++j) vector[i + j] = piece[j];
+  }
+  return vector;
+}
+
+template <int PIECE, typename Element, int N>
+__device__ void store_in_pieces(Element* address, const Vector<Element, N>& vector) {
+  constexpr int SIZE = PIECE < N ? PIECE : N;
+#pragma unroll
+  for (int i = 0; i < N; i += SIZE) {
+    Vector<Element, SIZE> piece;
+#pragma unroll
+    for (int j = 0; j < SIZE; ++j) piece[j] = vector[i + j];
+    store(address + i, piece);
+  }
+}
+
 template <typename Element, int N>
 __device__ Vector<float, N> to_floats(const Vector<Element, N>& vector) {
   Vector<float, N> floats;

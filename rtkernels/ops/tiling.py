@@ -31,3 +31,9 @@ def vector_size(width: int, first: Spec, *others: Spec | None) -> int:
         if (alignment := array.row_alignment) < VECTOR_BYTES:
             size = min(size, alignment // array.dtype.itemsize)
     return size
+
+
+def divisor(value: int) -> dict[str, int]:
+    """The fields of a `Divisor` (common/divisor.cuh), exact for dividends below 2**31."""
+    shift = (value - 1).bit_length()
+    return {"value": value, "multiplier": (2**shift - value) * 2**32 // value + 1, "shift": shift}

@@ -1,0 +1,84 @@
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import rtkernels as rk
+from benchmarks import peers
+from benchmarks.harness import Case, Row, randn
+
+HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
+WORKSPACE_BYTES = 256 * 2**20
+
+
+class Pages:
+    """Shuffled pages for requests of these lengths, as our table and as FlashInfer's lists."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.seq_lens = torch.tensor(lengths, dtype=torch.int32, device="cuda")
+        counts = (self.seq_lens + PAGE_SIZE - 1) // PAGE_SIZE
+        self.indices = torch.randperm(int(counts.sum()), dtype=torch.int32, device="cuda")
+        self.indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+        self.last_page_len = (self.seq_lens - 1) % PAGE_SIZE + 1
+        rows = self.indices.split(counts.tolist())
+        self.table = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
+
+    def random_cache(self) -> torch.Tensor:
+        return randn(len(self.indices), PAGE_SIZE, KV_HEADS, HEAD_DIM)
+
+
+def _flashinfer(pages: Pages) -> Any:
+    """Its plan is made on the host beforehand, and is not timed."""
+    workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+    wrapper = peers.flashinfer().BatchDecodeWithPagedKVCacheWrapper(
+        workspace, "NHD", use_tensor_cores=True
+    )
+    lists = pages.indptr, pages.indices, pages.last_page_len
+    wrapper.plan(*lists, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, q_data_type=torch.bfloat16)
+    return lambda q, k_cache, v_cache: wrapper.run(q, (k_cache, v_cache))
+
+
+def decode(lengths: Sequence[int]) -> Case:
+    pages = Pages(lengths)
+    return Case(
+        make_inputs=lambda: (
+            randn(len(lengths), HEADS, HEAD_DIM),
+            pages.random_cache(),
+            pages.random_cache(),
+        ),
+        ours=lambda *qkv: rk.paged_attention(*qkv, pages.table, pages.seq_lens),
+        baselines=[_flashinfer(pages)],
+        read_bytes=2 * 2 * sum(lengths) * KV_HEADS * HEAD_DIM,
+    )
+
+
+def fp8_decode(lengths: Sequence[int]) -> Case:
+    pages, scale = Pages(lengths), torch.full((1,), 0.5, device="cuda")
+    flashinfer = _flashinfer(pages)
+
+    def cache() -> rk.Quantized:
+        codes = (pages.random_cache() / scale.item()).to(torch.float8_e4m3fn)
+        return rk.Quantized(codes, scale, rk.FP8_TENSOR)
+
+    def reference(q: torch.Tensor, *caches: rk.Quantized) -> Any:
+        return flashinfer(q, *(cache.values.bfloat16() * scale.item() for cache in caches))
+
+    return Case(
+        make_inputs=lambda: (randn(len(lengths), HEADS, HEAD_DIM), cache(), cache()),
+        ours=lambda *qkv: rk.paged_attention(*qkv, pages.table, pages.seq_lens),
+        baselines=[],
+        reference=reference,
+        read_bytes=2 * sum(lengths) * KV_HEADS * HEAD_DIM,
+    )
+
+
+ROWS = [
+    Row("decode/b64-s4096", 0.98, partial(decode, [4096] * 64)),
+    Row("decode/b1-s1024", 1.4, partial(decode, [1024])),
+    Row("decode/b1-s32768", 1.1, partial(decode, [32768])),
+    Row("decode/b16-s4096", 1.06, partial(decode, [4096] * 16)),
+    Row("decode/b256-s1024", 1.02, partial(decode, [1024] * 256)),
+    Row("decode/skewed", 1.0, partial(decode, [65536] + [512] * 127)),
+    Row("decode/fp8-b64-s4096", 0.85, partial(fp8_decode, [4096] * 64)),
+]

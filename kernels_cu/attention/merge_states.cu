@@ -1,0 +1,44 @@
+// out = sum of exp(lses[i] - lse) * outs[i], with lse = log(sum of exp(lses[i])).
+//
+// ROW_THREADS lanes share a row, one head of one token. Memory bounds the speed.
+//
+// Constants: T, VECTOR (elements per load), ROW_THREADS, IS_STACKED (all parts are in one array).
+
+#include "attention/merge.cuh"
+#include "common/arrays.cuh"
+#include "common/ptx/sync.cuh"
+
+constexpr int PARTS_IN_FLIGHT = 4;
+
+struct Params {
+  Rows<const T> outs[8];      // each [part, token, head, width]
+  Rows<const float> lses[8];  // each [part, token, head, 1]
+  Rows<T> out;
+  Rows<float> lse;
+  int num_parts;
+  int num_tokens;
+  int num_heads;
+  int width;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    merge_states(const __grid_constant__ Params p) {
+  const uint32_t row = blockIdx.x * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
+  const uint32_t token = row / p.num_heads, head = row % p.num_heads;
+  const int first_column = threadIdx.x % ROW_THREADS * VECTOR;
+  const int end = token < p.num_tokens ? p.width : 0;
+  release_next_kernel();
+  wait_for_prior_kernel();
+
+  State<VECTOR> merged;
+  for (int column = first_column; column < end; column += ROW_THREADS * VECTOR) {
+    merged = merge_loaded<VECTOR, PARTS_IN_FLIGHT>(p.num_parts, [&](int part) {
+      const int array = IS_STACKED ? 0 : part;
+      return State<VECTOR>{to_floats(load<VECTOR>(p.outs[array].row(part, token, head) + column)),
+                           load_word<float>(p.lses[array].row(part, token, head))};
+    });
+    store(p.out.row(token, head) + column, from_floats<T>(merged.values));
+  }
+  __syncwarp();  // `lse` may be one of `lses`, which the row's other lanes read
+  if (first_column == 0 && end > 0) store_word(p.lse.row(token, head), merged.lse);
+}

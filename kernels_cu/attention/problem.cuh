@@ -1,0 +1,157 @@
+// One attention call as every attention kernel sees it: where a request's queries and keys lie,
+// and which keys a query may see. ops/attention/problem.py fills it and gives its constants.
+//
+// Keys count from a request's first. A query's position is the key that it is aligned with: the
+// last query's is the last key. Whatever is read from an index array is clamped into range.
+//
+// Constants: Query and Cached (element types of q, and of k and v), HEAD_DIM, IS_PAGED,
+// MaskElement.
+#pragma once
+
+#include "attention/hooks.cuh"
+#include "attention/rows.cuh"
+
+constexpr int MAX_LENGTH = 1 << 29;  // so that a position plus an unbounded window fits an int
+
+// The integers from `begin` up to but not including `end`. Empty unless begin < end.
+struct Span {
+  int begin;
+  int end;
+
+  __device__ int size() const { return max(end - begin, 0); }
+  __device__ bool has(int i) const { return begin <= i && i < end; }
+  __device__ bool covers(Span other) const { return begin <= other.begin && other.end <= end; }
+  __device__ Span operator&(Span other) const {
+    return {max(begin, other.begin), min(end, other.end)};
+  }
+
+  // The tiles of TILE that hold any of it.
+  template <int TILE>
+  __device__ Span tiles() const {
+    return begin < end ? Span{begin / TILE, ceil_div(end, TILE)} : Span{0, 0};
+  }
+};
+
+// A span for each request.
+struct Spans {
+  Integers begins;
+  Integers ends;
+
+  __device__ Span clamped(int request, int limit) const {
+    const int64_t begin = begins[request], end = ends[request];
+    const int first = min(max(begin, int64_t(0)), int64_t(limit));
+    return {first, int(min(max(end, int64_t(first)), int64_t(limit)))};
+  }
+};
+
+struct Request {
+  int index;
+  Span tokens;      // along q's token axis; empty if another launch serves the request
+  int first_entry;  // where its storage starts: in its row of the table, or else of k and v
+  int first_key;    // how many keys of its storage are left padding
+  int num_keys;
+
+  __device__ int position(int token) const { return num_keys - (tokens.end - token); }
+};
+
+// Where a key lies in k, v and their scales. Without pages, a request's whole storage is one.
+struct KeyPlace {
+  int page;
+  int slot;
+};
+
+struct Problem {
+  Rows<const Query> q;         // [request, token, head, HEAD_DIM]
+  Rows<const Cached> k;        // [layer, page, slot, kv_head, HEAD_DIM]
+  Rows<const Cached> v;        // [layer, page, slot, kv_head, VALUE_DIM]
+  Rows<const float> q_scales;  // each indexed like its array, or null
+  Rows<const float> k_scales;
+  Rows<const float> v_scales;
+  Output output;
+
+  Spans tokens;   // of the `max_tokens` along q's token axis
+  Spans storage;  // of the `max_entries` in a row of the table, or else of k and v
+  Spans keys;     // within the storage
+  int num_requests;
+  int num_kv_heads;
+  int max_tokens;
+  int max_entries;
+  Span served;  // requests with another number of queries are left to another launch
+
+  Rows<const int32_t> table;  // [request, entry]; of an int64 entry only the low word is read
+  int entry_words;
+  int num_pages;
+  Divisor page_size;  // 1 without pages
+  Integers layer_index;
+  int num_layers;
+
+  float scale;
+  int window_left;   // an unbounded side is 2 * MAX_LENGTH
+  int window_right;  // 0 if causal
+  float softcap;
+  const float* sinks;            // [head], or null
+  const float* alibi_slopes;     // [head]
+  Rows<const MaskElement> mask;  // [request, token, head, column]
+  int mask_columns;
+  bool masks_new_keys;  // column 0 is the first query's key
+  HookArguments hook_arguments;
+
+  __device__ Request request(int index) const {
+    Span queries = tokens.clamped(index, max_tokens);
+    const Span entries = storage.clamped(index, max_entries);
+    const int capacity = min(int64_t(entries.size()) * page_size.value, int64_t(MAX_LENGTH));
+    const Span used = keys.clamped(index, capacity);
+    if (!served.has(queries.size())) queries.end = queries.begin;
+    return {index, queries, entries.begin, used.begin, used.size()};
+  }
+
+  __device__ int layer() const {
+    return min(max(layer_index[0], int64_t(0)), int64_t(num_layers - 1));
+  }
+
+  template <int TILE_ROWS>
+  __device__ int num_query_tiles(const Request& request) const {
+    return ceil_div(request.tokens.size() * output.group.value, TILE_ROWS);
+  }
+
+  template <int TILE_ROWS>
+  __device__ QueryTile query_tile(const Request& request, int tile) const {
+    const int first_row = request.tokens.begin * output.group.value + tile * TILE_ROWS;
+    const int rows_left = request.tokens.end * output.group.value - first_row;
+    return {request.index, first_row, min(rows_left, TILE_ROWS)};
+  }
+
+  __device__ Span tokens_of(const QueryTile& tile) const {
+    const int last_row = tile.first_row + tile.num_rows - 1;
+    return {output.group.quotient(tile.first_row), output.group.quotient(last_row) + 1};
+  }
+
+  // The keys inside the window of at least one of these tokens. No others may be read.
+  __device__ Span keys_of_any(const Request& request, Span some_tokens) const {
+    return window(request, some_tokens.begin, some_tokens.end - 1);
+  }
+
+  // The keys inside the window of each of these tokens.
+  __device__ Span keys_of_all(const Request& request, Span some_tokens) const {
+    return window(request, some_tokens.end - 1, some_tokens.begin);
+  }
+
+  // From the left edge of one token's window to the right edge of another's.
+  __device__ Span window(const Request& request, int left_token, int right_token) const {
+    return {max(request.position(left_token) - window_left, 0),
+            min(request.position(right_token) + window_right + 1, request.num_keys)};
+  }
+
+  // The one read from memory in finding a key, apart so that it can be made ahead of `place`.
+  __device__ int table_entry(const Request& request, int key) const {
+    if (!IS_PAGED) return request.index;
+    const int64_t entry =
+        request.index * table.strides[0] + request.first_entry + page_size.quotient(key);
+    return load_word<int32_t>(table.data + entry * entry_words);
+  }
+
+  __device__ KeyPlace place(const Request& request, int key, int entry) const {
+    if (!IS_PAGED) return {entry, request.first_entry + request.first_key + key};
+    return {int(min(uint32_t(entry), uint32_t(num_pages - 1))), page_size.remainder(key)};
+  }
+};

@@ -1,0 +1,158 @@
+// Deals query tiles out to blocks on the device, from lengths that the host never sees.
+#pragma once
+
+#include "attention/problem.cuh"
+#include "attention/splits.cuh"
+
+constexpr int NOT_SPLIT = -1;
+
+// A query tile with some or all of its keys.
+struct Piece {
+  Request request;
+  QueryTile tile;
+  Span key_tiles;
+  int slot;       // of its partial result, or NOT_SPLIT
+  bool is_first;  // among the tile's pieces
+};
+
+// Whole tiles, a block each, the last (and under a causal mask the longest) first.
+//
+// Packed request r owns the numbers from (its first row) / TILE_ROWS + r. That leaves at most one
+// unused after each request, and lets a block find its own by bisection.
+template <int TILE_ROWS, int TILE_KEYS, typename Visit>
+__device__ void visit_whole_tile(const Problem& p, int number, Visit visit) {
+  const int max_rows = p.max_tokens * p.output.group.value;
+  const auto first_number = [&](int index) {
+    if (p.tokens.begins.data == nullptr) return index * ceil_div(max_rows, TILE_ROWS);
+    return p.tokens.clamped(index, p.max_tokens).begin * p.output.group.value / TILE_ROWS + index;
+  };
+  Span candidates = {0, p.num_requests};
+  while (candidates.size() > 1) {
+    const int middle = candidates.begin + candidates.size() / 2;
+    (first_number(middle) <= number ? candidates.begin : candidates.end) = middle;
+  }
+  const Request request = p.request(candidates.begin);
+  const int index = number - first_number(request.index);
+  if (index < 0 || index >= p.num_query_tiles<TILE_ROWS>(request)) return;
+  const QueryTile tile = p.query_tile<TILE_ROWS>(request, index);
+  const Span keys = p.keys_of_any(request, p.tokens_of(tile));
+  visit(Piece{request, tile, keys.tiles<TILE_KEYS>(), NOT_SPLIT, true});
+}
+
+// Equal shares. All the work of a KV head lies on one line: request after request, query tile
+// after query tile, one step for each tile of keys and one more for starting and finishing. Each
+// worker takes an equal stretch of it, so only the tiles at a stretch's two ends can be split.
+template <int TILE_ROWS, int TILE_KEYS>
+struct Stretch {
+  Request request;
+  Span key_tiles;
+  int num_query_tiles;
+
+  __device__ Stretch(const Problem& p, int index) : request(p.request(index)) {
+    key_tiles = p.keys_of_any(request, request.tokens).template tiles<TILE_KEYS>();
+    num_query_tiles = p.num_query_tiles<TILE_ROWS>(request);
+  }
+
+  __device__ int tile_steps() const { return key_tiles.size() + 1; }
+  __device__ int64_t steps() const { return int64_t(num_query_tiles) * tile_steps(); }
+};
+
+// A worker's part of the line, and the first request that reaches into it.
+struct Share {
+  int64_t size;
+  int64_t begin;
+  int64_t end;
+  int64_t request_start;
+  int request;
+};
+
+struct ShareSearch {
+  int64_t warp_steps[THREADS / WARP_SIZE];
+  int64_t request_start;
+  int request;
+};
+
+// Every thread of the block measures a run of requests; the one whose run holds the share's
+// beginning walks it again.
+template <int TILE_ROWS, int TILE_KEYS>
+__device__ Share find_share(const Problem& p, int worker, int num_workers, ShareSearch& search) {
+  const auto steps_of = [&](int index) { return Stretch<TILE_ROWS, TILE_KEYS>(p, index).steps(); };
+  const auto share_of = [&](int64_t total) {
+    const int64_t size = ceil_div(total, num_workers);
+    return Share{size, worker * size, min((worker + 1) * size, total), 0, 0};
+  };
+  if (p.num_requests == 1) return share_of(steps_of(0));
+
+  const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+  const int run_size = ceil_div(p.num_requests, THREADS), first = threadIdx.x * run_size;
+  int64_t run_steps = 0;
+  for (int i = first; i < min(first + run_size, p.num_requests); ++i) run_steps += steps_of(i);
+  int64_t run_end = run_steps;
+#pragma unroll
+  for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+    const int64_t earlier = __shfl_up_sync(FULL_WARP, run_end, distance);
+    if (lane >= distance) run_end += earlier;
+  }
+  if (lane == WARP_SIZE - 1) search.warp_steps[warp] = run_end;
+  __syncthreads();
+  int64_t total = 0;
+#pragma unroll
+  for (int other = 0; other < THREADS / WARP_SIZE; ++other) {
+    total += search.warp_steps[other];
+    if (other < warp) run_end += search.warp_steps[other];
+  }
+  Share share = share_of(total);
+  if (share.begin >= total) return share;
+
+  int64_t start = run_end - run_steps;
+  if (start <= share.begin && share.begin < run_end) {
+    int index = first;
+    for (; index < first + run_size - 1; ++index) {
+      const int64_t next_start = start + steps_of(index);
+      if (next_start > share.begin) break;
+      start = next_start;
+    }
+    search.request = index;
+    search.request_start = start;
+  }
+  __syncthreads();
+  share.request = search.request;
+  share.request_start = search.request_start;
+  return share;
+}
+
+// Visits the pieces of a worker's share. Gives the record of the split tile that begins in it.
+//
+// A tile that workers a to b share has the slots a + a to a + b, which no other tile's can meet.
+template <int TILE_ROWS, int TILE_KEYS, typename Visit>
+__device__ SplitTile visit_share(const Problem& p, int worker, const Share& share, Visit visit) {
+  SplitTile record = {};
+  if (share.begin >= share.end) return record;
+  int64_t request_start = share.request_start;
+  for (int index = share.request; request_start < share.end; ++index) {
+    const Stretch<TILE_ROWS, TILE_KEYS> stretch(p, index);
+    const int tile_steps = stretch.tile_steps();
+    int t = share.begin > request_start ? (share.begin - request_start) / tile_steps : 0;
+    for (; t < stretch.num_query_tiles; ++t) {
+      const int64_t first = request_start + int64_t(t) * tile_steps;
+      const int64_t last = first + max(stretch.key_tiles.size() - 1, 0);
+      if (first >= share.end) break;
+      if (last < share.begin) continue;
+      const int first_worker = first >= share.begin ? worker : first / share.size;
+      const bool is_split = first < share.begin || last >= share.end;
+      const QueryTile tile = p.query_tile<TILE_ROWS>(stretch.request, t);
+      if (is_split && first_worker == worker) {
+        record = {tile, 2 * worker, int(last / share.size) - worker + 1};
+      }
+      const int origin = stretch.key_tiles.begin;
+      const Span own = {origin + int(max(share.begin, first) - first),
+                        origin + int(min(share.end, last + 1) - first)};
+      const Span keys = p.keys_of_any(stretch.request, p.tokens_of(tile));
+      const int slot = is_split ? first_worker + worker : NOT_SPLIT;
+      visit(Piece{stretch.request, tile, own & keys.tiles<TILE_KEYS>(), slot,
+                  first_worker == worker});
+    }
+    request_start += stretch.steps();
+  }
+  return record;
+}

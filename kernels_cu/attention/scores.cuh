@@ -1,0 +1,116 @@
+// From a tile of q . k to the logits that softmax sees. In order: scale, soft cap, ALiBi, mask,
+// users' hooks, window.
+//
+// Tiles are in the accumulator layout that mma and wgmma share. A thread has two rows, lane / 4
+// and lane / 4 + 8 of its warp's 16, and of each block of 8 keys the two from 2 * (lane % 4):
+// scores[block][2 * row + key].
+//
+// Constants: HAS_SOFTCAP, HAS_ALIBI, HAS_MASK, HAS_KEY_SCALES (k and v have a scale for each key).
+#pragma once
+
+#include "attention/problem.cuh"
+
+// If not, scaling is left to softmax, which gets it for free.
+constexpr bool MODIFIES_SCORES = HAS_SOFTCAP || HAS_ALIBI || HAS_MASK || HAS_HOOKS;
+
+// Which key of the tile scores[block][i] belongs to.
+__device__ inline int key_in_tile(int block, int i) {
+  return 8 * block + 2 * (threadIdx.x % 4) + i % 2;
+}
+
+// The one scale of all of a KV head's keys or values; 1 if there is none, or one for each key.
+__device__ inline float head_scale(const Rows<const float>& scales, int layer, int kv_head) {
+  if (sizeof(Cached) > 1 || HAS_KEY_SCALES) return 1.0f;
+  return load_word<float>(scales.row(layer, 0, 0, kv_head));
+}
+
+// What a thread keeps about each of its two rows.
+struct QueryRow {
+  RowPlace place;
+  Span keys;
+  float scale;
+  float slope;
+
+  // What turns the row's entries into base-2 logits after `modify_scores`. It is positive.
+  __device__ float softmax_factor() const {
+    return MODIFIES_SCORES ? 1.0f : fmaxf(scale * LOG2_E, 1e-30f);
+  }
+};
+
+// A row past the tile's end repeats the last one.
+__device__ inline QueryRow query_row(const Problem& p, const Request& request,
+                                     const QueryTile& tile, int kv_head, int row_in_tile) {
+  const RowPlace at = p.output.place(tile, kv_head, min(row_in_tile, tile.num_rows - 1));
+  float scale = p.scale * head_scale(p.k_scales, p.layer(), kv_head);
+  if (sizeof(Query) == 1) scale *= load_word<float>(p.q_scales.row(at.request, at.token, at.head));
+  const float slope = HAS_ALIBI ? load_word<float>(p.alibi_slopes + at.head) : 0.0f;
+  return {at, p.window(request, at.token, at.token), scale, slope};
+}
+
+// tanh.approx is good to 2^-11 only, which a cap of 50 would magnify.
+__device__ inline float soft_cap(float score, float cap) {
+  const float doubled = score * (2.0f * LOG2_E * rcp_approx(cap));
+  return fmaf(-2.0f * cap, rcp_approx(exp2_approx(doubled) + 1.0f), cap);
+}
+
+// A mask of uint8_t has eight columns to a byte, the first in the lowest bit.
+template <typename Element>
+__device__ float apply_mask(float score, const Element* mask_row, int column) {
+  if constexpr (is_same<Element, bool>) {
+    return load_word<uint8_t>(mask_row + column) ? score : -infinity();
+  } else if constexpr (is_same<Element, uint8_t>) {
+    return load_word<uint8_t>(mask_row + column / 8) >> column % 8 & 1 ? score : -infinity();
+  } else {
+    return score + to_float(load_word<Element>(mask_row + column));
+  }
+}
+
+__device__ inline float modified_score(float product, const Problem& p, const Request& request,
+                                       const QueryRow& row, int key) {
+  const auto [index, token, head] = row.place;
+  const int position = request.position(token);
+  float score = product * row.scale;
+  if (HAS_SOFTCAP) score = soft_cap(score, p.softcap);
+  if (HAS_ALIBI) score -= row.slope * abs(position - key);
+  if (HAS_MASK) {
+    const int origin =
+        p.masks_new_keys ? request.position(request.tokens.begin) : -request.first_key;
+    const int column = key - origin;
+    if (column >= p.mask_columns) {
+      score = -infinity();
+    } else if (column >= 0) {
+      score = apply_mask(score, p.mask.row(index, token, head), column);
+    }
+  }
+  const int padding = request.first_key;
+  return p.hook_arguments.apply(score, index, head, token, padding + position, padding + key);
+}
+
+template <int BLOCKS>
+__device__ void modify_scores(float (&scores)[BLOCKS][4], const Problem& p, const Request& request,
+                              const QueryRow (&rows)[2], int first_key) {
+  if constexpr (MODIFIES_SCORES) {
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int key = first_key + key_in_tile(block, i);
+        const float score = modified_score(scores[block][i], p, request, rows[i / 2], key);
+        scores[block][i] = __fmul_rn(score, LOG2_E);
+      }
+    }
+  }
+}
+
+// Needed only for a tile that `Problem::keys_of_all` does not cover.
+template <int BLOCKS>
+__device__ void mask_outside_window(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2],
+                                    int first_key) {
+#pragma unroll
+  for (int block = 0; block < BLOCKS; ++block) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (!rows[i / 2].keys.has(first_key + key_in_tile(block, i))) scores[block][i] = -infinity();
+    }
+  }
+}

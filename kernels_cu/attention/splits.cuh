@@ -1,0 +1,29 @@
+// Scratch for query tiles whose keys several blocks share. merge_splits.cu joins their parts.
+#pragma once
+
+#include "attention/rows.cuh"
+
+// A tile's parts lie in consecutive slots. With no parts, the record is unused.
+struct SplitTile {
+  QueryTile tile;
+  int first_slot;
+  int num_parts;
+};
+
+struct Splits {
+  SplitTile* records;  // the attention kernel, or one before it, writes every record
+  Rows<float> values;  // [slot, kv_head, row in tile, VALUE_DIM]
+  Rows<float> lses;    // [slot, kv_head, row in tile, 1]
+
+  template <int N>
+  __device__ void write(int slot, int kv_head, int row, int column, const State<N>& state) const {
+    store(values.row(slot, kv_head, row) + column, state.values);
+    if (column == 0) store_word(lses.row(slot, kv_head, row), state.lse);
+  }
+
+  template <int N>
+  __device__ State<N> read(int slot, int kv_head, int row, int column) const {
+    return {load<N>(values.row(slot, kv_head, row) + column),
+            load_word<float>(lses.row(slot, kv_head, row))};
+  }
+};

@@ -1,0 +1,123 @@
+"""The two attention ops: how each checks its keys, and says where they lie."""
+
+from collections.abc import Iterable, Iterator
+
+from rtkernels.ops.attention import dispatch
+from rtkernels.ops.attention.operands import Operand, check_keys_and_values, values_of
+from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results, count_requests
+from rtkernels.ops.attention.problem import Keys, Problem, Spans, mask_columns
+from rtkernels.ops.attention.views import broadcast_to
+from rtkernels.ops.cache_layout import CacheLayout, cache_rows, check_kv_caches, layer_range
+from rtkernels.ops.tiling import round_up
+from rtkernels.runtime import INDICES, Device, Launch, Op, Spec
+
+IndexRange = tuple[Spec, int | None, int | None]
+
+
+class Attention(Op, Options):
+    k: Operand
+    v: Operand
+    cu_seqlens_k: Spec | None
+    kv_start: Spec | int | None
+    kv_end: Spec | int | None
+
+    def check(self) -> Results:
+        q = self.check_queries()
+        k, v = check_keys_and_values(self.k, self.v, ("k", "v"))
+        k.require(shape=(*q.shape[:-3], "keys", "kv_heads", q.shape[-1]))
+        v.require(shape=(*k.shape[:-1], "head_dim"))
+        num_keys = k.shape[-3]
+        if num_keys > MAX_LENGTH:
+            raise ValueError(f"k has {num_keys} keys; the limit is {MAX_LENGTH}")
+        if (self.cu_seqlens_q is None) != (self.cu_seqlens_k is None):
+            raise ValueError("only one of cu_seqlens_q and cu_seqlens_k is given; both are needed")
+        batch = self._count_requests()
+        if self.cu_seqlens_k is not None:
+            self.cu_seqlens_k.require(INDICES, (batch + 1,))
+        for name, bound in ("kv_start", self.kv_start), ("kv_end", self.kv_end):
+            if isinstance(bound, Spec):
+                bound.require(INDICES, (batch,) if bound.ndim else ())
+            elif bound is not None and not 0 <= bound <= num_keys:
+                raise ValueError(f"{name} is {bound}; expected 0 to {num_keys}")
+        results = self.check_options(k, v, k.shape[-2], is_quantized=k is not self.k)
+        if self.mask is not None and self.cu_seqlens_k is None and not self.mask_new_keys:
+            wanted = round_up(num_keys, 8) if self.mask.dtype == "uint8" else num_keys
+            if mask_columns(self.mask) != wanted:
+                raise ValueError(f"mask has {mask_columns(self.mask)} columns; expected {wanted}")
+        return results
+
+    def _count_requests(self) -> int:
+        if self.cu_seqlens_q is not None:
+            return count_requests(self.cu_seqlens_q)
+        return self.q.shape[0] if len(self.q.shape) == 4 else 1
+
+    def plan(self, results: Results, device: Device) -> Iterable[Launch]:
+        num_keys = self.k.shape[-3]
+        keys = Keys(
+            self.k,
+            self.v,
+            as_rows=_dense_rows,
+            max_entries=num_keys,
+            storage=Spans.between(self.cu_seqlens_k, num_keys),
+            used=Spans(self.kv_start or 0, num_keys if self.kv_end is None else self.kv_end),
+        )
+        return dispatch.launches(Problem(self, keys, self._count_requests(), results), device)
+
+    def index_ranges(self) -> Iterator[IndexRange]:
+        yield from _ranges(self.q.shape[-3], self.cu_seqlens_q)
+        yield from _ranges(self.k.shape[-3], self.cu_seqlens_k, self.kv_start, self.kv_end)
+
+
+class PagedAttention(Op, Options):
+    k_cache: Operand
+    v_cache: Operand
+    block_table: Spec
+    seq_lens: Spec
+    page_indptr: Spec | None
+    layout: CacheLayout
+    layer: Spec | int | None
+
+    def check(self) -> Results:
+        q = self.check_queries()
+        k, v = check_keys_and_values(self.k_cache, self.v_cache, ("k_cache", "v_cache"))
+        cache, _ = check_kv_caches(k, v, self.layout, self.layer, head_dim=q.shape[-1])
+        batch = self.q.shape[0] if self.cu_seqlens_q is None else count_requests(self.cu_seqlens_q)
+        self.seq_lens.require(INDICES, (batch,))
+        if self.page_indptr is None:
+            self.block_table.require(INDICES, (batch, "width"))
+        else:
+            self.page_indptr.require(INDICES, (batch + 1,))
+            self.block_table.require(INDICES, ("entries",))
+        return self.check_options(k, v, cache.kv_heads, is_quantized=k is not self.k_cache)
+
+    def plan(self, results: Results, device: Device) -> Iterable[Launch]:
+        entries = self.block_table.shape[-1] if all(self.k_cache.shape) else 0
+        keys = Keys(
+            self.k_cache,
+            self.v_cache,
+            as_rows=lambda cache: cache_rows(cache, self.layout),
+            max_entries=entries,
+            storage=Spans.between(self.page_indptr, entries),
+            used=Spans(0, self.seq_lens),
+            table=self.block_table,
+            layer=self.layer,
+        )
+        return dispatch.launches(Problem(self, keys, self.seq_lens.shape[0], results), device)
+
+    def index_ranges(self) -> Iterator[IndexRange]:
+        """Not the table, whose unused entries may hold anything."""
+        entries = self.block_table.shape[-1]
+        page_size = cache_rows(values_of(self.k_cache), self.layout).shape[2]
+        yield from _ranges(self.q.shape[0], self.cu_seqlens_q)
+        yield from _ranges(entries, self.page_indptr)
+        yield from _ranges(entries * page_size, self.seq_lens)
+        yield from layer_range(values_of(self.k_cache), self.layer)
+
+
+def _dense_rows(array: Spec) -> Spec:
+    """Keys without pages as a cache of one layer, with a page for each row of the batch."""
+    return broadcast_to(array, (1,) * (5 - array.ndim) + array.shape)
+
+
+def _ranges(greatest: int, *indices: Spec | int | None) -> list[IndexRange]:
+    return [(array, 0, greatest) for array in indices if isinstance(array, Spec)]

@@ -1,0 +1,13 @@
+"""Chooses the kernels for an attention call."""
+
+from collections.abc import Iterable
+
+from rtkernels.ops.attention import portable
+from rtkernels.ops.attention.problem import Problem
+from rtkernels.runtime import Device, Launch
+
+
+def launches(problem: Problem, device: Device) -> Iterable[Launch]:
+    if problem.num_requests == 0:
+        return []
+    return portable.launches(problem, device)

@@ -1,0 +1,153 @@
+"""The public attention calls."""
+
+from typing import Any
+
+from rtkernels.ops.attention.declarations import Attention, PagedAttention
+from rtkernels.ops.attention.hooks import Hook
+from rtkernels.ops.formats import Quantized
+from rtkernels.runtime import Array
+
+
+def attention(
+    q: Array | Quantized,
+    k: Array | Quantized,
+    v: Array | Quantized,
+    *,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    kv_start: Array | int | None = None,
+    kv_end: Array | int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    mask: Array | None = None,
+    mask_new_keys: bool = False,
+    score_hook: Hook | None = None,
+    mask_hook: Hook | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out_dtype: Any = None,
+    out: Array | None = None,
+) -> Any:
+    """`softmax(scale * q @ k.T) @ v` for each head, without storing the scores.
+
+    A query's position is that of the key it aligns with: a request's last query aligns with its
+    last key. Scores go through `scale`, `softcap`, `alibi_slopes`, `mask` and the hooks in this
+    order. A row that sees no key gives zeros, and a log-sum-exp of -inf.
+
+    Head sizes are multiples of 8 up to 512. A request has at most 2**29 keys, and tokens times
+    query heads per KV head are at most 2**29. `k` and `v`, or all of `q`, `k` and `v`, may be
+    `Quantized` to e4m3, e5m2 or int8, with positive float32 scales per tensor, head or token.
+
+    Args:
+        q: `[tokens, heads, head_dim]` or `[batch, tokens, heads, head_dim]`; float16 or bfloat16.
+        k: `[keys, kv_heads, head_dim]`, with a batch axis if `q` has one. `kv_heads` divides
+            `heads`; consecutive query heads share a KV head.
+        v: Like `k`, with any head size.
+        cu_seqlens_q: `[batch + 1]`, where each request's tokens start in a 3-D `q`. Rows at or
+            past the last entry are neither read nor written.
+        cu_seqlens_k: The same for `k` and `v`. Give both or neither.
+        kv_start: `[batch]` or a number: a request's keys before this one are left padding.
+        kv_end: `[batch]` or a number: its keys from this one on are unused.
+        causal: Whether a query sees no key after its position.
+        scale: Not negative; `1 / sqrt(head_dim)` by default.
+        window: `(left, right)`: how many keys a query sees before and after its position, beside
+            the one at it. None is unbounded.
+        softcap: Positive; scores become `softcap * tanh(score / softcap)`.
+        sinks: float32 `[heads]`: one more logit in each softmax, without a value.
+        alibi_slopes: float32 `[heads]`: subtracts `slope * abs(position - key)`.
+        mask: `[..., heads, tokens, columns]`, where leading axes may be 1 or missing and column j
+            is the request's key j. bool (True attends), uint8 (the same, eight to a byte, low
+            bit first) or a float dtype (added). Keys past the last column are not seen.
+        mask_new_keys: Column 0 is instead the key of the request's first query, and the mask
+            leaves earlier keys alone, as draft trees need.
+        score_hook: CUDA that gives a new score.
+        mask_hook: CUDA that says whether a query sees a key.
+        max_seqlen_q: A hint: the most queries that a request has. It never affects correctness.
+        max_seqlen_k: The same for keys.
+        batch_invariant: A token's bits do not depend on the batch, padding, hints or how its
+            prompt is chunked. Keys are then not split, so a few long requests are slower.
+        return_lse: Also give the natural log-sum-exp of each row's scores and sink.
+        out_dtype: float16 or bfloat16, for a quantized `q`; bfloat16 by default.
+        out: Where to write the result.
+
+    Returns:
+        An array like `q` with `v`'s head size; with `return_lse`, also float32 `q.shape[:-1]`.
+
+    Example:
+        >>> q = k = xp.ones((3, 1, 64), "float16")
+        >>> v = xp.asarray([[[0.0] * 64], [[2.0] * 64], [[4.0] * 64]], "float16")
+        >>> rk.attention(q, k, v, causal=True)[:, 0, 0]
+        array([0., 1., 2.], dtype=float16)
+    """
+    return Attention.call(
+        *(q, causal, scale, window, softcap, sinks, alibi_slopes, mask, mask_new_keys),
+        *(score_hook, mask_hook, max_seqlen_q, max_seqlen_k, batch_invariant, return_lse),
+        *(out_dtype, out, cu_seqlens_q, k, v, cu_seqlens_k, kv_start, kv_end),
+    )
+
+
+def paged_attention(
+    q: Array | Quantized,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
+    block_table: Array,
+    seq_lens: Array,
+    *,
+    cu_seqlens_q: Array | None = None,
+    page_indptr: Array | None = None,
+    causal: bool = True,
+    layout: str = "NHD",
+    layer: Array | int | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    mask: Array | None = None,
+    mask_new_keys: bool = False,
+    score_hook: Hook | None = None,
+    mask_hook: Hook | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out_dtype: Any = None,
+    out: Array | None = None,
+) -> Any:
+    """`attention` over a paged cache, for any mix of decodes, draft tokens and prefill chunks.
+
+    The options that are not listed here, the limits and the results are those of `attention`.
+
+    Args:
+        q: `[batch, heads, head_dim]`, one query per request; `[tokens, heads, head_dim]` with
+            `cu_seqlens_q`; or `[batch, tokens, heads, head_dim]`.
+        k_cache: `[pages, page_size, kv_heads, head_dim]`, already holding this step's keys.
+        v_cache: Like `k_cache`, with any head size.
+        block_table: `[batch, width]`: each request's pages in order. Entries for keys that no
+            query's window reaches, and those past `seq_lens`, are not read.
+        seq_lens: `[batch]`: each request's keys, this step's included. It may be 0.
+        cu_seqlens_q: `[batch + 1]`, where each request's tokens start in `q`.
+        page_indptr: `[batch + 1]`, where each request's pages start in a flat `block_table`.
+        layout: "NHD", or "HND" for caches of `[pages, kv_heads, page_size, head_dim]`.
+        layer: An int or a device scalar that indexes a further, leading axis of the caches.
+
+    Example:
+        >>> k_cache, v_cache = xp.zeros((2, 4, 16, 1, 64), "float16")
+        >>> v_cache[3], v_cache[1] = 1.0, 6.0
+        >>> table, seq_lens = xp.asarray([[3, 1]]), xp.asarray([20])
+        >>> q = xp.ones((1, 2, 64), "float16")
+        >>> rk.paged_attention(q, k_cache, v_cache, table, seq_lens)[0, :, 0]
+        array([2., 2.], dtype=float16)
+    """
+    return PagedAttention.call(
+        *(q, causal, scale, window, softcap, sinks, alibi_slopes, mask, mask_new_keys),
+        *(score_hook, mask_hook, max_seqlen_q, max_seqlen_k, batch_invariant, return_lse),
+        *(out_dtype, out, cu_seqlens_q, k_cache, v_cache, block_table, seq_lens),
+        *(page_indptr, layout, layer),
+    )

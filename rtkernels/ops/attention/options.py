@@ -1,0 +1,124 @@
+"""The arguments that `attention` and `paged_attention` share, and their checks."""
+
+import dataclasses
+import math
+from typing import TypeAlias
+
+from rtkernels.ops.attention.hooks import Hook, check_hook
+from rtkernels.ops.attention.operands import Operand, check_operand
+from rtkernels.runtime import FLOATS, HALVES, INDICES, DType, Spec
+from rtkernels.runtime.spec import one_of
+
+MAX_HEAD_DIM = 512
+MAX_KV_HEADS = 65535
+MAX_LENGTH = 2**29  # as in attention/problem.cuh
+MASK_DTYPES = (DType.bool, DType.uint8, *FLOATS)
+
+Results: TypeAlias = Spec | tuple[Spec, Spec]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """The first fields of both declarations."""
+
+    q: Operand
+    causal: bool
+    scale: float | None
+    window: tuple[int | None, int | None] | None
+    softcap: float | None
+    sinks: Spec | None
+    alibi_slopes: Spec | None
+    mask: Spec | None
+    mask_new_keys: bool
+    score_hook: Hook | None
+    mask_hook: Hook | None
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    batch_invariant: bool
+    return_lse: bool
+    out_dtype: DType | None
+    out: Spec | None
+    cu_seqlens_q: Spec | None
+
+    def check_queries(self) -> Spec:
+        q = check_operand(self.q, "q")
+        batch = ["batch"] if q.ndim == 4 and self.cu_seqlens_q is None else []
+        return q.require(HALVES if q is self.q else None, (*batch, "tokens", "heads", "head_dim"))
+
+    def check_options(self, k: Spec, v: Spec, kv_heads: int, *, is_quantized: bool) -> Results:
+        """Check all but the shapes of the keys and their index arrays, and give the results."""
+        *_, tokens, heads, _ = self.q.shape
+        if not 0 < kv_heads <= MAX_KV_HEADS or heads % kv_heads:
+            raise ValueError(
+                f"{k.name} has {kv_heads} heads; expected a divisor of q's {heads},"
+                f" at most {MAX_KV_HEADS}"
+            )
+        _check_head_dim(k)
+        _check_head_dim(v.require(k.dtype))
+        if tokens * (heads // kv_heads) > MAX_LENGTH:
+            limit = MAX_LENGTH // (heads // kv_heads)
+            raise ValueError(f"q has {tokens} tokens; with these heads the limit is {limit}")
+        self._check_numbers()
+        self._check_mask()
+        for per_head in filter(None, (self.sinks, self.alibi_slopes)):
+            per_head.require("float32", (heads,))
+        check_hook(self.score_hook, "score_hook")
+        check_hook(self.mask_hook, "mask_hook")
+        dtype = self._check_dtypes(k, is_quantized)
+        out = Spec.result((*self.q.shape[:-1], v.shape[-1]), dtype, self.out)
+        return (out, Spec(self.q.shape[:-1], "float32")) if self.return_lse else out
+
+    def _check_dtypes(self, k: Spec, is_quantized: bool) -> DType:
+        """Gives the result's."""
+        if isinstance(self.q, Spec):
+            accepted: tuple[DType, ...] = (self.q.dtype,)
+            k.require(None if is_quantized else self.q.dtype)
+        elif is_quantized:
+            accepted = HALVES
+        else:
+            raise TypeError(f"q is Quantized, but {k.name} is not; expected q, k and v to be")
+        dtype = self.out_dtype or accepted[-1]
+        if dtype not in accepted:
+            raise TypeError(f"out_dtype is {dtype}; with this q, expected {one_of(accepted)}")
+        return dtype
+
+    def _check_numbers(self) -> None:
+        if self.scale is not None and not 0 <= self.scale < math.inf:
+            raise ValueError(f"scale is {self.scale}; expected a finite number, not negative")
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise ValueError(f"softcap is {self.softcap}; expected a positive number or None")
+        if any(side is not None and side < 0 for side in self.window or ()):
+            raise ValueError(f"window is {self.window}; each side is None or not negative")
+        for name, hint in ("max_seqlen_q", self.max_seqlen_q), ("max_seqlen_k", self.max_seqlen_k):
+            if hint is not None and hint < 0:
+                raise ValueError(f"{name} is {hint}; expected a number that is not negative")
+
+    def _check_mask(self) -> None:
+        if self.mask is None:
+            if self.mask_new_keys:
+                raise ValueError("mask_new_keys is True, but there is no mask")
+            return
+        self.mask.require(MASK_DTYPES, (..., "columns"))
+        *batch, tokens, heads, _ = self.q.shape
+        full = (*batch, heads, tokens)
+        axes = zip(self.mask.shape[-2::-1], full[::-1], strict=False)
+        if self.mask.ndim > len(full) + 1 or any(got != size and got != 1 for got, size in axes):
+            raise ValueError(
+                f"mask has shape {list(self.mask.shape)}; expected one that broadcasts to"
+                f" [{', '.join(map(str, full))}, columns]"
+            )
+
+
+def _check_head_dim(array: Spec) -> None:
+    size = array.shape[-1]
+    if size % 8 or not 0 < size <= MAX_HEAD_DIM:
+        raise ValueError(
+            f"{array.name} has heads of {size}; expected a multiple of 8 up to {MAX_HEAD_DIM}"
+        )
+
+
+def count_requests(offsets: Spec) -> int:
+    """Check an array like `cu_seqlens_q`, which has one entry more than there are requests."""
+    if offsets.require(INDICES, ("batch + 1",)).shape[0] < 1:
+        raise ValueError(f"{offsets.name} is empty; expected batch + 1 entries")
+    return offsets.shape[0] - 1

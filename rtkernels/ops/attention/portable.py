@@ -1,0 +1,120 @@
+"""Tiles and launches of the attention kernel that runs on every GPU (attention.cu)."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from rtkernels.ops.attention.problem import ALL_REQUESTS, Problem
+from rtkernels.ops.attention.splits import NO_SPLITS, Splits
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
+from rtkernels.runtime import Device, Kernel, Launch
+
+WARPS = 4
+FRAGMENT = 16  # rows of a warp, and the fewest keys
+MAX_TILE_ROWS = WARPS * FRAGMENT
+MAX_WARP_COLUMNS = 256  # of v: 128 registers
+MAX_WARP_KEYS = 64
+LINE_BYTES = 128
+STAGE_BYTES = 32 * 1024
+STAGES = 2
+BLOCKS_PER_SM = 2
+MAX_SHORT_ROWS = 32  # in a mixed batch, requests of so few rows go with the decodes
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """How a block's warps divide the rows, the keys and v's columns."""
+
+    query_warps: int
+    key_warps: int
+    value_warps: int
+    warp_keys: int
+    stages: int
+    blocks_per_sm: int
+
+    @property
+    def rows(self) -> int:
+        return self.query_warps * FRAGMENT
+
+    @property
+    def keys(self) -> int:
+        return self.key_warps * self.warp_keys
+
+
+def choose_tiles(rows: int, head_dim: int, value_dim: int, itemsize: int) -> Tiles:
+    """Warps go to a request's `rows` first, then to keys while a stage has room, then to v."""
+    key_bytes = sum(round_up(dim * itemsize, LINE_BYTES) for dim in (head_dim, value_dim))
+    stage_keys = max(next_power_of_2(STAGE_BYTES // key_bytes + 1) // 2, FRAGMENT)
+    is_wide = max(head_dim, value_dim) > MAX_WARP_COLUMNS
+    row_warps = WARPS // 2 if is_wide else WARPS
+    query_warps = min(next_power_of_2(ceil_div(rows, FRAGMENT)), row_warps)
+    key_warps = min(row_warps // query_warps, stage_keys // FRAGMENT)
+    value_warps = WARPS // (query_warps * key_warps)
+    warp_keys = min(stage_keys // key_warps, MAX_WARP_KEYS)
+    return Tiles(query_warps, key_warps, value_warps, warp_keys, STAGES, BLOCKS_PER_SM)
+
+
+def launches(problem: Problem, device: Device) -> Iterator[Launch]:
+    """One pass, or for a batch that may be mixed, one for short requests and one for long."""
+    rows = problem.likely_max_queries * problem.group
+    if problem.options.batch_invariant:
+        yield _launch(problem, _tiles(problem, MAX_TILE_ROWS), ALL_REQUESTS)
+    elif problem.is_packed and problem.num_requests > 1 and rows > MAX_TILE_ROWS:
+        short = max(MAX_SHORT_ROWS // problem.group, 1)
+        yield from serve(problem, device, ALL_REQUESTS[: short + 1], likely_rows=problem.group)
+        yield from serve(problem, device, ALL_REQUESTS[short + 1 :], likely_rows=rows)
+    else:
+        yield from serve(problem, device, ALL_REQUESTS, likely_rows=rows)
+
+
+def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> Iterator[Launch]:
+    """The launches for those requests whose number of queries is in `served`."""
+    tiles = _tiles(problem, likely_rows)
+    workers = max(tiles.blocks_per_sm * device.multiprocessors // problem.kv_heads, 1)
+    request_tiles = ceil_div(likely_rows, tiles.rows)
+    key_tiles = ceil_div(problem.likely_max_keys, tiles.keys)
+    fills_device = (
+        request_tiles > 1 and problem.total_tokens * problem.group >= workers * tiles.rows
+    )
+    if fills_device or key_tiles <= 1:
+        yield _launch(problem, tiles, served)
+        return
+    workers = min(workers, problem.num_requests * request_tiles * (key_tiles + 1))
+    splits = Splits(problem, records=workers, slots=2 * workers, tile_rows=tiles.rows)
+    yield _launch(problem, tiles, served, splits, workers)
+    yield splits.merge()
+
+
+def _tiles(problem: Problem, rows: int) -> Tiles:
+    return choose_tiles(rows, problem.head_dim, problem.value_dim, problem.k.dtype.itemsize)
+
+
+def _launch(
+    problem: Problem, tiles: Tiles, served: range, splits: Splits | None = None, workers: int = 0
+) -> Launch:
+    """With `splits`, `workers` blocks for each KV head; without, a block for each query tile."""
+    kernel = Kernel(
+        "attention/attention.cu",
+        THREADS=tiles.query_warps * tiles.key_warps * tiles.value_warps * WARP_SIZE,
+        headers=problem.headers,
+        QUERY_WARPS=tiles.query_warps,
+        KEY_WARPS=tiles.key_warps,
+        VALUE_WARPS=tiles.value_warps,
+        WARP_KEYS=tiles.warp_keys,
+        STAGES=tiles.stages,
+        MIN_BLOCKS=tiles.blocks_per_sm,
+        SPLITS_KEYS=splits is not None,
+        Q_VECTOR=vector_size(problem.head_dim, problem.q),
+        KV_VECTOR=min(vector_size(array.shape[-1], array) for array in (problem.k, problem.v)),
+        **problem.constants(),
+    )
+    params = dict(problem=problem.params(served), splits=splits.params if splits else NO_SPLITS)
+    blocks = workers or _count_tile_numbers(problem, tiles.rows)
+    return Launch(kernel, grid=blocks * problem.kv_heads, params=params)
+
+
+def _count_tile_numbers(problem: Problem, tile_rows: int) -> int:
+    """As `visit_whole_tile` in schedule.cuh numbers them."""
+    rows = problem.max_tokens * problem.group
+    if problem.is_packed:
+        return rows // tile_rows + problem.num_requests
+    return ceil_div(rows, tile_rows) * problem.num_requests

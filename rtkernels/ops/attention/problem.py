@@ -1,0 +1,193 @@
+"""One checked attention call in the form that every attention kernel takes (problem.cuh)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from rtkernels.ops.attention import hooks
+from rtkernels.ops.attention.operands import Operand, element_of, scaled_axes, scales_of, values_of
+from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
+from rtkernels.ops.attention.views import broadcast_to, elements_as_rows
+from rtkernels.ops.tiling import divisor, vector_size
+from rtkernels.runtime import DType, Spec
+
+UNBOUNDED = 2 * MAX_LENGTH
+ALL_REQUESTS = range(MAX_LENGTH + 1)
+
+
+class Spans(NamedTuple):
+    """Each request's first index and the one past its last, as arrays or one number for all."""
+
+    begins: Spec | int
+    ends: Spec | int
+
+    @classmethod
+    def between(cls, offsets: Spec | None, whole: int) -> Self:
+        """From each of the offsets to the next; without offsets, from 0 to `whole`."""
+        if offsets is None:
+            return cls(0, whole)
+        shape, strides = (offsets.shape[0] - 1,), offsets.strides
+        return cls(offsets.view(shape, strides), offsets.view(shape, strides, strides[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """Where the keys and values lie.
+
+    Attributes:
+        as_rows: Views an array shaped like `k` as `[layers, pages, page_size, kv_heads, width]`.
+        max_entries: The length of a row of the table, or without one of `k`.
+        storage: Each request's part of those entries.
+        used: Which keys of its storage it attends to.
+    """
+
+    k: Operand
+    v: Operand
+    as_rows: Callable[[Spec], Spec]
+    max_entries: int
+    storage: Spans
+    used: Spans
+    table: Spec | None = None
+    layer: Spec | int | None = None
+
+
+def mask_columns(mask: Spec) -> int:
+    return mask.shape[-1] * (8 if mask.dtype == DType.uint8 else 1)
+
+
+class Problem:
+    """A call's arrays under fixed axes, with the sizes that choose its kernel.
+
+    Attributes:
+        q: `[requests, tokens, heads, head_dim]`, and `out` and `lse` (of width 1) likewise. When
+            requests are packed along the tokens, the first axis has size 1 and stride 0.
+        k: `[layers, pages, page_size, kv_heads, head_dim]`, and `v` likewise. Without a table, a
+            page is a row of the batch.
+    """
+
+    def __init__(self, options: Options, keys: Keys, num_requests: int, results: Results) -> None:
+        self.options, self.keys, self.num_requests = options, keys, num_requests
+        self.is_paged = keys.table is not None
+        self.is_packed = options.cu_seqlens_q is not None
+        out, lse = results if isinstance(results, tuple) else (results, None)
+        self.q, self.out = self._query_rows(values_of(options.q)), self._query_rows(out)
+        self.lse = lse and self._query_rows(elements_as_rows(lse))
+        self.k, self.v = keys.as_rows(values_of(keys.k)), keys.as_rows(values_of(keys.v))
+        q_scales, *kv_scales = map(scales_of, (options.q, keys.k, keys.v))
+        self.q_scales = q_scales and self._query_rows(q_scales)
+        self.k_scales, self.v_scales = (scales and keys.as_rows(scales) for scales in kv_scales)
+        _, self.max_tokens, self.heads, self.head_dim = self.q.shape
+        *_, self.kv_heads, self.value_dim = self.v.shape
+        self.group = self.heads // self.kv_heads
+        self.page_size = max(self.k.shape[2], 1) if self.is_paged else 1
+
+    def _query_rows(self, array: Spec) -> Spec:
+        shape, strides = array.shape, array.strides
+        if array.ndim == 4:
+            return array
+        if self.is_paged and not self.is_packed:
+            return array.view((shape[0], 1, *shape[1:]), (strides[0], 0, *strides[1:]))
+        return array.view((1, *shape), (0, *strides))
+
+    @property
+    def total_tokens(self) -> int:
+        return self.q.shape[0] * self.max_tokens
+
+    @property
+    def likely_max_queries(self) -> int:
+        """Of one request. A guess, fit only for choosing tiles."""
+        if not self.is_packed:
+            return self.max_tokens
+        if_none_is_empty = max(self.max_tokens - self.num_requests + 1, 1)
+        return min(self.options.max_seqlen_q or if_none_is_empty, self.max_tokens)
+
+    @property
+    def likely_max_keys(self) -> int:
+        """That one request's queries see between them. A guess too."""
+        capacity = self.keys.max_entries * self.page_size
+        in_window = self.window[0] + self.likely_max_queries
+        return min(self.options.max_seqlen_k or capacity, capacity, in_window)
+
+    @property
+    def window(self) -> tuple[int, int]:
+        sides = self.options.window or (None, None)
+        left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in sides)
+        return left, 0 if self.options.causal else right
+
+    @property
+    def has_key_scales(self) -> bool:
+        """Whether the scales of k or v may differ between pages or slots."""
+        axes = (self.keys.as_rows(scaled_axes(x)) for x in (self.keys.k, self.keys.v))
+        return any(array.shape[1:3] != (1, 1) for array in axes)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return hooks.headers(self.options.score_hook, self.options.mask_hook)
+
+    def output_constants(self) -> dict[str, Any]:
+        """For rows.cuh."""
+        vector = vector_size(self.value_dim, self.out)
+        return dict(T=self.out.dtype, VALUE_DIM=self.value_dim, OUT_VECTOR=vector)
+
+    def constants(self) -> dict[str, Any]:
+        """For problem.cuh, scores.cuh and softmax.cuh."""
+        options = self.options
+        return dict(
+            self.output_constants(),
+            Query=element_of(options.q),
+            Cached=element_of(self.keys.k),
+            MaskElement=options.mask.dtype if options.mask else DType.bool,
+            HEAD_DIM=self.head_dim,
+            IS_PAGED=self.is_paged,
+            HAS_SOFTCAP=options.softcap is not None,
+            HAS_ALIBI=options.alibi_slopes is not None,
+            HAS_MASK=options.mask is not None,
+            HAS_KEY_SCALES=self.has_key_scales,
+        )
+
+    def output_params(self) -> dict[str, object]:
+        """The fields of `Output`."""
+        return dict(out=self.out, lse=self.lse, group=divisor(self.group))
+
+    def params(self, served: range = ALL_REQUESTS) -> dict[str, object]:
+        """The fields of `Problem`, for a launch that serves the requests of so many queries."""
+        options, keys = self.options, self.keys
+        window_left, window_right = self.window
+        return dict(
+            q=self.q,
+            k=self.k,
+            v=self.v,
+            q_scales=self.q_scales,
+            k_scales=self.k_scales,
+            v_scales=self.v_scales,
+            output=self.output_params(),
+            tokens=Spans.between(options.cu_seqlens_q, self.max_tokens)._asdict(),
+            storage=keys.storage._asdict(),
+            keys=keys.used._asdict(),
+            num_requests=self.num_requests,
+            num_kv_heads=self.kv_heads,
+            max_tokens=self.max_tokens,
+            max_entries=keys.max_entries,
+            served=dict(begin=served.start, end=served.stop),
+            table=keys.table,
+            entry_words=keys.table.dtype.itemsize // 4 if keys.table else 0,
+            num_pages=self.k.shape[1],
+            page_size=divisor(self.page_size),
+            layer_index=keys.layer,
+            num_layers=self.k.shape[0],
+            scale=self.head_dim**-0.5 if options.scale is None else options.scale,
+            window_left=window_left,
+            window_right=window_right,
+            softcap=options.softcap or 0.0,
+            sinks=options.sinks,
+            alibi_slopes=options.alibi_slopes,
+            mask=options.mask and self._mask_rows(options.mask),
+            mask_columns=min(mask_columns(options.mask), UNBOUNDED) if options.mask else 0,
+            masks_new_keys=options.mask_new_keys,
+            hook_arguments=hooks.params(options.score_hook, options.mask_hook),
+        )
+
+    def _mask_rows(self, mask: Spec) -> Spec:
+        *batch, tokens, heads, _ = self.options.q.shape
+        full = broadcast_to(mask, (*batch, heads, tokens, mask.shape[-1]))
+        return self._query_rows(full.permute(*range(len(batch)), -2, -3, -1))

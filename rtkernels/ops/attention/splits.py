@@ -1,0 +1,34 @@
+"""Scratch for query tiles whose keys several blocks share (splits.cuh), and the launch after."""
+
+from rtkernels.ops.attention.problem import Problem
+from rtkernels.runtime import Kernel, Launch, Spec
+
+RECORD_WORDS = 5  # of a SplitTile
+MERGE_THREADS = 128
+MAX_ROW_BLOCKS = 16
+
+NO_SPLITS = dict(records=None, values=None, lses=None)
+
+
+class Splits:
+    """Room for `records` split tiles of up to `tile_rows`, with `slots` parts between them."""
+
+    def __init__(self, problem: Problem, *, records: int, slots: int, tile_rows: int) -> None:
+        self._problem, self._records = problem, records
+        self._rows = min(tile_rows, problem.max_tokens * problem.group)
+        parts = (slots, problem.kv_heads, self._rows)
+        self.params = dict(
+            records=Spec((records, RECORD_WORDS), "int32"),
+            values=Spec((*parts, problem.value_dim), "float32"),
+            lses=Spec((*parts, 1), "float32"),
+        )
+
+    def merge(self) -> Launch:
+        problem = self._problem
+        constants = problem.output_constants()
+        rows = min(self._rows, problem.likely_max_queries * problem.group, MAX_ROW_BLOCKS)
+        return Launch(
+            Kernel("attention/merge_splits.cu", THREADS=MERGE_THREADS, **constants),
+            grid=(self._records, problem.kv_heads, rows),
+            params=dict(splits=self.params, output=problem.output_params()),
+        )

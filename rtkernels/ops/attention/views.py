@@ -1,0 +1,16 @@
+"""Views that bring arrays into the shapes that the attention kernels index."""
+
+from collections.abc import Sequence
+
+from rtkernels.runtime import Spec
+
+
+def broadcast_to(array: Spec, shape: Sequence[int]) -> Spec:
+    """Missing leading axes and those of size 1 get a stride of 0."""
+    strides = [0 if size == 1 else s for size, s in zip(array.shape, array.strides, strict=True)]
+    return array.view(shape, [0] * (len(shape) - array.ndim) + strides)
+
+
+def elements_as_rows(array: Spec) -> Spec:
+    """With a last axis of 1, so that a `Rows` field takes any strides."""
+    return array.view((*array.shape, 1), (*array.strides, 1))
