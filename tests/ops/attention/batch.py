@@ -8,33 +8,77 @@ from tests.support import assert_close, device, host, rounding_error
 
 WILD_PAGE = 2**31 - 5
 REFERENCE_OPTIONS = ("causal", "scale", "window", "softcap", "sinks", "alibi_slopes")
+CODE_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "int8": "int8"}
+CODE_SPREADS = {"e4m3": 60, "e5m2": 8000, "int8": 20}
+
+MIXED = [(1, 300), (70, 70), (0, 9), (4, 2), (3, 130), (1, 0), (37, 200), (1, 5)]
 
 
 def offsets(lengths):
     return np.cumsum([0, *lengths])
 
 
+def rounded(values, dtype):
+    return values.astype(dtype).astype(np.float32)
+
+
+class Operand:
+    """Each request's q, k or v as `values`. `quant` is an element and "tensor", "head" or "token"."""
+
+    def __init__(self, rng, counts, heads, dim, dtype, quant):
+        self.dtype, self.quant = dtype, quant
+        draws = [rng.standard_normal((n, heads, dim), np.float32) for n in counts]
+        if quant is None:
+            self.values = [rounded(x, dtype) for x in draws]
+            return
+        element, per = quant
+        spread = CODE_SPREADS[element]
+        self.codes = [rounded(x * spread, CODE_DTYPES[element]) for x in draws]
+        self.shared_scale = rng.uniform(0.5, 2, (heads if per == "head" else 1, 1)) / spread
+        per_token = [rng.uniform(0.3, 1.5, (n, heads, 1)) if per == "token" else 1 for n in counts]
+        self.scales = [np.float32(self.shared_scale * factor) for factor in per_token]
+        self.values = [codes * scale for codes, scale in zip(self.codes, self.scales, strict=True)]
+
+    def stored(self, arrange, head_axis=-2):
+        """On the device, as `arrange` lays out a list of `[tokens, heads, width]` arrays."""
+        if self.quant is None:
+            return device(arrange(self.values), self.dtype)
+        element, per = self.quant
+        with np.errstate(invalid="ignore"):
+            codes = device(arrange(self.codes), CODE_DTYPES[element])
+        if element != "int8":
+            codes = codes.view("uint8")
+        if per == "token":
+            scales, block = arrange(self.scales), (1, -1)
+        else:
+            scales, block = self.shared_scale[:, 0], [-1] * codes.ndim
+            block[head_axis] = 1 if per == "head" else -1
+        return rk.Quantized(codes, device(scales, "float32"), rk.Format(element, tuple(block)))
+
+
 class Batch:
     """`lengths` has a (queries, keys) pair for each request."""
 
-    def __init__(self, rng, lengths, *, heads=(4, 2), dims=(64, 64), dtype="bfloat16"):
+    def __init__(
+        self,
+        rng,
+        lengths,
+        *,
+        heads=(4, 2),
+        dims=(64, 64),
+        dtype="bfloat16",
+        quant=None,
+        q_quant=None,
+    ):
         self.rng, self.dtype = rng, dtype
-        self.heads, self.kv_heads = heads
         self.query_counts, self.key_counts = map(list, zip(*lengths, strict=True))
-        self.q = [self._random(n, self.heads, dims[0]) for n in self.query_counts]
-        self.k = [self._random(n, self.kv_heads, dims[0]) for n in self.key_counts]
-        self.v = [self._random(n, self.kv_heads, dims[1]) for n in self.key_counts]
-
-    def _random(self, *shape):
-        return self.rng.standard_normal(shape, np.float32).astype(self.dtype).astype(np.float32)
-
-    def _stored(self, values):
-        """Keys or values as a device array."""
-        return device(values, self.dtype)
+        self.q = Operand(rng, self.query_counts, heads[0], dims[0], dtype, q_quant)
+        self.k = Operand(rng, self.key_counts, heads[1], dims[0], dtype, quant)
+        self.v = Operand(rng, self.key_counts, heads[1], dims[1], dtype, quant)
 
     def _packed_queries(self, index_dtype):
         return dict(
-            q=device(np.concatenate(self.q), self.dtype),
+            q=self.q.stored(np.concatenate),
             cu_seqlens_q=device(offsets(self.query_counts), index_dtype),
         )
 
@@ -42,8 +86,8 @@ class Batch:
         """Arguments for `attention`."""
         return dict(
             self._packed_queries(index_dtype),
-            k=self._stored(np.concatenate(self.k)),
-            v=self._stored(np.concatenate(self.v)),
+            k=self.k.stored(np.concatenate),
+            v=self.v.stored(np.concatenate),
             cu_seqlens_k=device(offsets(self.key_counts), index_dtype),
         )
 
@@ -54,12 +98,12 @@ class Batch:
             whole = np.full((len(arrays), capacity, *arrays[0].shape[1:]), np.nan, np.float32)
             for row, start, array in zip(whole, starts, arrays, strict=True):
                 row[start : start + len(array)] = array
-            return self._stored(whole)
+            return whole
 
         return dict(
-            q=device(np.stack(self.q), self.dtype),
-            k=pad(self.k),
-            v=pad(self.v),
+            q=self.q.stored(np.stack),
+            k=self.k.stored(pad),
+            v=self.v.stored(pad),
             kv_start=device(starts, index_dtype),
             kv_end=device(np.add(starts, self.key_counts), index_dtype),
         )
@@ -78,14 +122,15 @@ class Batch:
                 keys = np.arange(len(array))
                 whole[own[keys // page_size], keys % page_size] = array
             whole = whole if layout == "NHD" else whole.transpose(0, 2, 1, 3)
-            if layer is not None:
-                whole = np.stack([whole if i == layer else whole * np.nan for i in range(3)])
-            return self._stored(whole)
+            if layer is None:
+                return whole
+            return np.stack([whole if i == layer else whole * np.nan for i in range(3)])
 
+        head_axis = layout.index("H") - 3
         arguments = dict(
             self._packed_queries(index_dtype),
-            k_cache=cache(self.k),
-            v_cache=cache(self.v),
+            k_cache=self.k.stored(cache, head_axis),
+            v_cache=self.v.stored(cache, head_axis),
             seq_lens=device(self.key_counts, index_dtype),
             layout=layout,
             layer=layer,
@@ -103,17 +148,18 @@ class Batch:
         """`paged` without `cu_seqlens_q`, for one query a request."""
         return dict(self.paged(page_size, **layout), cu_seqlens_q=None)
 
-    def check(self, arguments, *, modify=None, **options):
+    def check(self, arguments, *, modify=None, weights_dtype=None, **options):
         """Call the op that takes these arguments, and hold its results to the reference.
 
-        `modify(request, scores, positions, keys)` stands for a mask and hooks.
+        `modify(request, scores, positions, keys)` stands for a mask and hooks. The weights may be
+        rounded to `weights_dtype`, by default the result's.
         """
         is_paged = "block_table" in arguments
         options.setdefault("causal", is_paged)
         function = rk.paged_attention if is_paged else rk.attention
         out, lse = function(**arguments, **options, return_lse=True)
         expected, expected_lse, magnitude = self.expected(modify=modify, **options)
-        error = 1.5 * rounding_error(out.dtype) * magnitude + 1e-6
+        error = 1.5 * rounding_error(weights_dtype or out.dtype) * magnitude + 1e-6
         assert_close(out, expected.reshape(out.shape), atol=error.reshape(out.shape))
         assert_close(lse, expected_lse.reshape(lse.shape), rtol=2e-5, atol=2e-5)
         return out, lse
@@ -121,12 +167,13 @@ class Batch:
     def expected(self, *, modify=None, **options):
         known = {name: options[name] for name in REFERENCE_OPTIONS if name in options}
         known = {name: host(x) if hasattr(x, "shape") else x for name, x in known.items()}
+        requests = zip(self.q.values, self.k.values, self.v.values, strict=True)
         results = [
             reference.attention(
                 *(x.astype(np.float64) for x in qkv),
                 modify=modify and (lambda *rest, request=request: modify(request, *rest)),
                 **known,
             )
-            for request, qkv in enumerate(zip(self.q, self.k, self.v, strict=True))
+            for request, qkv in enumerate(requests)
         ]
         return [np.concatenate(parts) for parts in zip(*results, strict=True)]

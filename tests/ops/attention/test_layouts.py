@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.ops.attention.batch import Batch
+from tests.ops.attention.batch import MIXED, Batch
 from tests.support import (
     ON_GPU,
     Padded,
@@ -17,8 +17,6 @@ from tests.support import (
     normal,
     poisoned,
 )
-
-MIXED = [(1, 300), (70, 70), (0, 9), (4, 2), (3, 130), (1, 0), (37, 200), (1, 5)]
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 100])
@@ -80,7 +78,7 @@ def test_layer_on_the_device(rng):
 
 def test_batched_queries_over_pages(rng):
     batch = Batch(rng, [(3, 100), (3, 3), (3, 500)])
-    batch.check(dict(batch.decode(), q=device(np.stack(batch.q), batch.dtype)))
+    batch.check(dict(batch.decode(), q=batch.q.stored(np.stack)))
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -103,7 +101,8 @@ def test_batch_with_padded_keys(rng, queries):
 def test_key_bounds_within_ragged_requests(rng):
     batch = Batch(rng, [(2, 100), (5, 40)])
     arguments = dict(batch.ragged(), kv_start=7, kv_end=device([90, 30], "int64"))
-    batch.k, batch.v = ([x[0][7:90], x[1][7:30]] for x in (batch.k, batch.v))
+    for operand in (batch.k, batch.v):
+        operand.values = [operand.values[0][7:90], operand.values[1][7:30]]
     batch.check(arguments)
 
 
