@@ -20,6 +20,7 @@ from rtkernels.ops.formats import (
     Quantized,
 )
 from rtkernels.ops.kv_cache import write_kv_cache
+from rtkernels.ops.linear import linear
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
 from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_scaling import rope_frequencies, rope_magnitude
@@ -56,6 +57,7 @@ __all__ = [
     "attention",
     "device_info",
     "gated_activation",
+    "linear",
     "merge_states",
     "paged_attention",
     "precompile",

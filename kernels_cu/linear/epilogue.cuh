@@ -1,0 +1,64 @@
+// From sums over the depth to results: scales, bias, activation and gate, all in float32.
+#pragma once
+
+#include "common/activation.cuh"
+#include "common/vector.cuh"
+#include "linear/problem.cuh"
+
+struct FeatureFactors {
+  float scale;
+  float bias;
+};
+
+__device__ inline float token_factor(const Problem& problem, int batch, int token) { return 1.0f; }
+
+__device__ inline FeatureFactors feature_factors(const Problem& problem, int batch, int feature) {
+  return {1.0f, HAS_BIAS ? to_float(load<1>(problem.bias.row(batch) + feature)[0]) : 0.0f};
+}
+
+__device__ inline float finish(float sum, float token_factor, FeatureFactors feature) {
+  const float scale = token_factor * feature.scale;
+  return HAS_BIAS ? fmaf(sum, scale, feature.bias) : sum * scale;
+}
+
+// An output is activated(finished sum), and if gated activated(finished gate) * finished up.
+__device__ inline float activated(float value) {
+  return HAS_ACTIVATION ? activate<ACTIVATION>(value) : value;
+}
+
+// The sums behind N adjacent outputs of one token. If gated, parts[0] holds the gates.
+template <int N>
+struct OutputSums {
+  Vector<float, N> parts[OUTPUT_FEATURES];
+
+  // Adds N floats from `first` on, and if gated N from `part_stride` further.
+  __device__ void add(const float* first, int part_stride) {
+#pragma unroll
+    for (int part = 0; part < OUTPUT_FEATURES; ++part) {
+      const auto addends = load<N>(first + part * part_stride);
+#pragma unroll
+      for (int i = 0; i < N; ++i) parts[part][i] += addends[i];
+    }
+  }
+
+  __device__ void store_unfinished(float* first, int part_stride) const {
+#pragma unroll
+    for (int part = 0; part < OUTPUT_FEATURES; ++part)
+      store(first + part * part_stride, parts[part]);
+  }
+
+  __device__ Vector<Out, N> results(const Problem& problem, float token_factor, int batch,
+                                    int first_output) const {
+    Vector<float, N> values;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const auto finished = [&](int part) {
+        const int feature = part * problem.outputs + first_output + i;
+        return finish(parts[part][i], token_factor, feature_factors(problem, batch, feature));
+      };
+      values[i] = activated(finished(0));
+      if constexpr (GATED) values[i] *= finished(1);
+    }
+    return from_floats<Out>(values);
+  }
+};

@@ -1,0 +1,61 @@
+// out = epilogue(x weight^T) on the portable core, a tile per block.
+//
+// The grid is (tiles, splits of the depth, batch). With IS_SPLIT a block writes its bare sums,
+// and finish_split.cu does the rest.
+//
+// Constants: those of linear/core.cuh, IS_SPLIT.
+
+#include "common/ptx/sync.cuh"
+#include "linear/core.cuh"
+
+// Tiles go down bands of this many token tiles, so those that run together share operands in L2.
+constexpr uint32_t BAND_TILES = 16;
+
+struct Params {
+  Problem problem;
+  Rows<float> partials;  // [split, batch, token, feature]
+  int split_steps;
+  int prefetch_steps;
+};
+
+__device__ Tile locate_tile(const Params& p) {
+  const uint32_t token_tiles = ceil_div(p.problem.tokens, BLOCK_TOKENS);
+  uint32_t token_tile = 0, output_tile = blockIdx.x;
+  if (token_tiles > 1) {
+    const uint32_t band_blocks = BAND_TILES * ceil_div(p.problem.outputs, BLOCK_OUTPUTS);
+    const uint32_t band_start = blockIdx.x / band_blocks * BAND_TILES;
+    const uint32_t band_tiles = min(BAND_TILES, token_tiles - band_start);
+    token_tile = band_start + blockIdx.x % band_blocks % band_tiles;
+    output_tile = blockIdx.x % band_blocks / band_tiles;
+  }
+  Tile tile;
+  tile.batch = blockIdx.z;
+  tile.first_token = token_tile * BLOCK_TOKENS;
+  tile.tokens = min(BLOCK_TOKENS, p.problem.tokens - tile.first_token);
+  tile.first_output = output_tile * BLOCK_OUTPUTS;
+  tile.first_step = blockIdx.y * p.split_steps;
+  tile.end_step = min(tile.first_step + p.split_steps, ceil_div(p.problem.depth, STEP_DEPTH));
+  return tile;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_constant__ Params p) {
+  const Problem& problem = p.problem;
+  const Tile tile = locate_tile(p);
+  const auto weights = weight_copier(problem, tile);
+  if (!LATE) release_next_kernel();
+  // Memory would stand idle while the kernel before this one ends.
+  for (int step = 0; step < p.prefetch_steps; ++step) weights.prefetch(tile.first_step + step);
+  wait_for_prior_kernel();
+  if (LATE == 1) release_next_kernel();
+
+  multiply_tile(problem, tile, weights);
+  if (LATE == 2) release_next_kernel();
+  if constexpr (IS_SPLIT) {
+    for_each_output(problem, tile, [&](int token, int output, const auto& sums) {
+      float* row = p.partials.row(blockIdx.y, tile.batch, tile.out_row(token));
+      sums.store_unfinished(row + output, problem.outputs);
+    });
+  } else {
+    store_results(problem, tile);
+  }
+}

@@ -1,0 +1,56 @@
+// How the portable core deals a block's tile out to its warps (ops/linear/portable.py).
+//
+// Features run along the 16 rows of an mma and tokens along its 8 columns, so that few tokens
+// waste little. Warps that differ along the depth each take a slice of every step.
+//
+// Constants: FEATURE_WARPS, TOKEN_WARPS, DEPTH_WARPS; WARP_FEATURES, WARP_TOKENS, WARP_DEPTH.
+#pragma once
+
+#include "linear/problem.cuh"
+
+constexpr int BLOCK_FEATURES = FEATURE_WARPS * WARP_FEATURES;
+constexpr int BLOCK_OUTPUTS = BLOCK_FEATURES / OUTPUT_FEATURES;
+constexpr int BLOCK_TOKENS = TOKEN_WARPS * WARP_TOKENS;
+constexpr int STEP_DEPTH = DEPTH_WARPS * WARP_DEPTH;
+static_assert(THREADS == FEATURE_WARPS * TOKEN_WARPS * DEPTH_WARPS * WARP_SIZE);
+
+constexpr int MMA_FEATURES = 16;
+constexpr int MMA_TOKENS = 8;
+constexpr int FEATURE_MMAS = WARP_FEATURES / MMA_FEATURES;
+constexpr int TOKEN_MMAS = WARP_TOKENS / MMA_TOKENS;
+
+// Where this thread's warp begins within the block's tile, and the thread's place in an mma.
+struct Place {
+  uint32_t lane = threadIdx.x % WARP_SIZE;
+  uint32_t warp = threadIdx.x / WARP_SIZE;
+  uint32_t group = lane / 4;
+  uint32_t member = lane % 4;
+  uint32_t feature = warp % FEATURE_WARPS * WARP_FEATURES;
+  uint32_t token = warp / FEATURE_WARPS % TOKEN_WARPS * WARP_TOKENS;
+  uint32_t slice = warp / (FEATURE_WARPS * TOKEN_WARPS) % DEPTH_WARPS;
+};
+
+// A thread's sums; element [f][t][i] is for feature 16 f + group + 8 (i / 2) of its warp, and
+// token 8 t + 2 member + i % 2.
+using WarpSums = float[FEATURE_MMAS][TOKEN_MMAS][4];
+
+// A block's work. A kernel for other rows, such as gathered ones, brings a type like this one.
+struct Tile {
+  int batch;
+  int first_token;
+  int tokens;
+  int first_output;
+  int first_step;
+  int end_step;
+
+  __device__ int weight_batch() const { return batch; }
+  __device__ int x_row(int token) const { return first_token + token; }
+  __device__ int out_row(int token) const { return first_token + token; }
+};
+
+// The row of the weight behind a row of the tile, or -1. A gated tile holds gates, then ups.
+__device__ inline int weight_row(const Problem& problem, int first_output, uint32_t tile_row) {
+  const int part = GATED && tile_row >= BLOCK_OUTPUTS;
+  const int output = first_output + tile_row - part * BLOCK_OUTPUTS;
+  return output < problem.outputs ? part * problem.outputs + output : -1;
+}
