@@ -19,9 +19,12 @@ from rtkernels.ops.formats import (
     Format,
     Quantized,
 )
+from rtkernels.ops.hadamard import hadamard_transform
 from rtkernels.ops.kv_cache import write_kv_cache
 from rtkernels.ops.linear import linear
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
+from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
+from rtkernels.ops.quant.quantize import quantize
 from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_scaling import rope_frequencies, rope_magnitude
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
@@ -55,16 +58,20 @@ __all__ = [
     "Spec",
     "add_rmsnorm",
     "attention",
+    "dequantize",
     "device_info",
     "gated_activation",
+    "hadamard_transform",
     "linear",
     "merge_states",
     "paged_attention",
     "precompile",
+    "quantize",
     "rmsnorm",
     "rope",
     "rope_frequencies",
     "rope_magnitude",
+    "swizzle_scales",
     "write_kv_cache",
 ]
 

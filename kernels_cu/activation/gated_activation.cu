@@ -3,19 +3,18 @@
 // A block takes one tile of its rows, so that even a single row spreads over many SMs. Memory
 // bounds the speed.
 //
-// Constants: T (element type), ACTIVATION, and those of common/row_tile.cuh.
+// Constants: T (element type), ACTIVATION, and those of the included files.
 
 #include "common/activation.cuh"
 #include "common/ptx/sync.cuh"
-#include "common/row_grid.cuh"
-#include "common/row_tile.cuh"
+#include "common/row_output.cuh"
+#include "common/valid_tokens.cuh"
 
 struct Params {
   Rows<const T> x;
-  Rows<T> y;
-  RowGrid rows;
-  int width;  // of y
-  uint32_t row_tiles;
+  TileGrid grid;  // over y
+  ValidTokens valid;
+  Output output;
 };
 
 __device__ Tile<T> gate_times_up(const Tile<T>& gate, const Tile<T>& up) {
@@ -33,14 +32,13 @@ __device__ Tile<T> gate_times_up(const Tile<T>& gate, const Tile<T>& up) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gated_activation(const __grid_constant__ Params p) {
-  const uint32_t row = blockIdx.x / p.row_tiles * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
-  const RowIndex index = p.rows.locate(row);
-  const Columns columns = {int(blockIdx.x % p.row_tiles) * TILE,
-                           row < p.rows.num_rows ? p.width : 0};
-  const T* x = index.in(p.x);
-  T* y = index.in(p.y);
+  Place place = p.grid.locate();
+  const T* gate = place.index.in(p.x);
   release_next_kernel();
   wait_for_prior_kernel();
 
-  store_tile(y, columns, gate_times_up(load_tile(x, columns), load_tile(x + p.width, columns)));
+  p.valid.mark(place);
+  const Columns columns = place.to_read();
+  p.output.write(place,
+                 gate_times_up(load_tile(gate, columns), load_tile(gate + p.grid.width, columns)));
 }

@@ -23,8 +23,10 @@ template <> constexpr CodeType CODE_TYPE<float4_e2m1> = {4, 6.0f, 1, 1};
 template <> constexpr CodeType CODE_TYPE<int8_t> = {8, 127.0f};
 template <> constexpr CodeType CODE_TYPE<int4_t> = {4, 7.0f};
 template <> constexpr CodeType CODE_TYPE<int2_t> = {2, 1.0f};
+template <> constexpr CodeType CODE_TYPE<int32_t> = {32};  // for decode and decode_one only
 
 template <typename Code> constexpr int CODE_BITS = CODE_TYPE<Code>.bits;
+template <typename Code> constexpr int CODES_PER_BYTE = 8 / CODE_BITS<Code>;
 template <typename Code> constexpr float LARGEST_CODE = CODE_TYPE<Code>.largest;
 template <typename Code> constexpr bool IS_INTEGER_CODE = CODE_TYPE<Code>.mantissa_bits == 0;
 template <typename Code> constexpr bool IS_FP8 = CODE_BITS<Code> == 8 && !IS_INTEGER_CODE<Code>;
@@ -164,8 +166,12 @@ __device__ uint32_t decode_apart(uint32_t word, int i) {
 // Code i of a word.
 template <typename Code>
 __device__ float decode_one(uint32_t word, int i) {
-  const float2 pair = unpack_pair<float16>(decode_pair<float16, Code>(word, i / 2));
-  return i % 2 ? pair.y : pair.x;
+  if constexpr (is_same<Code, int32_t>) {
+    return int32_t(word);
+  } else {
+    const float2 pair = unpack_pair<float16>(decode_pair<float16, Code>(word, i / 2));
+    return i % 2 ? pair.y : pair.x;
+  }
 }
 
 template <typename Code, int BYTES>

@@ -23,3 +23,12 @@ struct RowGrid {
     return {plane / middle_size, plane % middle_size, row % inner_size};
   }
 };
+
+// A row's number along some of the original axes alone.
+struct RowCounter {
+  int strides[3];
+
+  __device__ uint32_t operator[](RowIndex row) const {
+    return row.outer * strides[0] + row.middle * strides[1] + row.inner * strides[2];
+  }
+};

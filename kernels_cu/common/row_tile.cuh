@@ -4,6 +4,7 @@
 // load), THREAD_VECTORS (loads per thread and tile).
 #pragma once
 
+#include "common/row_grid.cuh"
 #include "common/vector.cuh"
 
 constexpr int BLOCK_ROWS = THREADS / ROW_THREADS;
@@ -21,26 +22,64 @@ struct Columns {
   __device__ bool has(int v) const { return (*this)[v] < end; }
 };
 
+// Where a tile lies. Threads past the last row have no columns, but stay for the shuffles.
+struct Place {
+  RowIndex index;
+  Columns columns;
+  bool is_padding = false;     // the row is not read, and counts as zeros
+  bool keeps_padding = false;  // nor is it written
+  int expert = 0;              // in rows that are sorted by expert
+
+  __device__ Columns to_read() const { return {columns.start, is_padding ? 0 : columns.end}; }
+  __device__ Columns to_write() const { return keeps_padding ? to_read() : columns; }
+};
+
 template <typename Element>
 struct Tile {
   Vector<Element, VECTOR> vectors[THREAD_VECTORS];
 };
 
-// Columns past the end read as zero.
-template <typename Element>
+// Columns past the end read as zero. Rows that are not IS_ALIGNED to a vector go by the element.
+template <bool IS_ALIGNED = true, typename Element>
 __device__ Tile<Element> load_tile(const Element* row, Columns columns) {
   Tile<Element> tile = {};
 #pragma unroll
   for (int v = 0; v < THREAD_VECTORS; ++v) {
-    if (columns.has(v)) tile.vectors[v] = load<VECTOR>(row + columns[v]);
+    if (!columns.has(v)) continue;
+    if constexpr (IS_ALIGNED) {
+      tile.vectors[v] = load<VECTOR>(row + columns[v]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) tile.vectors[v][i] = load<1>(row + columns[v] + i)[0];
+    }
   }
   return tile;
 }
 
-template <typename Element>
+template <bool IS_ALIGNED = true, typename Element>
 __device__ void store_tile(Element* row, Columns columns, const Tile<Element>& tile) {
 #pragma unroll
   for (int v = 0; v < THREAD_VECTORS; ++v) {
-    if (columns.has(v)) store(row + columns[v], tile.vectors[v]);
+    if (!columns.has(v)) continue;
+    if constexpr (IS_ALIGNED) {
+      store(row + columns[v], tile.vectors[v]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) store_word(row + columns[v] + i, tile.vectors[v][i]);
+    }
   }
 }
+
+struct TileGrid {
+  RowGrid rows;
+  int width;
+  uint32_t row_tiles;
+
+  // Where each block takes one tile of its rows, so that even one row spreads over many SMs.
+  __device__ Place locate() const { return locate(blockIdx.x / row_tiles, blockIdx.x % row_tiles); }
+
+  __device__ Place locate(uint32_t row_block, int tile) const {
+    const uint32_t row = row_block * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
+    return {rows.locate(row), {tile * TILE, row < rows.num_rows ? width : 0}};
+  }
+};

@@ -3,12 +3,15 @@
 import enum
 from collections.abc import Iterator
 
-from rtkernels.ops.rows import row_grid
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.ops.formats import Format, Quantized
+from rtkernels.ops.quant.fusion import check_result, plan_result
+from rtkernels.ops.quant.request import Results, as_quantized
+from rtkernels.ops.row_output import RowOutput, check_valid_tokens, valid_tokens_params
+from rtkernels.ops.row_tiles import TileKernel, check_width, spread_tiles, whole_row_tiles
+from rtkernels.ops.rows import ByRow
+from rtkernels.runtime import FLOATS, Array, Device, Launch, Op, Spec
 
-MAX_WIDTH = 2**30
-THREADS = 256
+THREAD_VECTORS = 1
 
 
 class Activation(enum.StrEnum):
@@ -19,53 +22,69 @@ class Activation(enum.StrEnum):
     gelu_tanh = "gelu_tanh"
 
 
-def gated_activation(x: Array, *, activation: str = "silu", out: Array | None = None) -> Array:
+def gated_activation(
+    x: Array,
+    *,
+    activation: str = "silu",
+    quant: Format | None = None,
+    quant_scale: Array | float | None = None,
+    valid_tokens: Array | int | None = None,
+    out: Array | Quantized | None = None,
+) -> Array:
     """`activation(gate) * up`, where the last axis of `x` is `[gate | up]`.
 
     Args:
         x: `[..., 2 * width]`; float16, bfloat16 or float32.
         activation: "silu", "gelu" (exact, by erf) or "gelu_tanh".
+        quant: A format to quantize the result to, as `quantize` would.
+        quant_scale: The `scale` of `quantize`.
+        valid_tokens: As for `quantize`. Rows of padding give zeros, or in `out` are left alone.
         out: Where to write the result.
 
     Returns:
-        `[..., width]`, in the dtype of `x`.
+        `[..., width]`, in the dtype of `x`, or with `quant` a `Quantized`.
 
     Example:
         >>> rk.gated_activation(xp.asarray([[0.0, 20.0, 5.0, 3.0]], "float32")).round(3)
         array([[ 0., 60.]], dtype=float32)
     """
-    return GatedActivation.call(x, activation, out)
+    y = GatedActivation.call(x, activation, quant, quant_scale, valid_tokens, out)
+    return y if quant is None else as_quantized(y, quant, out)
 
 
 class GatedActivation(Op):
     x: Spec
     activation: Activation
-    out: Spec | None
+    quant: Format | None
+    quant_scale: Spec | float | None
+    valid_tokens: Spec | int | None
+    out: Spec | Quantized | None
 
-    def check(self) -> Spec:
-        *leading, both = self.x.require(FLOATS, (..., "2 * width")).shape
-        if both % 2 or both > MAX_WIDTH:
-            raise ValueError(
-                f"x has rows of {both} elements; expected an even number, at most {MAX_WIDTH}"
-            )
-        return Spec.result((*leading, both // 2), self.x.dtype, self.out)
+    def check(self) -> Spec | Results:
+        both = self.x.require(FLOATS, (..., "2 * width")).shape[-1]
+        check_width("x", both)
+        if both % 2:
+            raise ValueError(f"x has rows of {both} elements; expected an even number")
+        check_valid_tokens(self.valid_tokens, self.x)
+        return check_result(self, self._shape())
 
-    def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
-        width = y.shape[-1]
-        vector = vector_size(width, self.x, y)
-        row_threads = min(next_power_of_2(width // vector), THREADS)
-        threads = THREADS if row_threads <= WARP_SIZE else row_threads
-        kernel = Kernel(
-            "activation/gated_activation.cu",
-            THREADS=threads,
-            T=y.dtype,
+    def _shape(self) -> tuple[int, ...]:
+        return (*self.x.shape[:-1], self.x.shape[-1] // 2)
+
+    def plan(self, result: Spec | Results, device: Device) -> Iterator[Launch]:
+        return plan_result(self, self._shape(), result, self._kernel, self.valid_tokens)
+
+    def _kernel(self, output: RowOutput) -> TileKernel:
+        shape, vector = output.shape, output.vector_size(self.x)
+        if output.needs_whole_rows:
+            tiles = whole_row_tiles(shape[-1], vector)
+        else:
+            tiles = spread_tiles(shape[-1], vector, THREAD_VECTORS)
+        constants = dict(
+            T=self.x.dtype,
             ACTIVATION=self.activation,
-            ROW_THREADS=row_threads,
-            VECTOR=vector,
-            THREAD_VECTORS=1,
+            HAS_VALID_TOKENS=self.valid_tokens is not None,
         )
-        rows, (x_rows, y_rows) = row_grid(self.x, y)
-        row_tiles = ceil_div(width, row_threads * vector)
-        params = dict(x=x_rows, y=y_rows, rows=rows, width=width, row_tiles=row_tiles)
-        blocks = ceil_div(rows["num_rows"], threads // row_threads) * row_tiles
-        yield Launch(kernel, grid=blocks, params=params)
+        valid = valid_tokens_params(self.valid_tokens, shape, keeps_padding=self.out is not None)
+        params = dict(x=ByRow(self.x), valid=valid)
+        return TileKernel("activation/gated_activation.cu", tiles, constants, params)

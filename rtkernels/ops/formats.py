@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import operator
 from typing import Any, Self
 
 from rtkernels.runtime import Array, Bundle, DType
@@ -15,7 +16,7 @@ class Element(enum.StrEnum):
     """A type of code. As a kernel's constant, it names a type that common/codes.cuh takes."""
 
     bits: int
-    dtype: DType  # of the arrays that ops make; uint8 is always accepted too
+    dtype: DType  # of the arrays that ops make
     cuda_name: str
 
     def __new__(
@@ -32,6 +33,7 @@ class Element(enum.StrEnum):
     int8 = "int8", 8, DType.int8
     int4 = "int4", 4, DType.uint8, "int4_t"
     int2 = "int2", 2, DType.uint8, "int2_t"
+    int32 = "int32", 32, DType.int32
 
 
 class ScaleLayout(enum.StrEnum):
@@ -66,7 +68,8 @@ class Format(Bundle):
     Common formats have names, such as `rk.FP8_GROUP` and `rk.NVFP4`.
 
     Attributes:
-        element: "e4m3", "e5m2", "e2m1", "int8", "int4" or "int2". Integers are signed.
+        element: "e4m3", "e5m2", "e2m1", "int8", "int4" or "int2". Integers are signed. "int32", for
+            the sums of an integer product, can only be dequantized.
         block: How many elements share a scale along each of the last axes; -1 is the whole axis,
             and axes further in front have a scale per index. A bare -1 is the whole array.
         scale_dtype: "float32", "float16", "bfloat16", "e4m3" or "e8m0" (powers of two).
@@ -128,11 +131,13 @@ def _canonical(field: str, value: Any, names: dict[str, str]) -> str:
 def _checked_block(block: Any) -> tuple[int, ...] | int:
     if isinstance(block, int) and block == WHOLE:
         return WHOLE
-    if not isinstance(block, (tuple, list)) or not all(isinstance(size, int) for size in block):
-        raise TypeError(f"block is {block!r}; expected a tuple of ints, or -1")
-    if not block or not all(size == WHOLE or 0 < size < 2**31 for size in block):
+    try:
+        sizes = tuple([operator.index(size) for size in block])
+    except TypeError:
+        raise TypeError(f"block is {block!r}; expected a tuple of ints, or -1") from None
+    if not sizes or not all(size == WHOLE or 0 < size < 2**31 for size in sizes):
         raise ValueError(f"block is {block!r}; expected sizes that are positive, or -1")
-    return tuple(block)
+    return sizes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -149,6 +154,7 @@ class Quantized(Bundle):
         format: A `Format`.
         zeros: None, or int8 zero points shaped like `scales`.
         global_scale: None, a number, or float32: one value, or one for each matrix of a stack.
+            `quantize` with a scale per expert and `offsets` gives one per row.
 
     Example:
         >>> codes, scales = xp.zeros((8, 128), "uint8"), xp.ones((8, 2), "float16")
@@ -173,7 +179,7 @@ class Quantized(Bundle):
     def shape(self) -> tuple[int, ...]:
         """The shape of the array that the codes stand for."""
         *leading, stored = self.values.shape
-        return (*leading, stored * (8 // _ELEMENT_BITS[self.format.element]))
+        return (*leading, stored * max(8 // _ELEMENT_BITS[self.format.element], 1))
 
 
 FP8_TENSOR = Format("e4m3", WHOLE)

@@ -1,13 +1,16 @@
 """RMS normalization."""
 
-import dataclasses
+import functools
 from collections.abc import Iterator
+from typing import Any
 
-from rtkernels.ops.rows import row_grid
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
-
-MAX_WIDTH = 2**30
+from rtkernels.ops.formats import Format, Quantized
+from rtkernels.ops.quant.fusion import check_result, plan_result
+from rtkernels.ops.quant.request import Results, as_quantized
+from rtkernels.ops.row_output import RowOutput
+from rtkernels.ops.row_tiles import TileKernel, check_width, whole_row_tiles
+from rtkernels.ops.rows import ByRow
+from rtkernels.runtime import FLOATS, Array, Device, Launch, Op, Spec
 
 
 def rmsnorm(
@@ -16,7 +19,9 @@ def rmsnorm(
     *,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
-    out: Array | None = None,
+    quant: Format | None = None,
+    quant_scale: Array | float | None = None,
+    out: Array | Quantized | None = None,
 ) -> Array:
     """`x / sqrt(mean(x**2) + eps) * (weight + weight_offset)` along the last axis.
 
@@ -27,16 +32,19 @@ def rmsnorm(
         weight: `[width]`, in any of those dtypes. None leaves the whole factor out.
         eps: Added to the mean square.
         weight_offset: Added to the weight in float32. Gemma uses 1.
+        quant: A format to quantize the result to, as `quantize` would.
+        quant_scale: The `scale` of `quantize`.
         out: Where to write the result; may be `x`.
 
     Returns:
-        An array like `x`.
+        An array like `x`, or with `quant` a `Quantized`.
 
     Example:
         >>> rk.rmsnorm(xp.asarray([[3.0, -3.0]], "float32"), eps=0.0).round(3)
         array([[ 1., -1.]], dtype=float32)
     """
-    return Rmsnorm.call(x, weight, eps, weight_offset, out)
+    y = Rmsnorm.call(x, weight, eps, weight_offset, quant, quant_scale, out)
+    return y if quant is None else as_quantized(y, quant, out)
 
 
 def add_rmsnorm(
@@ -46,7 +54,9 @@ def add_rmsnorm(
     *,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
-    out: Array | None = None,
+    quant: Format | None = None,
+    quant_scale: Array | float | None = None,
+    out: Array | Quantized | None = None,
 ) -> tuple[Array, Array]:
     """`residual += x` in place, then `rmsnorm(residual)`, in one pass over memory.
 
@@ -56,6 +66,8 @@ def add_rmsnorm(
         weight: As for `rmsnorm`.
         eps: As for `rmsnorm`.
         weight_offset: As for `rmsnorm`.
+        quant: As for `rmsnorm`.
+        quant_scale: As for `rmsnorm`.
         out: Where to write the normalized rows; may be `x`.
 
     Returns:
@@ -67,7 +79,8 @@ def add_rmsnorm(
         >>> residual
         array([[2., 2.]], dtype=float32)
     """
-    return AddRmsnorm.call(x, weight, eps, weight_offset, out, residual)
+    results = AddRmsnorm.call(x, weight, eps, weight_offset, quant, quant_scale, out, residual)
+    return results if quant is None else (as_quantized(results, quant, out), results[-1])
 
 
 class Rmsnorm(Op):
@@ -75,15 +88,17 @@ class Rmsnorm(Op):
     weight: Spec | None
     eps: float
     weight_offset: float
-    out: Spec | None
+    quant: Format | None
+    quant_scale: Spec | float | None
+    out: Spec | Quantized | None
 
     in_place = {"out": "x"}
 
-    def check(self) -> Spec:
+    def check(self) -> Spec | Results:
         return _check(self)
 
-    def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
-        yield _launch(self, y, residual=None)
+    def plan(self, y: Spec | Results, device: Device) -> Iterator[Launch]:
+        return plan_result(self, self.x.shape, y, functools.partial(_kernel, self, None))
 
 
 class AddRmsnorm(Op):
@@ -91,22 +106,25 @@ class AddRmsnorm(Op):
     weight: Spec | None
     eps: float
     weight_offset: float
-    out: Spec | None
+    quant: Format | None
+    quant_scale: Spec | float | None
+    out: Spec | Quantized | None
     residual: Spec
 
     in_place = {"out": "x", "residual": "x"}
 
-    def check(self) -> tuple[Spec, Spec]:
-        return _check(self), self.residual.require(self.x.dtype, self.x.shape)
+    def check(self) -> tuple[Spec | None, ...]:
+        y, residual = _check(self), self.residual.require(self.x.dtype, self.x.shape)
+        return (y, residual) if isinstance(y, Spec) else (*y, residual)
 
-    def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
-        yield _launch(self, *results)
+    def plan(self, results: tuple[Any, ...], device: Device) -> Iterator[Launch]:
+        y = results[0] if self.quant is None else results[:-1]
+        return plan_result(self, self.x.shape, y, functools.partial(_kernel, self, self.residual))
 
 
-def _check(op: Rmsnorm | AddRmsnorm) -> Spec:
+def _check(op: Rmsnorm | AddRmsnorm) -> Spec | Results:
     width = op.x.require(FLOATS, (..., "width")).shape[-1]
-    if width > MAX_WIDTH:
-        raise ValueError(f"x has rows of {width} elements; the limit is {MAX_WIDTH}")
+    check_width("x", width)
     if op.weight is not None:
         op.weight.require(FLOATS, (width,))
     elif op.weight_offset:
@@ -115,61 +133,25 @@ def _check(op: Rmsnorm | AddRmsnorm) -> Spec:
         )
     if not op.eps >= 0:
         raise ValueError(f"eps is {op.eps}; expected a number that is not negative")
-    return Spec.result(op.x.shape, op.x.dtype, op.out)
+    return check_result(op, op.x.shape)
 
 
-@dataclasses.dataclass(frozen=True)
-class RowTiles:
-    """How threads cover a row. It depends on the width alone, and so does the order of the sum."""
-
-    threads: int
-    row_threads: int
-    thread_vectors: int
-
-
-NARROW_BLOCK_THREADS = 128
-MAX_BLOCK_THREADS = 512
-MAX_THREAD_VECTORS = 8
-
-
-def choose_tiles(row_vectors: int) -> RowTiles:
-    """Two loads a thread while threads last, then more."""
-    wanted_threads = ceil_div(row_vectors, 2)
-    if wanted_threads <= WARP_SIZE:
-        threads, row_threads = NARROW_BLOCK_THREADS, next_power_of_2(wanted_threads)
-    else:
-        threads = row_threads = min(round_up(wanted_threads, WARP_SIZE), MAX_BLOCK_THREADS)
-    return RowTiles(
-        threads, row_threads, min(ceil_div(row_vectors, row_threads), MAX_THREAD_VECTORS)
-    )
-
-
-def _launch(op: Rmsnorm | AddRmsnorm, y: Spec, residual: Spec | None) -> Launch:
-    width = y.shape[-1]
-    vector = vector_size(width, op.x, y, residual, op.weight)
-    tiles = choose_tiles(width // vector)
-    kernel = Kernel(
-        "norm/rmsnorm.cu",
-        THREADS=tiles.threads,
-        T=y.dtype,
-        Weight=(op.weight or y).dtype,
+def _kernel(op: Rmsnorm | AddRmsnorm, residual: Spec | None, output: RowOutput) -> TileKernel:
+    """The tiles do not depend on the number of rows, so neither does the order of a row's sum."""
+    width = op.x.shape[-1]
+    tiles = whole_row_tiles(width, output.vector_size(op.x, residual, op.weight))
+    constants = dict(
+        T=op.x.dtype,
+        Weight=(op.weight or op.x).dtype,
         HAS_WEIGHT=op.weight is not None,
         ADD_RESIDUAL=residual is not None,
-        HAS_MANY_TILES=width > tiles.row_threads * tiles.thread_vectors * vector,
-        ROW_THREADS=tiles.row_threads,
-        VECTOR=vector,
-        THREAD_VECTORS=tiles.thread_vectors,
+        HAS_MANY_TILES=width > tiles.width,
     )
-    rows, (x_rows, residual_rows, y_rows) = row_grid(op.x, residual, y)
     params = dict(
-        x=x_rows,
-        residual=residual_rows,
-        y=y_rows,
+        x=ByRow(op.x),
+        residual=residual and ByRow(residual),
         weight=op.weight,
-        rows=rows,
-        width=width,
         eps=op.eps,
         weight_offset=op.weight_offset,
     )
-    block_rows = tiles.threads // tiles.row_threads
-    return Launch(kernel, grid=ceil_div(rows["num_rows"], block_rows), params=params)
+    return TileKernel("norm/rmsnorm.cu", tiles, constants, params, loops=True)

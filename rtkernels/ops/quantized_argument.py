@@ -7,6 +7,7 @@ from rtkernels.ops.tiling import ceil_div, round_up
 from rtkernels.runtime import DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
+NARROW_ELEMENTS = tuple(element for element in Element if element.bits <= 8)
 STRIDED_LAYOUTS = (ScaleLayout.plain, ScaleLayout.transposed)
 """The layouts that `scale_grid` can present as a view."""
 
@@ -51,8 +52,9 @@ def check_quantized(
     name: str,
     shape: ShapePattern = (..., "width"),
     *,
-    elements: Collection[str] = tuple(Element),
+    elements: Collection[str] = NARROW_ELEMENTS,
     layouts: Collection[str] = STRIDED_LAYOUTS,
+    per_row_global: bool = False,
 ) -> tuple[int, ...]:
     """Raise unless the arrays of `q` fit each other, its format and these limits; give its shape.
 
@@ -77,7 +79,11 @@ def check_quantized(
     block_of(format, len(q.shape), name)
     require_per_block(q.scales.require(storage_dtypes(format.scale_dtype)), format, q.shape)
     _check_zeros(q, name)
-    check_global_scale(q.global_scale, f"{name}.global_scale", q.shape)
+    global_scale = q.global_scale
+    if per_row_global and isinstance(global_scale, Spec) and global_scale.shape == q.shape[:-1]:
+        global_scale.require(DType.float32)
+    else:
+        check_global_scale(global_scale, f"{name}.global_scale", q.shape)
     return q.shape
 
 

@@ -7,6 +7,7 @@ from rtkernels.ops.tiling import ceil_div, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
+MAX_VECTOR = 4  # 8 was up to 7% slower from 1 to 16,384 tokens on an H200
 
 
 def rope(
@@ -96,7 +97,8 @@ class Rope(Op):
         tokens, q_heads, head_dim = self.q.shape
         k_heads = self.k.shape[1] if self.k else 0
         angles, rotary_dim = self._angles()
-        vector = vector_size(math.gcd(rotary_dim // 2, head_dim), self.q, self.k, *results, angles)
+        run = math.gcd(rotary_dim // 2, head_dim, MAX_VECTOR)
+        vector = vector_size(run, self.q, self.k, *results, angles)
         thread_heads = choose_thread_heads(tokens, q_heads + k_heads)
         kernel = Kernel(
             "rope/rope.cu",
@@ -128,4 +130,9 @@ class Rope(Op):
 
 
 def choose_thread_heads(tokens: int, heads: int) -> int:
-    return min(heads, 2)
+    """Few tokens want many threads, and many want few reads of the table.
+
+    With 40 heads on an H200, five heads a thread took 20% longer than one at 64 tokens, 16% less at
+    1,024 and 18% less at 16,384.
+    """
+    return 1 if tokens * heads <= 256 * 40 else ceil_div(heads, ceil_div(heads, 5))

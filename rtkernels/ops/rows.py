@@ -1,8 +1,11 @@
 """Lets a kernel that works row by row take arrays with any leading axes (common/row_grid.cuh)."""
 
 import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from rtkernels.runtime import Spec
+from rtkernels.runtime.spec import dense_strides
 
 GRID_AXES = 3
 MAX_ROWS = 2**31 - 1
@@ -27,6 +30,43 @@ def row_grid(*arrays: Spec | None) -> tuple[dict[str, int], list[Spec | None]]:
     )
     grid = {"num_rows": math.prod(sizes), "middle_size": sizes[1], "inner_size": sizes[2]}
     return grid, [array and next(views) for array in arrays]
+
+
+class ByRow(NamedTuple):
+    """In params: an array with the leading axes of a kernel's rows, for a `Rows` field.
+
+    With `counts`, it holds no data, and its strides fill a `RowCounter`.
+    """
+
+    array: Spec
+    counts: bool = False
+
+
+def row_counter(shape: Sequence[int], axes: Collection[int]) -> ByRow:
+    """For a `RowCounter` that numbers the rows of an array of `shape` along these axes alone."""
+    steps = dense_strides([size if axis in axes else 1 for axis, size in enumerate(shape)])
+    strides = [step if axis in axes else 0 for axis, step in enumerate(steps)]
+    return ByRow(Spec(shape, "int32", strides=strides), counts=True)
+
+
+def lay_on_row_grid(params: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
+    """A `RowGrid` that suits every `ByRow` among nested params, and the params to go with it."""
+    arrays: list[Spec] = []
+    _map_by_row(lambda leaf: arrays.append(leaf.array), params)
+    grid, views = row_grid(*arrays)
+    remaining = filter(None, views)
+
+    def resolve(leaf: ByRow) -> object:
+        view = next(remaining)
+        return {"strides": view.strides[:GRID_AXES]} if leaf.counts else view
+
+    return grid, _map_by_row(resolve, params)
+
+
+def _map_by_row(function: Callable[[ByRow], object], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_by_row(function, field) for name, field in value.items()}
+    return function(value) if isinstance(value, ByRow) else value
 
 
 def _merged_axes(arrays: list[Spec]) -> list[tuple[int, list[int]]]:

@@ -1,6 +1,7 @@
 """Takes a declaration through its two steps: from arguments to results, then to launches."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -106,7 +107,7 @@ def describe_call(op: type["Op"], arguments: Sequence[Any]) -> tuple[Framework, 
             return None
         if frameworks and framework is not frameworks[0][0]:
             _require_mixable(framework, name, *frameworks[0])
-        if name.partition("[")[0] == "out" and not framework.takes_out:
+        if re.match(r"out\b", name) and not framework.takes_out:
             raise TypeError(f"out cannot be given with {framework.name} arrays, which never change")
         frameworks.append((framework, name))
         return framework.describe(value)

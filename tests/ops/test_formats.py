@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.support import ROOT
+from tests.support import ROOT, device, fetch
 
 
 def test_spellings_of_one_format_are_equal():
@@ -58,3 +58,27 @@ for tree in (jax.tree_util, torch.utils._pytree):
 @pytest.mark.parametrize("first", ["rtkernels", "jax, torch"])
 def test_quantized_is_a_pytree_whichever_is_imported_first(first):
     subprocess.run([sys.executable, "-c", PYTREE_SCRIPT.format(first=first)], check=True, cwd=ROOT)
+
+
+def round_trip(x):
+    format = rk.Format("int4", (1, 32), "float16", zero_point=True)
+    q = rk.rmsnorm(x, quant=format)
+    return q, rk.dequantize(q, dtype=x.dtype)
+
+
+def test_formats_are_made_and_results_returned_under_tracing(rng):
+    import jax
+    import torch
+
+    from tests.torch_support import from_torch, to_torch
+
+    x = rng.standard_normal((3, 64), "float32")
+    expected, y = round_trip(device(x))
+    compiled = torch.compile(round_trip, fullgraph=True, backend="aot_eager")
+    for (q, traced_y), to_numpy in [
+        (compiled(to_torch(x)), from_torch),
+        (jax.jit(round_trip)(x), np.asarray),
+    ]:
+        assert (q.format, q.shape) == (expected.format, x.shape)
+        np.testing.assert_array_equal(to_numpy(q.zeros), fetch(expected.zeros))
+        np.testing.assert_array_equal(to_numpy(traced_y), fetch(y))

@@ -1,0 +1,125 @@
+// An `Output` that writes codes and scales: the one place where rows are quantized.
+//
+//   scale = range / the codes' range / global_scale, rounded to Scale
+//   code = x / (scale * global_scale) + zero
+//
+// SOURCE says where a block's scale comes from: the `tile` itself, which then holds whole blocks;
+// ranges `measured` by an earlier pass; or the caller, who has `given` it. Every thread works out
+// the scales that it needs, and the one with a block's first element stores them.
+//
+// Constants: Code, Scale, Given (element types), SOURCE, LAYOUT, HAS_GLOBAL_SCALE, IS_ROW_LOCAL
+// (no block spans two rows), and those of range.cuh and blocks.cuh.
+#pragma once
+
+#include "common/scaling.cuh"
+#include "quant/range.cuh"
+
+constexpr float LEAST_INTEGER = -LARGEST_CODE<Code> - 1;
+constexpr float CODE_RANGE = LARGEST_CODE<Code> - (HAS_ZEROS ? LEAST_INTEGER : 0);
+
+struct Scaling {
+  Divisor divisor;
+  float zero;
+
+  __device__ float operator()(float x) const {
+    return HAS_ZEROS ? rintf(divisor.divide(x)) + zero : divisor.divide(x);
+  }
+};
+
+struct Output {
+  Rows<uint8_t> values;
+  PerBlock<Scale> scales;
+  PerBlock<int8_t> zeros;
+  Rows<float> global_scales;
+  Blocks blocks;
+  RowCounter global_spanned;    // along the axes that share a global scale
+  PerBlock<const Given> given;  // the global scale, if the format has one
+  int64_t given_expert_stride;
+  PerBlock<const int8_t> given_zeros;
+  PerBlock<const float> ranges;
+  const float* whole_range;  // if the global scale is not given
+  Floats max_abs;
+
+  __device__ static Range load_range(const float* range) {
+    return {load_word<float>(range), HAS_ZEROS ? load_word<float>(range + 1) : 0.0f};
+  }
+
+  __device__ Range bounded(Range range) const {
+    const float bound = max_abs[0];
+    return {fminf(range.above, bound), HAS_ZEROS ? fminf(range.below, bound) : 0.0f};
+  }
+
+  __device__ static float step_of(Range range, float steps) {
+    return Divisor{steps, 1 / steps}.divide(HAS_ZEROS ? range.above + range.below : range.above);
+  }
+
+  __device__ Divisor settle_global_scale(const Place& place) const {
+    if (!HAS_GLOBAL_SCALE || !place.columns.has(0)) return {1.0f, 1.0f};
+    constexpr float STEPS = CODE_RANGE * LARGEST_CODE<float8_e4m3fn>;
+    const float scale =
+        clamp_scale(whole_range ? step_of(bounded(load_range(whole_range)), STEPS)
+                                : given.read({place.index}, place.expert * given_expert_stride));
+    if (place.columns[0] == 0 && global_spanned[place.index] == 0) {
+      store_word(place.index.in(global_scales), scale);
+    }
+    return Divisor::of(scale);
+  }
+
+  // For the block that holds this column. `range` counts only if the SOURCE is the tile.
+  __device__ Scaling settle(const Place& place, int column, Range range, Divisor global) const {
+    const bool exists = column < place.columns.end;
+    if (SOURCE != ScaleSource::tile && !exists) return {};
+    const Block block = blocks.locate(place.index, column);
+    float wanted;
+    if constexpr (SOURCE == ScaleSource::given) {
+      wanted = given.read(block, place.expert * given_expert_stride);
+    } else {
+      if constexpr (SOURCE == ScaleSource::measured) range = load_range(ranges.at(block));
+      range = bounded(range);
+      wanted = step_of(range, CODE_RANGE);
+      if (HAS_GLOBAL_SCALE) wanted = global.divide(wanted);
+    }
+    const Scale scale = round_scale<Scale>(wanted);
+    const float step =
+        HAS_GLOBAL_SCALE ? clamp_scale(to_float(scale) * global.value) : to_float(scale);
+    Scaling scaling = {Divisor::of(step)};
+    if constexpr (HAS_ZEROS && SOURCE == ScaleSource::given) {
+      scaling.zero = load_word<int8_t>(given_zeros.at(block));
+    } else if constexpr (HAS_ZEROS) {
+      scaling.zero = LEAST_INTEGER + fminf(rintf(scaling.divisor.divide(range.below)), CODE_RANGE);
+    }
+    if (exists && block.starts_here) {
+      store_word(scales.at<LAYOUT>(block), IS_ROW_LOCAL && place.is_padding ? Scale{} : scale);
+      if (HAS_ZEROS) store_word(zeros.at(block), int8_t(scaling.zero));
+    }
+    return scaling;
+  }
+
+  // Every thread of the block must call it.
+  template <typename Element>
+  __device__ void write(const Place& place, const Tile<Element>& tile) const {
+    constexpr bool MEASURES = SOURCE == ScaleSource::tile;
+    const Columns columns = place.to_write();
+    uint8_t* row = place.index.in(values);
+    const Divisor global = settle_global_scale(place);
+    Scaling scaling;
+    if constexpr (BLOCK_WIDTH == 0) {
+      scaling = settle(place, place.columns[0], MEASURES ? tile_range(tile) : Range{}, global);
+    }
+#pragma unroll
+    for (int v = 0; v < THREAD_VECTORS; ++v) {
+      auto floats = to_floats(tile.vectors[v]);
+#pragma unroll
+      for (int first = 0; first < VECTOR; first += SPAN) {
+        if constexpr (BLOCK_WIDTH != 0) {
+          const Range range = MEASURES ? span_range(floats, first) : Range{};
+          scaling = settle(place, columns[v] + first, range, global);
+        }
+#pragma unroll
+        for (int i = first; i < first + SPAN; ++i) floats[i] = scaling(floats[i]);
+      }
+      const auto packed = encode<Code>(floats);
+      if (columns.has(v)) store(row + columns[v] / CODES_PER_BYTE<Code>, packed);
+    }
+  }
+};

@@ -1,0 +1,1 @@
+"""Quantizing and dequantizing, alone and as the last step of other row kernels."""

@@ -1,0 +1,90 @@
+"""Tiles and launches of the kernels that are built on common/row_tile.cuh."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rtkernels.ops.rows import lay_on_row_grid
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up
+from rtkernels.runtime import Kernel, Launch
+
+MAX_WIDTH = 2**30
+
+NARROW_BLOCK_THREADS = 128
+SPREAD_BLOCK_THREADS = 256
+MAX_BLOCK_THREADS = 512
+MAX_THREAD_VECTORS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class RowTiles:
+    """How threads cover a row: each loads `thread_vectors` times `vector` elements of a tile."""
+
+    row_threads: int
+    thread_vectors: int
+    vector: int
+
+    @property
+    def threads(self) -> int:
+        return NARROW_BLOCK_THREADS if self.row_threads <= WARP_SIZE else self.row_threads
+
+    @property
+    def width(self) -> int:
+        return self.row_threads * self.thread_vectors * self.vector
+
+
+def whole_row_tiles(width: int, vector: int) -> RowTiles:
+    """For a block to a row: two loads a thread while threads last, then more."""
+    row_vectors = width // vector
+    wanted_threads = ceil_div(row_vectors, 2)
+    if wanted_threads <= WARP_SIZE:
+        row_threads = next_power_of_2(wanted_threads)
+    else:
+        row_threads = min(round_up(wanted_threads, WARP_SIZE), MAX_BLOCK_THREADS)
+    return RowTiles(
+        row_threads, min(ceil_div(row_vectors, row_threads), MAX_THREAD_VECTORS), vector
+    )
+
+
+def spread_tiles(width: int, vector: int, thread_vectors: int) -> RowTiles:
+    """For a block to a tile."""
+    row_vectors = width // vector
+    row_threads = min(next_power_of_2(ceil_div(row_vectors, thread_vectors)), SPREAD_BLOCK_THREADS)
+    return RowTiles(row_threads, min(ceil_div(row_vectors, row_threads), thread_vectors), vector)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileKernel:
+    """A kernel whose `Params` has a `TileGrid grid`. Any of its params may be `ByRow`.
+
+    Attributes:
+        loops: Whether a block goes through all tiles of its rows, instead of taking one.
+    """
+
+    file: str
+    tiles: RowTiles
+    constants: Mapping[str, Any]
+    params: Mapping[str, Any]
+    loops: bool = False
+
+    def launch(self, shape: Sequence[int], headers: Mapping[str, str] | None = None) -> Launch:
+        tiles, width = self.tiles, shape[-1]
+        kernel = Kernel(
+            self.file,
+            THREADS=tiles.threads,
+            headers=headers,
+            ROW_THREADS=tiles.row_threads,
+            VECTOR=tiles.vector,
+            THREAD_VECTORS=tiles.thread_vectors,
+            **self.constants,
+        )
+        rows, params = lay_on_row_grid(self.params)
+        row_tiles = 1 if self.loops else ceil_div(width, tiles.width)
+        params["grid"] = dict(rows=rows, width=width, row_tiles=row_tiles)
+        row_blocks = ceil_div(rows["num_rows"], tiles.threads // tiles.row_threads)
+        return Launch(kernel, grid=row_blocks * row_tiles, params=params)
+
+
+def check_width(name: str, width: int) -> None:
+    if width > MAX_WIDTH:
+        raise ValueError(f"{name} has rows of {width} elements; the limit is {MAX_WIDTH}")
