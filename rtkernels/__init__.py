@@ -27,6 +27,7 @@ from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
 from rtkernels.ops.quant.quantize import quantize
 from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_scaling import rope_frequencies, rope_magnitude
+from rtkernels.ops.sampling import sample
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.plugins import Plugins as _Plugins
@@ -68,6 +69,7 @@ __all__ = [
     "precompile",
     "quantize",
     "rmsnorm",
+    "sample",
     "rope",
     "rope_frequencies",
     "rope_magnitude",

@@ -1,0 +1,65 @@
+import dataclasses
+from functools import partial
+
+import torch
+
+import rtkernels as rk
+from benchmarks import peers
+from benchmarks.harness import Case, Row, randn
+
+VOCABULARY = 128256
+TOP_K, TOP_P = 50, 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingCase(Case):
+    """Two samplers draw different tokens, so `reference` gives the probabilities to draw from."""
+
+    def verify(self) -> None:
+        assert self.reference is not None
+        inputs = self.make_inputs()
+        allowed = self.reference(*inputs) > 0
+        for sampler in (self.ours, *self.baselines):
+            assert allowed.gather(1, sampler(*inputs).long()[:, None]).all()
+
+
+def logits(batch: int) -> torch.Tensor:
+    return 3 * randn(batch, VOCABULARY, dtype=torch.float32)
+
+
+def nucleus(probs: torch.Tensor) -> torch.Tensor:
+    """Keeps a hair more than TOP_P, for the samplers' rounding."""
+    descending, order = probs.sort(descending=True)
+    more_likely = descending.double().cumsum(1) - descending
+    return probs.scatter(1, order, descending * (more_likely < TOP_P + 1e-4))
+
+
+def top_k_top_p(batch: int) -> Case:
+    def reference(x: torch.Tensor) -> torch.Tensor:
+        return nucleus(x.masked_fill(x < x.topk(TOP_K).values[:, -1:], -torch.inf).softmax(1))
+
+    baseline = peers.flashinfer().sampling.top_k_top_p_sampling_from_logits
+    return SamplingCase(
+        make_inputs=lambda: (logits(batch),),
+        ours=partial(rk.sample, seed=1, offset=0, top_k=TOP_K, top_p=TOP_P),
+        baselines=[partial(baseline, seed=1, offset=0, top_k=TOP_K, top_p=TOP_P)],
+        read_bytes=4 * batch * VOCABULARY,
+        reference=reference,
+    )
+
+
+def top_p(batch: int) -> Case:
+    baseline = peers.flashinfer().sampling.top_p_sampling_from_probs
+    return SamplingCase(
+        make_inputs=lambda: (logits(batch).softmax(1),),
+        ours=partial(rk.sample, seed=1, offset=0, input="probs", top_p=TOP_P),
+        baselines=[partial(baseline, seed=1, offset=0, top_p=TOP_P)],
+        read_bytes=4 * batch * VOCABULARY,
+        reference=nucleus,
+    )
+
+
+ROWS = [
+    *(Row(f"sample/topk-topp-b{b}", 4.0, partial(top_k_top_p, b)) for b in (1, 64, 256)),
+    *(Row(f"sample/topp-b{b}", 1.4, partial(top_p, b)) for b in (1, 64, 256)),
+]

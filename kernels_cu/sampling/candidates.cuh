@@ -1,0 +1,167 @@
+// The tokens of one row that are still in the running: those whose value is at least a floor.
+//
+// One block holds the row's chunk summaries, each thread THREAD_CHUNKS of them. A chunk whose top
+// is under the floor is never read again, and that is most chunks once a filter has cut.
+//
+// Constants: THREAD_CHUNKS, and those of distribution.cuh.
+#pragma once
+
+#include "common/reduce.cuh"
+#include "sampling/distribution.cuh"
+#include "sampling/select.cuh"
+
+constexpr int WARPS = THREADS / WARP_SIZE;
+
+// The largest of some floats and where it stands. Of equal ones, the first.
+struct Best {
+  uint64_t bits = 0;
+
+  __device__ void offer(float value, int index) {
+    bits = max(bits, uint64_t(to_key(value)) << 32 | ~uint32_t(index));
+  }
+  __device__ float value() const { return from_key(bits >> 32); }
+  __device__ int index() const { return ~uint32_t(bits); }
+};
+
+// All threads of the block call each function together, and get the same result.
+class Candidates {
+ public:
+  struct Storage {
+    ChunkSummary summaries[THREAD_CHUNKS][THREADS];  // masses relative to the row's top
+    Selector<T> selector;
+    uint64_t warp_bests[WARPS];
+    float warp_masses[WARPS];
+  };
+
+  const TokenRow row;
+  const Temperature temperature;
+  float floor = LEAST_VALUE;
+  float top;      // the row's largest value
+  int top_chunk;  // the first that holds it
+
+  __device__ Candidates(TokenRow row, Temperature temperature, const ChunkSummary* summaries,
+                        Storage& storage)
+      : row(row), temperature(temperature), storage(storage) {
+    Best best;
+    for_own_chunks([&](int chunk, ChunkSummary& summary) {
+      summary = {impossible(), 0.0f};
+      if (chunk * CHUNK < row.size) summary = load_word<ChunkSummary>(summaries + chunk);
+      best.offer(summary.top, chunk);
+    });
+    best = best_of_block(best);
+    top = best.value();
+    top_chunk = best.index();
+    for_own_chunks([&](int, ChunkSummary& summary) {
+      if (summary.mass > 0.0f) summary.mass *= temperature.weight(summary.top, top);
+    });
+  }
+
+  // The mass of the chunks that reach `least`. At the floor that is the candidates' mass; above
+  // it, a bound on the mass of the tokens from `least` up that costs no read of the row.
+  __device__ float mass_of_chunks_reaching(float least) {
+    float mass = 0.0f;
+    for_own_chunks([&](int, ChunkSummary& summary) {
+      if (summary.top >= least) mass += summary.mass;
+    });
+    mass = reduce_row<THREADS>(mass, Sum{}, storage.warp_masses);
+    __syncthreads();
+    return mass;
+  }
+
+  __device__ float mass() { return mass_of_chunks_reaching(floor); }
+
+  // Drops the tokens below `least`, which is at most the top.
+  __device__ void raise_floor(float least) {
+    if (!(least > floor)) return;
+    floor = least;
+    read_chunks_reaching(floor, [&](const LaneValues& values, ChunkSummary* own_summary) {
+      const float mass = reduce_lanes(temperature.mass(values, top, floor), Sum{});
+      if (own_summary) own_summary->mass = mass;
+    });
+  }
+
+  // The floor that leaves the k most likely candidates, and ties with the last.
+  __device__ float top_k_cut(int k) {
+    // At least k tokens reach the k-th largest of the chunks' tops, and only about k chunks do.
+    const float bound = storage.selector.cut(k, floor, top, [&](float, auto visit) {
+      for_own_chunks([&](int, ChunkSummary& summary) { visit(summary.top); });
+    });
+    return storage.selector.cut(k, bound, top, [&](float least, auto visit) {
+      read_chunks_reaching(least, [&](const LaneValues& values, ChunkSummary*) {
+#pragma unroll
+        for (int i = 0; i < LANE_TOKENS; ++i) visit(values[i]);
+      });
+    });
+  }
+
+  // The chunk of candidates with the highest `score(chunk, its mass)`.
+  template <typename Score>
+  __device__ int best_chunk(Score score) {
+    Best best;
+    for_own_chunks([&](int chunk, ChunkSummary& summary) {
+      if (summary.top >= floor) best.offer(score(chunk, summary.mass), chunk);
+    });
+    return best_of_block(best).index();
+  }
+
+  // The candidate in a chunk with the highest `score(token, its value)`.
+  template <typename Score>
+  __device__ int best_token(int chunk, Score score) {
+    Best best;
+    for (int token = chunk * CHUNK + threadIdx.x; token < (chunk + 1) * CHUNK; token += THREADS) {
+      const float value = row[token];
+      if (value >= floor) best.offer(score(token, value), token);
+    }
+    return best_of_block(best).index();
+  }
+
+ private:
+  static constexpr int CHUNKS_IN_FLIGHT = VECTOR * sizeof(T) == 16 ? 4 : 2;
+
+  Storage& storage;
+
+  // Adjacent chunks go to different warps, since likely tokens often have adjacent ids.
+  static __device__ int chunk_at(int slot, int lane) {
+    return slot * THREADS + lane * WARPS + threadIdx.x / WARP_SIZE;
+  }
+
+  template <typename Visit>
+  __device__ void for_own_chunks(Visit visit) {
+#pragma unroll 1
+    for (int slot = 0; slot < THREAD_CHUNKS; ++slot) {
+      visit(chunk_at(slot, threadIdx.x % WARP_SIZE), storage.summaries[slot][threadIdx.x]);
+    }
+  }
+
+  // Each warp reads those of its lanes' chunks whose top reaches `least`. The lane that holds a
+  // chunk's summary gets that with its values, and the others get null.
+  template <typename Visit>
+  __device__ void read_chunks_reaching(float least, Visit visit) {
+#pragma unroll 1
+    for (int slot = 0; slot < THREAD_CHUNKS; ++slot) {
+      ChunkSummary& summary = storage.summaries[slot][threadIdx.x];
+      uint32_t waiting = __ballot_sync(FULL_WARP, summary.top >= least);
+      while (waiting) {
+        int lanes[CHUNKS_IN_FLIGHT];
+        LoadedChunk chunks[CHUNKS_IN_FLIGHT];
+#pragma unroll
+        for (int c = 0; c < CHUNKS_IN_FLIGHT; ++c) {
+          lanes[c] = __ffs(waiting) - 1;
+          waiting &= waiting - 1;
+          if (lanes[c] >= 0) chunks[c] = row.load_chunk(chunk_at(slot, lanes[c]));
+        }
+#pragma unroll
+        for (int c = 0; c < CHUNKS_IN_FLIGHT; ++c) {
+          if (lanes[c] < 0) break;
+          visit(chunks[c].values(), lanes[c] == threadIdx.x % WARP_SIZE ? &summary : nullptr);
+        }
+      }
+    }
+  }
+
+  __device__ Best best_of_block(Best best) {
+    best.bits = reduce_row<THREADS>(best.bits, Max{}, storage.warp_bests);
+    __syncthreads();
+    return best;
+  }
+};

@@ -1,0 +1,93 @@
+// Finds the k-th largest of a block's values without sorting them: a radix selection.
+#pragma once
+
+#include "common/scan.cuh"
+
+// Keys are ordered like the floats they stand for. Both zeros have one key.
+__device__ inline uint32_t to_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0f);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+__device__ inline float from_key(uint32_t key) {
+  return __uint_as_float(key >> 31 ? key & 0x7FFFFFFF : ~key);
+}
+
+// The least float above `value`. Denormals compare as zero, so it passes over them.
+__device__ inline float next_above(float value) {
+  return value == 0.0f ? 0x1p-126f : from_key(to_key(value) + 1);
+}
+
+// Lives in shared memory. All THREADS threads call its functions together.
+template <typename Element>
+class Selector {
+ public:
+  // A cut that exactly the k largest values, and any that tie with the last, are at or above.
+  // Values are floats that Element can hold, none above `top`. Those below `floor` do not count,
+  // and if fewer than k do, the cut is `floor`.
+  //
+  // `for_each(least, visit)` calls `visit(value)` in some thread for each value from `least` up,
+  // and for any others it likes. Each round counts the values in BINS equal ranges of keys, and
+  // narrows to the range that holds the k-th.
+  template <typename ForEach>
+  __device__ float cut(int k, float floor, float top, ForEach for_each) {
+    uint32_t low = to_key(floor), span = to_key(top) - low;
+    for (;;) {
+      const int shift = max(__clz(BINS - 1) - __clz(span), 0);
+      clear();
+      for_each(from_key(low), [&](float value) {
+        const uint32_t distance = to_key(value) - low;
+        if (distance <= span) atomicAdd(&counts[BINS - 1 - (distance >> shift)], 1);
+      });
+      const Bin bin = find_bin(k);
+      const uint32_t skipped = uint32_t(BINS - 1 - bin.index) << shift;
+      low += skipped;
+      span = min(span - skipped, (1u << shift) - 1);
+      k -= bin.count_before;
+      if (bin.count <= k || shift <= UNUSED_BITS) return from_key(low);
+    }
+  }
+
+ private:
+  static constexpr int THREAD_BINS = 4;
+  static constexpr int BINS = THREADS * THREAD_BINS;
+  static_assert((BINS & (BINS - 1)) == 0);
+  // A range of keys this many bits wide holds one value of Element at most.
+  static constexpr int UNUSED_BITS = is_same<Element, bfloat16>  ? 16
+                                     : is_same<Element, float16> ? 13
+                                                                 : 0;
+
+  struct Bin {
+    int index;
+    int count;
+    int count_before;
+  };
+
+  __device__ void clear() {
+#pragma unroll
+    for (int i = 0; i < THREAD_BINS; ++i) counts[threadIdx.x * THREAD_BINS + i] = 0;
+    __syncthreads();
+  }
+
+  // The bin in which the running count reaches k, or else the last.
+  __device__ Bin find_bin(int k) {
+    __syncthreads();
+    const int first = threadIdx.x * THREAD_BINS;
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < THREAD_BINS; ++i) own += counts[first + i];
+    int before = scan_block<THREADS>(own, warp_counts) - own;
+#pragma unroll
+    for (int i = 0; i < THREAD_BINS; ++i) {
+      const int index = first + i, count = counts[index];
+      if (before < k && (before + count >= k || index == BINS - 1)) found = {index, count, before};
+      before += count;
+    }
+    __syncthreads();
+    return found;
+  }
+
+  alignas(16) int counts[BINS];  // the largest values come first
+  int warp_counts[THREADS / WARP_SIZE];
+  Bin found;
+};
