@@ -21,7 +21,7 @@ from rtkernels.ops.formats import (
 )
 from rtkernels.ops.hadamard import hadamard_transform
 from rtkernels.ops.kv_cache import write_kv_cache
-from rtkernels.ops.linear import linear
+from rtkernels.ops.linear import batched_linear, linear, prepare_weight
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
 from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
 from rtkernels.ops.quant.quantize import quantize
@@ -59,6 +59,7 @@ __all__ = [
     "Spec",
     "add_rmsnorm",
     "attention",
+    "batched_linear",
     "dequantize",
     "device_info",
     "gated_activation",
@@ -67,12 +68,13 @@ __all__ = [
     "merge_states",
     "paged_attention",
     "precompile",
+    "prepare_weight",
     "quantize",
     "rmsnorm",
-    "sample",
     "rope",
     "rope_frequencies",
     "rope_magnitude",
+    "sample",
     "swizzle_scales",
     "write_kv_cache",
 ]

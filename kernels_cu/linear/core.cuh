@@ -5,7 +5,8 @@
 // and the tensor cores do. Either way the sums leave through shared memory, where the warps'
 // slices are added in a fixed order and a token's outputs come to lie side by side.
 //
-// Constants: those of linear/tiling.cuh, STAGES, X_ALIGNMENT, WEIGHT_ALIGNMENT, OUT_VECTOR.
+// Constants: those of linear/tiling.cuh, STAGES, X_ALIGNMENT, WEIGHT_ALIGNMENT,
+// WEIGHT_SCALE_VECTOR, OUT_VECTOR.
 #pragma once
 
 #include "linear/epilogue.cuh"
@@ -13,35 +14,47 @@
 
 constexpr int SUM_PADDING = 4;  // sends the four token pairs of an mma to different banks
 
-struct Stage {
-  WeightTile weights;
-  XTile xs;
-};
-
 struct Shared {
   union {
-    Stage stages[STAGES];
+    struct {
+      StepTiles tiles[STAGES];
+      StepGroups groups[2];
+    } ring;
     float sums[DEPTH_WARPS][BLOCK_TOKENS][BLOCK_FEATURES + SUM_PADDING];
   };
 };
 
-// Reads no memory, and so may come before wait_for_prior_kernel.
+// One thread's part in bringing an operand's rows to shared memory. `locate(row of the tile)`
+// gives the operand's row, or -1. Making a loader reads no memory.
+template <typename Format, int ROWS, int ALIGNMENT, int SCALE_VECTOR>
+struct Loader {
+  TileCopier<ROWS, STEP_BYTES<Format>, ALIGNMENT> codes;
+  GroupLoader<Format, ROWS, SCALE_VECTOR> groups;
+
+  template <typename Locate>
+  __device__ Loader(const Operand<Format>& operand, int batch, int depth, Locate locate)
+      : codes(
+            [&](int tile_row) {
+              const int row = locate(tile_row);
+              return row < 0 ? nullptr : operand.values.row(batch, row);
+            },
+            int64_t(depth) * Format::BITS / 8),
+        groups(operand, batch, depth, locate) {}
+};
+
+using WeightLoader = Loader<WeightFormat, BLOCK_FEATURES, WEIGHT_ALIGNMENT, WEIGHT_SCALE_VECTOR>;
+using XLoader = Loader<XFormat, BLOCK_TOKENS, X_ALIGNMENT, 1>;
+
 template <typename AnyTile>
-__device__ auto weight_copier(const Problem& problem, const AnyTile& tile) {
-  const auto locate = [&](int tile_row) {
-    const int row = weight_row(problem, tile.first_output, tile_row);
-    return row < 0 ? nullptr : problem.weight.values.row(tile.weight_batch(), row);
-  };
-  return TileCopier<BLOCK_FEATURES, STEP_BYTES, WEIGHT_ALIGNMENT>(locate,
-                                                                  problem.depth * sizeof(T));
+__device__ WeightLoader weight_loader(const Problem& problem, const AnyTile& tile) {
+  return {problem.weight, tile.weight_batch(), problem.depth,
+          [&](int tile_row) { return weight_row(problem, tile.first_output, tile_row); }};
 }
 
 template <typename AnyTile>
-__device__ auto x_copier(const Problem& problem, const AnyTile& tile) {
-  const auto locate = [&](int token) {
-    return token < tile.tokens ? problem.x.values.row(tile.batch, tile.x_row(token)) : nullptr;
-  };
-  return TileCopier<BLOCK_TOKENS, STEP_BYTES, X_ALIGNMENT>(locate, problem.depth * sizeof(T));
+__device__ XLoader x_loader(const Problem& problem, const AnyTile& tile) {
+  return {problem.x, tile.batch, problem.depth,
+          [&](int token) { return token < tile.tokens ? tile.x_row(token) : -1; }};
 }
 
 __device__ inline void share_sums(const WarpSums& sums) {
@@ -54,39 +67,54 @@ __device__ inline void share_sums(const WarpSums& sums) {
     for (int t = 0; t < TOKEN_MMAS; ++t) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int token = place.token + t * MMA_TOKENS + 2 * place.member + i % 2;
-        slice[token][place.feature + f * MMA_FEATURES + place.group + i / 2 * 8] = sums[f][t][i];
+        slice[place.token_of(t, i)][place.feature_of(f, i)] =
+            sums[f][t][i] * (SHORTFALL<XFormat> * SHORTFALL<WeightFormat>);
       }
     }
   }
   __syncthreads();
 }
 
-// Leaves the tile's sums in shared memory.
-template <typename AnyTile, typename WeightCopier>
-__device__ void multiply_tile(const Problem& problem, const AnyTile& tile,
-                              const WeightCopier& weights) {
-  Stage* stages = shared_memory<Shared>().stages;
-  const auto xs = x_copier(problem, tile);
-  const auto fill = [&](int stage, int step) {
+// Leaves the tile's sums in shared memory. Codes are on their way STAGES - 1 steps ahead; scales
+// and zero points pass through registers, one step ahead.
+template <typename AnyTile>
+__device__ void multiply_tile(const Problem& problem, const AnyTile& tile, WeightLoader& weights) {
+  auto& ring = shared_memory<Shared>().ring;
+  XLoader xs = x_loader(problem, tile);
+  const auto copy_codes = [&](int stage, int step) {
     if (step < tile.end_step) {
-      weights.copy(stages[stage].weights, step);
-      xs.copy(stages[stage].xs, step);
+      weights.codes.copy(ring.tiles[stage].weights, step);
+      xs.codes.copy(ring.tiles[stage].xs, step);
     }
     cp_async_commit();
-    if (ROLLING && step + ROLLING < tile.end_step) weights.prefetch(step + ROLLING);
+    if (ROLLING && step + ROLLING < tile.end_step) weights.codes.prefetch(step + ROLLING);
   };
+  const auto fetch_groups = [&](int step) {
+    weights.groups.fetch(step);
+    xs.groups.fetch(step);
+  };
+  const auto publish_groups = [&](int step) {
+    weights.groups.publish(ring.groups[step & 1].weights);
+    xs.groups.publish(ring.groups[step & 1].xs);
+  };
+
+  if (problem.depth > 0) fetch_groups(tile.first_step);
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) fill(stage, tile.first_step + stage);
+  for (int stage = 0; stage < STAGES - 1; ++stage) copy_codes(stage, tile.first_step + stage);
+  publish_groups(tile.first_step);
 
   WarpSums sums = {};
   int stage = 0, free_stage = STAGES - 1;
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; ++step) {
     cp_async_wait<STAGES - 2>();
-    __syncthreads();  // this step's tiles are there, and no warp still reads the last step's
-    fill(free_stage, step + STAGES - 1);
-    multiply_step(sums, stages[stage].weights, stages[stage].xs);
+    __syncthreads();  // this step's operands are there, and no warp still reads the last step's
+    fetch_groups(step + 1);
+    copy_codes(free_stage, step + STAGES - 1);
+    weights.groups.prefetch(step + STAGES);
+    multiply_step(sums, ring.tiles[stage], ring.groups[step & 1],
+                  problem.depth - step * STEP_DEPTH);
+    publish_groups(step + 1);
     free_stage = stage;
     stage = stage == STAGES - 1 ? 0 : stage + 1;
   }

@@ -10,10 +10,13 @@ struct FeatureFactors {
   float bias;
 };
 
-__device__ inline float token_factor(const Problem& problem, int batch, int token) { return 1.0f; }
+__device__ inline float token_factor(const Problem& problem, int batch, int token) {
+  return problem.x.row_scale(batch, token);
+}
 
 __device__ inline FeatureFactors feature_factors(const Problem& problem, int batch, int feature) {
-  return {1.0f, HAS_BIAS ? to_float(load<1>(problem.bias.row(batch) + feature)[0]) : 0.0f};
+  const float bias = HAS_BIAS ? to_float(load<1>(problem.bias.row(batch) + feature)[0]) : 0.0f;
+  return {problem.weight.row_scale(batch, feature), bias};
 }
 
 __device__ inline float finish(float sum, float token_factor, FeatureFactors feature) {

@@ -41,10 +41,13 @@ __device__ Tile locate_tile(const Params& p) {
 extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_constant__ Params p) {
   const Problem& problem = p.problem;
   const Tile tile = locate_tile(p);
-  const auto weights = weight_copier(problem, tile);
+  WeightLoader weights = weight_loader(problem, tile);
   if (!LATE) release_next_kernel();
   // Memory would stand idle while the kernel before this one ends.
-  for (int step = 0; step < p.prefetch_steps; ++step) weights.prefetch(tile.first_step + step);
+  for (int step = tile.first_step; step < tile.first_step + p.prefetch_steps; ++step) {
+    weights.groups.prefetch(step);
+    weights.codes.prefetch(step);
+  }
   wait_for_prior_kernel();
   if (LATE == 1) release_next_kernel();
 

@@ -4,21 +4,72 @@
 //
 // A gated product has two features per output: all the gates, then all the ups.
 //
-// Constants: T (what the tensor cores multiply), Out, Bias, HAS_BIAS, HAS_ACTIVATION, ACTIVATION,
-// GATED.
+// Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
+// ACTIVATION, GATED, and those of the two formats below.
 #pragma once
 
 #include "common/arrays.cuh"
+#include "common/codes.cuh"
 
 constexpr int OUTPUT_FEATURES = GATED ? 2 : 1;
 
+// Code is T itself in an operand that is not quantized. A scale, and a zero point, serve
+// BLOCK_ROWS rows by GROUP elements of the depth; a GROUP of 0 is the whole depth.
+template <typename CodeT, typename ScaleT, int GROUP_SIZE, int ROWS, bool WITH_ZEROS>
+struct OperandFormat {
+  using Code = CodeT;
+  using Scale = ScaleT;
+  static constexpr int GROUP = GROUP_SIZE;
+  static constexpr int BLOCK_ROWS = ROWS;
+  static constexpr bool HAS_ZEROS = WITH_ZEROS;
+  static constexpr bool IS_QUANTIZED = !is_same<Code, T>;
+  static constexpr int BITS = IS_QUANTIZED ? CODE_BITS<Code> : 16;
+  using Stored = typename WidestWord<IS_QUANTIZED ? 1 : 2>::Type;
+};
+
+using XFormat = OperandFormat<XCode, XScale, X_GROUP, 1, X_HAS_ZEROS>;
+using WeightFormat =
+    OperandFormat<WeightCode, WeightScale, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS, WEIGHT_HAS_ZEROS>;
+
+template <typename Format>
 struct Operand {
-  Rows<const T> values;  // [batch, row, depth]
+  Rows<const typename Format::Stored> values;  // [batch, row, stored element]
+  Rows<const typename Format::Scale> scales;   // [batch, block of rows, group, 1]
+  Rows<const int8_t> zeros;                    // likewise
+  Floats global_scale;                         // by batch
+
+  __device__ static uint32_t group_of(uint32_t k) {
+    if constexpr (Format::GROUP > 0) return k / Format::GROUP;
+    return 0;
+  }
+
+  __device__ const auto* scale_address(int batch, uint32_t row, uint32_t k) const {
+    return scales.row(batch, row / Format::BLOCK_ROWS, group_of(k));
+  }
+
+  __device__ const int8_t* zero_address(int batch, uint32_t row, uint32_t k) const {
+    return zeros.row(batch, row / Format::BLOCK_ROWS, group_of(k));
+  }
+
+  // Element k of a row is (code - zero) * group_scale * row_scale.
+  __device__ int zero(int batch, int row, int k) const {
+    return Format::HAS_ZEROS ? load_word<int8_t>(zero_address(batch, row, k)) : 0;
+  }
+
+  __device__ float group_scale(int batch, int row, int k) const {
+    return Format::GROUP > 0 ? to_float(load<1>(scale_address(batch, row, k))[0]) : 1.0f;
+  }
+
+  __device__ float row_scale(int batch, int row) const {
+    if (!Format::IS_QUANTIZED) return 1.0f;
+    if (Format::GROUP > 0) return global_scale[batch];
+    return global_scale[batch] * to_float(load<1>(scale_address(batch, row, 0))[0]);
+  }
 };
 
 struct Problem {
-  Operand x;
-  Operand weight;
+  Operand<XFormat> x;
+  Operand<WeightFormat> weight;
   Rows<const Bias> bias;  // [batch, feature]
   Rows<Out> out;          // [batch, token, output]
   int tokens;

@@ -28,10 +28,16 @@ struct Place {
   uint32_t feature = warp % FEATURE_WARPS * WARP_FEATURES;
   uint32_t token = warp / FEATURE_WARPS % TOKEN_WARPS * WARP_TOKENS;
   uint32_t slice = warp / (FEATURE_WARPS * TOKEN_WARPS) % DEPTH_WARPS;
+
+  // What element [f][t][i] of the thread's WarpSums belongs to.
+  __device__ uint32_t feature_of(int f, int i) const {
+    return feature + f * MMA_FEATURES + group + i / 2 * 8;
+  }
+  __device__ uint32_t token_of(int t, int i) const {
+    return token + t * MMA_TOKENS + 2 * member + i % 2;
+  }
 };
 
-// A thread's sums; element [f][t][i] is for feature 16 f + group + 8 (i / 2) of its warp, and
-// token 8 t + 2 member + i % 2.
 using WarpSums = float[FEATURE_MMAS][TOKEN_MMAS][4];
 
 // A block's work. A kernel for other rows, such as gathered ones, brings a type like this one.

@@ -1,42 +1,217 @@
 // One warp's part of one step: from tiles in shared memory, through registers, to its sums.
+//
+// The depth is taken in runs of 32, two mmas' worth. Of each row, a lane holds four pairs of T.
+// Which eight elements of the run those are does not matter as long as both operands agree, so the
+// weight's format picks the order that it can be decoded in fastest.
+//
+// Group scales go on in float32, after the products of a span are summed.
 #pragma once
 
 #include "common/ptx/mma.cuh"
+#include "linear/group_table.cuh"
 #include "linear/tile_copy.cuh"
-#include "linear/tiling.cuh"
 
-constexpr int RUN = 32;  // elements along the depth that are read at once: two mmas' worth
-constexpr int STEP_BYTES = STEP_DEPTH * sizeof(T);
+constexpr int RUN = 32;
+constexpr int RUN_PAIRS = 4;
+using Pairs = uint32_t[RUN_PAIRS];
 
-using WeightTile = SharedTile<BLOCK_FEATURES, STEP_BYTES>;
-using XTile = SharedTile<BLOCK_TOKENS, STEP_BYTES>;
+enum class Order {
+  mma,       // pair p of member m is elements 8p + 2m and 8p + 2m + 1
+  adjacent,  // 8m + 2p and 8m + 2p + 1
+  nibbles,   // 8m + p and 8m + p + 4
+};
+constexpr Order ORDER = !WeightFormat::IS_QUANTIZED || WEIGHT_IS_PREPARED ? Order::mma
+                        : WeightFormat::BITS == 4                         ? Order::nibbles
+                                                                          : Order::adjacent;
 
-__device__ inline void multiply_step(WarpSums& sums, const WeightTile& weights, const XTile& xs) {
-  const Place place;
-  const uint32_t slice_byte = place.slice * WARP_DEPTH * sizeof(T);
-  const uint32_t weight_offset = WeightTile::offset(place.feature + place.lane % 16,
-                                                    slice_byte + place.lane / 16 * CHUNK_BYTES);
-  const uint32_t x_offset =
-      XTile::offset(place.token + place.lane % 8, slice_byte + place.lane / 8 * CHUNK_BYTES);
+template <typename Format>
+constexpr int STEP_BYTES = STEP_DEPTH * Format::BITS / 8;
+
+struct StepTiles {
+  SharedTile<BLOCK_FEATURES, STEP_BYTES<WeightFormat>> weights;
+  SharedTile<BLOCK_TOKENS, STEP_BYTES<XFormat>> xs;
+};
+
+struct StepGroups {
+  GroupTable<WeightFormat, BLOCK_FEATURES> weights;
+  GroupTable<XFormat, BLOCK_TOKENS> xs;
+};
+
+// Reads a warp's rows of one operand. `rows` counts from its first in eights, and k from the start
+// of its slice.
+template <typename Format, int ROWS>
+struct RunReader {
+  using Codes = SharedTile<ROWS, STEP_BYTES<Format>>;
+  static constexpr int BITS = Format::BITS;
+
+  const Codes& codes;
+  const GroupTable<Format, ROWS>& table;
+  uint32_t first_row;
+  Place place;
+
+  __device__ uint32_t slice_k() const { return place.slice * WARP_DEPTH; }
+
+  // Lanes differ in `lane_row` and `lane_k` alone, so the rest folds into the instruction.
+  __device__ const uint8_t* address(int rows, int k, uint32_t lane_row, uint32_t lane_k) const {
+    const uint32_t offset = Codes::offset(first_row + lane_row, (slice_k() + lane_k) * BITS / 8);
+    return codes.bytes + (offset ^ k * BITS / 8) + rows * STEP_BYTES<Format>;
+  }
+
+  __device__ uint32_t term(int rows, int k) const {
+    return table.term(first_row + rows + place.group, slice_k() + k);
+  }
+
+  // The eight codes that are stored in this member's quarter of a run.
+  __device__ auto quarter(int rows, int k) const {
+    return load<BITS>(address(rows, k, place.group, 8 * place.member));
+  }
+
+  __device__ void read_adjacent(Pairs& pairs, int rows, int k) const {
+    constexpr int WORD_PAIRS = 16 / BITS;
+    const auto words = quarter(rows, k);
 #pragma unroll
-  for (int byte = 0; byte < WARP_DEPTH * sizeof(T); byte += RUN * sizeof(T)) {
-    uint32_t x[TOKEN_MMAS][4];
-#pragma unroll
-    for (int t = 0; t < TOKEN_MMAS; ++t) {
-      ldmatrix(x[t], xs.bytes + (x_offset ^ byte) + t * MMA_TOKENS * STEP_BYTES);
+    for (int p = 0; p < RUN_PAIRS; ++p) {
+      uint32_t word = words.pairs[p / WORD_PAIRS];
+      if constexpr (BITS == 2) word = words.words[0];
+      pairs[p] = decode_adjacent<Format>(word, p % WORD_PAIRS, term(rows, k + 8 * place.member));
     }
+  }
+
+  __device__ void read_nibbles(Pairs& pairs, int rows, int k) const {
+    if constexpr (BITS == 4) {
+      const uint32_t word = quarter(rows, k).pairs[0];
+#pragma unroll
+      for (int p = 0; p < RUN_PAIRS; ++p) {
+        const uint32_t eighth = ORDER == Order::mma ? p : place.member;
+        pairs[p] = decode_nibbles<Format>(word, p, term(rows, k + 8 * eighth));
+      }
+    } else {
+      Pairs adjacent;
+      read_adjacent(adjacent, rows, k);
+#pragma unroll
+      for (int p = 0; p < RUN_PAIRS; ++p) {
+        pairs[p] = __byte_perm(adjacent[p / 2], adjacent[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+      }
+    }
+  }
+
+  __device__ void read_in_mma_order(Pairs& pairs, int rows, int k) const {
+    if constexpr (!Format::IS_QUANTIZED) {
+      ldmatrix(pairs, address(rows, k, place.lane % 8, place.lane / 8 * 8));
+    } else {
+#pragma unroll
+      for (int p = 0; p < RUN_PAIRS; ++p) {
+        const auto two = load<BITS / 4>(address(rows, k + 8 * p, place.group, 2 * place.member));
+        pairs[p] = decode_adjacent<Format>(two.words[0], 0, term(rows, k + 8 * p));
+      }
+    }
+  }
+};
+
+using WeightReader = RunReader<WeightFormat, BLOCK_FEATURES>;
+using XReader = RunReader<XFormat, BLOCK_TOKENS>;
+
+// The A operands of a run's two mmas, for 16 features.
+template <typename Reader>
+__device__ void read_weights(uint32_t (&operands)[2][4], const Reader& reader, int rows, int k) {
+  if constexpr (Reader::BITS == 16) {
+    const uint32_t lane = reader.place.lane;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      ldmatrix(operands[half], reader.address(rows, k + 16 * half, lane % 16, lane / 16 * 8));
+    }
+  } else {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      Pairs pairs;
+      if constexpr (Reader::BITS == 4) {
+        reader.read_nibbles(pairs, rows + 8 * lower, k);
+      } else {
+        reader.read_adjacent(pairs, rows + 8 * lower, k);
+      }
+#pragma unroll
+      for (int p = 0; p < RUN_PAIRS; ++p) operands[p / 2][p % 2 * 2 + lower] = pairs[p];
+    }
+  }
+}
+
+// Past the depth, tiles hold code 0. That adds nothing unless both operands have zero points.
+__device__ inline void clear_past_depth(Pairs& pairs, int member, int depth_left) {
+#pragma unroll
+  for (int p = 0; p < RUN_PAIRS; ++p) {
+    const int low = ORDER == Order::mma        ? 8 * p + 2 * member
+                    : ORDER == Order::adjacent ? 8 * member + 2 * p
+                                               : 8 * member + p;
+    const int high = low + (ORDER == Order::nibbles ? 4 : 1);
+    pairs[p] &= (low < depth_left ? 0x0000FFFF : 0) | (high < depth_left ? 0xFFFF0000 : 0);
+  }
+}
+
+// The B operands of a run's two mmas, for 8 tokens.
+template <typename Reader>
+__device__ void read_x(Pairs& pairs, const Reader& reader, int rows, int k, int depth_left) {
+  if constexpr (ORDER == Order::mma) reader.read_in_mma_order(pairs, rows, k);
+  if constexpr (ORDER == Order::adjacent) reader.read_adjacent(pairs, rows, k);
+  if constexpr (ORDER == Order::nibbles) reader.read_nibbles(pairs, rows, k);
+  if constexpr (XFormat::HAS_ZEROS && WeightFormat::HAS_ZEROS) {
+    clear_past_depth(pairs, reader.place.member, depth_left - int(reader.slice_k()) - k);
+  }
+}
+
+__device__ inline void multiply_run(WarpSums& sums, const WeightReader& weights, const XReader& xs,
+                                    int k, int depth_left) {
+  Pairs x[TOKEN_MMAS];
+#pragma unroll
+  for (int t = 0; t < TOKEN_MMAS; ++t) read_x(x[t], xs, t * MMA_TOKENS, k, depth_left);
+#pragma unroll
+  for (int f = 0; f < FEATURE_MMAS; ++f) {
+    uint32_t w[2][4];
+    read_weights(w, weights, f * MMA_FEATURES, k);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int f = 0; f < FEATURE_MMAS; ++f) {
-        uint32_t w[4];
-        ldmatrix(w, weights.bytes + (weight_offset ^ (byte + half * 2 * CHUNK_BYTES)) +
-                        f * MMA_FEATURES * STEP_BYTES);
-#pragma unroll
-        for (int t = 0; t < TOKEN_MMAS; ++t) {
-          mma_m16n8k16<T>(sums[f][t], w, x[t][2 * half], x[t][2 * half + 1]);
-        }
+      for (int t = 0; t < TOKEN_MMAS; ++t) {
+        mma_m16n8k16<T>(sums[f][t], w[half], x[t][2 * half], x[t][2 * half + 1]);
       }
     }
+  }
+}
+
+__device__ inline void add_scaled(WarpSums& sums, const WarpSums& span_sums,
+                                  const StepGroups& groups, int k) {
+  const Place place;
+  k += place.slice * WARP_DEPTH;
+#pragma unroll
+  for (int f = 0; f < FEATURE_MMAS; ++f) {
+#pragma unroll
+    for (int t = 0; t < TOKEN_MMAS; ++t) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float scale = groups.weights.scale(place.feature_of(f, i), k) *
+                            groups.xs.scale(place.token_of(t, i), k);
+        sums[f][t][i] = fmaf(span_sums[f][t][i], scale, sums[f][t][i]);
+      }
+    }
+  }
+}
+
+// `depth_left` counts from the start of the step.
+__device__ inline void multiply_step(WarpSums& sums, const StepTiles& tiles,
+                                     const StepGroups& groups, int depth_left) {
+  constexpr int X_SPAN = SCALES_SUMS<XFormat> ? SPAN<XFormat> : WARP_DEPTH;
+  constexpr int WEIGHT_SPAN = SCALES_SUMS<WeightFormat> ? SPAN<WeightFormat> : WARP_DEPTH;
+  constexpr int SUM_SPAN = X_SPAN < WEIGHT_SPAN ? X_SPAN : WEIGHT_SPAN;
+  constexpr bool IS_SCALED = SCALES_SUMS<XFormat> || SCALES_SUMS<WeightFormat>;
+  const Place place;
+  const WeightReader weights{tiles.weights, groups.weights, place.feature};
+  const XReader xs{tiles.xs, groups.xs, place.token};
+#pragma unroll
+  for (int span = 0; span < WARP_DEPTH; span += SUM_SPAN) {
+    WarpSums span_sums = {};
+#pragma unroll
+    for (int k = span; k < span + SUM_SPAN; k += RUN) {
+      multiply_run(IS_SCALED ? span_sums : sums, weights, xs, k, depth_left);
+    }
+    if (IS_SCALED) add_scaled(sums, span_sums, groups, span);
   }
 }

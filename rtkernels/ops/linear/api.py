@@ -1,19 +1,18 @@
 """The public products, and their checks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rtkernels.ops.activation import Activation
-from rtkernels.ops.linear import choice
-from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.formats import Quantized
+from rtkernels.ops.linear import choice, operands
+from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.rows import row_grid
-from rtkernels.runtime import FLOATS, HALVES, Array, Device, DType, Launch, Op, Spec
-
-MAX_SIZE = 2**30
+from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
 
 
 def linear(
-    x: Array,
-    weight: Array,
+    x: Array | Quantized,
+    weight: Array | Quantized,
     *,
     bias: Array | None = None,
     activation: str | None = None,
@@ -25,15 +24,17 @@ def linear(
     """`activation(x @ weight.T + bias)`, summed in float32 and rounded once.
 
     Any sizes up to 2**30 and any alignment work; rows that are aligned to 16 bytes are fast.
+    docs/linear.md lists the pairs of formats.
 
     Args:
-        x: `[..., in_features]`; float16 or bfloat16.
-        weight: `[out_features, in_features]`, in the dtype of `x`.
+        x: `[..., in_features]`; float16, bfloat16, or a `Quantized` with FP8, int8 or e2m1 codes.
+        weight: `[out_features, in_features]`; in the dtype of `x`, or a `Quantized`.
         bias: `[out_features]`; float16, bfloat16 or float32.
         activation: "silu", "gelu", "gelu_tanh" or None.
         gated: The weight's rows are `[gate | up]`, and the result is `activation(gate) * up`,
             half as wide.
-        out_dtype: float16, bfloat16 or float32. By default that of `out`, or else of `x`.
+        out_dtype: float16, bfloat16 or float32. By default that of `out`, or else that of `x`, or
+            bfloat16 if `x` is quantized.
         batch_invariant: A row's bits do not depend on the other rows or on how many there are.
         out: Where to write the result.
 
@@ -48,9 +49,43 @@ def linear(
     return Linear.call(x, weight, bias, activation, gated, out_dtype, batch_invariant, out)
 
 
+def batched_linear(
+    x: Array | Quantized,
+    weight: Array | Quantized,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    out_dtype: object = None,
+    batch_invariant: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """`linear` with a matrix of its own for each head, of which there may be 65,535.
+
+    Args:
+        x: `[tokens, heads, in_features]`. For batch-major data, pass a transposed view.
+        weight: `[heads, out_features, in_features]`.
+        bias: `[heads, out_features]`.
+        activation: As for `linear`.
+        gated: As for `linear`.
+        out_dtype: As for `linear`.
+        batch_invariant: As for `linear`.
+        out: Where to write the result.
+
+    Returns:
+        `[tokens, heads, out_features]`.
+
+    Example:
+        >>> weight = xp.asarray([[[1, 2]], [[3, 4]]], "float16")
+        >>> rk.batched_linear(xp.ones((1, 2, 2), "float16"), weight)[0].T
+        array([[3., 7.]], dtype=float16)
+    """
+    return BatchedLinear.call(x, weight, bias, activation, gated, out_dtype, batch_invariant, out)
+
+
 class Linear(Op):
-    x: Spec
-    weight: Spec
+    x: Spec | Quantized
+    weight: Spec | Quantized
     bias: Spec | None
     activation: Activation | None
     gated: bool
@@ -59,44 +94,57 @@ class Linear(Op):
     out: Spec | None
 
     def check(self) -> Spec:
-        *leading, depth = self.x.require(HALVES, (..., "in_features")).shape
-        features = self.weight.require(self.x.dtype, ("out_features", depth)).shape[0]
-        if max(features, depth) > MAX_SIZE:
-            raise ValueError(f"weight has shape {[features, depth]}; the limit is {MAX_SIZE} each")
+        *leading, depth = operands.check_x(self.x, (..., "in_features"))
+        return self._check_rest(leading, ("out_features", depth))
+
+    def _check_rest(self, leading: Sequence[int], weight_shape: Sequence[int | str]) -> Spec:
+        operands.check_pair(self.x, self.weight)
+        *heads, features, _ = operands.check_weight(self.weight, weight_shape)
         if self.bias is not None:
-            self.bias.require(FLOATS, (features,))
+            self.bias.require(FLOATS, (*heads, features))
         if self.gated and self.activation is None:
             raise ValueError("gated is True, but there is no activation for the gate")
         if self.gated and features % 2:
             raise ValueError(f"weight has {features} rows; [gate | up] needs an even number")
+        outputs = features // 2 if self.gated else features
+        return Spec.result((*leading, outputs), self._result_dtype(), self.out)
+
+    def _result_dtype(self) -> DType:
         if self.out_dtype not in (None, *FLOATS):
             raise TypeError(f"out_dtype is {self.out_dtype}; expected float16, bfloat16 or float32")
-        dtype = self.out_dtype or (self.out or self.x).require(FLOATS).dtype
-        return Spec.result((*leading, features // 2 if self.gated else features), dtype, self.out)
+        default = self.x.dtype if isinstance(self.x, Spec) else DType.bfloat16
+        return self.out_dtype or (self.out.require(FLOATS).dtype if self.out else default)
+
+    def _as_batches(self, arrays: Sequence[Spec | None]) -> list[Spec | None]:
+        """Arrays with the leading axes of x as `[batch, token, last axis]`."""
+        _, views = row_grid(*arrays)
+        sizes = next(view.shape for view in views if view)
+        spare, batch, token = sorted(range(3), key=sizes.__getitem__)
+        if sizes[spare] > 1:
+            raise ValueError("x and out have 3 leading axes that do not merge; the limit is 2")
+        return [view and view.permute(batch, token, -1) for view in views]
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
-        x, out = _as_batches(self.x, y)
+        *x_arrays, out = self._as_batches([*operands.x_arrays(self.x), y])
+        assert out is not None
         problem = Problem(
-            Operand(x),
-            Operand(_shared_by_batches(self.weight)),
+            operands.x_operand(self.x, x_arrays),
+            operands.weight_operand(self.weight),
             out,
-            self.bias and _shared_by_batches(self.bias),
+            self.bias and operands.stacked(self.bias, 2),
             self.activation,
             self.gated,
             self.batch_invariant,
         )
+        if problem.tokens > operands.MAX_SIZE:
+            raise ValueError(f"x has {problem.tokens} rows; the limit is {operands.MAX_SIZE}")
         return choice.configs(problem, device)[0].launches(problem, device)
 
 
-def _shared_by_batches(array: Spec) -> Spec:
-    return array.view((1, *array.shape), (0, *array.strides))
+class BatchedLinear(Linear):
+    def check(self) -> Spec:
+        tokens, heads, depth = operands.check_x(self.x, ("tokens", "heads", "in_features"))
+        return self._check_rest((tokens, heads), (heads, "out_features", depth))
 
-
-def _as_batches(*arrays: Spec) -> list[Spec]:
-    """Arrays with the same leading axes as `[batch, token, last axis]`, with most in `token`."""
-    views = [view for view in row_grid(*arrays)[1] if view]
-    spare, batch, token = sorted(range(3), key=views[0].shape.__getitem__)
-    if views[0].shape[spare] > 1:
-        raise ValueError("x and out have 3 leading axes whose strides do not merge; the limit is 2")
-    axes = batch, token, -1
-    return [v.view([v.shape[a] for a in axes], [v.strides[a] for a in axes]) for v in views]
+    def _as_batches(self, arrays: Sequence[Spec | None]) -> list[Spec | None]:
+        return [array and array.permute(1, 0, 2) for array in arrays]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rtkernels.ops.linear import split
-from rtkernels.ops.linear.problem import Problem
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div
+from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import Device, Kernel, Launch
 
 
@@ -59,10 +59,21 @@ class Tiles:
             STAGES=self.stages,
             X_ALIGNMENT=problem.x.alignment,
             WEIGHT_ALIGNMENT=problem.weight.alignment,
+            WEIGHT_SCALE_VECTOR=self._scale_vector(problem.weight),
             OUT_VECTOR=split.out_vector(problem),
             ROLLING=self.rolling,
             LATE=self.late,
         )
+
+    def _scale_vector(self, weight: Operand) -> int:
+        """How many of a row's scales a thread loads at once. That pays where groups are short."""
+        scales = weight.scales
+        if scales is None or weight.zeros or weight.group not in (16, 32) or scales.strides[2] != 1:
+            return 1
+        rows = scales.view(scales.shape[:3], scales.strides[:3])
+        step_scales = self.step_depth // weight.group
+        per_thread = next_power_of_2(ceil_div(self.block_features * step_scales, self.threads))
+        return min(vector_size(rows.shape[-1], rows), step_scales, per_thread)
 
     def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
         split_steps = ceil_div(ceil_div(problem.depth, self.step_depth), self.splits)
@@ -93,8 +104,13 @@ def configs(problem: Problem, device: Device) -> list[Tiles]:
         tiles = Tiles(2, 1, 2, 32, 64, 64, 3, prefetch_steps=2)
     else:
         tiles = Tiles(2, 2, 1, 64, 64, 64, 3)
+    if problem.weight.element:
+        if tokens <= 16:
+            tiles = Tiles(2, 1, 2, 32, 8 if tokens <= 8 else 16, 128, 3, prefetch_steps=2)
+        elif tokens > 64:
+            tiles = Tiles(4, 2, 1, 32, 64, 64, 3)
     if problem.batch_invariant:
-        return [dataclasses.replace(tiles, depth_warps=1)]
+        return [dataclasses.replace(tiles, depth_warps=1, warp_depth=64)]
     blocks = tiles.count(problem) * problem.batches
     splits = min(device.multiprocessors // blocks, problem.depth // (4 * tiles.step_depth))
     return [dataclasses.replace(tiles, splits=max(splits, 1))]

@@ -6,27 +6,49 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from rtkernels.ops.activation import Activation
+from rtkernels.ops.formats import Element
 from rtkernels.runtime import Device, DType, Launch, Spec
 
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """x or the weight. `values` is `[batch, rows, depth]`."""
+    """x or the weight.
+
+    Attributes:
+        values: `[batch, rows, depth]`; narrow codes are packed along the last axis.
+        element: The type of the codes, or None if the operand is not quantized.
+        scales: `[batch, blocks of rows, groups, 1]`, with any strides. So are `zeros`.
+        group: How many elements along the depth share a scale; 0 is all of them.
+        is_prepared: Whether the codes are in the order of linear/prepare_weight.cu.
+    """
 
     values: Spec
+    element: Element | None = None
+    scales: Spec | None = None
+    scale_dtype: DType = DType.float32
+    zeros: Spec | None = None
+    global_scale: Spec | float = 1.0
+    group: int = 0
+    block_rows: int = 1
+    is_prepared: bool = False
 
     @property
     def bits(self) -> int:
-        return 8 * self.values.dtype.itemsize
+        return self.element.bits if self.element else 16
+
+    @property
+    def row_bytes(self) -> int:
+        return self.values.shape[-1] * self.values.dtype.itemsize
 
     @property
     def alignment(self) -> int:
         """The most bytes, up to 16, that divide both the address and the length of every row."""
-        row_bytes = self.values.shape[-1] * self.values.dtype.itemsize
-        return math.gcd(self.values.row_alignment, row_bytes)
+        return math.gcd(self.values.row_alignment, self.row_bytes)
 
     def params(self) -> dict[str, object]:
-        return {"values": self.values}
+        return dict(
+            values=self.values, scales=self.scales, zeros=self.zeros, global_scale=self.global_scale
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,15 +84,26 @@ class Problem:
 
     @property
     def depth(self) -> int:
-        return self.x.values.shape[2]
+        return self.x.row_bytes * 8 // self.x.bits
 
     @property
     def mma_dtype(self) -> DType:
-        return self.x.values.dtype
+        """The 16-bit type that codes are decoded to. Either holds every code exactly."""
+        return DType.float16 if self.x.element else self.x.values.dtype
 
     def constants(self) -> dict[str, Any]:
         return dict(
             T=self.mma_dtype,
+            XCode=self.x.element or self.mma_dtype,
+            XScale=self.x.scale_dtype,
+            X_GROUP=self.x.group,
+            X_HAS_ZEROS=self.x.zeros is not None,
+            WeightCode=self.weight.element or self.mma_dtype,
+            WeightScale=self.weight.scale_dtype,
+            WEIGHT_GROUP=self.weight.group,
+            WEIGHT_BLOCK_ROWS=self.weight.block_rows,
+            WEIGHT_HAS_ZEROS=self.weight.zeros is not None,
+            WEIGHT_IS_PREPARED=self.weight.is_prepared,
             Out=self.out.dtype,
             Bias=(self.bias or self.out).dtype,
             HAS_BIAS=self.bias is not None,

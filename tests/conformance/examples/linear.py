@@ -1,21 +1,44 @@
 import rtkernels as rk
 from tests.conformance.examples import Example, random
+from tests.reference.quant import quantize
 
 
 def linear(rng, tokens):
-    return Example(
-        rk.linear, random(rng, (tokens, 64)), random(rng, (48, 64)), bias=random(rng, 48)
-    )
+    x, weight = random(rng, (tokens, 64)), random(rng, (48, 64))
+    return Example(rk.linear, x, weight, bias=random(rng, 48))
 
 
-EXAMPLES = [linear]
+def linear_int4(rng, tokens):
+    weight = quantize(random(rng, (16, 128)), rk.INT4_GROUP)
+    return Example(rk.linear, random(rng, (tokens, 128)), weight, activation="silu", gated=True)
+
+
+def batched_linear(rng, tokens):
+    return Example(rk.batched_linear, random(rng, (tokens, 2, 64)), random(rng, (2, 8, 64)))
+
+
+def prepare_weight(rng, tokens):
+    return Example(rk.prepare_weight, quantize(random(rng, (tokens + 2, 256)), rk.INT4_GROUP))
+
+
+EXAMPLES = [linear, linear_int4, batched_linear, prepare_weight]
 
 
 def _halves(*shape):
     return rk.Spec(shape, "bfloat16")
 
 
+def _quantized(rows, depth, format, bits):
+    scales = rk.Spec((rows // format.block[0], depth // format.block[1]), format.scale_dtype)
+    return rk.Quantized(rk.Spec((rows, depth * bits // 8), "uint8"), scales, format)
+
+
 FULL_SIZE = [
     Example(rk.linear, _halves(1, 7168), _halves(256, 7168), out_dtype="float32"),
     Example(rk.linear, _halves(4096, 4096), _halves(28672, 4096), activation="silu", gated=True),
+    Example(rk.linear, _halves(16, 4096), _quantized(28672, 4096, rk.NVFP4, 4)),
+    Example(
+        rk.linear, _quantized(16, 4096, rk.FP8_GROUP, 8), _quantized(28672, 4096, rk.FP8_BLOCK, 8)
+    ),
+    Example(rk.prepare_weight, _quantized(28672, 4096, rk.INT4_GROUP, 4)),
 ]

@@ -1,0 +1,83 @@
+// From an operand's codes to pairs of T, exactly, in registers.
+//
+// Decoding takes a term that holds for a whole group. For integers it takes the zero point off.
+// For FP4 in groups of 16, which are too short to have sums of their own, it applies the scale:
+// e2m1 times e4m3 fits either T. All other scales are left for the caller to apply.
+#pragma once
+
+#include "linear/problem.cuh"
+
+template <typename Format>
+constexpr bool DECODES_SCALE = Format::GROUP == 16;
+template <typename Format>
+constexpr bool HAS_TERMS = DECODES_SCALE<Format> || Format::HAS_ZEROS;
+
+// With DECODES_SCALE, values come out this many times too small: one factor makes up for both the
+// exponent's bias and the scale, and the whole of it would not fit T.
+template <typename Format>
+constexpr float SHORTFALL = !DECODES_SCALE<Format> ? 1.0f
+                            : is_same<T, float16>  ? 0x1p7f
+                                                   : 0x1p8f;
+
+// A narrow integer code, put in the mantissa of this power of two, reads as their sum.
+constexpr int INTEGER_BASE = 1 << codes::MANTISSA_BITS<T>;
+
+template <typename Format>
+__device__ uint32_t zero_term(int zero) {
+  const int offset = Format::BITS < 8 ? INTEGER_BASE + (1 << (Format::BITS - 1)) : 0;
+  return pack_pair<T>(-(zero + offset), -(zero + offset));
+}
+
+template <typename Format>
+__device__ uint32_t scale_term(float scale) {
+  const float factor = scale * ((is_same<T, float16> ? 0x1p14f : 0x1p126f) / SHORTFALL<Format>);
+  return pack_pair<T>(factor, factor);
+}
+
+// The e2m1 code at the bottom of each half, with its bits moved to T's sign, exponent and mantissa.
+__device__ inline uint32_t place_e2m1(uint32_t halves) {
+  using namespace codes;
+  constexpr int SHIFT = PLACING_SHIFT<T, float4_e2m1>;
+  constexpr uint32_t MAGNITUDE = MAGNITUDES<T, float4_e2m1>;
+  if constexpr (is_same<T, bfloat16>) {  // the two shifted copies do not overlap
+    return (halves & twice(0xF)) * (1 << 12 | 1 << SHIFT) & (SIGNS | MAGNITUDE);
+  }
+  return mask_and_flip(halves << SHIFT, MAGNITUDE, halves << 12 & SIGNS);
+}
+
+// Decodes the narrow code at the bottom of each half of a word, whatever the other bits hold.
+template <typename Format>
+__device__ uint32_t decode_halves(uint32_t halves, uint32_t term) {
+  using namespace codes;
+  if constexpr (DECODES_SCALE<Format>) {
+    return fma_pair<T>(place_e2m1(halves), term, SIGNS);
+  } else if constexpr (Format::HAS_ZEROS) {
+    constexpr uint32_t FLIPS = powers_of_two<T>(MANTISSA_BITS<T>) | twice(1 << (Format::BITS - 1));
+    const uint32_t biased = mask_and_flip(halves, twice((1 << Format::BITS) - 1), FLIPS);
+    return fma_pair<T>(biased, powers_of_two<T>(0), term);
+  } else {
+    return decode_apart<T, typename Format::Code>(halves, 0);
+  }
+}
+
+// Codes 2i and 2i + 1 of a word.
+template <typename Format>
+__device__ uint32_t decode_adjacent(uint32_t word, int i, uint32_t term) {
+  constexpr int BITS = Format::BITS;
+  if constexpr (!Format::IS_QUANTIZED) {
+    return word;
+  } else if constexpr (BITS == 8) {
+    const uint32_t pair = decode_pair<T, typename Format::Code>(word, i);
+    return Format::HAS_ZEROS ? fma_pair<T>(pair, codes::powers_of_two<T>(0), term) : pair;
+  } else {
+    const uint32_t first = word >> 2 * i * BITS;
+    return decode_halves<Format>(__byte_perm(first, first >> BITS, 0x0400), term);
+  }
+}
+
+// Codes i and i + 4 of a word of eight: the quickest way, and what prepare_weight arranges for.
+template <typename Format>
+__device__ uint32_t decode_nibbles(uint32_t word, int i, uint32_t term) {
+  static_assert(Format::BITS == 4);
+  return decode_halves<Format>(word >> 4 * i, term);
+}

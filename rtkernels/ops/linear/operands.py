@@ -1,0 +1,160 @@
+"""Which arrays and formats the products take, and the `Operand`s that they become."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from rtkernels.ops.formats import WHOLE, Element, Format, Quantized, ScaleLayout
+from rtkernels.ops.linear.problem import Operand
+from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid, zero_grid
+from rtkernels.runtime import HALVES, DType, Spec
+from rtkernels.runtime.spec import ShapePattern, one_of
+
+MAX_SIZE = 2**30
+RUN = 32  # elements along the depth that the kernels decode at once
+FP4_GROUP = 16
+
+WEIGHT_ELEMENTS = {
+    Element.e4m3: (Element.e4m3, Element.e5m2, Element.int4, Element.e2m1),
+    Element.e5m2: (Element.e4m3, Element.e5m2, Element.int4, Element.e2m1),
+    Element.int8: (Element.int8, Element.int4),
+    Element.e2m1: (Element.e2m1,),
+}
+"""For each type of code in x, those that the weight may have. A 16-bit x goes with any."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PreparedWeight(Quantized):
+    """4-bit codes in the order of linear/prepare_weight.cu, and perhaps transposed scales."""
+
+
+def has_transposed_scales(prepared_format: Format) -> bool:
+    """One-byte scales come in short groups, which are read fastest along a row."""
+    return DType(prepared_format.scale_dtype).itemsize > 1
+
+
+def _as_plain(weight: Quantized) -> Quantized:
+    """A prepared weight with its scales viewed as any other's."""
+    if not isinstance(weight, PreparedWeight):
+        return weight
+    scales, zeros, format = weight.scales, weight.zeros, weight.format
+    if has_transposed_scales(format):
+        scales, zeros = transposed(scales), zeros and transposed(zeros)
+        format = dataclasses.replace(format, scale_layout=ScaleLayout.plain.value)
+    return Quantized(weight.values, scales, format, zeros=zeros, global_scale=weight.global_scale)
+
+
+def transposed(array: Spec) -> Spec:
+    return array.permute(*range(array.ndim - 2), -1, -2)
+
+
+def check_x(x: Spec | Quantized, shape: ShapePattern) -> tuple[int, ...]:
+    """Raise unless the kernels can read x; give its shape."""
+    if isinstance(x, Spec):
+        return x.require(HALVES, shape).shape
+    found = check_quantized(x, "x", shape, elements=tuple(WEIGHT_ELEMENTS))
+    _check_block(x, "x", free_axes=1)
+    if isinstance(x.global_scale, Spec) and x.global_scale.shape not in [(), (1,)]:
+        raise ValueError(
+            f"x.global_scale has shape {list(x.global_scale.shape)}; expected one value"
+        )
+    return found
+
+
+def check_weight(
+    weight: Spec | Quantized, shape: ShapePattern, name: str = "weight"
+) -> tuple[int, ...]:
+    """Raise unless the kernels can read the weight; give its shape."""
+    if isinstance(weight, Spec):
+        found = weight.require(HALVES, shape).shape
+    else:
+        found = check_quantized(_as_plain(weight), name, shape)
+        _check_block(weight, name, free_axes=2)
+    if any(size > MAX_SIZE for size in found):
+        raise ValueError(f"{name} has shape {list(found)}; the limit is {MAX_SIZE} along each axis")
+    return found
+
+
+def check_pair(x: Spec | Quantized, weight: Spec | Quantized, name: str = "weight") -> None:
+    """Raise unless the two types go together."""
+    if isinstance(x, Spec):
+        if isinstance(weight, Spec):
+            weight.require(x.dtype)
+        return
+    accepted = WEIGHT_ELEMENTS[Element(x.format.element)]
+    if isinstance(weight, Spec) or weight.format.element not in accepted:
+        came = (
+            f"dtype {weight.dtype}"
+            if isinstance(weight, Spec)
+            else f"{weight.format.element} codes"
+        )
+        raise TypeError(
+            f"{name} has {came}; with {x.format.element} codes in x, expected a Quantized with"
+            f" {one_of(accepted)} codes"
+        )
+
+
+def _check_block(q: Quantized, name: str, free_axes: int) -> None:
+    format = q.format
+    block = block_of(format, len(q.shape))
+    if any(size not in (1, WHOLE) for size in block[:-free_axes]):
+        last = "the last axis" if free_axes == 1 else "the last two axes"
+        raise ValueError(f"{name} has blocks of {block}; expected 1 or -1 before {last}")
+    is_nvfp4 = format.element == Element.e2m1 and format.scale_dtype == DType.float8_e4m3fn
+    group = block[-1]
+    if not (group == WHOLE or group % RUN == 0 or (group == FP4_GROUP and is_nvfp4)):
+        raise ValueError(
+            f"{name} has groups of {group} along its last axis; expected -1, a multiple of {RUN},"
+            f" or {FP4_GROUP} for e2m1 codes with e4m3 scales"
+        )
+
+
+def stacked(array: Spec, ndim: int) -> Spec:
+    """With a batch axis in front if it has fewer than `ndim` axes. Every batch is then the same."""
+    return array if array.ndim == ndim else array.view((1, *array.shape), (0, *array.strides))
+
+
+def x_arrays(x: Spec | Quantized) -> list[Spec | None]:
+    """The values, scales and zero points of x, all with its leading axes."""
+    if isinstance(x, Spec):
+        return [x, None, None]
+    grids = scale_grid(x), zero_grid(x)
+    return [x.values, *(g and g.view((*x.shape[:-1], g.shape[-1]), g.strides) for g in grids)]
+
+
+def x_operand(x: Spec | Quantized, arrays: Sequence[Spec | None]) -> Operand:
+    """`arrays` are the `x_arrays`, each viewed as `[batch, token, last axis]`."""
+    values, scales, zeros = arrays
+    assert values is not None
+    return Operand(values) if isinstance(x, Spec) else _quantized_operand(x, values, scales, zeros)
+
+
+def weight_operand(weight: Spec | Quantized) -> Operand:
+    """Of a checked matrix, or stack of matrices."""
+    if isinstance(weight, Spec):
+        return Operand(stacked(weight, 3))
+    plain = _as_plain(weight)
+    scales, zeros = (grid and stacked(grid, 3) for grid in (scale_grid(plain), zero_grid(plain)))
+    return dataclasses.replace(
+        _quantized_operand(weight, stacked(weight.values, 3), scales, zeros),
+        block_rows=max(block_of(weight.format, len(weight.shape))[-2], 1),
+        is_prepared=isinstance(weight, PreparedWeight),
+    )
+
+
+def _quantized_operand(
+    q: Quantized, values: Spec, scales: Spec | None, zeros: Spec | None
+) -> Operand:
+    return Operand(
+        values,
+        Element(q.format.element),
+        scales=scales and with_unit_axis(scales),
+        scale_dtype=DType(q.format.scale_dtype),
+        zeros=zeros and with_unit_axis(zeros),
+        global_scale=1.0 if q.global_scale is None else q.global_scale,
+        group=max(block_of(q.format, len(q.shape))[-1], 0),
+    )
+
+
+def with_unit_axis(grid: Spec) -> Spec:
+    """Lets a `Rows` field take an array whose last axis has any stride."""
+    return grid.view((*grid.shape, 1), (*grid.strides, 1))
