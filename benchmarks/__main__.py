@@ -39,7 +39,9 @@ def print_table(results: list[tuple[Row, Result]]) -> None:
             "" if speedup >= row.min_speedup else "MISSED",
             f"{result.ceiling_share:.0%}" if result.ceiling_share else "",
         )
-    Console(width=120).print(table, torch.cuda.get_device_name(), ceilings.measured(), sep="\n")
+    Console(width=120).print(
+        table, torch.cuda.get_device_name(), str(ceilings.measured()), sep="\n"
+    )
 
 
 def run(row: Row, *, timed: bool) -> Result | None:

@@ -20,7 +20,7 @@ from rtkernels.runtime.index_check import check_indices
 from rtkernels.runtime.op import INTERCEPTOR
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.plugins import HOST, Framework, Launcher, Layout, Runner, backend_for
-from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec, byte_span
 
 
 def _device_number(array: Array) -> int:
@@ -128,6 +128,12 @@ class _Program:
             raise DeviceError(f"XLA gave {self.__name__} a buffer that is not 16-byte aligned")
         device = layouts[self._output_slots[0]].device
         stream = 0 if device == HOST else context.stream
+        for slot in self._call.written_slots:
+            # When XLA fuses a loop's slicing into the call, it drops the alias that we asked for.
+            old_values = read_capsule(inputs[slot].__dlpack__()).address
+            if old_values != addresses[slot]:
+                _, count = byte_span(self._call.inputs[slot])
+                backend_for(device).copy_bytes(addresses[slot], old_values, count, stream)
         if self._checks_indices:
             check_indices(self._call, backend_for(device), addresses, stream)
         for launch in self._launchers(device):

@@ -48,7 +48,7 @@ class Torch(EagerFramework):
             array.shape,
             array.stride(),
             array.dtype,
-            array.device,
+            array.get_device(),
             array.requires_grad,
             address % MAX_ALIGNMENT,
         )
@@ -69,8 +69,20 @@ class Torch(EagerFramework):
         return run_without_gradient
 
     def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
-        options = {"dtype": getattr(torch, spec.dtype), "device": _torch_device(device)}
-        return functools.partial(torch.empty_strided, spec.shape, spec.strides, **options)
+        shape, strides, dtype = spec.shape, spec.strides, getattr(torch, spec.dtype)
+        allocate_anywhere = functools.partial(
+            torch.empty_strided, shape, strides, dtype=dtype, device=_torch_device(device)
+        )
+        if device == HOST:
+            return allocate_anywhere
+        # What Inductor's generated code allocates with: it skips the dispatcher, saving 1.1 us.
+        allocate_here = torch._C._dynamo.guards._empty_strided_cuda
+        current_device = torch._C._cuda_getDevice
+        return lambda: (
+            allocate_here(shape, strides, dtype)
+            if current_device() == device
+            else allocate_anywhere()
+        )
 
     def zeros(self, spec: Spec, device: int) -> Array:
         return self.allocator(spec, device)().zero_()

@@ -22,7 +22,6 @@ from rtkernels.runtime.spec import Spec
 MIN_CAPABILITY = 80
 DEPENDENT_LAUNCH_CAPABILITY = 90
 MAX_PORTABLE_CLUSTER = 8
-MAX_STREAMS_PER_LAUNCHER = 32
 
 _Attribute = driver.CUdevice_attribute
 _FunctionAttribute = driver.CUfunction_attribute
@@ -34,6 +33,19 @@ class _Function(NamedTuple):
     handle: Any
     shared_bytes: int
     is_dependent: bool
+
+
+class _LaunchBuffers:
+    """What cuLaunchKernelEx reads, built once and then only patched."""
+
+    __slots__ = ("_arguments", "arguments_address", "config", "stream", "words")
+
+    def __init__(self, step: Step, function: _Function) -> None:
+        self.stream = 0
+        self.config = _launch_config(step.launch, function)
+        self.words = step.params.new_words()
+        self._arguments = ctypes.pointer(ctypes.c_uint64.from_buffer(self.words))
+        self.arguments_address = ctypes.addressof(self._arguments)
 
 
 class Gpu:
@@ -91,22 +103,28 @@ class Gpu:
             allow = _FunctionAttribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             with self._as_current():
                 checked(driver.cuFuncSetAttribute(function.handle, allow, 1))
-        configs: dict[int, Any] = {}  # by stream, so that no thread changes another's
+        idle: list[_LaunchBuffers] = []  # a thread takes one for the time of its launch
         context, current_context = int(self._context), cupy.cuda.driver.ctxGetCurrent
-        pack, handle, launch_kernel = step.packer.pack, function.handle, driver.cuLaunchKernelEx
-        c_char_p, addressof = ctypes.c_char_p, ctypes.addressof
+        pointers, tensor_maps = step.params.pointers, step.params.tensor_maps
+        handle, launch_kernel = function.handle, driver.cuLaunchKernelEx
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             if current_context() != context:
                 with self._as_current():
                     return launch(addresses, stream)
-            config = configs.get(stream)
-            if config is None:
-                if len(configs) >= MAX_STREAMS_PER_LAUNCHER:
-                    configs.clear()
-                config = configs[stream] = _launch_config(step.launch, function, stream)
-            params = c_char_p(pack(addresses, _encode_tensor_map))
-            answer = launch_kernel(config, handle, addressof(params), 0)
+            try:
+                buffers = idle.pop()
+            except IndexError:
+                buffers = _LaunchBuffers(step, function)
+            if buffers.stream != stream:
+                buffers.stream = buffers.config.hStream = stream
+            words = buffers.words
+            for word, slot, offset in pointers:
+                words[word] = addresses[slot] + offset
+            for word, layout in tensor_maps:
+                words[word : word + TENSOR_MAP_BYTES // 8] = _encode_tensor_map(layout, words[word])
+            answer = launch_kernel(buffers.config, handle, buffers.arguments_address, 0)
+            idle.append(buffers)
             if answer[0]:
                 checked(answer)
 
@@ -120,6 +138,10 @@ class Gpu:
             checked(driver.cuMemcpyDtoHAsync(ctypes.addressof(copy), address, count, stream))
             checked(driver.cuStreamSynchronize(stream))
         return copy.raw
+
+    def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
+        with self._as_current():
+            checked(driver.cuMemcpyDtoDAsync(destination, source, count, stream))
 
 
 @functools.cache
@@ -171,12 +193,11 @@ def _compile(code: str, options: tuple[str, ...]) -> Any:
         raise DeviceError(str(error)) from error
 
 
-def _launch_config(launch: Launch, function: _Function, stream: int) -> Any:
+def _launch_config(launch: Launch, function: _Function) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.constants["THREADS"], 1, 1
     config.sharedMemBytes = function.shared_bytes
-    config.hStream = stream
     attributes = _launch_attributes(function.is_dependent, launch.cluster)
     if attributes:
         config.attrs = attributes
@@ -202,7 +223,7 @@ def _launch_attributes(is_dependent: bool, cluster: int) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode_tensor_map(layout: BoxLayout, address: int) -> bytes:
+def _encode_tensor_map(layout: BoxLayout, address: int) -> memoryview:
     element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[layout.itemsize]
     swizzle = f"{layout.swizzle_bytes}B" if layout.swizzle_bytes else "NONE"
     answer = driver.cuTensorMapEncodeTiled(
@@ -219,4 +240,4 @@ def _encode_tensor_map(layout: BoxLayout, address: int) -> bytes:
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     tensor_map = checked(answer)
-    return ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES)
+    return memoryview(ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES)).cast("Q")

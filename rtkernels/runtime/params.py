@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rtkernels.runtime import source
 from rtkernels.runtime.dtypes import INDICES, DType
 from rtkernels.runtime.errors import CompileError
-from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch, TensorMap
+from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
 from rtkernels.runtime.spec import Spec, locate
 
 ROWS_LEADING_AXES = 4  # as in common/arrays.cuh
@@ -35,20 +35,25 @@ _FIELD = re.compile(r"(?:const\s+)?(\w+)\s*(?:<.*>)?\s*(\*?)\s*\b(\w+)\s*(?:\[(\
 _INNERMOST_BLOCK = re.compile(r"\{[^{}]*\}")
 
 
+class Field(NamedTuple):
+    ctype: "CType"
+    offset: int
+    length: int | None  # of an array
+
+
 @dataclasses.dataclass(frozen=True)
 class CType:
-    """A scalar, pointer, tensor map or struct, with its `struct` format."""
+    """A scalar (which has a `struct` code), a pointer, a tensor map or a struct."""
 
     name: str
-    format: str
     size: int
     alignment: int
-    fields: Mapping[str, tuple["CType", int | None]] | None = None  # type and array length
-    pack_scalar: Callable[[Any], bytes] | None = None
+    code: str = ""
+    fields: Mapping[str, Field] = dataclasses.field(default_factory=dict)
 
 
-_POINTER = CType("pointer", "Q", 8, 8)
-_TENSOR_MAP = CType("TensorMap", f"{TENSOR_MAP_BYTES}s", TENSOR_MAP_BYTES, 64)
+_POINTER = CType("pointer", 8, 8)
+_TENSOR_MAP = CType("TensorMap", TENSOR_MAP_BYTES, 64)
 
 
 def _members(declarations: str, name: str) -> list[str]:
@@ -69,24 +74,21 @@ def _members(declarations: str, name: str) -> list[str]:
 @functools.cache
 def _parse(declarations: str, name: str) -> CType:
     if code := _SCALAR_CODES.get(name):
-        scalar = _compiled_format(code)
-        return CType(name, code, scalar.size, scalar.size, pack_scalar=scalar.pack)
+        return CType(name, struct.calcsize(code), struct.calcsize(code), f"<{code}")
     if name == "TensorMap":
         return _TENSOR_MAP
-    fields, formats, size, alignment = {}, [], 0, 1
+    fields, size, alignment = {}, 0, 1
     for member in _members(declarations, name):
         parts = _FIELD.fullmatch(member)
         if parts is None:
             raise CompileError(f"struct {name} has `{member}`; expected `type name;`")
         ctype = _POINTER if parts[2] else _parse(declarations, parts[1])
         length = int(parts[4]) if parts[4] else None
-        padding = -size % ctype.alignment
-        formats.append(f"{padding}x" + ctype.format * (length or 1))
-        size += padding + ctype.size * (length or 1)
+        size += -size % ctype.alignment
+        fields[parts[3]] = Field(ctype, size, length)
+        size += ctype.size * (length or 1)
         alignment = max(alignment, ctype.alignment)
-        fields[parts[3]] = ctype, length
-    padding = -size % alignment
-    return CType(name, "".join(formats) + f"{padding}x", size + padding, alignment, fields)
+    return CType(name, size + -size % alignment, alignment, fields=fields)
 
 
 def params_type(kernel: Kernel) -> CType:
@@ -136,85 +138,66 @@ _FIELDS_FROM_VALUE: dict[str, Callable[[Any], dict[str, object]]] = {
 }
 
 
-class Packer:
-    """Gives the bytes of one launch's `Params` from the addresses of a call's arrays.
+class ParamsTemplate:
+    """One launch's `Params`, whole but for the addresses of the arrays.
 
-    `slot_of` says where an array's address will stand in the list that `pack` gets.
+    `slot_of` says where an array's address will stand in the list that a call has.
     """
 
     def __init__(self, launch: Launch, slot_of: Callable[[Spec], int]) -> None:
         ctype = params_type(launch.kernel)
+        self.data = bytearray(ctype.size)
+        self.pointers: list[tuple[int, int, int]] = []  # 64-bit word, slot, bytes into the array
+        self.tensor_maps: list[tuple[int, BoxLayout]] = []  # by the word that has their address
         self._slot_of = slot_of
-        self._values: list[Any] = []
-        self._pointers: list[tuple[int, int, int]] = []  # position in _values, slot, byte offset
-        self._tensor_maps: list[tuple[int, BoxLayout]] = []
-        self._pack = _compiled_format(ctype.format).pack
-        self._add_struct(ctype, launch.params, "Params")
+        self._put_struct(ctype, launch.params, 0, "Params")
         del self._slot_of
 
-    def pack(self, addresses: Sequence[int], encode_map: Callable[..., bytes] | None) -> bytes:
-        values = self._values.copy()
-        for position, slot, offset in self._pointers:
-            values[position] = addresses[slot] + offset
-        for position, layout in self._tensor_maps:
-            assert encode_map is not None, "only Hopper kernels take tensor maps"
-            values[position] = encode_map(layout, values[position])
-        return self._pack(*values)
-
-    def _add_struct(self, ctype: CType, value: Any, name: str) -> None:
-        assert ctype.fields is not None
+    def _put_struct(self, ctype: CType, value: Any, position: int, name: str) -> None:
         adapt = _FIELDS_FROM_VALUE.get(ctype.name)
         values: Mapping[str, Any] = adapt(value) if adapt else value
         if values.keys() != ctype.fields.keys():
             raise TypeError(f"{name} has the fields {list(ctype.fields)}; got {list(values)}")
-        for field, (field_type, length) in ctype.fields.items():
-            elements = (values[field],) if length is None else values[field]
-            if len(elements) != (length or 1):
-                raise ValueError(f"{name}.{field} takes {length} values; got {len(elements)}")
-            self._add(field_type, elements, name if adapt else field)
+        for field, (field_type, offset, length) in ctype.fields.items():
+            if length is None:
+                self._put(field_type, values[field], position + offset, name if adapt else field)
+                continue
+            if len(values[field]) != length:
+                raise ValueError(f"{field} takes {length} values; got {len(values[field])}")
+            for index, element in enumerate(values[field]):
+                self._put(field_type, element, position + offset + index * field_type.size, field)
 
-    def _add(self, ctype: CType, elements: Sequence[Any], name: str) -> None:
-        for value in elements:
-            if ctype.pack_scalar is not None:
-                try:
-                    ctype.pack_scalar(value)
-                except (struct.error, OverflowError):
-                    message = f"{name} is {value!r}, which does not fit {ctype.name}"
-                    raise ValueError(message) from None
-                self._values.append(value)
-            elif ctype is _POINTER:
-                self._add_pointer(value, name)
-            elif ctype is _TENSOR_MAP:
-                self._add_tensor_map(value)
-            else:
-                self._add_struct(ctype, value, name)
+    def _put(self, ctype: CType, value: Any, position: int, name: str) -> None:
+        if ctype.code:
+            try:
+                struct.pack_into(ctype.code, self.data, position, value)
+            except (struct.error, OverflowError):
+                raise ValueError(f"{name} is {value!r}, which does not fit {ctype.name}") from None
+        elif ctype is _POINTER:
+            self._put_pointer(value, position, name)
+        elif ctype is not _TENSOR_MAP:
+            self._put_struct(ctype, value, position, name)
+        elif value is not None:
+            _require_contiguous_rows(value.array)
+            self.tensor_maps.append((position // _POINTER.size, value.layout()))
+            self._put_address(value.array, position)
 
-    def _add_pointer(self, value: Spec | _FirstElement | None, name: str) -> None:
+    def _put_pointer(self, value: Spec | _FirstElement | None, position: int, name: str) -> None:
         if isinstance(value, _FirstElement):
-            self._add_address(value.array)
-        elif value is None:
-            self._values.append(0)
-        elif not isinstance(value, Spec):
+            self._put_address(value.array, position)
+        elif isinstance(value, Spec):
+            if not value.is_dense:
+                raise ValueError(
+                    f"{value.name} has strides {list(value.strides)}; it must be dense"
+                )
+            self._put_address(value, position)
+        elif value is not None:
             raise TypeError(f"{name} is {value!r}; expected an array or None")
-        elif value.is_dense:
-            self._add_address(value)
-        else:
-            raise ValueError(f"{value.name} has strides {list(value.strides)}; it must be dense")
 
-    def _add_tensor_map(self, value: TensorMap | None) -> None:
-        if value is None:
-            self._values.append(b"")
-            return
-        _require_contiguous_rows(value.array)
-        self._tensor_maps.append((len(self._values), value.layout()))
-        self._add_address(value.array)
-
-    def _add_address(self, array: Spec) -> None:
+    def _put_address(self, array: Spec, position: int) -> None:
         base, offset = locate(array)
-        self._pointers.append((len(self._values), self._slot_of(base), offset))
-        self._values.append(0)
+        self.pointers.append((position // _POINTER.size, self._slot_of(base), offset))
 
-
-@functools.cache
-def _compiled_format(codes: str) -> struct.Struct:
-    return struct.Struct("<" + codes)
+    def new_words(self) -> memoryview:
+        """A copy as 64-bit words, for a launcher to put the addresses in."""
+        return memoryview(self.data + bytes(-len(self.data) % _POINTER.size)).cast("Q")

@@ -10,7 +10,7 @@ import numpy as np
 from rtkernels.runtime import tree
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.kernel import Launch
-from rtkernels.runtime.params import Packer
+from rtkernels.runtime.params import ParamsTemplate
 from rtkernels.runtime.plugins import HOST, Framework, Layout, Plugins
 from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class Step(NamedTuple):
     launch: Launch
-    packer: Packer
+    params: ParamsTemplate
 
 
 class Plan(NamedTuple):
@@ -63,7 +63,7 @@ class Call:
             return arrays.index(spec)
 
         launches = [launch for launch in self.op.plan(self.results, device) if all(launch.grid)]
-        return Plan([Step(launch, Packer(launch, slot_of)) for launch in launches], arrays)
+        return Plan([Step(launch, ParamsTemplate(launch, slot_of)) for launch in launches], arrays)
 
 
 def check_call(

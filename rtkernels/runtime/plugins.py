@@ -92,6 +92,9 @@ class Backend(Protocol):
     def read_bytes(self, address: int, count: int, stream: int) -> bytes | None:
         """Memory as it stands after the stream's work, or None during a graph capture."""
 
+    def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
+        """Copy within the device, in the stream's order."""
+
 
 class Plugins:
     """Filled in by the package's `__init__`, which is how imports keep pointing one way."""

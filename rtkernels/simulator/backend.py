@@ -87,7 +87,10 @@ class Simulator:
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             require_enabled()
-            params = step.packer.pack(addresses, None)
+            words = step.params.new_words()
+            for word, slot, offset in step.params.pointers:
+                words[word] = addresses[slot] + offset
+            params = words.tobytes()
             bounds = [
                 a + offset for a, span in zip(addresses, spans, strict=True) for offset in span
             ]
@@ -110,6 +113,9 @@ class Simulator:
 
     def read_bytes(self, address: int, count: int, stream: int) -> bytes:
         return ctypes.string_at(address, count)
+
+    def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
+        ctypes.memmove(destination, source, count)
 
 
 SIMULATOR = Simulator()

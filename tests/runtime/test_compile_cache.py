@@ -38,7 +38,9 @@ def test_eight_processes_on_an_empty_cache_then_a_truncated_entry(tmp_path):
 # Not even root can write to these: the first cannot be made, and the second takes no new file.
 @pytest.mark.parametrize("folder", ["/dev/null/cache", "/proc/self"])
 def test_a_cache_that_cannot_be_written(folder):
-    assert_works(run_python(CALL, **caching_in(folder)))
+    # CuPy fails to import without a cache folder, unless it is we who import it.
+    call = "    import rtkernels; rtkernels.device_info()" + CALL
+    assert_works(run_python(call, **caching_in(folder)))
 
 
 def test_an_edited_header_recompiles_and_the_package_is_never_written(tmp_path):
