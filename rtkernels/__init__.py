@@ -20,9 +20,11 @@ from rtkernels.ops.formats import (
     Quantized,
 )
 from rtkernels.ops.hadamard import hadamard_transform
+from rtkernels.ops.indexing import gather_rows, pack_bits
 from rtkernels.ops.kv_cache import write_kv_cache
 from rtkernels.ops.linear import batched_linear, linear, prepare_weight
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
+from rtkernels.ops.paging import kv_slots, paged_seq_lens, token_positions
 from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
 from rtkernels.ops.quant.quantize import quantize
 from rtkernels.ops.rope import rope
@@ -63,10 +65,14 @@ __all__ = [
     "dequantize",
     "device_info",
     "gated_activation",
+    "gather_rows",
     "hadamard_transform",
+    "kv_slots",
     "linear",
     "merge_states",
+    "pack_bits",
     "paged_attention",
+    "paged_seq_lens",
     "precompile",
     "prepare_weight",
     "quantize",
@@ -76,6 +82,7 @@ __all__ = [
     "rope_magnitude",
     "sample",
     "swizzle_scales",
+    "token_positions",
     "write_kv_cache",
 ]
 

@@ -6,6 +6,7 @@
 
 #include "common/ptx/sync.cuh"
 #include "common/row_output.cuh"
+#include "common/segments.cuh"
 #include "common/valid_tokens.cuh"
 
 struct Params {
@@ -20,15 +21,6 @@ struct Params {
   ValidTokens valid;
   Output output;
 };
-
-// The last expert that starts at or before this row.
-__device__ int find_expert(const Integers& offsets, int num_experts, int64_t row) {
-  int first = 0;
-  for (int count = num_experts; count > 1; count -= count / 2) {
-    if (offsets[first + count / 2] <= row) first += count / 2;
-  }
-  return first;
-}
 
 __device__ Tile<float> smoothed(const Tile<T>& x, const Tile<Smoothing>& smoothing) {
   Tile<float> product;
@@ -50,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const __grid_cons
   p.valid.mark(place);
   const int64_t row = place.index.outer;  // sources and offsets come with one leading axis
   if (HAS_OFFSETS) {
-    place.expert = find_expert(p.offsets, p.num_experts, row);
+    place.expert = segment_of(p.offsets, p.num_experts, row);
     place.is_padding |= row >= p.offsets[p.num_experts];
   }
   if (HAS_SOURCES && place.to_read().end > 0) {
