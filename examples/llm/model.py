@@ -1,0 +1,100 @@
+"""The forward pass. Apart from ops it only takes views, so it runs on any framework's arrays."""
+
+import dataclasses
+from typing import Any
+
+import rtkernels as rk
+
+Array = Any
+Weight = Array | rk.Quantized
+
+
+@dataclasses.dataclass
+class Layer:
+    """Matrices are `[out_features, in_features]`. Projections of one input are stacked."""
+
+    attention_norm: Array
+    qkv: Weight
+    output: Weight
+    mlp_norm: Array
+    gate_up: Weight
+    down: Weight
+    qkv_bias: Array | None = None  # Qwen2
+    output_bias: Array | None = None
+    gate_up_bias: Array | None = None
+    down_bias: Array | None = None
+    q_norm: Array | None = None  # Qwen3
+    k_norm: Array | None = None
+
+
+@dataclasses.dataclass
+class Cache:
+    keys: Array  # [layers, pages, page_size, kv_heads, head_dim]
+    values: Array
+    block_table: Array  # [requests, width]: each request's pages
+
+
+@dataclasses.dataclass
+class Model:
+    embedding: Array
+    layers: list[Layer]
+    final_norm: Array
+    head: Weight
+    inv_freq: Array
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    rope_magnitude: float = 1.0
+
+    def forward(
+        self,
+        tokens: Array,
+        cache: Cache,
+        seq_lens: Array,
+        cu_seqlens_q: Array | None = None,
+        logit_rows: Array | None = None,
+    ) -> Array:
+        """Add the tokens to the cache, and give the logits of what follows each.
+
+        Args:
+            tokens: This step's, request after request.
+            cache: Holds the earlier tokens, and has pages for these.
+            seq_lens: Each request's tokens, this step's included.
+            cu_seqlens_q: Where each request's tokens start. None is one token each.
+            logit_rows: The tokens to give logits for; by default all.
+        """
+        count, heads, kv_heads = len(tokens), self.heads, self.kv_heads
+        requests, positions = rk.token_positions(
+            seq_lens, cu_seqlens_q=cu_seqlens_q, num_tokens=None if cu_seqlens_q is None else count
+        )
+        slots = rk.kv_slots(cache.block_table, requests, positions, page_size=cache.keys.shape[2])
+
+        def attend(x: Array, layer: Layer, k_cache: Array, v_cache: Array) -> Array:
+            qkv = rk.linear(x, layer.qkv, bias=layer.qkv_bias).reshape(count, -1, self.head_dim)
+            q, k, v = qkv[:, :heads], qkv[:, heads:-kv_heads], qkv[:, -kv_heads:]
+            if layer.q_norm is not None:
+                rk.rmsnorm(q, layer.q_norm, eps=self.eps, out=q)
+                rk.rmsnorm(k, layer.k_norm, eps=self.eps, out=k)
+            rk.rope(
+                q, k, positions, inv_freq=self.inv_freq, magnitude=self.rope_magnitude, out=(q, k)
+            )
+            rk.write_kv_cache(k, v, k_cache, v_cache, slots)
+            x = rk.paged_attention(
+                q, k_cache, v_cache, cache.block_table, seq_lens, cu_seqlens_q=cu_seqlens_q
+            )
+            return rk.linear(x.reshape(count, -1), layer.output, bias=layer.output_bias)
+
+        residual = rk.gather_rows(self.embedding, tokens)
+        x = rk.rmsnorm(residual, self.layers[0].attention_norm, eps=self.eps)
+        next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
+        for index, layer in enumerate(self.layers):
+            x = attend(x, layer, cache.keys[index], cache.values[index])
+            x, residual = rk.add_rmsnorm(x, residual, layer.mlp_norm, eps=self.eps)
+            x = rk.linear(x, layer.gate_up, bias=layer.gate_up_bias, activation="silu", gated=True)
+            x = rk.linear(x, layer.down, bias=layer.down_bias)
+            x, residual = rk.add_rmsnorm(x, residual, next_norms[index], eps=self.eps)
+
+        if logit_rows is not None:
+            x = rk.gather_rows(x, logit_rows)
+        return rk.linear(x, self.head, out_dtype="float32")
