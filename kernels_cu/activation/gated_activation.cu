@@ -24,7 +24,7 @@ __device__ Tile<T> gate_times_up(const Tile<T>& gate, const Tile<T>& up) {
     auto values = to_floats(gate.vectors[v]);
     const auto factors = to_floats(up.vectors[v]);
 #pragma unroll
-    for (int i = 0; i < VECTOR; ++i) values[i] = activate<ACTIVATION>(values[i]) * factors[i];
+    for (int i = 0; i < VECTOR; ++i) values[i] = apply_gate<ACTIVATION>(values[i], factors[i]);
     y.vectors[v] = from_floats<T>(values);
   }
   return y;

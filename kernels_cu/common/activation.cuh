@@ -4,6 +4,8 @@
 #include "common/ptx/approximate.cuh"
 #include "common/types.cuh"
 
+constexpr float SWIGLU_LIMIT = 7.0f;  // as in gpt-oss
+
 __device__ inline float sigmoid(float x) { return rcp_approx(1.0f + exp2_approx(-LOG2_E * x)); }
 
 // KIND is a member of the Python enum Activation (ops/activation.py), passed as a constant.
@@ -15,10 +17,21 @@ __device__ float activate(float x) {
   } else if constexpr (KIND == Kind::gelu) {
     constexpr float SQRT_HALF = 0.7071067811865476f;
     return 0.5f * x * (1.0f + erff(SQRT_HALF * x));
+  } else if constexpr (KIND == Kind::clamped_swiglu) {
+    x = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x;
+    return x * sigmoid(1.702f * x);
   } else {
     static_assert(KIND == Kind::gelu_tanh);
     // (1 + tanh(u)) / 2 = sigmoid(2 u), which loses nothing to cancellation where u is negative.
     constexpr float SQRT_8_OVER_PI = 1.5957691216057308f;
     return x * sigmoid(SQRT_8_OVER_PI * x * (1.0f + 0.044715f * x * x));
   }
+}
+
+template <auto KIND>
+__device__ float apply_gate(float gate, float up) {
+  if constexpr (KIND == decltype(KIND)::clamped_swiglu) {
+    up = (fabsf(up) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, up) : up) + 1.0f;
+  }
+  return activate<KIND>(gate) * up;
 }

@@ -24,12 +24,16 @@ __device__ inline float finish(float sum, float token_factor, FeatureFactors fea
   return HAS_BIAS ? fmaf(sum, scale, feature.bias) : sum * scale;
 }
 
-// An output is activated(finished sum), and if gated activated(finished gate) * finished up.
+// An output is activated(its finished sum), or if GATED, gated(its two finished sums).
 __device__ inline float activated(float value) {
   return HAS_ACTIVATION ? activate<ACTIVATION>(value) : value;
 }
 
-// The sums behind N adjacent outputs of one token. If gated, parts[0] holds the gates.
+__device__ inline float gated(float first, float second) {
+  return UP_FIRST ? apply_gate<ACTIVATION>(second, first) : apply_gate<ACTIVATION>(first, second);
+}
+
+// The sums behind N adjacent outputs of one token, from each half of the features if gated.
 template <int N>
 struct OutputSums {
   Vector<float, N> parts[OUTPUT_FEATURES];
@@ -59,8 +63,11 @@ struct OutputSums {
         const int feature = part * problem.outputs + first_output + i;
         return finish(parts[part][i], token_factor, feature_factors(problem, batch, feature));
       };
-      values[i] = activated(finished(0));
-      if constexpr (GATED) values[i] *= finished(1);
+      if constexpr (GATED) {
+        values[i] = gated(finished(0), finished(1));
+      } else {
+        values[i] = activated(finished(0));
+      }
     }
     return from_floats<Out>(values);
   }

@@ -2,10 +2,11 @@
 //
 //   out[batch, token, :] = epilogue(x[batch, token, :] . weight[batch, feature, :])
 //
-// A gated product has two features per output: all the gates, then all the ups.
+// A gated product has two features per output: all the gates, then all the ups, or with UP_FIRST
+// the other way round.
 //
 // Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
-// ACTIVATION, GATED, and those of the two formats below.
+// ACTIVATION, GATED, UP_FIRST, and those of the two formats below.
 #pragma once
 
 #include "common/arrays.cuh"

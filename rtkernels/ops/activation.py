@@ -20,6 +20,7 @@ class Activation(enum.StrEnum):
     silu = "silu"
     gelu = "gelu"
     gelu_tanh = "gelu_tanh"
+    clamped_swiglu = "clamped_swiglu"
 
 
 def gated_activation(
@@ -35,7 +36,8 @@ def gated_activation(
 
     Args:
         x: `[..., 2 * width]`; float16, bfloat16 or float32.
-        activation: "silu", "gelu" (exact, by erf) or "gelu_tanh".
+        activation: "silu", "gelu" (exact, by erf), "gelu_tanh", or gpt-oss's "clamped_swiglu":
+            `g * sigmoid(1.702 * g) * (clip(up, -7, 7) + 1)`, where `g = min(gate, 7)`.
         quant: A format to quantize the result to, as `quantize` would.
         quant_scale: The `scale` of `quantize`.
         valid_tokens: As for `quantize`. Rows of padding give zeros, or in `out` are left alone.

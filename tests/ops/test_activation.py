@@ -40,6 +40,11 @@ def test_large_gates_stay_finite(activation):
     assert_close(rk.gated_activation(x, activation=activation), np.maximum(host(x)[:2600], 0))
 
 
+def test_clamped_swiglu(rng):
+    x = normal(rng, (5, 2 * 2600), "bfloat16", scale=6)
+    assert_matches(rk.gated_activation(x, activation="clamped_swiglu"), x, "clamped_swiglu")
+
+
 # At 3420 the second half starts off a 16-byte boundary.
 @pytest.mark.parametrize(
     ("shape", "shift"),

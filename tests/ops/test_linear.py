@@ -132,6 +132,7 @@ def ones(*shape, dtype="float16"):
         (lambda: {"bias": ones(5)}, ValueError, r"bias has shape \[5\]; expected \[6\]"),
         (lambda: {"activation": "swish"}, ValueError, "activation is 'swish'; expected 'silu'"),
         (lambda: {"gated": True}, ValueError, "no activation"),
+        (lambda: {"activation": "clamped_swiglu"}, ValueError, "needs gated=True"),
         (
             lambda: {"weight": ones(5, 8), "gated": True, "activation": "silu"},
             ValueError,

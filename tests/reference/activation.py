@@ -10,4 +10,7 @@ ACTIVATIONS = {
 
 def gated_activation(x, *, activation="silu"):
     gate, up = np.split(x, 2, axis=-1)
+    if activation == "clamped_swiglu":
+        gate = np.minimum(gate, 7)
+        return gate * expit(1.702 * gate) * (np.clip(up, -7, 7) + 1)
     return ACTIVATIONS[activation](gate) * up

@@ -30,7 +30,7 @@ def linear(
         x: `[..., in_features]`; float16, bfloat16, or a `Quantized` with FP8, int8 or e2m1 codes.
         weight: `[out_features, in_features]`; in the dtype of `x`, or a `Quantized`.
         bias: `[out_features]`; float16, bfloat16 or float32.
-        activation: "silu", "gelu", "gelu_tanh" or None.
+        activation: "silu", "gelu", "gelu_tanh", None, or if gated "clamped_swiglu".
         gated: The weight's rows are `[gate | up]`, and the result is `activation(gate) * up`,
             half as wide.
         out_dtype: float16, bfloat16 or float32. By default that of `out`, or else that of `x`, or
@@ -104,6 +104,8 @@ class Linear(Op):
             self.bias.require(FLOATS, (*heads, features))
         if self.gated and self.activation is None:
             raise ValueError("gated is True, but there is no activation for the gate")
+        if self.activation is Activation.clamped_swiglu and not self.gated:
+            raise ValueError("activation is 'clamped_swiglu', which needs gated=True")
         if self.gated and features % 2:
             raise ValueError(f"weight has {features} rows; [gate | up] needs an even number")
         outputs = features // 2 if self.gated else features

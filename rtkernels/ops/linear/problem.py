@@ -65,6 +65,7 @@ class Problem:
     activation: Activation | None = None
     gated: bool = False
     batch_invariant: bool = False
+    up_first: bool = False
 
     @property
     def batches(self) -> int:
@@ -110,6 +111,7 @@ class Problem:
             HAS_ACTIVATION=self.activation is not None,
             ACTIVATION=self.activation or Activation.silu,
             GATED=self.gated,
+            UP_FIRST=self.up_first,
         )
 
     def params(self) -> dict[str, object]:
