@@ -2,7 +2,7 @@
 //
 // A Code is float8_e4m3fn, float8_e5m2, float4_e2m1, int8_t, int4_t or int2_t. Codes lie in a word
 // from its lowest bits up. Decoding is exact. Encoding rounds to nearest even and saturates; NaN
-// stays NaN in FP8, and becomes 0 in the types that have none.
+// stays NaN in FP8, and becomes a zero in the types that have none.
 #pragma once
 
 #include "common/ptx/narrow.cuh"
@@ -117,8 +117,15 @@ __device__ uint32_t encode_one(float x) {
   if constexpr (IS_INTEGER_CODE<Code>) {
     constexpr int LARGEST = int(TYPE.largest);
     return max(min(__float2int_rn(x), LARGEST), -LARGEST - 1) & ((1 << TYPE.bits) - 1);
+  } else if constexpr (is_same<Code, float4_e2m1>) {
+    // Against the magnitude, the code is the lowest of three lines. Adding 2^23 rounds each.
+    constexpr float ROUNDER = 0x1p23f;
+    const float magnitude = fmaxf(fabsf(x), 0.0f);  // drops NaN
+    const float fine = fminf(fmaf(magnitude, 2.0f, ROUNDER), magnitude + (ROUNDER + 2));
+    const float coarse = fminf(fmaf(magnitude, 0.5f, ROUNDER + 4), ROUNDER + 7);
+    return (__float_as_uint(fminf(fine, coarse)) & 7) | (__float_as_uint(x) >> 28 & 8);
   } else {
-    if (isnan(x)) return IS_FP8<Code> ? 0x7F : 0;
+    if (isnan(x)) return 0x7F;
     // Adding a float whose last bit is worth one step of the code rounds, and counts the steps.
     constexpr uint32_t LEAST_NORMAL = (128 - TYPE.exponent_bias) << 23;
     constexpr int DROPPED_BITS = 23 - TYPE.mantissa_bits;

@@ -1,7 +1,7 @@
 // A stretch of a row, held in the registers of the threads that share the row.
 //
 // Constants: ROW_THREADS (threads per row: part of a warp, or the block), VECTOR (elements per
-// load), THREAD_VECTORS (loads per thread and tile).
+// load), THREAD_VECTORS (loads per thread and tile), IS_MATRIX (at most one leading axis).
 #pragma once
 
 #include "common/row_grid.cuh"
@@ -80,6 +80,7 @@ struct TileGrid {
 
   __device__ Place locate(uint32_t row_block, int tile) const {
     const uint32_t row = row_block * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
-    return {rows.locate(row), {tile * TILE, row < rows.num_rows ? width : 0}};
+    const RowIndex index = IS_MATRIX ? RowIndex{row, 0, 0} : rows.locate(row);
+    return {index, {tile * TILE, row < rows.num_rows ? width : 0}};
   }
 };

@@ -9,6 +9,7 @@
 
 // The most adjacent elements of a vector that always lie in one block.
 constexpr int SPAN = BLOCK_WIDTH % VECTOR == 0 ? VECTOR : BLOCK_WIDTH & -BLOCK_WIDTH;
+constexpr int SPANS = VECTOR / SPAN;
 
 struct Block {
   RowIndex index;
@@ -24,7 +25,7 @@ struct Blocks {
   __device__ Block locate(RowIndex index, uint32_t column) const {
     constexpr uint32_t WIDTH = BLOCK_WIDTH ? BLOCK_WIDTH : 1u << 31;
     const uint32_t row = counted[index];
-    const bool is_first = column % WIDTH == 0 && row % BLOCK_HEIGHT == 0 && spanned[index] == 0;
+    const bool is_first = (column % WIDTH | row % BLOCK_HEIGHT | spanned[index]) == 0;
     return {index, row / BLOCK_HEIGHT, column / WIDTH, is_first};
   }
 };

@@ -28,14 +28,12 @@ struct Output {
       const Range range = tile_range(tile);
       if (threadIdx.x % ROW_THREADS == 0) record(place, place.columns[0], range);
     } else {
+      const SpanRanges spans = span_ranges(tile);
+      if (threadIdx.x % BLOCK_LANES != 0) return;
 #pragma unroll
       for (int v = 0; v < THREAD_VECTORS; ++v) {
-        const auto values = to_floats(tile.vectors[v]);
 #pragma unroll
-        for (int first = 0; first < VECTOR; first += SPAN) {
-          const Range range = span_range(values, first);
-          if (threadIdx.x % BLOCK_LANES == 0) record(place, place.columns[v] + first, range);
-        }
+        for (int s = 0; s < SPANS; ++s) record(place, place.columns[v] + s * SPAN, spans.of[v][s]);
       }
     }
   }

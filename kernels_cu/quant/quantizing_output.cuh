@@ -22,9 +22,29 @@ struct Scaling {
   float zero;
 
   __device__ float operator()(float x) const {
-    return HAS_ZEROS ? rintf(divisor.divide(x)) + zero : divisor.divide(x);
+    constexpr bool IS_POWER_OF_TWO = is_same<Scale, float8_e8m0fnu>;
+    const float quotient = IS_POWER_OF_TWO ? x * divisor.reciprocal : divisor.divide(x);
+    return HAS_ZEROS ? rintf(quotient) + zero : quotient;
   }
 };
+
+// What all blocks of a row share.
+struct RowLimits {
+  float max_abs;
+  Divisor global_scale;
+
+  __device__ Range bounded(Range range) const {
+    return {fminf(range.above, max_abs), HAS_ZEROS ? fminf(range.below, max_abs) : 0.0f};
+  }
+};
+
+__device__ inline Range load_range(const float* range) {
+  return {load_word<float>(range), HAS_ZEROS ? load_word<float>(range + 1) : 0.0f};
+}
+
+__device__ inline float step_of(Range range, float steps) {
+  return Divisor{steps, 1 / steps}.divide(HAS_ZEROS ? range.above + range.below : range.above);
+}
 
 struct Output {
   Rows<uint8_t> values;
@@ -40,33 +60,24 @@ struct Output {
   const float* whole_range;  // if the global scale is not given
   Floats max_abs;
 
-  __device__ static Range load_range(const float* range) {
-    return {load_word<float>(range), HAS_ZEROS ? load_word<float>(range + 1) : 0.0f};
-  }
-
-  __device__ Range bounded(Range range) const {
-    const float bound = max_abs[0];
-    return {fminf(range.above, bound), HAS_ZEROS ? fminf(range.below, bound) : 0.0f};
-  }
-
-  __device__ static float step_of(Range range, float steps) {
-    return Divisor{steps, 1 / steps}.divide(HAS_ZEROS ? range.above + range.below : range.above);
-  }
-
-  __device__ Divisor settle_global_scale(const Place& place) const {
-    if (!HAS_GLOBAL_SCALE || !place.columns.has(0)) return {1.0f, 1.0f};
+  __device__ RowLimits settle_row(const Place& place) const {
+    RowLimits limits = {max_abs[0], {1.0f, 1.0f}};
+    if (!HAS_GLOBAL_SCALE || !place.columns.has(0)) return limits;
     constexpr float STEPS = CODE_RANGE * LARGEST_CODE<float8_e4m3fn>;
     const float scale =
-        clamp_scale(whole_range ? step_of(bounded(load_range(whole_range)), STEPS)
+        clamp_scale(whole_range ? step_of(limits.bounded(load_range(whole_range)), STEPS)
                                 : given.read({place.index}, place.expert * given_expert_stride));
     if (place.columns[0] == 0 && global_spanned[place.index] == 0) {
       store_word(place.index.in(global_scales), scale);
     }
-    return Divisor::of(scale);
+    limits.global_scale = Divisor::of(scale);
+    return limits;
   }
 
   // For the block that holds this column. `range` counts only if the SOURCE is the tile.
-  __device__ Scaling settle(const Place& place, int column, Range range, Divisor global) const {
+  __device__ Scaling settle_block(const Place& place, int column, Range range,
+                                  RowLimits limits) const {
+    const Divisor global = limits.global_scale;
     const bool exists = column < place.columns.end;
     if (SOURCE != ScaleSource::tile && !exists) return {};
     const Block block = blocks.locate(place.index, column);
@@ -75,7 +86,7 @@ struct Output {
       wanted = given.read(block, place.expert * given_expert_stride);
     } else {
       if constexpr (SOURCE == ScaleSource::measured) range = load_range(ranges.at(block));
-      range = bounded(range);
+      range = limits.bounded(range);
       wanted = step_of(range, CODE_RANGE);
       if (HAS_GLOBAL_SCALE) wanted = global.divide(wanted);
     }
@@ -101,25 +112,27 @@ struct Output {
     constexpr bool MEASURES = SOURCE == ScaleSource::tile;
     const Columns columns = place.to_write();
     uint8_t* row = place.index.in(values);
-    const Divisor global = settle_global_scale(place);
+    const RowLimits limits = settle_row(place);
     Scaling scaling;
+    SpanRanges ranges_here = {};
     if constexpr (BLOCK_WIDTH == 0) {
-      scaling = settle(place, place.columns[0], MEASURES ? tile_range(tile) : Range{}, global);
+      scaling = settle_block(place, columns[0], MEASURES ? tile_range(tile) : Range{}, limits);
+    } else if constexpr (MEASURES) {
+      ranges_here = span_ranges(tile);  // all first, or the compiler delays the later loads
     }
 #pragma unroll
     for (int v = 0; v < THREAD_VECTORS; ++v) {
       auto floats = to_floats(tile.vectors[v]);
 #pragma unroll
-      for (int first = 0; first < VECTOR; first += SPAN) {
+      for (int s = 0; s < SPANS; ++s) {
         if constexpr (BLOCK_WIDTH != 0) {
-          const Range range = MEASURES ? span_range(floats, first) : Range{};
-          scaling = settle(place, columns[v] + first, range, global);
+          scaling = settle_block(place, columns[v] + s * SPAN, ranges_here.of[v][s], limits);
         }
 #pragma unroll
-        for (int i = first; i < first + SPAN; ++i) floats[i] = scaling(floats[i]);
+        for (int i = s * SPAN; i < (s + 1) * SPAN; ++i) floats[i] = scaling(floats[i]);
       }
       const auto packed = encode<Code>(floats);
-      if (columns.has(v)) store(row + columns[v] / CODES_PER_BYTE<Code>, packed);
+      if (columns.has(v)) store(row + uint32_t(columns[v]) / CODES_PER_BYTE<Code>, packed);
     }
   }
 };

@@ -18,14 +18,24 @@ struct Range {
   }
 };
 
-// Of the span that starts at values[first], with its neighbours in other lanes.
-__device__ inline Range span_range(const Vector<float, VECTOR>& values, int first) {
-  Range range = {};
+struct SpanRanges {
+  Range of[THREAD_VECTORS][SPANS];
+};
+
+// Of each of this thread's spans, together with its neighbours in other lanes.
+template <typename Element>
+__device__ SpanRanges span_ranges(const Tile<Element>& tile) {
+  SpanRanges ranges = {};
 #pragma unroll
-  for (int i = first; i < first + SPAN; ++i) range.include(values[i]);
-  range.above = reduce_lanes<BLOCK_LANES>(range.above, Max{});
-  if (HAS_ZEROS) range.below = reduce_lanes<BLOCK_LANES>(range.below, Max{});
-  return range;
+  for (int v = 0; v < THREAD_VECTORS; ++v) {
+    const auto values = to_floats(tile.vectors[v]);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) ranges.of[v][i / SPAN].include(values[i]);
+    Range& shared = ranges.of[v][0];  // lanes share a block only where a vector is one span
+    shared.above = reduce_lanes<BLOCK_LANES>(shared.above, Max{});
+    if (HAS_ZEROS) shared.below = reduce_lanes<BLOCK_LANES>(shared.below, Max{});
+  }
+  return ranges;
 }
 
 // Of a whole tile. A kernel may call it once.

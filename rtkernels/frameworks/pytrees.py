@@ -11,7 +11,7 @@ from rtkernels.runtime.tree import Bundle
 
 def register_bundles() -> None:
     """Cheap enough to call for each new bundle, which is how a later import gets noticed."""
-    _register("torch" in sys.modules, "jax" in sys.modules, len(Bundle._classes))
+    _register(bool(sys.modules.get("torch")), bool(sys.modules.get("jax")), len(Bundle._classes))
 
 
 @functools.cache

@@ -82,7 +82,11 @@ class HadamardTransform(Op):
 
 
 def choose_tiles(width: int, held: int, vector: int) -> RowTiles:
-    """A tile of at least `held` columns, on few threads: registers mix faster than threads do."""
+    """A tile of at least `held` columns, on few threads: registers mix faster than threads do.
+
+    On an H200, 32 elements a thread beat 64 by 11% at a size of 2048, and lost by 8% at 8192.
+    """
     tile = next_power_of_2(max(held, min(width, 2 * WARP_SIZE * vector)))
-    row_threads = max(min(tile // vector, WARP_SIZE), tile // MAX_THREAD_ELEMENTS)
+    thread_elements = MAX_THREAD_ELEMENTS if tile > 4096 else MAX_THREAD_ELEMENTS // 2
+    row_threads = max(min(tile // vector, WARP_SIZE), tile // thread_elements)
     return RowTiles(row_threads, tile // (row_threads * vector), vector)

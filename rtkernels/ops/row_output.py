@@ -1,12 +1,13 @@
 """Where a row kernel's tiles go, and which of its rows are padding."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from rtkernels.ops.row_tiles import RowTiles, TileKernel
 from rtkernels.ops.rows import ByRow, row_counter
-from rtkernels.ops.tiling import vector_size
+from rtkernels.ops.tiling import VECTOR_BYTES, vector_size
 from rtkernels.runtime import INDICES, Launch, Spec
 
 
@@ -23,9 +24,14 @@ class RowOutput:
         self.shape = array.shape
         self.needs_whole_rows = False
 
-    def vector_size(self, first: Spec, *others: Spec | None) -> int:
+    def vector_size(self, first: Spec, *others: Spec | None, max_bytes: int = VECTOR_BYTES) -> int:
         """The longest vector that suits both these inputs and the output."""
-        return vector_size(self.shape[-1], first, *others, self.array)
+        width = math.gcd(self.shape[-1], self.longest_vector())
+        return vector_size(width, first, *others, max_bytes=max_bytes)
+
+    def longest_vector(self) -> int:
+        """The most elements that the output's rows are aligned for; 0 for any number."""
+        return self.array.row_alignment // self.array.dtype.itemsize
 
     def constants(self, tiles: RowTiles) -> Mapping[str, Any]:
         return {}

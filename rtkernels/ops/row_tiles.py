@@ -11,7 +11,7 @@ from rtkernels.runtime import Kernel, Launch
 MAX_WIDTH = 2**30
 
 NARROW_BLOCK_THREADS = 128
-SPREAD_BLOCK_THREADS = 256
+SPREAD_BLOCK_THREADS = 256  # an H200 starts smaller blocks barely as fast as they finish
 MAX_BLOCK_THREADS = 512
 MAX_THREAD_VECTORS = 8
 
@@ -36,21 +36,22 @@ class RowTiles:
 def whole_row_tiles(width: int, vector: int) -> RowTiles:
     """For a block to a row: two loads a thread while threads last, then more."""
     row_vectors = width // vector
-    wanted_threads = ceil_div(row_vectors, 2)
-    if wanted_threads <= WARP_SIZE:
-        row_threads = next_power_of_2(wanted_threads)
-    else:
-        row_threads = min(round_up(wanted_threads, WARP_SIZE), MAX_BLOCK_THREADS)
+    row_threads = min(_threads_for(ceil_div(row_vectors, 2)), MAX_BLOCK_THREADS)
     return RowTiles(
         row_threads, min(ceil_div(row_vectors, row_threads), MAX_THREAD_VECTORS), vector
     )
 
 
 def spread_tiles(width: int, vector: int, thread_vectors: int) -> RowTiles:
-    """For a block to a tile."""
+    """For a block to a tile: the fewest tiles that cover a row, of about equal size."""
     row_vectors = width // vector
-    row_threads = min(next_power_of_2(ceil_div(row_vectors, thread_vectors)), SPREAD_BLOCK_THREADS)
+    num_tiles = ceil_div(row_vectors, SPREAD_BLOCK_THREADS * thread_vectors)
+    row_threads = _threads_for(ceil_div(row_vectors, num_tiles * thread_vectors))
     return RowTiles(row_threads, min(ceil_div(row_vectors, row_threads), thread_vectors), vector)
+
+
+def _threads_for(wanted: int) -> int:
+    return next_power_of_2(wanted) if wanted <= WARP_SIZE else round_up(wanted, WARP_SIZE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,7 @@ class TileKernel:
             ROW_THREADS=tiles.row_threads,
             VECTOR=tiles.vector,
             THREAD_VECTORS=tiles.thread_vectors,
+            IS_MATRIX=len(shape) <= 2,
             **self.constants,
         )
         rows, params = lay_on_row_grid(self.params)

@@ -21,12 +21,14 @@ def next_power_of_2(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
-def vector_size(width: int, first: Spec, *others: Spec | None) -> int:
+def vector_size(
+    width: int, first: Spec, *others: Spec | None, max_bytes: int = VECTOR_BYTES
+) -> int:
     """The most elements that `load` and `store` can move at once along `width` columns.
 
-    At most 16 bytes of the first array, and no more than the rows of any array are aligned to.
+    At most `max_bytes` of the first array, and no more than the rows of any array are aligned for.
     """
-    size = math.gcd(width, VECTOR_BYTES // first.dtype.itemsize)
+    size = math.gcd(width, max_bytes // first.dtype.itemsize)
     for array in filter(None, (first, *others)):
         if (alignment := array.row_alignment) < VECTOR_BYTES:
             size = min(size, alignment // array.dtype.itemsize)

@@ -20,7 +20,7 @@ class ConvertCodes(rk.Op):
     as_sm_80: bool
 
     def check(self):
-        return rk.Spec(self.words.shape, "uint8"), rk.Spec((5, self.floats.size), "float32")
+        return rk.Spec(self.words.shape, "uint8"), rk.Spec((7, self.floats.size), "float32")
 
     def plan(self, results, device):
         kernel = rk.Kernel(
@@ -44,6 +44,7 @@ def test_conversions_match_ml_dtypes(rng, element, as_sm_80):
     # Every tie between two codes is a bfloat16. Take all of those, and the float to either side.
     halves = np.arange(2**16, dtype=np.uint32) << 16
     floats = np.concatenate([halves, halves + 1, halves - 1]).view(np.float32)
+    floats[np.isnan(floats)] = np.nan  # without a sign, which FP4 would keep
     with np.errstate(invalid="ignore"):
         expected = reference.encode(floats, element)
     words = rng.integers(256, size=expected.size, dtype=np.uint8)
@@ -53,8 +54,11 @@ def test_conversions_match_ml_dtypes(rng, element, as_sm_80):
         fetch, ConvertCodes.call(device(floats), device(words), element, as_sm_80)
     )
     assert_same_numbers(reference.decode(encoded, element), reference.decode(expected, element))
-    for plane in decoded:
-        assert_same_numbers(plane, reference.decode(words, element))
+    values = reference.decode(words, element)
+    for plane in decoded[:5]:
+        assert_same_numbers(plane, values)
+    for plane in decoded[5:]:  # these need not keep NaN
+        assert_same_numbers(plane[~np.isnan(values)], values[~np.isnan(values)])
 
 
 def assert_same_numbers(actual, expected):

@@ -46,6 +46,13 @@ def test_common_formats_take_one_kernel(op, format, scale):
     )
 
 
+def test_a_block_as_wide_as_the_row_takes_one_kernel(rng):
+    heads = activations(rng, (5, 3, 128))
+    assert rk.precompile(rk.rmsnorm, heads, quant=rk.FP8_GROUP) == 1
+    expected = rk.quantize(rk.rmsnorm(heads), rk.FP8_GROUP)
+    assert_identical(rk.rmsnorm(heads, quant=rk.FP8_GROUP), to_host(expected))
+
+
 @pytest.mark.parametrize(
     ("format", "width"),
     [(rk.FP8_GROUP, 40000), (rk.INT8_ROW, 40000), (rk.FP8_TENSOR, 1024)],

@@ -50,8 +50,8 @@ def assert_round_trip(x, format, dtype="float32", **options):
         (rk.MXFP4, (5, 1000), "bfloat16"),
         (rk.MXFP8, (5, 1000), "float32"),
         (ASYMMETRIC_INT4, (5, 1000), "bfloat16"),
-        (Format("int2", (1, 6), "bfloat16", zero_point=True), (5, 100), "float16"),
-        (Format("int8", (1, -1), zero_point=True), (5, 1000), "bfloat16"),
+        (Format("int2", (1, 6), "e4m3", zero_point=True), (5, 100), "float16"),
+        (Format("int8", (1, -1), "bfloat16", zero_point=True), (5, 1000), "bfloat16"),
         (Format("e5m2", (-1, 1)), (9, 64), "bfloat16"),
         (Format("e2m1", (16, 16), "e4m3"), (40, 64), "bfloat16"),
         (Format("e4m3", (-1, -1, 1, -1)), (2, 3, 4, 5, 64), "bfloat16"),
@@ -64,10 +64,16 @@ def test_formats_match_reference_bit_for_bit(rng, format, shape, dtype):
     assert_round_trip(activations(rng, shape, dtype), format, dtype)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("format", [rk.FP8_GROUP, rk.FP8_TENSOR, rk.NVFP4, rk.INT8_ROW], ids=str)
+@pytest.mark.parametrize(
+    "format",
+    [
+        rk.FP8_GROUP,
+        *(pytest.param(f, marks=pytest.mark.gpu) for f in [rk.FP8_BLOCK, rk.NVFP4, rk.INT8_ROW]),
+    ],
+    ids=str,
+)
 def test_millions_of_quotients_round_alike(rng, format):
-    assert_round_trip(activations(rng, (1024, 4096)), format)
+    assert_round_trip(activations(rng, (1100, 4000)), format)
 
 
 @pytest.mark.parametrize(
@@ -272,6 +278,11 @@ def fp8(format=rk.FP8_GROUP, **wrong):
         (lambda: {"scale": 1.0, "format": ASYMMETRIC_INT4}, ValueError, "needs zeros"),
         (lambda: {"scale": 1.0, "max_abs": 1.0}, ValueError, "max_abs bounds"),
         (lambda: {"zeros": poisoned((4, 2), "int8")}, ValueError, "zeros needs a format with"),
+        (
+            lambda: {"format": rk.FP8_TENSOR, "offsets": device([0, 1, 4]), "scale": floats(2)},
+            ValueError,
+            "scale is per expert",
+        ),
         (lambda: {"max_abs": -1.0}, ValueError, "max_abs is -1.0"),
         (lambda: {"smoothing": floats(4, 256)}, ValueError, r"smoothing .*expected \[256\]"),
         (lambda: {"valid_tokens": device([1, 2])}, ValueError, r"valid_tokens has shape \[2\]"),

@@ -131,7 +131,8 @@ def quantize(x, format, *, scale=None, zeros=None, max_abs=np.inf):
 
     global_scale = None
     if format.scale_dtype == "float8_e4m3fn":
-        found = round_scales(spans.max() / (steps * 448), "float32")
+        whole_span = high.max() - low.min() if format.zero_point else spans.max()
+        found = round_scales(whole_span / (steps * 448), "float32")
         global_scale, scale = np.asarray(found if scale is None else scale, np.float32), None
     outer = _per_matrix(global_scale, x.ndim)
     if scale is None:

@@ -25,7 +25,8 @@ class Blocks:
 
     def __init__(self, shape: Sequence[int], block: Sequence[int], *, tiled: bool = False) -> None:
         self.shape = tuple(shape)
-        *leading, self.width = block
+        *leading, width = block
+        self.width = WHOLE if width >= shape[-1] else width
         self.is_row_local = all(size == 1 for size in leading)
         self._spanned = [axis for axis, size in enumerate(leading) if size == WHOLE]
         self._counted = [

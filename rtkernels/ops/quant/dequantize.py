@@ -14,7 +14,7 @@ from rtkernels.ops.tiling import vector_size
 from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
 from rtkernels.runtime.spec import one_of
 
-THREAD_VECTORS = 4
+THREAD_VECTORS = 2  # 87 us for 16384 x 7168 on an H200, against 91 with one and 89 with four
 
 
 def dequantize(q: Quantized, *, dtype: Any, out: Array | None = None) -> Array:

@@ -12,7 +12,7 @@ from rtkernels.ops.quantized_argument import block_grid, grid_shape
 from rtkernels.ops.row_output import RowOutput
 from rtkernels.ops.row_tiles import RowTiles, TileKernel
 from rtkernels.ops.rows import ByRow, row_counter
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div
 from rtkernels.runtime import FLOATS, DType, Kernel, Launch, Spec
 
 CLEAR_THREADS = 256
@@ -52,8 +52,8 @@ class MeasuringOutput(RowOutput):
         self._format = with_plain_scales(format)
         self._blocks = Blocks.of(self._format, shape)
 
-    def vector_size(self, first: Spec, *others: Spec | None) -> int:
-        return vector_size(self.shape[-1], first, *others)
+    def longest_vector(self) -> int:
+        return 0
 
     def constants(self, tiles: RowTiles) -> Mapping[str, Any]:
         return _range_constants(self._blocks, self._format, tiles)
@@ -63,6 +63,8 @@ class MeasuringOutput(RowOutput):
 
 
 class QuantizingOutput(RowOutput):
+    """Writes the `results` of a request. A vector must fill a byte: see `least_vector`."""
+
     header = "quant/quantizing_output.cuh"
 
     def __init__(self, request: Request, results: Results) -> None:
@@ -70,20 +72,19 @@ class QuantizingOutput(RowOutput):
         self.shape = request.shape
         self._request, self._results = request, results
         self._element = Element(request.format.element)
-        self._blocks = Blocks.of(request.format, request.shape)
+        self.blocks = Blocks.of(request.format, request.shape)
         self._source = ScaleSource.given if request.gives_block_scales else ScaleSource.tile
         self._ranges: Spec | None = None
         self._whole_range: Spec | None = None
         self.least_vector = 8 // self._element.bits
         self.needs_whole_rows = (
             self._source is ScaleSource.tile
-            and self._blocks.is_row_local
-            and self._blocks.width == WHOLE
+            and self.blocks.is_row_local
+            and self.blocks.width == WHOLE
         )
 
-    def vector_size(self, first: Spec, *others: Spec | None) -> int:
-        aligned_codes = self.array.row_alignment * self.least_vector
-        return min(vector_size(self.shape[-1], first, *others), aligned_codes)
+    def longest_vector(self) -> int:
+        return self.array.row_alignment * self.least_vector
 
     def is_one_pass(self, tiles: RowTiles) -> bool:
         """Whether a kernel with these tiles sees all that its scales depend on."""
@@ -96,10 +97,10 @@ class QuantizingOutput(RowOutput):
     def _measures_blocks(self, tiles: RowTiles) -> bool:
         if self._source is ScaleSource.given:
             return False
-        if self._blocks.width == WHOLE:
-            return not self._blocks.is_row_local or tiles.width < self.shape[-1]
+        if self.blocks.width == WHOLE:
+            return not self.blocks.is_row_local or tiles.width < self.shape[-1]
         warp_width = tiles.vector * min(tiles.row_threads, WARP_SIZE)
-        return not self._blocks.is_row_local or warp_width % self._blocks.width != 0
+        return not self.blocks.is_row_local or warp_width % self.blocks.width != 0
 
     def launches(self, producer: Producer) -> Iterator[Launch]:
         """Unless `is_one_pass`, the producer runs several times."""
@@ -123,17 +124,17 @@ class QuantizingOutput(RowOutput):
         format, scale = self._request.format, self._request.scale
         given = scale.dtype if isinstance(scale, Spec) else DType.float32
         return dict(
-            _range_constants(self._blocks, format, tiles),
+            _range_constants(self.blocks, format, tiles),
             Code=self._element,
             Scale=DType(format.scale_dtype),
             Given=given if given in FLOATS else DType(format.scale_dtype),
             SOURCE=self._source,
             HAS_GLOBAL_SCALE=has_global_scale(format),
-            IS_ROW_LOCAL=self._blocks.is_row_local,
+            IS_ROW_LOCAL=self.blocks.is_row_local,
         )
 
     def params(self) -> Mapping[str, Any]:
-        request, blocks, shape = self._request, self._blocks, self.shape
+        request, blocks, shape = self._request, self.blocks, self.shape
         values, scales, zeros, global_scale = self._results
         global_axes = global_scale.ndim if global_scale and global_scale.size > 1 else 0
         return dict(
@@ -151,7 +152,7 @@ class QuantizingOutput(RowOutput):
         )
 
     def _given_params(self) -> dict[str, Any]:
-        scale, blocks, expert_stride = self._request.scale, self._blocks, 0
+        scale, blocks, expert_stride = self._request.scale, self.blocks, 0
         if isinstance(scale, Spec) and self._request.is_scale_per_expert:
             given, expert_stride = blocks.per_leading_index(scale.view((), ())), scale.strides[0]
         elif isinstance(scale, Spec) and scale.size > 1 and self._source is ScaleSource.given:

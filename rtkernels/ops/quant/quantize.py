@@ -1,6 +1,7 @@
 """Quantizing."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,11 +9,19 @@ from rtkernels.ops.formats import Format, Quantized
 from rtkernels.ops.quant.output import QuantizingOutput, clear_empty
 from rtkernels.ops.quant.request import Request, Results, as_quantized
 from rtkernels.ops.row_output import RowOutput, check_valid_tokens, valid_tokens_params
-from rtkernels.ops.row_tiles import TileKernel, check_width, spread_tiles, whole_row_tiles
+from rtkernels.ops.row_tiles import (
+    MAX_THREAD_VECTORS,
+    RowTiles,
+    TileKernel,
+    check_width,
+    spread_tiles,
+    whole_row_tiles,
+)
 from rtkernels.ops.rows import ByRow
+from rtkernels.ops.tiling import VECTOR_BYTES
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, Launch, Op, Spec
 
-THREAD_VECTORS = 4
+FEW_ELEMENTS = 2**22
 
 
 def quantize(
@@ -127,30 +136,27 @@ class Source(NamedTuple):
         if results[0].size == 0:
             return clear_empty(results)
         output = QuantizingOutput(request, results)
-        return output.launches(functools.partial(self._kernel, output.least_vector))
+        return output.launches(functools.partial(self._kernel, output))
 
-    def _kernel(self, least_vector: int, output: RowOutput) -> TileKernel:
+    def _kernel(self, final: QuantizingOutput, output: RowOutput) -> TileKernel:
+        """The kernel for `final`, or for an output that measures for it."""
         shape, smoothing = output.shape, self.smoothing
-        aligned_vector = output.vector_size(self.x, smoothing)
-        vector = max(aligned_vector, least_vector)
-        if output.needs_whole_rows:
-            tiles = whole_row_tiles(shape[-1], vector)
-        else:
-            tiles = spread_tiles(shape[-1], vector, THREAD_VECTORS)
+        aligned_vector = output.vector_size(self.x, smoothing, max_bytes=2 * VECTOR_BYTES)
+        tiles = choose_tiles(final, aligned_vector, whole_rows=output.needs_whole_rows)
         constants = dict(
             T=self.x.dtype,
             Smoothing=(smoothing or self.x).dtype,
-            IS_ALIGNED=vector == aligned_vector,
+            IS_ALIGNED=tiles.vector <= aligned_vector,
             HAS_SMOOTHING=smoothing is not None,
             HAS_SOURCES=self.rows is not None,
             HAS_OFFSETS=self.offsets is not None,
             HAS_VALID_TOKENS=self.valid_tokens is not None,
         )
         expert_stride = smoothing.strides[0] if smoothing and smoothing.ndim == 2 else 0
+        first_axis_stride = 0 if self.offsets else expert_stride
         params = dict(
             x=self.x if self.rows else ByRow(self.x),
-            smoothing=smoothing
-            and _by_expert(smoothing, shape, 0 if self.offsets else expert_stride),
+            smoothing=smoothing and _broadcast(smoothing, shape, first_axis_stride),
             smoothing_expert_stride=expert_stride,
             sources=self.rows,
             num_sources=self.x.shape[0],
@@ -161,6 +167,23 @@ class Source(NamedTuple):
         return TileKernel("quant/quantize.cu", tiles, constants, params)
 
 
-def _by_expert(factors: Spec, shape: tuple[int, ...], expert_stride: int) -> ByRow:
-    leading = [expert_stride, *[0] * len(shape)][: len(shape) - 1]
+def _broadcast(factors: Spec, shape: tuple[int, ...], first_axis_stride: int) -> ByRow:
+    leading = [first_axis_stride if axis == 0 else 0 for axis in range(len(shape) - 1)]
     return ByRow(factors.view(shape, (*leading, factors.strides[-1])))
+
+
+def choose_tiles(output: QuantizingOutput, aligned_vector: int, *, whole_rows: bool) -> RowTiles:
+    """Long vectors share the cost of working out a scale; short ones spread a few rows widely.
+
+    On an H200, with rows of 7168 in FP8 groups, 2 x 16 elements a thread took 83 us for 16,384 rows
+    and 4 x 8 took 92. 1 x 8 was the quickest up to 512 rows. With a scale per column, vectors of 2
+    keep the scales' loads together, and took a third of the time of 16.
+    """
+    width, is_few = output.shape[-1], math.prod(output.shape) <= FEW_ELEMENTS
+    block_width = max(output.blocks.width, 0)
+    wanted = max(math.gcd(block_width, 8 if is_few and not whole_rows else 16), 2)
+    vector = max(min(aligned_vector, wanted), output.least_vector)
+    if whole_rows:
+        return whole_row_tiles(width, vector)
+    thread_elements = 8 if is_few else 32
+    return spread_tiles(width, vector, min(thread_elements // vector, MAX_THREAD_VECTORS))

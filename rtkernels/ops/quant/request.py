@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from rtkernels.ops.formats import Element, Format, Quantized, ScaleLayout
-from rtkernels.ops.quant.blocks import Blocks, check_block
+from rtkernels.ops.quant.blocks import check_block
 from rtkernels.ops.quantized_argument import (
+    block_of,
     check_global_scale,
     check_quantized,
     require_per_block,
@@ -78,14 +79,21 @@ class Request(NamedTuple):
             _require_positive(scale, name)
         elif self.experts is not None:
             scale.require(DType.float32, (self.experts,) if scale.ndim else ())
-            if self.gives_block_scales and not Blocks.of(format, self.shape).is_row_local:
-                raise ValueError(f"with offsets, blocks of {format.block} would span experts")
+            self._require_unshared(name, axes=scale.ndim)
         elif has_global_scale(format):
             check_global_scale(scale, name, self.shape)
+            self._require_unshared(name, axes=0 if scale.size == 1 else scale.ndim)
         else:
             scale.require(tuple(dict.fromkeys((*FLOATS, *storage_dtypes(format.scale_dtype)))))
             if scale.shape not in [(), (1,)]:
                 require_per_block(scale, with_plain_scales(format), self.shape)
+
+    def _require_unshared(self, name: str, axes: int) -> None:
+        """A block cannot span the first `axes`, along which the given scale changes."""
+        if any(size != 1 for size in block_of(self.format, len(self.shape))[:axes]):
+            raise ValueError(
+                f"{name} is per expert, but blocks of {self.format.block} would span experts"
+            )
 
     def _check_zeros(self) -> None:
         if self.zeros is None:
