@@ -40,8 +40,8 @@ def framework_for(kind: type) -> Framework | None:
 
 def active_tracer() -> Tracer | None:
     """Under `torch.compile`, which reads this code and follows the import, torch's tracer."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and compiler.is_dynamo_compiling():
         from rtkernels.frameworks import torch_tracing
 
         return torch_tracing.trace

@@ -11,7 +11,7 @@ from rtkernels.runtime.cuda import cupy
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.plugins import Layout, Runner
-from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 
 def _storage_dtype(spec: Spec) -> np.dtype[Any]:
@@ -22,11 +22,11 @@ def _storage_dtype(spec: Spec) -> np.dtype[Any]:
 class CuPy(EagerFramework):
     name = "CuPy"
 
-    def read(self, array: Array) -> tuple[int, Hashable]:
+    def read(self, array: Array, addresses: list[int]) -> Hashable:
         data = array.data
         address = data.ptr
-        key = self, array.shape, array.strides, array.dtype, data.device_id, address % MAX_ALIGNMENT
-        return address, key
+        addresses.append(address)
+        return array.shape, array.strides, array.dtype, data.device_id, address & ALIGNMENT_BITS
 
     def describe(self, array: Array) -> Layout:
         data = array.data

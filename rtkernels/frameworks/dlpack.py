@@ -7,7 +7,7 @@ from typing import Any
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.plugins import HOST, Framework, Layout, Runner
-from rtkernels.runtime.spec import MAX_ALIGNMENT, Array
+from rtkernels.runtime.spec import ALIGNMENT_BITS, Array
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for stream 0
@@ -75,9 +75,10 @@ def _results_framework(device: int) -> EagerFramework:
 class DLPack(Framework):
     name = "DLPack"
 
-    def read(self, array: Array) -> tuple[int, Hashable]:
+    def read(self, array: Array, addresses: list[int]) -> Hashable:
         *layout, address = self.describe(array)
-        return address, (self, *layout, address % MAX_ALIGNMENT)
+        addresses.append(address)
+        return self, *layout, address & ALIGNMENT_BITS
 
     def describe(self, array: Array) -> Layout:
         """Naming our stream makes the producer order its pending work before ours."""

@@ -37,9 +37,9 @@ class Jax(Framework):
     name = "JAX"
     takes_out = False
 
-    def read(self, array: Array) -> tuple[int, Hashable]:
+    def read(self, array: Array, addresses: list[int]) -> Hashable:
         is_tracer = isinstance(array, jax.core.Tracer)
-        return 0, (self, array.shape, array.dtype, is_tracer, _device_number(array))
+        return self, array.shape, array.dtype, is_tracer, _device_number(array)
 
     def describe(self, array: Array) -> Layout:
         """A tracer has no device of its own: under `jit`, it is that of the program."""

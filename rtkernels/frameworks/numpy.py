@@ -9,7 +9,7 @@ import numpy as np
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.plugins import HOST, Layout, Runner
-from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 
 def element_strides(array: Array) -> list[int]:
@@ -22,9 +22,10 @@ def element_strides(array: Array) -> list[int]:
 class NumPy(EagerFramework):
     name = "NumPy"
 
-    def read(self, array: Array) -> tuple[int, Hashable]:
+    def read(self, array: Array, addresses: list[int]) -> Hashable:
         address, layout = self.address(array), (array.shape, array.strides, array.dtype)
-        return address, (self, layout, array.flags.writeable, address % MAX_ALIGNMENT)
+        addresses.append(address)
+        return self, layout, array.flags.writeable, address & ALIGNMENT_BITS
 
     def describe(self, array: Array) -> Layout:
         return Layout(array.shape, element_strides(array), array.dtype, HOST, self.address(array))

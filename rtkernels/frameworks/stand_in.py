@@ -11,8 +11,8 @@ from rtkernels.runtime.spec import Array
 class StandIn(Framework):
     name = "Spec"
 
-    def read(self, array: Array) -> tuple[int, Hashable]:
-        return 0, self
+    def read(self, array: Array, addresses: list[int]) -> Hashable:
+        return self
 
     def describe(self, array: Array) -> Layout:
         return Layout(array.shape, array.strides, array.dtype, DEFAULT_DEVICE, array.alignment)

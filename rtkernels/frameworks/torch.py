@@ -9,7 +9,7 @@ import torch
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.plugins import HOST, Layout, NeedsTracing, Runner
-from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -38,19 +38,20 @@ def _tracer() -> Any:
 class Torch(EagerFramework):
     name = "torch"
 
-    def read(self, array: Array) -> tuple[int, Hashable]:
+    def read(self, array: Array, addresses: list[int]) -> Hashable:
         if type(array) not in _PLAIN_TYPES and _is_stand_in(array):
             raise NeedsTracing(_tracer())
         address = array.data_ptr()
         if not address and array.is_meta:
             raise NeedsTracing(_tracer())
-        return address, (
+        addresses.append(address)
+        return (
             array.shape,
             array.stride(),
             array.dtype,
             array.get_device(),
             array.requires_grad,
-            address % MAX_ALIGNMENT,
+            address & ALIGNMENT_BITS,
         )
 
     def describe(self, array: Array) -> Layout:

@@ -1,5 +1,6 @@
 """Compiles kernels through CuPy and launches them through the driver."""
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -44,7 +45,7 @@ class _LaunchBuffers:
         self.stream = 0
         self.config = _launch_config(step.launch, function)
         self.words = step.params.new_words()
-        self._arguments = ctypes.pointer(ctypes.c_uint64.from_buffer(self.words))
+        self._arguments = ctypes.c_void_p(self.words.buffer_info()[0])
         self.arguments_address = ctypes.addressof(self._arguments)
 
 
@@ -121,8 +122,8 @@ class Gpu:
             words = buffers.words
             for word, slot, offset in pointers:
                 words[word] = addresses[slot] + offset
-            for word, layout in tensor_maps:
-                words[word : word + TENSOR_MAP_BYTES // 8] = _encode_tensor_map(layout, words[word])
+            if tensor_maps:
+                _put_tensor_maps(words, tensor_maps)
             answer = launch_kernel(buffers.config, handle, buffers.arguments_address, 0)
             idle.append(buffers)
             if answer[0]:
@@ -222,8 +223,15 @@ def _launch_attributes(is_dependent: bool, cluster: int) -> list[Any]:
     return attributes
 
 
+def _put_tensor_maps(words: "array.array[int]", tensor_maps: list[tuple[int, BoxLayout]]) -> None:
+    """Each map's first word holds the address of its array so far."""
+    for word, layout in tensor_maps:
+        encoded = _encode_tensor_map(layout, words[word])
+        words[word : word + len(encoded)] = encoded
+
+
 @functools.lru_cache(maxsize=4096)
-def _encode_tensor_map(layout: BoxLayout, address: int) -> memoryview:
+def _encode_tensor_map(layout: BoxLayout, address: int) -> "array.array[int]":
     element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[layout.itemsize]
     swizzle = f"{layout.swizzle_bytes}B" if layout.swizzle_bytes else "NONE"
     answer = driver.cuTensorMapEncodeTiled(
@@ -240,4 +248,4 @@ def _encode_tensor_map(layout: BoxLayout, address: int) -> memoryview:
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     tensor_map = checked(answer)
-    return memoryview(ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES)).cast("Q")
+    return array.array("Q", ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))

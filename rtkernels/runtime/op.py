@@ -6,7 +6,7 @@ import inspect
 import re
 import threading
 import typing
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from rtkernels.runtime import plan, tree
@@ -105,38 +105,33 @@ def in_field_order(op: type[Op], arguments: Sequence[Any], options: Mapping[str,
 
 
 _NESTED: Any = object()
-
-
-class _Readers(dict[type, Callable[[Array], tuple[int, Hashable]] | None]):
-    """By type of argument: its framework's `read`, `_NESTED`, or None for a plain option."""
-
-    def __missing__(self, kind: type) -> Any:
-        if issubclass(kind, (tuple, list, tree.Bundle)):
-            self[kind] = _NESTED
-        else:
-            framework = Plugins.framework_for(kind)
-            self[kind] = framework.read if framework else None
-        return self[kind]
-
-
-_READERS = _Readers()
+_PLAIN: Any = object()
+_READERS: dict[type, Any] = {}  # by type of argument: its framework's `read`, _NESTED or _PLAIN
 _runners_lock = threading.Lock()
+
+
+def _find_reader(kind: type) -> Any:
+    if issubclass(kind, (tuple, list, tree.Bundle)):
+        return _NESTED
+    framework = Plugins.framework_for(kind)
+    return framework.read if framework else _PLAIN
 
 
 def _read(values: Sequence[Any], arrays: list[Array], addresses: list[int]) -> Hashable:
     """Collect the arrays among `values`, and give a key for all that a plan depends on."""
     key: list[Any] = []
     for value in values:
-        reader = _READERS[type(value)]
-        if reader is None:
-            key.append(value)
-        elif reader is _NESTED:
-            key.append((type(value), _read(tree.children(value), arrays, addresses)))
-        else:
-            address, layout = reader(value)
-            arrays.append(value)
-            addresses.append(address)
-            key.append(layout)
+        if value is not None:
+            try:
+                reader = _READERS[type(value)]
+            except KeyError:
+                reader = _READERS[type(value)] = _find_reader(type(value))
+            if reader is _NESTED:
+                value = type(value), _read(tree.children(value), arrays, addresses)
+            elif reader is not _PLAIN:
+                arrays.append(value)
+                value = reader(value, addresses)
+        key.append(value)
     return tuple(key)
 
 

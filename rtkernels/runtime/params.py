@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import re
 import struct
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -99,22 +100,22 @@ def params_type(kernel: Kernel) -> CType:
 class _FirstElement(NamedTuple):
     """A pointer to an array whose strides travel beside it."""
 
-    array: Spec
+    spec: Spec
 
 
-def _require_contiguous_rows(array: Spec) -> None:
-    if array.ndim and array.shape[-1] > 1 and array.strides[-1] != 1 and array.size:
+def _require_contiguous_rows(spec: Spec) -> None:
+    if spec.ndim and spec.shape[-1] > 1 and spec.strides[-1] != 1 and spec.size:
         raise ValueError(
-            f"{array.name} has strides {list(array.strides)}; its last axis must be contiguous"
+            f"{spec.name} has strides {list(spec.strides)}; its last axis must be contiguous"
         )
 
 
-def _rows_fields(array: Spec | None) -> dict[str, object]:
-    if array is None:
+def _rows_fields(spec: Spec | None) -> dict[str, object]:
+    if spec is None:
         return {"data": None, "strides": (0,) * ROWS_LEADING_AXES}
-    _require_contiguous_rows(array)
-    padding = (0,) * (ROWS_LEADING_AXES - len(array.strides[:-1]))
-    return {"data": _FirstElement(array), "strides": array.strides[:-1] + padding}
+    _require_contiguous_rows(spec)
+    padding = (0,) * (ROWS_LEADING_AXES - len(spec.strides[:-1]))
+    return {"data": _FirstElement(spec), "strides": spec.strides[:-1] + padding}
 
 
 def _number_or_array_fields(value: Any, dtypes: Sequence[DType]) -> dict[str, object]:
@@ -184,7 +185,7 @@ class ParamsTemplate:
 
     def _put_pointer(self, value: Spec | _FirstElement | None, position: int, name: str) -> None:
         if isinstance(value, _FirstElement):
-            self._put_address(value.array, position)
+            self._put_address(value.spec, position)
         elif isinstance(value, Spec):
             if not value.is_dense:
                 raise ValueError(
@@ -194,10 +195,10 @@ class ParamsTemplate:
         elif value is not None:
             raise TypeError(f"{name} is {value!r}; expected an array or None")
 
-    def _put_address(self, array: Spec, position: int) -> None:
-        base, offset = locate(array)
+    def _put_address(self, spec: Spec, position: int) -> None:
+        base, offset = locate(spec)
         self.pointers.append((position // _POINTER.size, self._slot_of(base), offset))
 
-    def new_words(self) -> memoryview:
+    def new_words(self) -> "array[int]":
         """A copy as 64-bit words, for a launcher to put the addresses in."""
-        return memoryview(self.data + bytes(-len(self.data) % _POINTER.size)).cast("Q")
+        return array("Q", self.data + bytes(-len(self.data) % _POINTER.size))

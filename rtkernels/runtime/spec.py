@@ -13,6 +13,7 @@ Array: TypeAlias = Any
 ShapePattern: TypeAlias = Sequence[int | str | EllipsisType]
 
 MAX_ALIGNMENT = 16  # bytes: the widest load, so more makes no difference to a kernel
+ALIGNMENT_BITS = MAX_ALIGNMENT - 1  # those of an address that decide its alignment
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
