@@ -28,7 +28,7 @@ class Pages:
         return randn(len(self.indices), PAGE_SIZE, KV_HEADS, HEAD_DIM)
 
 
-def _flashinfer(pages: Pages) -> Any:
+def flashinfer_decode(pages: Pages) -> Any:
     """Its plan is made on the host beforehand, and is not timed."""
     workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
     wrapper = peers.flashinfer().BatchDecodeWithPagedKVCacheWrapper(
@@ -48,14 +48,14 @@ def decode(lengths: Sequence[int]) -> Case:
             pages.random_cache(),
         ),
         ours=lambda *qkv: rk.paged_attention(*qkv, pages.table, pages.seq_lens),
-        baselines=[_flashinfer(pages)],
+        baselines=[flashinfer_decode(pages)],
         read_bytes=2 * 2 * sum(lengths) * KV_HEADS * HEAD_DIM,
     )
 
 
 def fp8_decode(lengths: Sequence[int]) -> Case:
     pages, scale = Pages(lengths), torch.full((1,), 0.5, device="cuda")
-    flashinfer = _flashinfer(pages)
+    flashinfer = flashinfer_decode(pages)
 
     def cache() -> rk.Quantized:
         codes = (pages.random_cache() / scale.item()).to(torch.float8_e4m3fn)

@@ -13,6 +13,7 @@ import torch
 import rtkernels as rk
 from benchmarks import peers
 from benchmarks.harness import Result, Row, randn
+from benchmarks.rows.decode import HEAD_DIM, HEADS, Pages, flashinfer_decode
 
 CALLS_PER_ROUND = 200  # few enough that the launch queue never fills
 ROUNDS = 25
@@ -56,8 +57,16 @@ def rmsnorm_new_token_count() -> HostCase:
     return HostCase(lambda: rk.rmsnorm(next(slices), weight), baseline)
 
 
+def paged_attention() -> HostCase:
+    pages = Pages([1024])
+    qkv = randn(1, HEADS, HEAD_DIM), pages.random_cache(), pages.random_cache()
+    ours = partial(rk.paged_attention, *qkv, pages.table, pages.seq_lens)
+    return HostCase(ours, partial(flashinfer_decode(pages), *qkv))
+
+
 ROWS = [
     Row("host/rmsnorm-torch", 1.0, partial(rmsnorm, lambda tensor: tensor)),
     Row("host/rmsnorm-cupy", 0, partial(rmsnorm, cupy.from_dlpack)),
     Row("host/rmsnorm-new-token-count", 0, rmsnorm_new_token_count),
+    Row("host/paged_attention-torch", 0, paged_attention),
 ]
