@@ -121,8 +121,8 @@ class KeyLoader {
 
   const Problem& p;
   const Request& request;
-  const int layer;
-  const int kv_head;
+  const uint32_t layer;
+  const uint32_t kv_head;
   Span keys;
   int first_key;
   int entries[PASSES];
@@ -131,8 +131,7 @@ class KeyLoader {
 // Starts copying the tile's queries. They join the next group of copies.
 __device__ void copy_queries(Inputs& inputs, const Problem& p, const QueryTile& tile, int kv_head) {
   for (int row = threadIdx.x / LINE_CHUNKS; row < TILE_ROWS; row += THREADS / LINE_CHUNKS) {
-    const RowPlace at = p.output.place(tile, kv_head, row);
-    const Query* source = p.q.row(at.request, at.token, at.head);
+    const Query* source = p.output.place(tile, kv_head, row).in(p.q);
     if constexpr (WIDENS) {
       inputs.q.copy_row_as_widened<HEAD_DIM, Q_VECTOR>(row, source, row < tile.num_rows);
     } else {

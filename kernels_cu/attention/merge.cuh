@@ -24,8 +24,8 @@ __device__ State<N> merge(const State<N> (&parts)[PARTS]) {
   float sum = 0.0f;
 #pragma unroll
   for (const State<N>& part : parts) {
-    if (part.is_empty()) continue;
     const float weight = exp2_approx((part.lse - peak) * LOG2_E);
+    if (part.is_empty()) continue;
     sum += weight;
 #pragma unroll
     for (int i = 0; i < N; ++i) merged.values[i] += weight * part.values[i];
@@ -35,21 +35,5 @@ __device__ State<N> merge(const State<N> (&parts)[PARTS]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) merged.values[i] *= inverse_sum;
   merged.lse = peak + log2_approx(sum) * LN_2;
-  return merged;
-}
-
-// Merges load_part(0) to load_part(count - 1), with BATCH of them in flight at a time.
-template <int N, int BATCH, typename LoadPart>
-__device__ State<N> merge_loaded(int count, LoadPart load_part) {
-  State<N> merged;
-  for (int first = 0; first < count; first += BATCH) {
-    State<N> parts[BATCH + 1];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (first + i < count) parts[i] = load_part(first + i);
-    }
-    parts[BATCH] = merged;
-    merged = merge(parts);
-  }
   return merged;
 }

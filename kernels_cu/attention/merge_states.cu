@@ -8,8 +8,6 @@
 #include "common/arrays.cuh"
 #include "common/ptx/sync.cuh"
 
-constexpr int PARTS_IN_FLIGHT = 4;
-
 struct Params {
   Rows<const T> outs[8];      // each [part, token, head, width]
   Rows<const float> lses[8];  // each [part, token, head, 1]
@@ -20,6 +18,13 @@ struct Params {
   int num_heads;
   int width;
 };
+
+__device__ State<VECTOR> load_part(const Params& p, uint32_t part, uint32_t token, uint32_t head,
+                                   int column) {
+  const int array = IS_STACKED ? 0 : part;
+  return {to_floats(load<VECTOR>(p.outs[array].row(part, token, head) + column)),
+          load_word<float>(p.lses[array].row(part, token, head))};
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     merge_states(const __grid_constant__ Params p) {
@@ -32,11 +37,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   State<VECTOR> merged;
   for (int column = first_column; column < end; column += ROW_THREADS * VECTOR) {
-    merged = merge_loaded<VECTOR, PARTS_IN_FLIGHT>(p.num_parts, [&](int part) {
-      const int array = IS_STACKED ? 0 : part;
-      return State<VECTOR>{to_floats(load<VECTOR>(p.outs[array].row(part, token, head) + column)),
-                           load_word<float>(p.lses[array].row(part, token, head))};
-    });
+    merged = {};
+    for (int part = 0; part < p.num_parts; part += 2) {
+      State<VECTOR> states[3] = {merged, load_part(p, part, token, head, column)};
+      if (part + 1 < p.num_parts) states[2] = load_part(p, part + 1, token, head, column);
+      merged = merge(states);
+    }
     store(p.out.row(token, head) + column, from_floats<T>(merged.values));
   }
   __syncwarp();  // `lse` may be one of `lses`, which the row's other lanes read

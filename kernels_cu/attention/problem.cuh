@@ -28,9 +28,17 @@ struct Span {
   // The tiles of TILE that hold any of it.
   template <int TILE>
   __device__ Span tiles() const {
-    return begin < end ? Span{begin / TILE, ceil_div(end, TILE)} : Span{0, 0};
+    return begin < end ? Span{int(uint32_t(begin) / TILE), int(ceil_div(uint32_t(end), TILE))}
+                       : Span{0, 0};
   }
 };
+
+// Nothing that attention indexes has 2^31 entries, so of an int64 the low word is enough.
+__device__ inline int low_word(const Integers& integers, uint32_t index) {
+  if (integers.data == nullptr) return integers.value;
+  const int32_t* words = static_cast<const int32_t*>(integers.data);
+  return load_word<int32_t>(words + (index << integers.wide) * integers.stride);
+}
 
 // A span for each request.
 struct Spans {
@@ -38,9 +46,9 @@ struct Spans {
   Integers ends;
 
   __device__ Span clamped(int request, int limit) const {
-    const int64_t begin = begins[request], end = ends[request];
-    const int first = min(max(begin, int64_t(0)), int64_t(limit));
-    return {first, int(min(max(end, int64_t(first)), int64_t(limit)))};
+    const int begin = low_word(begins, request), end = low_word(ends, request);
+    const int first = min(max(begin, 0), limit);
+    return {first, min(max(end, first), limit)};
   }
 };
 
@@ -56,8 +64,8 @@ struct Request {
 
 // Where a key lies in k, v and their scales. Without pages, a request's whole storage is one.
 struct KeyPlace {
-  int page;
-  int slot;
+  uint32_t page;
+  uint32_t slot;
 };
 
 struct Problem {
@@ -76,7 +84,8 @@ struct Problem {
   int num_kv_heads;
   int max_tokens;
   int max_entries;
-  Span served;  // requests with another number of queries are left to another launch
+  int max_request_entries;  // that hold no more than MAX_LENGTH keys
+  Span served;              // requests with another number of queries are left to another launch
 
   Rows<const int32_t> table;  // [request, entry]; of an int64 entry only the low word is read
   int entry_words;
@@ -99,14 +108,14 @@ struct Problem {
   __device__ Request request(int index) const {
     Span queries = tokens.clamped(index, max_tokens);
     const Span entries = storage.clamped(index, max_entries);
-    const int capacity = min(int64_t(entries.size()) * page_size.value, int64_t(MAX_LENGTH));
+    const int capacity = min(entries.size(), max_request_entries) * page_size.value;
     const Span used = keys.clamped(index, capacity);
     if (!served.has(queries.size())) queries.end = queries.begin;
     return {index, queries, entries.begin, used.begin, used.size()};
   }
 
-  __device__ int layer() const {
-    return min(max(layer_index[0], int64_t(0)), int64_t(num_layers - 1));
+  __device__ uint32_t layer() const {
+    return min(uint32_t(low_word(layer_index, 0)), uint32_t(num_layers - 1));
   }
 
   template <int TILE_ROWS>
@@ -145,13 +154,14 @@ struct Problem {
   // The one read from memory in finding a key, apart so that it can be made ahead of `place`.
   __device__ int table_entry(const Request& request, int key) const {
     if (!IS_PAGED) return request.index;
-    const int64_t entry =
-        request.index * table.strides[0] + request.first_entry + page_size.quotient(key);
-    return load_word<int32_t>(table.data + entry * entry_words);
+    const int32_t* row = table.row(uint32_t(request.index) * entry_words);
+    const uint32_t entry = request.first_entry + page_size.quotient(key);
+    return load_word<int32_t>(row + entry * entry_words);
   }
 
   __device__ KeyPlace place(const Request& request, int key, int entry) const {
-    if (!IS_PAGED) return {entry, request.first_entry + request.first_key + key};
-    return {int(min(uint32_t(entry), uint32_t(num_pages - 1))), page_size.remainder(key)};
+    if (!IS_PAGED)
+      return {uint32_t(entry), uint32_t(request.first_entry + request.first_key + key)};
+    return {min(uint32_t(entry), uint32_t(num_pages - 1)), uint32_t(page_size.remainder(key))};
   }
 };

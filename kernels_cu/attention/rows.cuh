@@ -21,6 +21,11 @@ struct RowPlace {
   int request;
   int token;  // along q's token axis
   int head;
+
+  template <typename Element>
+  __device__ Element* in(const Rows<Element>& array) const {
+    return array.row(uint32_t(request), uint32_t(token), uint32_t(head));
+  }
 };
 
 struct Output {
@@ -36,7 +41,7 @@ struct Output {
   template <int N>
   __device__ void write(RowPlace row, int column, const State<N>& state) const {
     const auto values = from_floats<T>(state.values);
-    store_in_pieces<OUT_VECTOR>(out.row(row.request, row.token, row.head) + column, values);
-    if (lse && column == 0) store_word(lse.row(row.request, row.token, row.head), state.lse);
+    store_in_pieces<OUT_VECTOR>(row.in(out) + column, values);
+    if (lse && column == 0) store_word(row.in(lse), state.lse);
   }
 };

@@ -42,6 +42,7 @@ __device__ void visit_whole_tile(const Problem& p, int number, Visit visit) {
 // Equal shares. All the work of a KV head lies on one line: request after request, query tile
 // after query tile, one step for each tile of keys and one more for starting and finishing. Each
 // worker takes an equal stretch of it, so only the tiles at a stretch's two ends can be split.
+// The host sees to it that the line has fewer than 2^30 steps.
 template <int TILE_ROWS, int TILE_KEYS>
 struct Stretch {
   Request request;
@@ -54,21 +55,21 @@ struct Stretch {
   }
 
   __device__ int tile_steps() const { return key_tiles.size() + 1; }
-  __device__ int64_t steps() const { return int64_t(num_query_tiles) * tile_steps(); }
+  __device__ int steps() const { return num_query_tiles * tile_steps(); }
 };
 
 // A worker's part of the line, and the first request that reaches into it.
 struct Share {
-  int64_t size;
-  int64_t begin;
-  int64_t end;
-  int64_t request_start;
+  int size;
+  int begin;
+  int end;
+  int request_start;
   int request;
 };
 
 struct ShareSearch {
-  int64_t warp_steps[THREADS / WARP_SIZE];
-  int64_t request_start;
+  int warp_steps[THREADS / WARP_SIZE];
+  int request_start;
   int request;
 };
 
@@ -77,25 +78,25 @@ struct ShareSearch {
 template <int TILE_ROWS, int TILE_KEYS>
 __device__ Share find_share(const Problem& p, int worker, int num_workers, ShareSearch& search) {
   const auto steps_of = [&](int index) { return Stretch<TILE_ROWS, TILE_KEYS>(p, index).steps(); };
-  const auto share_of = [&](int64_t total) {
-    const int64_t size = ceil_div(total, num_workers);
+  const auto share_of = [&](int total) {
+    const int size = ceil_div(total, num_workers);
     return Share{size, worker * size, min((worker + 1) * size, total), 0, 0};
   };
   if (p.num_requests == 1) return share_of(steps_of(0));
 
   const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
   const int run_size = ceil_div(p.num_requests, THREADS), first = threadIdx.x * run_size;
-  int64_t run_steps = 0;
+  int run_steps = 0;
   for (int i = first; i < min(first + run_size, p.num_requests); ++i) run_steps += steps_of(i);
-  int64_t run_end = run_steps;
+  int run_end = run_steps;
 #pragma unroll
   for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(FULL_WARP, run_end, distance);
+    const int earlier = __shfl_up_sync(FULL_WARP, run_end, distance);
     if (lane >= distance) run_end += earlier;
   }
   if (lane == WARP_SIZE - 1) search.warp_steps[warp] = run_end;
   __syncthreads();
-  int64_t total = 0;
+  int total = 0;
 #pragma unroll
   for (int other = 0; other < THREADS / WARP_SIZE; ++other) {
     total += search.warp_steps[other];
@@ -104,11 +105,11 @@ __device__ Share find_share(const Problem& p, int worker, int num_workers, Share
   Share share = share_of(total);
   if (share.begin >= total) return share;
 
-  int64_t start = run_end - run_steps;
+  int start = run_end - run_steps;
   if (start <= share.begin && share.begin < run_end) {
     int index = first;
     for (; index < first + run_size - 1; ++index) {
-      const int64_t next_start = start + steps_of(index);
+      const int next_start = start + steps_of(index);
       if (next_start > share.begin) break;
       start = next_start;
     }
@@ -128,25 +129,25 @@ template <int TILE_ROWS, int TILE_KEYS, typename Visit>
 __device__ SplitTile visit_share(const Problem& p, int worker, const Share& share, Visit visit) {
   SplitTile record = {};
   if (share.begin >= share.end) return record;
-  int64_t request_start = share.request_start;
+  int request_start = share.request_start;
   for (int index = share.request; request_start < share.end; ++index) {
     const Stretch<TILE_ROWS, TILE_KEYS> stretch(p, index);
     const int tile_steps = stretch.tile_steps();
     int t = share.begin > request_start ? (share.begin - request_start) / tile_steps : 0;
     for (; t < stretch.num_query_tiles; ++t) {
-      const int64_t first = request_start + int64_t(t) * tile_steps;
-      const int64_t last = first + max(stretch.key_tiles.size() - 1, 0);
+      const int first = request_start + t * tile_steps;
+      const int last = first + max(stretch.key_tiles.size() - 1, 0);
       if (first >= share.end) break;
       if (last < share.begin) continue;
       const int first_worker = first >= share.begin ? worker : first / share.size;
       const bool is_split = first < share.begin || last >= share.end;
       const QueryTile tile = p.query_tile<TILE_ROWS>(stretch.request, t);
       if (is_split && first_worker == worker) {
-        record = {tile, 2 * worker, int(last / share.size) - worker + 1};
+        record = {tile, 2 * worker, last / share.size - worker + 1};
       }
       const int origin = stretch.key_tiles.begin;
-      const Span own = {origin + int(max(share.begin, first) - first),
-                        origin + int(min(share.end, last + 1) - first)};
+      const Span own = {origin + max(share.begin - first, 0),
+                        origin + min(share.end, last + 1) - first};
       const Span keys = p.keys_of_any(stretch.request, p.tokens_of(tile));
       const int slot = is_split ? first_worker + worker : NOT_SPLIT;
       visit(Piece{stretch.request, tile, own & keys.tiles<TILE_KEYS>(), slot,

@@ -42,7 +42,7 @@ __device__ inline QueryRow query_row(const Problem& p, const Request& request,
                                      const QueryTile& tile, int kv_head, int row_in_tile) {
   const RowPlace at = p.output.place(tile, kv_head, min(row_in_tile, tile.num_rows - 1));
   float scale = p.scale * head_scale(p.k_scales, p.layer(), kv_head);
-  if (sizeof(Query) == 1) scale *= load_word<float>(p.q_scales.row(at.request, at.token, at.head));
+  if (sizeof(Query) == 1) scale *= load_word<float>(at.in(p.q_scales));
   const float slope = HAS_ALIBI ? load_word<float>(p.alibi_slopes + at.head) : 0.0f;
   return {at, p.window(request, at.token, at.token), scale, slope};
 }
@@ -79,7 +79,7 @@ __device__ inline float modified_score(float product, const Problem& p, const Re
     if (column >= p.mask_columns) {
       score = -infinity();
     } else if (column >= 0) {
-      score = apply_mask(score, p.mask.row(index, token, head), column);
+      score = apply_mask(score, row.place.in(p.mask), column);
     }
   }
   const int padding = request.first_key;

@@ -16,14 +16,9 @@ struct Splits {
   Rows<float> lses;    // [slot, kv_head, row in tile, 1]
 
   template <int N>
-  __device__ void write(int slot, int kv_head, int row, int column, const State<N>& state) const {
+  __device__ void write(uint32_t slot, uint32_t kv_head, uint32_t row, int column,
+                        const State<N>& state) const {
     store(values.row(slot, kv_head, row) + column, state.values);
     if (column == 0) store_word(lses.row(slot, kv_head, row), state.lse);
-  }
-
-  template <int N>
-  __device__ State<N> read(int slot, int kv_head, int row, int column) const {
-    return {load<N>(values.row(slot, kv_head, row) + column),
-            load_word<float>(lses.row(slot, kv_head, row))};
   }
 };

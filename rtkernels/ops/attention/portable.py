@@ -17,6 +17,7 @@ LINE_BYTES = 128
 STAGE_BYTES = 32 * 1024
 STAGES = 2
 BLOCKS_PER_SM = 2
+MAX_STEPS = 2**30
 MAX_SHORT_ROWS = 32  # in a mixed batch, requests of so few rows go with the decodes
 
 
@@ -75,13 +76,19 @@ def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> 
     fills_device = (
         request_tiles > 1 and problem.total_tokens * problem.group >= workers * tiles.rows
     )
-    if fills_device or key_tiles <= 1:
+    if fills_device or key_tiles <= 1 or _most_steps(problem, tiles) >= MAX_STEPS:
         yield _launch(problem, tiles, served)
         return
     workers = min(workers, problem.num_requests * request_tiles * (key_tiles + 1))
     splits = Splits(problem, records=workers, slots=2 * workers, tile_rows=tiles.rows)
     yield _launch(problem, tiles, served, splits, workers)
     yield splits.merge()
+
+
+def _most_steps(problem: Problem, tiles: Tiles) -> int:
+    """A bound on the length of schedule.cuh's line, whatever the hints say."""
+    key_tiles = ceil_div(problem.keys.max_entries * problem.page_size, tiles.keys)
+    return _count_tile_numbers(problem, tiles.rows) * (key_tiles + 1)
 
 
 def _tiles(problem: Problem, rows: int) -> Tiles:

@@ -168,6 +168,7 @@ class Problem:
             num_kv_heads=self.kv_heads,
             max_tokens=self.max_tokens,
             max_entries=keys.max_entries,
+            max_request_entries=MAX_LENGTH // self.page_size,
             served=dict(begin=served.start, end=served.stop),
             table=keys.table,
             entry_words=keys.table.dtype.itemsize // 4 if keys.table else 0,

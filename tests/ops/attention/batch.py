@@ -23,7 +23,7 @@ def rounded(values, dtype):
 
 
 class Operand:
-    """Each request's q, k or v as `values`. `quant` is an element and "tensor", "head" or "token"."""
+    """Each request's q, k or v. `quant` pairs an element with "tensor", "head" or "token"."""
 
     def __init__(self, rng, counts, heads, dim, dtype, quant):
         self.dtype, self.quant = dtype, quant
