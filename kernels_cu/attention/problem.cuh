@@ -90,7 +90,7 @@ struct Problem {
   Rows<const int32_t> table;  // [request, entry]; of an int64 entry only the low word is read
   int entry_words;
   int num_pages;
-  Divisor page_size;  // 1 without pages
+  IndexDivisor page_size;  // 1 without pages
   Integers layer_index;
   int num_layers;
 
@@ -149,6 +149,17 @@ struct Problem {
   __device__ Span window(const Request& request, int left_token, int right_token) const {
     return {max(request.position(left_token) - window_left, 0),
             min(request.position(right_token) + window_right + 1, request.num_keys)};
+  }
+
+  // Brings what `request` and `table_entry` will read into L2, which is safe while the prior kernel
+  // runs. Each thread of the block takes a line of the table.
+  __device__ void prefetch_indices(uint32_t index) const {
+    constexpr uint32_t LINE_WORDS = 32;
+    if (!IS_PAGED) return;
+    const int32_t* lengths = static_cast<const int32_t*>(keys.ends.data);
+    if (threadIdx.x == 0) prefetch_l2(lengths + (index << keys.ends.wide) * keys.ends.stride);
+    const uint32_t word = threadIdx.x * LINE_WORDS;
+    if (word < max_entries * entry_words) prefetch_l2(table.row(index * entry_words) + word);
   }
 
   // The one read from memory in finding a key, apart so that it can be made ahead of `place`.

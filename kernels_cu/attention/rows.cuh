@@ -31,7 +31,7 @@ struct RowPlace {
 struct Output {
   Rows<T> out;      // [request, token, head, VALUE_DIM]; packed requests have a stride of 0
   Rows<float> lse;  // [request, token, head, 1], or null
-  Divisor group;
+  IndexDivisor group;
 
   __device__ RowPlace place(const QueryTile& tile, int kv_head, int row_in_tile) const {
     const int row = tile.first_row + row_in_tile;

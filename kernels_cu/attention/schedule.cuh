@@ -3,6 +3,7 @@
 
 #include "attention/problem.cuh"
 #include "attention/splits.cuh"
+#include "common/scan.cuh"
 
 constexpr int NOT_SPLIT = -1;
 
@@ -84,31 +85,21 @@ __device__ Share find_share(const Problem& p, int worker, int num_workers, Share
   };
   if (p.num_requests == 1) return share_of(steps_of(0));
 
-  const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
   const int run_size = ceil_div(p.num_requests, THREADS), first = threadIdx.x * run_size;
+  const Span run = {first, min(first + run_size, p.num_requests)};
   int run_steps = 0;
-  for (int i = first; i < min(first + run_size, p.num_requests); ++i) run_steps += steps_of(i);
-  int run_end = run_steps;
-#pragma unroll
-  for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
-    const int earlier = __shfl_up_sync(FULL_WARP, run_end, distance);
-    if (lane >= distance) run_end += earlier;
-  }
-  if (lane == WARP_SIZE - 1) search.warp_steps[warp] = run_end;
-  __syncthreads();
+  for (int index = run.begin; index < run.end; ++index) run_steps += steps_of(index);
+  const int run_end = scan_block<THREADS>(run_steps, search.warp_steps);
   int total = 0;
 #pragma unroll
-  for (int other = 0; other < THREADS / WARP_SIZE; ++other) {
-    total += search.warp_steps[other];
-    if (other < warp) run_end += search.warp_steps[other];
-  }
+  for (int steps : search.warp_steps) total += steps;
   Share share = share_of(total);
   if (share.begin >= total) return share;
 
   int start = run_end - run_steps;
   if (start <= share.begin && share.begin < run_end) {
-    int index = first;
-    for (; index < first + run_size - 1; ++index) {
+    int index = run.begin;
+    for (; index < run.end - 1; ++index) {
       const int next_start = start + steps_of(index);
       if (next_start > share.begin) break;
       start = next_start;

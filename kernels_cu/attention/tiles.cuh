@@ -13,6 +13,16 @@ constexpr int CHUNK_BYTES = 16;
 constexpr int LINE_CHUNKS = 8;  // a line spans all banks
 constexpr int FRAGMENT = 16;    // rows and columns of one mma operand
 
+// The even or the odd ones of four codes.
+template <typename As, typename Code>
+__device__ uint32_t widen(uint32_t codes, int odd) {
+  if constexpr (is_same<As, float16> && is_same<Code, float8_e4m3fn> && HAS_FP8_INSTRUCTIONS) {
+    return decode_pair<As, Code>(__byte_perm(codes, 0, 0x3120), odd);
+  } else {
+    return decode_apart<As, Code, false>(codes, odd);
+  }
+}
+
 // The even or the odd ones of eight elements, as T.
 template <typename Source>
 __device__ Vector<T, 4> every_other(const Vector<Source, 8>& run, int odd) {
@@ -42,8 +52,8 @@ struct SharedTile {
     return rows[row][column / CHUNK ^ row % LINE_CHUNKS] + column % CHUNK;
   }
 
-  // The 16 x 16 elements from here as T: matrix m is at row 8 * (m % 2) and column 8 * (m / 2).
-  template <bool TRANSPOSED>
+  // The 16 x 16 elements from here: matrix m is at row 8 * (m % 2) and column 8 * (m / 2).
+  template <typename As, bool TRANSPOSED>
   __device__ void read(uint32_t (&matrices)[4], uint32_t first_row, uint32_t first_column) {
     const uint32_t lane = threadIdx.x % WARP_SIZE, row = first_row + lane % FRAGMENT;
     const Element* address = at(row, first_column + lane / FRAGMENT * CHUNK % FRAGMENT);
@@ -54,7 +64,7 @@ struct SharedTile {
       TRANSPOSED ? ldmatrix_transposed(bytes, address) : ldmatrix(bytes, address);
 #pragma unroll
       for (int m = 0; m < 4; ++m)
-        matrices[m] = decode_apart<T, Element, false>(bytes[m % 2], m / 2);
+        matrices[m] = widen<As, Element>(bytes[m % 2], m / 2);
     }
   }
 

@@ -4,7 +4,7 @@
 #include "common/types.cuh"
 
 // Filled by `divisor` in ops/tiling.py. Dividends are not negative.
-struct Divisor {
+struct IndexDivisor {
   int value;
   uint32_t multiplier;
   int shift;

@@ -41,6 +41,12 @@ constexpr bool is_same = false;
 template <typename A>
 constexpr bool is_same<A, A> = true;
 
+// clang-format off
+template <bool FIRST, typename A, typename B> struct TypeChoice { using Type = A; };
+template <typename A, typename B> struct TypeChoice<false, A, B> { using Type = B; };
+template <bool FIRST, typename A, typename B> using TypeIf = typename TypeChoice<FIRST, A, B>::Type;
+// clang-format on
+
 template <typename A, typename B>
 __device__ constexpr auto ceil_div(A dividend, B divisor) {
   return (dividend + divisor - 1) / divisor;

@@ -36,6 +36,6 @@ def vector_size(
 
 
 def divisor(value: int) -> dict[str, int]:
-    """The fields of a `Divisor` (common/divisor.cuh), exact for dividends below 2**31."""
+    """The fields of an `IndexDivisor` (common/divisor.cuh), exact for dividends below 2**31."""
     shift = (value - 1).bit_length()
     return {"value": value, "multiplier": (2**shift - value) * 2**32 // value + 1, "shift": shift}

@@ -55,6 +55,26 @@ struct Mbarrier {
   }
 };
 
+// Stores 4 or 16 bytes into the twin of `shared` in a block of the cluster. They count towards the
+// twin of `landed`, so neither side needs a fence.
+template <typename Word>
+__device__ void store_async(void* shared, uint32_t rank, Word word, Mbarrier& landed) {
+  const uint32_t address = cluster_address(shared, rank), barrier = cluster_address(&landed, rank);
+  if constexpr (is_same<Word, uint4>) {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+        :
+        : "r"(address), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w), "r"(barrier)
+        : "memory");
+  } else {
+    static_assert(is_same<Word, float>);
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+                 :
+                 : "r"(address), "f"(word), "r"(barrier)
+                 : "memory");
+  }
+}
+
 // Shows this thread's new barriers to the copy engine and to the cluster.
 __device__ inline void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rtkernels.ops.attention import portable
+from rtkernels.ops.attention import portable, short_decode
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.runtime import Device, Launch
 
@@ -10,4 +10,6 @@ from rtkernels.runtime import Device, Launch
 def launches(problem: Problem, device: Device) -> Iterable[Launch]:
     if problem.num_requests == 0:
         return []
+    if device.hopper and (launch := short_decode.launch(problem, device)):
+        return [launch]
     return portable.launches(problem, device)

@@ -50,7 +50,7 @@ def choose_tiles(rows: int, head_dim: int, value_dim: int, itemsize: int) -> Til
     query_warps = min(next_power_of_2(ceil_div(rows, FRAGMENT)), row_warps)
     key_warps = min(row_warps // query_warps, stage_keys // FRAGMENT)
     value_warps = WARPS // (query_warps * key_warps)
-    warp_keys = min(stage_keys // key_warps, MAX_WARP_KEYS)
+    warp_keys = min(stage_keys // key_warps, MAX_WARP_KEYS, WARPS * WARP_SIZE // key_warps)
     return Tiles(query_warps, key_warps, value_warps, warp_keys, STAGES, BLOCKS_PER_SM)
 
 
@@ -58,7 +58,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     """One pass, or for a batch that may be mixed, one for short requests and one for long."""
     rows = problem.likely_max_queries * problem.group
     if problem.options.batch_invariant:
-        yield _launch(problem, _tiles(problem, MAX_TILE_ROWS), ALL_REQUESTS)
+        yield _launch(problem, tiles_for(problem, MAX_TILE_ROWS), ALL_REQUESTS)
     elif problem.is_packed and problem.num_requests > 1 and rows > MAX_TILE_ROWS:
         short = max(MAX_SHORT_ROWS // problem.group, 1)
         yield from serve(problem, device, ALL_REQUESTS[: short + 1], likely_rows=problem.group)
@@ -69,7 +69,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
 
 def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> Iterator[Launch]:
     """The launches for those requests whose number of queries is in `served`."""
-    tiles = _tiles(problem, likely_rows)
+    tiles = tiles_for(problem, likely_rows)
     workers = max(tiles.blocks_per_sm * device.multiprocessors // problem.kv_heads, 1)
     request_tiles = ceil_div(likely_rows, tiles.rows)
     key_tiles = ceil_div(problem.likely_max_keys, tiles.keys)
@@ -88,19 +88,17 @@ def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> 
 def _most_steps(problem: Problem, tiles: Tiles) -> int:
     """A bound on the length of schedule.cuh's line, whatever the hints say."""
     key_tiles = ceil_div(problem.keys.max_entries * problem.page_size, tiles.keys)
-    return _count_tile_numbers(problem, tiles.rows) * (key_tiles + 1)
+    return count_tile_numbers(problem, tiles.rows) * (key_tiles + 1)
 
 
-def _tiles(problem: Problem, rows: int) -> Tiles:
+def tiles_for(problem: Problem, rows: int) -> Tiles:
     return choose_tiles(rows, problem.head_dim, problem.value_dim, problem.k.dtype.itemsize)
 
 
-def _launch(
-    problem: Problem, tiles: Tiles, served: range, splits: Splits | None = None, workers: int = 0
-) -> Launch:
-    """With `splits`, `workers` blocks for each KV head; without, a block for each query tile."""
-    kernel = Kernel(
-        "attention/attention.cu",
+def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kernel:
+    """A kernel that is built on attend.cuh."""
+    return Kernel(
+        file,
         THREADS=tiles.query_warps * tiles.key_warps * tiles.value_warps * WARP_SIZE,
         headers=problem.headers,
         QUERY_WARPS=tiles.query_warps,
@@ -109,17 +107,25 @@ def _launch(
         WARP_KEYS=tiles.warp_keys,
         STAGES=tiles.stages,
         MIN_BLOCKS=tiles.blocks_per_sm,
-        SPLITS_KEYS=splits is not None,
         Q_VECTOR=vector_size(problem.head_dim, problem.q),
         KV_VECTOR=min(vector_size(array.shape[-1], array) for array in (problem.k, problem.v)),
         **problem.constants(),
+        **constants,
     )
-    params = dict(problem=problem.params(served), splits=splits.params if splits else NO_SPLITS)
-    blocks = workers or _count_tile_numbers(problem, tiles.rows)
-    return Launch(kernel, grid=blocks * problem.kv_heads, params=params)
 
 
-def _count_tile_numbers(problem: Problem, tile_rows: int) -> int:
+def _launch(
+    problem: Problem, tiles: Tiles, served: range, splits: Splits | None = None, workers: int = 0
+) -> Launch:
+    """With `splits`, `workers` blocks for each KV head; without, a block for each query tile."""
+    return Launch(
+        kernel("attention/attention.cu", problem, tiles, SPLITS_KEYS=splits is not None),
+        grid=(workers or count_tile_numbers(problem, tiles.rows)) * problem.kv_heads,
+        params=dict(problem=problem.params(served), splits=splits.params if splits else NO_SPLITS),
+    )
+
+
+def count_tile_numbers(problem: Problem, tile_rows: int) -> int:
     """As `visit_whole_tile` in schedule.cuh numbers them."""
     rows = problem.max_tokens * problem.group
     if problem.is_packed:

@@ -16,16 +16,27 @@ def paged_attention(rng, tokens):
     return Example(rk.paged_attention, random(rng, (tokens, 4, 64)), *caches, table, seq_lens)
 
 
+def attention_with_hook_and_codes(rng, tokens):
+    codes, scales = rng.integers(-99, 99, (40, 2, 64), np.int8), rng.random((40, 2), np.float32) / 50
+    keys = rk.Quantized(codes, scales, rk.INT8_ROW)
+    hook = rk.Hook("return score * factor + bias(key);", bias=random(rng, 40), factor=0.5)
+    q = random(rng, (tokens, 4, 64))
+    return Example(rk.attention, q, keys, keys, score_hook=hook, batch_invariant=True)
+
+
 def merge_states(rng, tokens):
     outs, lses = random(rng, (2, tokens, 4, 128)), random(rng, (2, tokens, 4), "float32")
     return Example(rk.merge_states, outs, lses)
 
 
-EXAMPLES = [attention, paged_attention, merge_states]
+EXAMPLES = [attention, attention_with_hook_and_codes, paged_attention, merge_states]
 
 _CACHE = rk.Spec((16384, 16, 8, 128), "bfloat16")
 _PAGES = _CACHE, _CACHE, rk.Spec((64, 256), "int32"), rk.Spec((64,), "int32")
+_CODES = rk.Quantized(rk.Spec(_CACHE.shape, "uint8"), rk.Spec((), "float32"), rk.FP8_TENSOR)
+_ONE_REQUEST = rk.Spec((1, 64), "int32"), rk.Spec((1,), "int32")
 FULL_SIZE = [
+    Example(rk.paged_attention, rk.Spec((1, 32, 128), "bfloat16"), _CODES, _CODES, *_ONE_REQUEST),
     Example(
         rk.paged_attention,
         rk.Spec((2048, 32, 128), "bfloat16"),

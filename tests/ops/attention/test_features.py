@@ -141,6 +141,22 @@ def test_hooks(rng):
     batch.check(batch.paged(), **biased_documents(batch, rng))
 
 
+def test_a_hook_reads_masks_that_are_flattened_and_packed_by_request(rng):
+    batch = Batch(rng, [(5, 30), (3, 7), (40, 41)])
+    seen = [rng.random(shape) < 0.6 for shape in zip(batch.query_counts, batch.key_counts, strict=True)]
+    packed = [np.packbits(mask, bitorder="little") for mask in seen]
+    arguments = batch.paged()
+    hook = rk.Hook(
+        "const int bit = (token - first(request)) * keys(request) + key;"
+        "return bits(starts(request) + bit / 8) >> bit % 8 & 1;",
+        bits=device(np.concatenate(packed)),
+        starts=device(offsets(map(len, packed))),
+        first=arguments["cu_seqlens_q"],
+        keys=arguments["seq_lens"],
+    )
+    batch.check(arguments, mask_hook=hook, modify=lambda r, scores, *_: np.where(seen[r], scores, -np.inf))
+
+
 def test_a_score_hook_cannot_bring_a_masked_key_back(rng):
     q, v = normal(rng, (40, 2, 64), "bfloat16"), normal(rng, (3, 2, 64), "bfloat16")
     mask = device([True, False, True], "bool")

@@ -1,0 +1,282 @@
+// softmax(scores(q k^T)) v on mma.sync, for every layout and feature of problem.cuh.
+//
+// A block takes one piece at a time: a tile of query rows of one KV head, with a run of key tiles
+// that stream through STAGES buffers. Its warps divide the work three ways:
+//   QUERY_WARPS  take 16 rows each. Prefill has several, and tensor cores bound it.
+//   KEY_WARPS    take WARP_KEYS keys of each tile, and merge at the end. Decode has several, and
+//                memory bounds it.
+//   VALUE_WARPS  take some of v's columns each, where all would not fit a warp's registers.
+//
+// Further constants: Q_VECTOR and KV_VECTOR (elements per load).
+#pragma once
+
+#include "attention/schedule.cuh"
+#include "attention/softmax.cuh"
+#include "attention/tiles.cuh"
+
+constexpr int TILE_ROWS = QUERY_WARPS * FRAGMENT;
+constexpr int TILE_KEYS = KEY_WARPS * WARP_KEYS;
+constexpr int KEY_COLUMNS = ceil_div(HEAD_DIM, FRAGMENT) * FRAGMENT;
+constexpr int WARP_COLUMNS = ceil_div(ceil_div(VALUE_DIM, FRAGMENT), VALUE_WARPS) * FRAGMENT;
+constexpr int VALUE_COLUMNS = VALUE_WARPS * WARP_COLUMNS;
+constexpr int RESULT_COLUMNS = 4;  // that a thread writes at once
+constexpr bool WIDENS = sizeof(Cached) == 1;
+static_assert(THREADS == QUERY_WARPS * KEY_WARPS * VALUE_WARPS * WARP_SIZE);
+
+// What weights and values are multiplied as. Codes widen to float16 in the fewest instructions.
+using Weight = TypeIf<WIDENS && !HAS_KEY_SCALES, float16, T>;
+
+// Weights are multiplied by their value's scale before they are rounded to T. Near the greatest
+// code, this boost keeps the products clear of float16's subnormals.
+constexpr float WEIGHT_BOOST = !HAS_KEY_SCALES ? 1 : is_same<Cached, float8_e5m2> ? 4096 : 64;
+
+struct Stage {
+  SharedTile<Cached, TILE_KEYS, KEY_COLUMNS> k;
+  SharedTile<Cached, TILE_KEYS, VALUE_COLUMNS> v;
+};
+
+struct Inputs {
+  SharedTile<T, TILE_ROWS, KEY_COLUMNS> q;
+  Stage stages[STAGES];
+  float k_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
+  float v_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
+};
+
+struct Results {
+  alignas(16) float values[KEY_WARPS][TILE_ROWS][VALUE_COLUMNS + 8];  // padded against conflicts
+  float lses[KEY_WARPS][TILE_ROWS];
+};
+
+union Buffers {
+  Inputs inputs;
+  Results results;
+};
+
+// Where this warp's part of a tile begins.
+struct WarpPlace {
+  uint32_t warp = threadIdx.x / WARP_SIZE;
+  uint32_t row = warp % QUERY_WARPS * FRAGMENT;
+  uint32_t key_warp = warp / QUERY_WARPS % KEY_WARPS;
+  uint32_t key = key_warp * WARP_KEYS;
+  uint32_t column = warp / (QUERY_WARPS * KEY_WARPS) % VALUE_WARPS * WARP_COLUMNS;
+
+  __device__ int thread_row(int i) const { return row + threadIdx.x % WARP_SIZE / 4 + 8 * i; }
+};
+
+// The keys that a piece may read.
+__device__ Span keys_of(const Problem& p, const Piece& piece) {
+  const Span in_tiles = {piece.key_tiles.begin * TILE_KEYS, piece.key_tiles.end * TILE_KEYS};
+  return p.keys_of_any(piece.request, p.tokens_of(piece.tile)) & in_tiles;
+}
+
+// Copies a piece's key tiles in order. Each lane finds one key, reading the table a tile ahead,
+// and hands its addresses to the lanes that copy it.
+class KeyLoader {
+ public:
+  __device__ KeyLoader(const Problem& p, const Piece& piece, uint32_t kv_head)
+      : p(p), request(piece.request), layer(p.layer()), kv_head(kv_head), keys(keys_of(p, piece)) {
+    first_key = piece.key_tiles.begin * TILE_KEYS;
+    read_table();
+  }
+
+  // Always commits one group of copies, an empty one past the end.
+  __device__ void copy_next(Inputs& inputs, int stage) {
+    if (first_key < keys.end) {
+      copy_tile(inputs, stage);
+      first_key += TILE_KEYS;
+      read_table();
+    }
+    cp_async_commit();
+  }
+
+ private:
+  static constexpr int WARP_ROWS = TILE_KEYS / (THREADS / WARP_SIZE);
+  static constexpr int PASS_ROWS = WARP_SIZE / LINE_CHUNKS;
+  static_assert(WARP_ROWS <= WARP_SIZE && WARP_ROWS % PASS_ROWS == 0);
+
+  __device__ static uint32_t row_of(uint32_t lane) {
+    return threadIdx.x / WARP_SIZE * WARP_ROWS + lane % WARP_ROWS;
+  }
+
+  __device__ void read_table() {
+    const int key = first_key + row_of(threadIdx.x);
+    entry = keys.has(key) ? p.table_entry(request, key) : 0;
+  }
+
+  __device__ void copy_tile(Inputs& inputs, int stage) const {
+    const int own_row = row_of(threadIdx.x), key = first_key + own_row;
+    const KeyPlace at = p.place(request, key, entry);
+    const auto source = [&](auto& array) { return array.row(layer, at.page, at.slot, kv_head); };
+    if (HAS_KEY_SCALES && threadIdx.x % WARP_SIZE < WARP_ROWS) {
+      cp_async<4>(&inputs.k_scales[stage][own_row], source(p.k_scales), keys.has(key));
+      cp_async<4>(&inputs.v_scales[stage][own_row], source(p.v_scales), keys.has(key));
+    }
+    const Cached *k = source(p.k), *v = source(p.v);
+#pragma unroll
+    for (int first = 0; first < WARP_ROWS; first += PASS_ROWS) {
+      const uint32_t finder = first + threadIdx.x % WARP_SIZE / LINE_CHUNKS, row = row_of(finder);
+      const bool is_wanted = keys.has(first_key + row);
+      inputs.stages[stage].k.copy_row<HEAD_DIM, KV_VECTOR>(row, from_lane(k, finder), is_wanted);
+      inputs.stages[stage].v.copy_row<VALUE_DIM, KV_VECTOR>(row, from_lane(v, finder), is_wanted);
+    }
+  }
+
+  __device__ static const Cached* from_lane(const Cached* address, int lane) {
+    return reinterpret_cast<const Cached*>(__shfl_sync(FULL_WARP, uint64_t(address), lane));
+  }
+
+  const Problem& p;
+  const Request& request;
+  const uint32_t layer;
+  const uint32_t kv_head;
+  const Span keys;
+  int first_key;
+  int entry;
+};
+
+// Starts copying the tile's queries. They join the next group of copies.
+__device__ void copy_queries(Inputs& inputs, const Problem& p, const QueryTile& tile, int kv_head) {
+  for (int row = threadIdx.x / LINE_CHUNKS; row < TILE_ROWS; row += THREADS / LINE_CHUNKS) {
+    const Query* source = p.output.place(tile, kv_head, row).in(p.q);
+    if constexpr (WIDENS) {
+      inputs.q.copy_row_as_widened<HEAD_DIM, Q_VECTOR>(row, source, row < tile.num_rows);
+    } else {
+      inputs.q.copy_row<HEAD_DIM, Q_VECTOR>(row, reinterpret_cast<const T*>(source),
+                                            row < tile.num_rows);
+    }
+  }
+}
+
+using Scores = float[WARP_KEYS / 8][4];
+using Values = float[WARP_COLUMNS / 8][4];
+
+__device__ void multiply_keys(Scores& scores, Inputs& inputs, int stage, WarpPlace warp) {
+#pragma unroll
+  for (int column = 0; column < KEY_COLUMNS; column += FRAGMENT) {
+    uint32_t q[4], k[4];
+    inputs.q.read<T, false>(q, warp.row, column);
+#pragma unroll
+    for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
+      inputs.stages[stage].k.read<T, false>(k, warp.key + key, column);
+      mma_m16n8k16<T>(scores[key / 8], q, k[0], k[2]);
+      mma_m16n8k16<T>(scores[key / 8 + 1], q, k[1], k[3]);
+    }
+  }
+}
+
+__device__ void add_weighted_values(Values& values, const Scores& weights, Stage& stage,
+                                    WarpPlace warp) {
+#pragma unroll
+  for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
+    uint32_t packed[4], v[4];
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const float* pair = weights[key / 8 + m / 2] + m % 2 * 2;
+      packed[m] = pack_pair<Weight>(pair[0], pair[1]);
+    }
+#pragma unroll
+    for (int column = 0; column < WARP_COLUMNS; column += FRAGMENT) {
+      stage.v.read<Weight, true>(v, warp.key + key, warp.column + column);
+      mma_m16n8k16<Weight>(values[column / 8], packed, v[0], v[1]);
+      mma_m16n8k16<Weight>(values[column / 8 + 1], packed, v[2], v[3]);
+    }
+  }
+}
+
+__device__ void scale_keys(Scores& scores, const float* scales, float boost) {
+#pragma unroll
+  for (int block = 0; block < WARP_KEYS / 8; ++block) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[block][i] *= scales[key_in_tile(block, i)] * boost;
+  }
+}
+
+__device__ void stage_results(Results& results, const Values& values, PerRow lse, int num_rows,
+                              WarpPlace warp) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int row = warp.thread_row(i);
+    if (row >= num_rows) break;
+    float* columns = results.values[warp.key_warp][row] + warp.column;
+#pragma unroll
+    for (int block = 0; block < WARP_COLUMNS / 8; ++block) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int widened = block / 2 * FRAGMENT + 2 * key_in_tile(0, j) + block % 2;
+        columns[WIDENS ? widened : key_in_tile(block, j)] = values[block][2 * i + j];
+      }
+    }
+    if (warp.column == 0 && threadIdx.x % ROW_LANES == 0) results.lses[warp.key_warp][row] = lse[i];
+  }
+}
+
+// Calls visit(row, column) for each run of RESULT_COLUMNS in so many rows, one to a thread.
+template <typename Visit>
+__device__ void for_each_run(uint32_t num_rows, Visit visit) {
+  constexpr uint32_t ROW_THREADS = VALUE_DIM / RESULT_COLUMNS;
+  for (uint32_t i = threadIdx.x; i < num_rows * ROW_THREADS; i += THREADS) {
+    visit(i / ROW_THREADS, i % ROW_THREADS * RESULT_COLUMNS);
+  }
+}
+
+__device__ State<RESULT_COLUMNS> merge_key_warps(const Results& results, int row, int column) {
+  State<RESULT_COLUMNS> parts[KEY_WARPS];
+#pragma unroll
+  for (int i = 0; i < KEY_WARPS; ++i) {
+    parts[i] = {load<RESULT_COLUMNS>(&results.values[i][row][column]), results.lses[i][row]};
+  }
+  return KEY_WARPS == 1 ? parts[0] : merge(parts);
+}
+
+// Among the threads that share keys. Where all warps divide the keys, each copies just its own.
+__device__ void sync_stage() { THREADS == KEY_WARPS * WARP_SIZE ? __syncwarp() : __syncthreads(); }
+
+// Leaves the piece's results in `buffers`, for `merge_key_warps`.
+__device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const Piece& piece,
+                                       int kv_head) {
+  Inputs& inputs = buffers.inputs;
+  const WarpPlace warp;
+  KeyLoader loader(p, piece, kv_head);
+  copy_queries(inputs, p, piece.tile, kv_head);
+  cp_async_commit();
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; ++stage) loader.copy_next(inputs, stage);
+
+  const QueryRow rows[2] = {query_row(p, piece.request, piece.tile, kv_head, warp.thread_row(0)),
+                            query_row(p, piece.request, piece.tile, kv_head, warp.thread_row(1))};
+  const Span tokens = p.tokens_of(piece.tile);
+  const Span seen_by_any = p.keys_of_any(piece.request, tokens);
+  const Span seen_by_all = p.keys_of_all(piece.request, tokens);
+  const float value_scale = head_scale(p.v_scales, p.layer(), kv_head) / WEIGHT_BOOST;
+  Softmax softmax;
+  if (piece.is_first && warp.key_warp == 0) softmax.start_with_sinks(p, rows);
+  Values values = {};
+  cp_async_wait<STAGES>();
+  __syncthreads();  // the queries have arrived
+
+  for (uint32_t step = 0; step < piece.key_tiles.size(); ++step) {
+    const int stage = step % STAGES;
+    const int first_key = (piece.key_tiles.begin + step) * TILE_KEYS + warp.key;
+    const Span keys = {first_key, first_key + WARP_KEYS};
+    cp_async_wait<STAGES - 1>();
+    sync_stage();
+    if (warp.row < piece.tile.num_rows && (keys & seen_by_any).size() > 0) {
+      Scores scores = {};
+      multiply_keys(scores, inputs, stage, warp);
+      if (HAS_KEY_SCALES) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);
+      modify_scores(scores, p, piece.request, rows, first_key);
+      if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, first_key);
+      const PerRow shrink = softmax.weigh(scores, rows);
+      if (__any_sync(FULL_WARP, shrink[0] != 1 || shrink[1] != 1)) scale_rows(values, shrink);
+      if (HAS_KEY_SCALES) scale_keys(scores, inputs.v_scales[stage] + warp.key, WEIGHT_BOOST);
+      add_weighted_values(values, scores, inputs.stages[stage], warp);
+    }
+    sync_stage();
+    loader.copy_next(inputs, stage);
+  }
+
+  const PerRow lse = softmax.finish(values, value_scale);
+  __syncthreads();  // the results take the inputs' place
+  stage_results(buffers.results, values, lse, piece.tile.num_rows, warp);
+  __syncthreads();
+}
