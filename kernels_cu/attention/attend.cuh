@@ -229,7 +229,7 @@ __device__ State<RESULT_COLUMNS> merge_key_warps(const Results& results, int row
 }
 
 // Among the threads that share keys. Where all warps divide the keys, each copies just its own.
-__device__ void sync_stage() { THREADS == KEY_WARPS * WARP_SIZE ? __syncwarp() : __syncthreads(); }
+__device__ void sync_stage() { THREADS == KEY_WARPS* WARP_SIZE ? __syncwarp() : __syncthreads(); }
 
 // Leaves the piece's results in `buffers`, for `merge_key_warps`.
 __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const Piece& piece,

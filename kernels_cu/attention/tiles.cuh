@@ -63,8 +63,7 @@ struct SharedTile {
       uint32_t bytes[2];
       TRANSPOSED ? ldmatrix_transposed(bytes, address) : ldmatrix(bytes, address);
 #pragma unroll
-      for (int m = 0; m < 4; ++m)
-        matrices[m] = widen<As, Element>(bytes[m % 2], m / 2);
+      for (int m = 0; m < 4; ++m) matrices[m] = widen<As, Element>(bytes[m % 2], m / 2);
     }
   }
 

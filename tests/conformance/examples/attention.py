@@ -17,7 +17,10 @@ def paged_attention(rng, tokens):
 
 
 def attention_with_hook_and_codes(rng, tokens):
-    codes, scales = rng.integers(-99, 99, (40, 2, 64), np.int8), rng.random((40, 2), np.float32) / 50
+    codes, scales = (
+        rng.integers(-99, 99, (40, 2, 64), np.int8),
+        rng.random((40, 2), np.float32) / 50,
+    )
     keys = rk.Quantized(codes, scales, rk.INT8_ROW)
     hook = rk.Hook("return score * factor + bias(key);", bias=random(rng, 40), factor=0.5)
     q = random(rng, (tokens, 4, 64))

@@ -143,7 +143,9 @@ def test_hooks(rng):
 
 def test_a_hook_reads_masks_that_are_flattened_and_packed_by_request(rng):
     batch = Batch(rng, [(5, 30), (3, 7), (40, 41)])
-    seen = [rng.random(shape) < 0.6 for shape in zip(batch.query_counts, batch.key_counts, strict=True)]
+    seen = [
+        rng.random(shape) < 0.6 for shape in zip(batch.query_counts, batch.key_counts, strict=True)
+    ]
     packed = [np.packbits(mask, bitorder="little") for mask in seen]
     arguments = batch.paged()
     hook = rk.Hook(
@@ -154,7 +156,9 @@ def test_a_hook_reads_masks_that_are_flattened_and_packed_by_request(rng):
         first=arguments["cu_seqlens_q"],
         keys=arguments["seq_lens"],
     )
-    batch.check(arguments, mask_hook=hook, modify=lambda r, scores, *_: np.where(seen[r], scores, -np.inf))
+    batch.check(
+        arguments, mask_hook=hook, modify=lambda r, scores, *_: np.where(seen[r], scores, -np.inf)
+    )
 
 
 def test_a_score_hook_cannot_bring_a_masked_key_back(rng):
