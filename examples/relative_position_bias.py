@@ -3,6 +3,8 @@
 Run it with `python examples/relative_position_bias.py`.
 """
 
+from typing import Any
+
 import numpy as np
 
 import rtkernels as rk
@@ -16,7 +18,7 @@ T5_BIAS = """
 """
 
 
-def t5_attention(q, k, v, bias, max_distance=128):
+def t5_attention(q: Any, k: Any, v: Any, bias: Any, max_distance: int = 128) -> Any:
     """An encoder's attention. `bias` is the learned table, `[buckets, heads]`."""
     hook = rk.Hook(T5_BIAS, bias=bias, max_distance=max_distance)
     return rk.attention(q, k, v, scale=1.0, score_hook=hook)

@@ -51,7 +51,6 @@ __device__ void store(Element* address, const Vector<Element, N>& vector) {
 template <int N, int PIECE, typename Element>
 __device__ Vector<Element, N> load_in_pieces(const Element* address) {
   constexpr int SIZE = PIECE < N ? PIECE : N;
-  if constexpr (SIZE == N) return load<N>(address);
   Vector<Element, N> vector;
 #pragma unroll
   for (int i = 0; i < N; i += SIZE) {
