@@ -1,7 +1,10 @@
 """Scratch for query tiles whose keys several blocks share (splits.cuh), and the launch after."""
 
+import math
+
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.runtime import Kernel, Launch, Spec
+from rtkernels.runtime.spec import dense_strides
 
 RECORD_WORDS = 5  # of a SplitTile
 MERGE_THREADS = 128
@@ -17,10 +20,8 @@ class Splits:
         self._problem, self._records = problem, records
         self._rows = min(tile_rows, problem.max_tokens * problem.group)
         parts = (slots, problem.kv_heads, self._rows)
-        self.params = dict(
-            records=Spec((records, RECORD_WORDS), "int32"),
-            values=Spec((*parts, problem.value_dim), "float32"),
-            lses=Spec((*parts, 1), "float32"),
+        self.params = _in_one_array(
+            values=(*parts, problem.value_dim), lses=(*parts, 1), records=(records, RECORD_WORDS)
         )
 
     def merge(self) -> Launch:
@@ -32,3 +33,13 @@ class Splits:
             grid=(self._records, problem.kv_heads, rows),
             params=dict(splits=self.params, output=problem.output_params()),
         )
+
+
+def _in_one_array(**shapes: tuple[int, ...]) -> dict[str, Spec]:
+    """Dense arrays of 32-bit words, end to end, since each allocation costs a call about 2 us."""
+    whole = Spec((sum(map(math.prod, shapes.values())),), "float32")
+    views, offset = {}, 0
+    for name, shape in shapes.items():
+        views[name] = whole.view(shape, dense_strides(shape), offset)
+        offset += math.prod(shape)
+    return views
