@@ -24,6 +24,20 @@ __device__ inline void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Brings a box as far as L2. Only a hint too.
+template <int AXES>
+__device__ void tma_prefetch(const TensorMap& map, const int (&at)[AXES]) {
+  if constexpr (AXES == 3) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+                 "r"(at[2]), "r"(at[1]), "r"(at[0]));
+  } else {
+    static_assert(AXES == 5);
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+        "r"(at[4]), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0]));
+  }
+}
+
 #define TMA_TO_SHARED ".shared::cluster.global.mbarrier::complete_tx::bytes"
 #define TMA_LOAD TMA_TO_SHARED ".L2::cache_hint"
 #define TMA_MULTICAST TMA_TO_SHARED ".multicast::cluster"

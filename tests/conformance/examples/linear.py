@@ -40,5 +40,9 @@ FULL_SIZE = [
     Example(
         rk.linear, _quantized(16, 4096, rk.FP8_GROUP, 8), _quantized(28672, 4096, rk.FP8_BLOCK, 8)
     ),
+    Example(rk.linear, _halves(4096, 4096), _quantized(28672, 4096, rk.INT4_GROUP, 4)),
+    Example(
+        rk.linear, _quantized(4096, 7168, rk.FP8_GROUP, 8), _quantized(4096, 7168, rk.FP8_BLOCK, 8)
+    ),
     Example(rk.prepare_weight, _quantized(28672, 4096, rk.INT4_GROUP, 4)),
 ]

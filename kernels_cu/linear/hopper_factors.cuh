@@ -1,0 +1,108 @@
+// The Hopper core's helpers: warps that put scales and biases in shared memory, ready to use.
+// Consumers thus never wait for global memory, nor hold addresses in their scarce registers.
+//
+// Each helper reads all its values before it waits for their buffer, so its reads overlap.
+#pragma once
+
+#include "linear/hopper_shared.cuh"
+
+constexpr int HELPERS = HELPER_WARPS * WARP_SIZE;
+
+// A thread's share of ROWS rows: every STRIDE-th from `first` on.
+template <typename Value, int ROWS, int STRIDE>
+struct Share {
+  static constexpr int COUNT = ceil_div(ROWS, STRIDE);
+  int first;
+  Value values[COUNT];
+
+  template <typename ValueOfRow>
+  __device__ void read(ValueOfRow value_of_row) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) values[i] = value_of_row(first + i * STRIDE);
+  }
+
+  __device__ void write(Value* rows) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (i < ROWS / STRIDE || first + i * STRIDE < ROWS) rows[first + i * STRIDE] = values[i];
+    }
+  }
+};
+
+constexpr int CHUNK_ROW_STRIDE = HELPERS / CHUNK_GROUPS;
+using ChunkShare = Share<uint32_t, CHUNK_ROWS, CHUNK_ROW_STRIDE>;
+
+// Steps a pointer from row to row: every instruction here delays the consumers' additions.
+__device__ inline void read_x_scales(ChunkShare& share, const Problem& problem, const Tile& tile,
+                                     int k) {
+  const int rows = problem.tokens - tile.first_token;
+  const auto* address = problem.x.scale_address(tile.batch, tile.first_token + share.first, k);
+  share.read([&](int row) {
+    const float scale = row < rows ? to_float(load<1>(address)[0]) : 0.0f;
+    address += CHUNK_ROW_STRIDE * problem.x.scales.strides[1];
+    return __float_as_uint(scale);
+  });
+}
+
+// A pair of T: the term that decoding takes, and the scale that is left to apply after it.
+__device__ inline uint32_t decoding_word(const Problem& problem, int batch, int feature, int k) {
+  const float scale = problem.weight.group_scale(batch, feature, k);
+  if (DECODES_SCALE<WeightFormat>) return scale_term<WeightFormat>(scale);
+  const uint32_t term = zero_term<WeightFormat>(problem.weight.zero(batch, feature, k));
+  return __byte_perm(term, pack_pair<T>(scale, scale), 0x5410);
+}
+
+struct Helper {
+  const Problem& problem;
+  int thread;
+  Slot<CHUNKS> chunk_slot;
+  Slot<1> factor_slot;
+
+  // Factors come last: their buffer is free only once the tile before has been finished.
+  __device__ void load(const Tile& tile) {
+    for (int step = 0; HAS_CHUNKS && step < tile.steps; step += CHUNK_STEPS)
+      load_chunk(tile, tile.first_step + step);
+    if (HAS_FACTORS) load_factors(tile);
+  }
+
+  __device__ void load_chunk(const Tile& tile, int first_step) {
+    const int group = thread % CHUNK_GROUPS, part = thread / CHUNK_GROUPS % OUTPUT_FEATURES;
+    const int k =
+        min(first_step * STEP_DEPTH + group * (STEP_DEPTH / STEP_GROUPS), problem.depth - 1);
+    ChunkShare share = {thread / CHUNK_GROUPS};
+    float weight_scale;
+    if constexpr (XFormat::IS_QUANTIZED) {
+      weight_scale =
+          problem.weight.group_scale(tile.weight_batch, tile.feature(problem, 8 * part), k);
+      if (XFormat::GROUP > 0) read_x_scales(share, problem, tile, k);
+    } else {
+      share.read([&](int row) {
+        return decoding_word(problem, tile.weight_batch, tile.feature(problem, row), k);
+      });
+    }
+
+    Mbarrier& filled = shared().chunk_ring.acquire(chunk_slot);
+    GroupWords& words = shared().chunks[chunk_slot.stage].groups[group];
+    share.write(words.rows);
+    if (XFormat::IS_QUANTIZED && share.first == part) words.weight_scales[part] = weight_scale;
+    warp_arrive(filled);
+    chunk_slot.advance();
+  }
+
+  __device__ void load_factors(const Tile& tile) {
+    Share<float, TILE_TOKENS, HELPERS> tokens = {thread};
+    Share<FeatureFactors, TILE_FEATURES, HELPERS> features = {thread};
+    tokens.read([&](int row) {
+      return token_factor(problem, tile.batch, tile.token(problem, row)) * SHORTFALL<WeightFormat>;
+    });
+    features.read([&](int row) {
+      return feature_factors(problem, tile.weight_batch, tile.feature(problem, row));
+    });
+
+    Mbarrier& filled = shared().factor_ring.acquire(factor_slot);
+    tokens.write(shared().factors.tokens);
+    features.write(shared().factors.features);
+    warp_arrive(filled);
+    factor_slot.advance();
+  }
+};

@@ -1,0 +1,82 @@
+// The Hopper core's producer: one thread, which has the copy engine fill the stages.
+// Peers load B once between them: each multicasts a slice of its rows.
+#pragma once
+
+#include "common/ptx/tma.cuh"
+#include "linear/hopper_shared.cuh"
+
+constexpr int SLICE_ROWS = B_ROWS / PEERS;
+
+// The index of a box's first element.
+template <int AXES>
+struct Corner {
+  int at[AXES];
+};
+
+// x is mapped as [batch, token, column].
+__device__ inline Corner<3> x_corner(const Tile& tile, int step) {
+  const int row = WEIGHTS_ARE_A ? peer_index() * SLICE_ROWS : 0;
+  return {tile.batch, tile.first_token + row, step * STEP_DEPTH};
+}
+
+// Weights are [batch, feature, column], or if gated [batch, output / 8, gate or up, 8, column].
+__device__ inline auto weight_corner(const Tile& tile, int step) {
+  const int row = WEIGHTS_ARE_A ? 0 : peer_index() * SLICE_ROWS;
+  const int output = tile.first_output + row / OUTPUT_FEATURES;
+  const int column = step * (WEIGHT_STEP_BYTES / sizeof(WeightFormat::Stored));
+  if constexpr (GATED) {
+    return Corner<5>{tile.weight_batch, output / 8, 0, 0, column};
+  } else {
+    return Corner<3>{tile.weight_batch, output, column};
+  }
+}
+
+template <bool IS_B, int AXES>
+__device__ void load_operand(uint8_t* rows, const TensorMap& map, const Corner<AXES>& corner,
+                             Mbarrier& filled, Evict evict) {
+  if constexpr (IS_B && PEERS > 1) {
+    uint8_t* slice = rows + peer_index() * SLICE_ROWS * X_STEP_BYTES;
+    tma_multicast(slice, map, corner.at, filled, (1 << PEERS) - 1);
+  } else {
+    tma_load(rows, map, corner.at, filled, evict);
+  }
+}
+
+struct Producer {
+  const TensorMap& x;
+  const TensorMap& weights;
+  uint32_t x_rows;       // that land in a stage; the sums of any others are never stored
+  bool streams_weights;  // none is read twice, so L2 need not keep any
+  Slot<STAGES> slot;
+
+  // Brings the weights of a tile's first steps as far as L2, while the prior kernel still runs.
+  __device__ void prefetch(const Tile& tile) const {
+    prefetch_tensor_map(x);
+#pragma unroll 1
+    for (int step = 0; step < min(tile.steps, STAGES); ++step) {
+      tma_prefetch(weights, weight_corner(tile, tile.first_step + step).at);
+    }
+  }
+
+  __device__ void load(const Tile& tile) {
+    const Evict evict = streams_weights ? Evict::first : Evict::normal;
+#pragma unroll 1
+    for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step) {
+      Stage& stage = shared().stages[slot.stage];
+      Mbarrier& filled = shared().stage_ring.acquire(slot);
+      filled.arrive_expecting(x_rows * X_STEP_BYTES + TILE_FEATURES * WEIGHT_STEP_BYTES);
+      load_operand<!WEIGHTS_ARE_A>(stage.weights, weights, weight_corner(tile, step), filled,
+                                   evict);
+      load_operand<WEIGHTS_ARE_A>(stage.x, x, x_corner(tile, step), filled, Evict::normal);
+      slot.advance();
+    }
+  }
+
+  // Peers release stages to this block, which therefore must not end before they are done.
+  __device__ void outlast_peers() {
+    for (int stage = 0; PEERS > 1 && stage < STAGES; ++stage) {
+      shared().stage_ring.acquire(slot);
+      slot.advance();
+    }
+  }
+};

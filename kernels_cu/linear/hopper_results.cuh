@@ -1,0 +1,170 @@
+// The Hopper core's epilogue. Each warp finishes and stores its own fragments:
+// 16-bit results in aligned rows through the copy engine, and the rest one by one.
+#pragma once
+
+#include "common/ptx/tma.cuh"
+#include "linear/hopper_shared.cuh"
+
+// Adds up a warp's sums from all splits, in a fixed order, in one of their blocks. Says whether
+// that is this block. A cluster that splits has a single tile, so its stages are now free.
+__device__ inline bool add_splits(Sums& sums, int warp) {
+  using Quad = Vector<Sum, 4>;
+  constexpr int QUADS = A_BLOCKS * THREAD_SUMS / 4;
+  using WarpSums = Quad[QUADS][WARP_SIZE];
+  static_assert(ceil_div(CONSUMER_WARPS, SPLITS) * (SPLITS - 1) * sizeof(WarpSums) <=
+                sizeof(Shared::stages));
+  WarpSums* inbox = reinterpret_cast<WarpSums*>(shared().stages) + warp / SPLITS * (SPLITS - 1);
+  const auto sum = [&](int i) -> Sum& { return sums[i / THREAD_SUMS][i % THREAD_SUMS]; };
+  const int split = split_index(), owner = warp % SPLITS;
+
+  cluster_arrive_relaxed();  // no block still reads its stages
+  cluster_wait();
+  if (owner != split) {
+    WarpSums& sent = *cluster_pointer(inbox + split - (split > owner), owner);
+#pragma unroll
+    for (int q = 0; q < QUADS; ++q) {
+      Quad quad;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) quad[i] = sum(4 * q + i);
+      sent[q][lane_index()].words[0] = quad.words[0];
+    }
+  }
+  cluster_sync();
+  if (owner != split) return false;
+#pragma unroll 1
+  for (int other = 0; other < SPLITS - 1; ++other) {
+#pragma unroll
+    for (int q = 0; q < QUADS; ++q) {
+      const Quad quad = load<4>(inbox[other][q][lane_index()].elements);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum(4 * q + i) += quad[i];
+    }
+  }
+  return true;
+}
+
+// This thread's results in one fragment.
+struct Results {
+  const Sum (&sums)[THREAD_SUMS];
+  Fragment fragment;
+
+  __device__ float operator()(int token_group, int output_group, int j) const {
+    const float first = finished(token_group, output_group * OUTPUT_FEATURES, j);
+    if constexpr (GATED) return gated(first, finished(token_group, 2 * output_group + 1, j));
+    return activated(first);
+  }
+
+  __device__ float finished(int token_group, int feature_group, int j) const {
+    const float sum = sums[sum_index(token_group, feature_group, j)];
+    if (!HAS_FACTORS) return sum;
+    const TileFactors& factors = shared().factors;
+    return finish(sum, factors.tokens[fragment.token(token_group, j)],
+                  factors.features[fragment.feature(feature_group, j)]);
+  }
+};
+
+__device__ inline void store_each(const Results& results, const Tile& tile,
+                                  const Problem& problem) {
+#pragma unroll
+  for (int i = 0; i < 2 * TOKEN_GROUPS; ++i) {
+    const int t = i / 2, j = i % 2, token = tile.first_token + results.fragment.token(t, j);
+    Out* row = problem.out.row(tile.batch, token) + tile.first_output;
+    const int row_end = token < problem.tokens ? problem.outputs - tile.first_output : 0;
+#pragma unroll
+    for (int o = 0; o < OUTPUT_GROUPS; ++o) {
+      const int output = results.fragment.output(o, j);
+      if (output < row_end) row[output] = from_float<Out>(results(t, o, j));
+    }
+  }
+}
+
+// A warp's panel of this number, and where in the tile its first result belongs.
+struct PanelPlace {
+  static constexpr int ACROSS = 8 * OUTPUT_GROUPS / PANEL_OUTPUTS;
+  int block, token, output;  // the last two within the block's fragment
+  Panel* panel;
+
+  __device__ PanelPlace(Stage& kept, int warp, int index) {
+    block = index / FRAGMENT_PANELS;
+    token = index % FRAGMENT_PANELS / ACROSS * PANEL_TOKENS;
+    output = index % ACROSS * PANEL_OUTPUTS;
+    panel = index < SPARE_PANELS
+                ? reinterpret_cast<Panel*>(shared().spare_panels) + warp * SPARE_PANELS + index
+                : reinterpret_cast<Panel*>(&kept) + warp * STAGE_PANELS + index - SPARE_PANELS;
+  }
+};
+
+// Puts the results from this token and output of the fragment on in a panel, as 8 x 8 matrices.
+template <typename Half>
+__device__ void fill_panel(Panel& panel, const Results& results, int token, int output) {
+  constexpr int ACROSS = PANEL_OUTPUTS / 8, MATRICES = PANEL_TOKENS / 8 * ACROSS;
+  static_assert(MATRICES % 4 == 0);
+#pragma unroll
+  for (int first = 0; first < MATRICES; first += 4) {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int m = first; m < first + 4; ++m) {
+      const int t = token / 8 + m / ACROSS, o = output / 8 + m % ACROSS;
+      pairs[m % 4] = pack_pair<Half>(results(t, o, 0), results(t, o, 1));
+    }
+    const uint32_t m = first + lane_index() / 8, row = m / ACROSS * 8 + lane_index() % 8;
+    stmatrix<WEIGHTS_ARE_A>(panel.bytes + swizzled_offset<PANEL_ROW_BYTES>(row, m % ACROSS * 16),
+                            pairs);
+  }
+}
+
+// Holds a warp until no consumer still reads the stages.
+__device__ inline void sync_consumers() { barrier_sync(1, CONSUMER_WARPS * WARP_SIZE); }
+
+// Leaves two groups of stores under way: first those from the kept stage, then the spare panels'.
+template <typename Half>
+__device__ void store_panels(const Sums& sums, const Tile& tile, const TensorMap& out, Stage& kept,
+                             int warp) {
+  tma_store_wait<0>();
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < WARP_PANELS; ++i) {
+    if (i == SPARE_PANELS && SPLITS == 1) sync_consumers();
+    const PanelPlace place(kept, warp, i);
+    fill_panel<Half>(*place.panel, {sums[place.block], Fragment(warp, place.block)}, place.token,
+                     place.output);
+  }
+  fence_async_shared();
+  __syncwarp();
+  if (!elect_one()) return;
+#pragma unroll
+  for (int i = WARP_PANELS - 1; i >= 0; --i) {
+    if (i == SPARE_PANELS - 1) tma_store_commit();
+    const PanelPlace place(kept, warp, i);
+    const Fragment fragment(warp, place.block);
+    const int token = tile.first_token + fragment.first_token + place.token;
+    const int output = tile.first_output + fragment.first_output() + place.output;
+    tma_store(out, {tile.batch, token, output}, place.panel);
+  }
+  tma_store_commit();
+}
+
+struct Writer {
+  const Problem& problem;
+  const TensorMap& out;
+  int warp;
+  Slot<1> factor_slot;
+
+  __device__ void write(Sums& sums, const Tile& tile, Stage& kept) {
+    if constexpr (SPLITS > 1) {
+      const bool has_totals = add_splits(sums, warp);
+      sync_consumers();
+      if (!has_totals) return;
+    }
+    if (HAS_FACTORS) shared().factor_ring.wait_filled(factor_slot);
+    if constexpr (STORES_PANELS) {
+      store_panels<Out>(sums, tile, out, kept, warp);
+    } else {
+#pragma unroll
+      for (int block = 0; block < A_BLOCKS; ++block)
+        store_each({sums[block], Fragment(warp, block)}, tile, problem);
+    }
+    if (HAS_FACTORS) warp_arrive(shared().factor_ring.emptied[0]);
+    factor_slot.advance();
+  }
+};

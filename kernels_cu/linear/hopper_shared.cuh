@@ -1,0 +1,100 @@
+// The Hopper core's shared memory. The stages get all that the rest leaves of SHARED_BYTES.
+//
+// Constants: SHARED_BYTES, METHOD (see hopper_products.cuh), STORES_PANELS, PANEL_TOKENS,
+// PANEL_OUTPUTS.
+#pragma once
+
+#include "common/pipeline.cuh"
+#include "linear/decode.cuh"
+#include "linear/epilogue.cuh"
+#include "linear/hopper_tiles.cuh"
+
+// One step's operands.
+struct Stage {
+  alignas(1024) uint8_t x[TILE_TOKENS * X_STEP_BYTES];
+  alignas(1024) uint8_t weights[TILE_FEATURES * WEIGHT_STEP_BYTES];
+};
+
+// Part of one warp's results, on its way to the copy engine.
+constexpr int PANEL_ROW_BYTES = 2 * PANEL_OUTPUTS;
+struct alignas(8 * PANEL_ROW_BYTES) Panel {
+  uint8_t bytes[PANEL_TOKENS * PANEL_ROW_BYTES];
+};
+
+// What the epilogue needs to know of each row of a tile.
+constexpr bool HAS_FACTORS = HAS_BIAS || WeightFormat::IS_QUANTIZED;
+struct TileFactors {
+  alignas(16) float tokens[HAS_FACTORS ? TILE_TOKENS : 1];
+  alignas(16) FeatureFactors features[HAS_FACTORS ? TILE_FEATURES : 1];
+};
+
+// Scales that change along the depth come in chunks of several steps, so that helpers read runs of
+// adjacent ones. Scattered reads would take cycles of shared memory from the tensor cores.
+constexpr bool HAS_CHUNKS =
+    XFormat::GROUP > 0 || WeightFormat::GROUP > 0 || WeightFormat::HAS_ZEROS;
+constexpr int STEP_GROUPS = WeightFormat::GROUP % STEP_DEPTH == 0 ? 1
+                            : WeightFormat::GROUP == 16           ? 4
+                                                                  : 2;
+constexpr int CHUNK_GROUPS = 8;
+constexpr int CHUNK_STEPS = CHUNK_GROUPS / STEP_GROUPS;
+constexpr int CHUNKS = 2;
+
+// A word for each row of A, or of x if it is quantized. The four more words hold the weight's block
+// scales, and put the groups that helpers write at once in different banks.
+constexpr int CHUNK_ROWS = XFormat::IS_QUANTIZED ? TILE_TOKENS : TILE_FEATURES;
+struct GroupWords {
+  uint32_t rows[HAS_CHUNKS ? CHUNK_ROWS : 1];
+  float weight_scales[4];
+};
+
+struct Chunk {
+  GroupWords groups[HAS_CHUNKS ? CHUNK_GROUPS : 1];
+};
+
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
+
+// A tile's results pass through spare panels, and those that find none through its last stage.
+// So there are first as many stages as leave room for enough spare panels, then more of those.
+constexpr int FRAGMENT_PANELS =
+    8 * TOKEN_GROUPS / PANEL_TOKENS * (8 * OUTPUT_GROUPS / PANEL_OUTPUTS);
+constexpr int WARP_PANELS = STORES_PANELS ? A_BLOCKS * FRAGMENT_PANELS : 0;
+constexpr int PANEL_SET_BYTES = CONSUMER_WARPS * sizeof(Panel);  // one for each warp
+constexpr int PANELS_THAT_STAGE_FITS = sizeof(Stage) / PANEL_SET_BYTES;
+constexpr int FEWEST_SPARE_PANELS = WARP_PANELS - smaller(WARP_PANELS, PANELS_THAT_STAGE_FITS);
+
+constexpr int MAX_STAGES = 12;
+constexpr int BARRIER_BYTES = 320;  // with the gaps between members
+constexpr int FREE_BYTES =
+    SHARED_BYTES / 1024 * 1024 - sizeof(TileFactors) - CHUNKS * sizeof(Chunk) - BARRIER_BYTES;
+constexpr int STAGES =
+    smaller((FREE_BYTES - FEWEST_SPARE_PANELS * PANEL_SET_BYTES) / sizeof(Stage), MAX_STAGES);
+constexpr int SPARE_PANELS =
+    smaller((FREE_BYTES - STAGES * sizeof(Stage)) / PANEL_SET_BYTES, WARP_PANELS);
+constexpr int STAGE_PANELS = WARP_PANELS - SPARE_PANELS;
+
+struct Shared {
+  Stage stages[STAGES];
+  alignas(1024) uint8_t spare_panels[at_least_one(SPARE_PANELS * PANEL_SET_BYTES)];
+  TileFactors factors;
+  Chunk chunks[CHUNKS];
+  Pipeline<STAGES> stage_ring;
+  Pipeline<CHUNKS> chunk_ring;
+  Pipeline<1> factor_ring;
+
+  __device__ void init_barriers() {
+    stage_ring.init(1, CONSUMER_WARPS * PEERS);
+    chunk_ring.init(HELPER_WARPS, CONSUMER_WARPS);
+    factor_ring.init(HELPER_WARPS, CONSUMER_WARPS);
+  }
+};
+
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+__device__ inline Shared& shared() { return shared_memory<Shared>(); }
+
+// Arrives once for a warp, after all its lanes' accesses.
+__device__ inline void warp_arrive(Mbarrier& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier.arrive();
+}

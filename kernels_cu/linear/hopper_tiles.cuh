@@ -1,0 +1,99 @@
+// The Hopper core's geometry: what a cluster, a block, a warp and a thread each cover.
+//
+// A block multiplies a tile of tokens by a tile of features, one step of the depth at a time. One
+// of the two is wgmma's A, dealt out in blocks of 64 rows among the consumer warpgroups; the other
+// is B, which they share. Weights are A where they are decoded in registers, or where tokens are
+// few. If gated, a tile's features are eight gates and their eight ups in turns.
+//
+// A cluster is either PEERS blocks with adjacent tiles along A, which share B too, or SPLITS blocks
+// with one tile and a part of the depth each.
+//
+// Constants: CONSUMERS, A_BLOCKS (per consumer), B_ROWS, WEIGHTS_ARE_A, PEERS, SPLITS, Sum (type).
+#pragma once
+
+#include "common/ptx/cluster.cuh"
+#include "common/ptx/wgmma.cuh"
+#include "linear/problem.cuh"
+
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int HELPER_WARPS = 3;
+constexpr int A_ROWS = CONSUMERS * A_BLOCKS * WGMMA_M;
+constexpr int TILE_TOKENS = WEIGHTS_ARE_A ? B_ROWS : A_ROWS;
+constexpr int TILE_FEATURES = WEIGHTS_ARE_A ? A_ROWS : B_ROWS;
+constexpr int TILE_OUTPUTS = TILE_FEATURES / OUTPUT_FEATURES;
+static_assert(THREADS == (CONSUMERS + 1) * WARPGROUP_SIZE);
+
+// The bytes of each row that a step takes.
+constexpr int X_STEP_BYTES = 128;
+constexpr int STEP_DEPTH = X_STEP_BYTES * 8 / XFormat::BITS;
+constexpr int WEIGHT_STEP_BYTES = STEP_DEPTH * WeightFormat::BITS / 8;
+constexpr int STEP_PRODUCTS = X_STEP_BYTES / WGMMA_K_BYTES;
+
+constexpr int CLUSTER = PEERS * SPLITS;
+static_assert(PEERS == 1 || SPLITS == 1);
+
+__device__ inline int peer_index() { return PEERS > 1 ? cluster_rank() : 0; }
+__device__ inline int split_index() { return SPLITS > 1 ? cluster_rank() : 0; }
+
+// A block's work: `steps` steps, from `first_step` on, towards one tile of the result.
+struct Tile {
+  int batch;
+  int weight_batch;
+  int first_token;
+  int first_output;
+  int first_step;
+  int steps;
+
+  // The rows of x and of the weight behind the tile's own. Past the end they give the last.
+  __device__ int token(const Problem& problem, int row) const {
+    return min(first_token + row, problem.tokens - 1);
+  }
+  __device__ int feature(const Problem& problem, int row) const {
+    const int output = first_output + row / (8 * OUTPUT_FEATURES) * 8 + row % 8;
+    return min(output, problem.outputs - 1) + row / 8 % OUTPUT_FEATURES * problem.outputs;
+  }
+};
+
+// For each block of A a warp sums a fragment: 16 rows of A by all of B. That is so many groups of
+// eight tokens and of eight features. Where two groups cross, each thread has two sums, j = 0 and
+// 1, which are neighbours along B.
+constexpr int TOKEN_GROUPS = WEIGHTS_ARE_A ? B_ROWS / 8 : 2;
+constexpr int FEATURE_GROUPS = WEIGHTS_ARE_A ? 2 : B_ROWS / 8;
+constexpr int OUTPUT_GROUPS = FEATURE_GROUPS / OUTPUT_FEATURES;
+constexpr int THREAD_SUMS = B_ROWS / 2;
+
+using Sums = Sum[A_BLOCKS][THREAD_SUMS];
+
+__device__ constexpr int sum_index(int token_group, int feature_group, int j) {
+  return j + (WEIGHTS_ARE_A ? 4 * token_group + 2 * feature_group
+                            : 4 * feature_group + 2 * token_group);
+}
+
+__device__ inline uint32_t lane_index() { return threadIdx.x % WARP_SIZE; }
+
+// Where in its tile a fragment lies, and this thread's sums within it.
+struct Fragment {
+  int first_token;
+  int first_feature;
+
+  __device__ Fragment(int warp, int block) {
+    const int a_row = (warp / 4 * A_BLOCKS + block) * WGMMA_M + warp % 4 * 16;
+    first_token = WEIGHTS_ARE_A ? 0 : a_row;
+    first_feature = WEIGHTS_ARE_A ? a_row : 0;
+  }
+  __device__ int token(int group, int j) const {
+    return first_token + place(!WEIGHTS_ARE_A, group, j);
+  }
+  __device__ int feature(int group, int j) const {
+    return first_feature + place(WEIGHTS_ARE_A, group, j);
+  }
+  __device__ int first_output() const { return first_feature / OUTPUT_FEATURES; }
+  __device__ int output(int group, int j) const {
+    return first_output() + place(WEIGHTS_ARE_A, group, j);
+  }
+
+ private:
+  __device__ static int place(bool along_a, int group, int j) {
+    return 8 * group + (along_a ? lane_index() / 4 : 2 * (lane_index() % 4) + j);
+  }
+};

@@ -1,0 +1,212 @@
+"""The Hopper core (linear/linear_hopper.cu): which products it takes, and in which tiles."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rtkernels.ops import wgmma
+from rtkernels.ops.formats import Element
+from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.tiling import ceil_div
+from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
+
+WARPGROUP_SIZE = 128
+WGMMA_ROWS = 64
+WARP_ROWS = 16
+X_STEP_BYTES = 128
+MAX_PANEL_SIDE = 64
+MIN_PANEL_SIZE = 256  # what one stmatrix stores
+GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
+BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
+MAX_INT32_DEPTH = 2**17 - 1  # so that int8 products cannot overflow their sum
+MAX_MAP_STRIDE_BYTES = 2**40
+
+
+class Method(enum.Enum):
+    """The main loops of linear/hopper_products.cuh."""
+
+    direct = enum.auto()
+    promoted = enum.auto()
+    decoded = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """A block's tile and its cluster, in the terms of linear/hopper_tiles.cuh."""
+
+    tokens: int
+    features: int
+    weights_are_a: bool = False
+    peers: int = 1
+    splits: int = 1
+
+    @property
+    def a_rows(self) -> int:
+        return self.features if self.weights_are_a else self.tokens
+
+    @property
+    def b_rows(self) -> int:
+        return self.tokens if self.weights_are_a else self.features
+
+    @property
+    def token_peers(self) -> int:
+        """Blocks that load the weights between them."""
+        return 1 if self.weights_are_a else self.peers
+
+    @property
+    def feature_peers(self) -> int:
+        """Blocks that load x between them."""
+        return self.peers if self.weights_are_a else 1
+
+    @property
+    def cluster(self) -> int:
+        return self.peers * self.splits
+
+    def counts(self, tokens: int, features: int) -> tuple[int, int]:
+        """How many clusters' tiles cover the tokens, and the features."""
+        return (
+            ceil_div(tokens, self.tokens * self.token_peers),
+            ceil_div(features, self.features * self.feature_peers),
+        )
+
+    def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
+        token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
+        count = problem.batches * token_tiles * feature_tiles
+        clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
+        x_map, out_map = self._x_map(problem), self._out_map(problem)
+        schedule = dict(
+            count=count,
+            token_tiles=token_tiles,
+            feature_tiles=feature_tiles,
+            band_height=min(BAND_TOKENS // (self.tokens * self.token_peers), token_tiles),
+            weight_batches=problem.weight.values.shape[0],
+            steps=count_steps(problem),
+            last_first_token=max(problem.tokens - self.tokens, 0),
+        )
+        kernel = Kernel(
+            "linear/linear_hopper.cu",
+            SHARED_BYTES=device.shared_bytes,
+            STORES_PANELS=out_map is not None,
+            **self._constants(problem),
+        )
+        params = dict(
+            x=x_map,
+            weights=self._weight_map(problem),
+            out=out_map,
+            problem=problem.params(),
+            schedule=schedule,
+            x_rows=x_map.box[1] * self.feature_peers,
+        )
+        yield Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
+
+    def _constants(self, problem: Problem) -> dict[str, Any]:
+        method = method_for(problem)
+        x, weight = problem.x.element, problem.weight.element
+        types = (x.dtype, weight.dtype) if x and weight else (problem.mma_dtype,) * 2
+        form = wgmma.Form(self.b_rows, *(types[::-1] if self.weights_are_a else types))
+        partial = DType.int32 if x == Element.int8 else DType.float32
+        consumers = min(self.a_rows // WGMMA_ROWS, 2)
+        panel_tokens, panel_outputs = self._panel(problem)
+        return problem.constants() | dict(
+            THREADS=(consumers + 1) * WARPGROUP_SIZE,
+            headers=wgmma.headers(form),
+            METHOD=method,
+            OperandA=form.a,
+            OperandB=form.b,
+            Partial=partial,
+            Sum=partial if method == Method.direct else DType.float32,
+            CONSUMERS=consumers,
+            A_BLOCKS=self.a_rows // (consumers * WGMMA_ROWS),
+            B_ROWS=self.b_rows,
+            WEIGHTS_ARE_A=self.weights_are_a,
+            PEERS=self.peers,
+            SPLITS=self.splits,
+            PANEL_TOKENS=panel_tokens,
+            PANEL_OUTPUTS=panel_outputs,
+        )
+
+    def _x_map(self, problem: Problem) -> TensorMap:
+        """A box that reaches past the last token takes longer than a full one."""
+        rows = self.tokens // self.feature_peers
+        if self.feature_peers == 1:
+            rows = min(rows, problem.tokens)
+        return TensorMap(problem.x.values, (1, rows, _step_depth(problem)))
+
+    def _weight_map(self, problem: Problem) -> TensorMap:
+        values, rows = problem.weight.values, self.features // self.token_peers
+        step_bytes = _step_depth(problem) * problem.weight.bits // 8
+        columns = step_bytes // values.dtype.itemsize
+        if not problem.gated:
+            return _swizzled(values, (1, rows, columns))
+        (batches, _, width), (batch_stride, stride, _) = values.shape, values.strides
+        interleaved = values.view(
+            (batches, problem.outputs // GATE_GROUP, 2, GATE_GROUP, width),
+            (
+                batch_stride,
+                GATE_GROUP * stride,
+                problem.outputs * stride,
+                stride,
+                values.strides[-1],
+            ),
+        )
+        return _swizzled(interleaved, (1, rows // (2 * GATE_GROUP), 2, GATE_GROUP, columns))
+
+    def _panel(self, problem: Problem) -> tuple[int, int]:
+        """The tokens and outputs that a warp stores at once."""
+        tokens = self.tokens if self.weights_are_a else WARP_ROWS
+        features = WARP_ROWS if self.weights_are_a else self.features
+        outputs = features // 2 if problem.gated else features
+        return math.gcd(tokens, MAX_PANEL_SIDE), math.gcd(outputs, MAX_PANEL_SIDE)
+
+    def _out_map(self, problem: Problem) -> TensorMap | None:
+        """None where results must be stored one by one."""
+        out, (tokens, outputs) = problem.out, self._panel(problem)
+        if out.dtype.itemsize != 2 or tokens * outputs < MIN_PANEL_SIZE or not _is_mappable(out):
+            return None
+        return _swizzled(out, (1, tokens, outputs))
+
+
+def _swizzled(array: Spec, box: tuple[int, ...]) -> TensorMap:
+    row_bytes = box[-1] * array.dtype.itemsize
+    return TensorMap(array, box, row_bytes if row_bytes > 16 else 0)
+
+
+def _step_depth(problem: Problem) -> int:
+    return X_STEP_BYTES * 8 // problem.x.bits
+
+
+def count_steps(problem: Problem) -> int:
+    return ceil_div(problem.depth, _step_depth(problem))
+
+
+def _is_mappable(array: Spec) -> bool:
+    leading = zip(array.shape[:-1], array.strides, strict=False)
+    return Operand(array).alignment == 16 and all(
+        size == 1 or 0 < stride * array.dtype.itemsize < MAX_MAP_STRIDE_BYTES
+        for size, stride in leading
+    )
+
+
+def method_for(problem: Problem) -> Method | None:
+    """How the core computes a product, or None if it cannot."""
+    x, weight = problem.x, problem.weight
+    if not (problem.depth and _is_mappable(x.values) and _is_mappable(weight.values)):
+        return None
+    if problem.gated and problem.outputs % GATE_GROUP:
+        return None
+    if weight.element is None:
+        return Method.direct
+    if x.element is None:
+        fits_float16 = not weight.group or weight.scale_dtype in (
+            DType.float16,
+            DType.float8_e4m3fn,
+        )
+        return Method.decoded if fits_float16 or problem.mma_dtype == DType.bfloat16 else None
+    if x.bits != 8 or weight.bits != 8 or x.zeros or weight.zeros:
+        return None
+    if x.group % X_STEP_BYTES or weight.group % X_STEP_BYTES:
+        return None
+    is_exact = x.element == Element.int8 and problem.depth <= MAX_INT32_DEPTH
+    return Method.direct if is_exact and not (x.group or weight.group) else Method.promoted
