@@ -141,6 +141,29 @@ struct Ballot {
   }
 };
 
+// Calls `combine` for each lane with, in turn, every lane's value and number.
+template <typename Combine>
+struct Fold {
+  Combine combine;
+  unsigned value;
+  unsigned result;
+
+  static void run(Fold* const* lanes) {
+    for (int lane = 0; lane < LANES; ++lane) {
+      for (int other = 0; lanes[lane] && other < LANES; ++other) {
+        if (lanes[other]) lanes[lane]->combine(*lanes[lane], lanes[other]->value, other);
+      }
+    }
+  }
+};
+
+template <typename Combine>
+unsigned fold(unsigned mask, unsigned value, Site site, Combine combine) {
+  Fold<Combine> operand{combine, value};
+  collective(mask, operand, site);
+  return operand.result;
+}
+
 }  // namespace simulator
 
 #define SIMULATOR_SHUFFLE(name, source)                                     \
@@ -168,6 +191,20 @@ inline bool __any_sync(unsigned mask, bool vote, simulator::Site site = simulato
 
 inline bool __all_sync(unsigned mask, bool vote, simulator::Site site = simulator::Site::here()) {
   return __ballot_sync(mask, !vote, site) == 0;
+}
+
+inline unsigned __match_any_sync(unsigned mask, unsigned value,
+                                 simulator::Site site = simulator::Site::here()) {
+  return simulator::fold(mask, value, site, [](auto& own, unsigned other, int lane) {
+    own.result |= unsigned(other == own.value) << lane;
+  });
+}
+
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value,
+                                  simulator::Site site = simulator::Site::here()) {
+  return simulator::fold(mask, value, site, [](auto& own, unsigned other, int) {
+    own.result = max(own.result, other);
+  });
 }
 
 inline void __syncwarp(unsigned mask = simulator::ALL_LANES,
