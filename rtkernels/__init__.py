@@ -23,6 +23,7 @@ from rtkernels.ops.hadamard import hadamard_transform
 from rtkernels.ops.indexing import gather_rows, pack_bits
 from rtkernels.ops.kv_cache import write_kv_cache
 from rtkernels.ops.linear import batched_linear, linear, prepare_weight
+from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
 from rtkernels.ops.paging import kv_slots, paged_seq_lens, token_positions
 from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
@@ -64,12 +65,17 @@ __all__ = [
     "batched_linear",
     "dequantize",
     "device_info",
+    "fused_moe",
     "gated_activation",
     "gather_rows",
+    "grouped_linear",
     "hadamard_transform",
     "kv_slots",
     "linear",
     "merge_states",
+    "moe_combine",
+    "moe_route",
+    "moe_sort",
     "pack_bits",
     "paged_attention",
     "paged_seq_lens",

@@ -4,7 +4,8 @@
 #include "common/arrays.cuh"
 
 // The last of `count` segments that starts at or before an item, or else the first.
-__device__ inline int segment_of(const Integers& starts, int count, int64_t item) {
+template <typename Starts>
+__device__ int segment_of(const Starts& starts, int count, int64_t item) {
   int first = 0;
   for (; count > 1; count -= count / 2) {
     if (starts[first + count / 2] <= item) first += count / 2;

@@ -1,6 +1,7 @@
 """The public products, and their checks."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from rtkernels.ops.activation import Activation
 from rtkernels.ops.formats import Quantized
@@ -83,6 +84,52 @@ def batched_linear(
     return BatchedLinear.call(x, weight, bias, activation, gated, out_dtype, batch_invariant, out)
 
 
+class ProductOp(Protocol):
+    """The arguments that all the products have."""
+
+    @property
+    def x(self) -> Spec | Quantized: ...
+    @property
+    def bias(self) -> Spec | None: ...
+    @property
+    def activation(self) -> Activation | None: ...
+    @property
+    def gated(self) -> bool: ...
+    @property
+    def out_dtype(self) -> DType | None: ...
+    @property
+    def out(self) -> Spec | None: ...
+
+
+def check_product(
+    op: ProductOp,
+    leading: Sequence[int],
+    weight: Spec | Quantized,
+    weight_shape: Sequence[int | str],
+    name: str = "weight",
+) -> Spec:
+    """Check all but x, whose leading axes are given, and describe the result."""
+    operands.check_pair(op.x, weight, name)
+    *heads, features, _ = operands.check_weight(weight, weight_shape, name)
+    if op.bias is not None:
+        op.bias.require(FLOATS, (*heads, features))
+    if op.gated and op.activation is None:
+        raise ValueError("gated is True, but there is no activation for the gate")
+    if op.activation is Activation.clamped_swiglu and not op.gated:
+        raise ValueError("activation is 'clamped_swiglu', which needs gated=True")
+    if op.gated and features % 2:
+        raise ValueError(f"{name} has {features} rows; [gate | up] needs an even number")
+    outputs = features // 2 if op.gated else features
+    return Spec.result((*leading, outputs), _result_dtype(op), op.out)
+
+
+def _result_dtype(op: ProductOp) -> DType:
+    if op.out_dtype not in (None, *FLOATS):
+        raise TypeError(f"out_dtype is {op.out_dtype}; expected float16, bfloat16 or float32")
+    default = op.x.dtype if isinstance(op.x, Spec) else DType.bfloat16
+    return op.out_dtype or (op.out.require(FLOATS).dtype if op.out else default)
+
+
 class Linear(Op):
     x: Spec | Quantized
     weight: Spec | Quantized
@@ -95,27 +142,7 @@ class Linear(Op):
 
     def check(self) -> Spec:
         *leading, depth = operands.check_x(self.x, (..., "in_features"))
-        return self._check_rest(leading, ("out_features", depth))
-
-    def _check_rest(self, leading: Sequence[int], weight_shape: Sequence[int | str]) -> Spec:
-        operands.check_pair(self.x, self.weight)
-        *heads, features, _ = operands.check_weight(self.weight, weight_shape)
-        if self.bias is not None:
-            self.bias.require(FLOATS, (*heads, features))
-        if self.gated and self.activation is None:
-            raise ValueError("gated is True, but there is no activation for the gate")
-        if self.activation is Activation.clamped_swiglu and not self.gated:
-            raise ValueError("activation is 'clamped_swiglu', which needs gated=True")
-        if self.gated and features % 2:
-            raise ValueError(f"weight has {features} rows; [gate | up] needs an even number")
-        outputs = features // 2 if self.gated else features
-        return Spec.result((*leading, outputs), self._result_dtype(), self.out)
-
-    def _result_dtype(self) -> DType:
-        if self.out_dtype not in (None, *FLOATS):
-            raise TypeError(f"out_dtype is {self.out_dtype}; expected float16, bfloat16 or float32")
-        default = self.x.dtype if isinstance(self.x, Spec) else DType.bfloat16
-        return self.out_dtype or (self.out.require(FLOATS).dtype if self.out else default)
+        return check_product(self, leading, self.weight, ("out_features", depth))
 
     def _as_batches(self, arrays: Sequence[Spec | None]) -> list[Spec | None]:
         """Arrays with the leading axes of x as `[batch, token, last axis]`."""
@@ -146,7 +173,7 @@ class Linear(Op):
 class BatchedLinear(Linear):
     def check(self) -> Spec:
         tokens, heads, depth = operands.check_x(self.x, ("tokens", "heads", "in_features"))
-        return self._check_rest((tokens, heads), (heads, "out_features", depth))
+        return check_product(self, (tokens, heads), self.weight, (heads, "out_features", depth))
 
     def _as_batches(self, arrays: Sequence[Spec | None]) -> list[Spec | None]:
         return [array and array.permute(1, 0, 2) for array in arrays]

@@ -47,12 +47,12 @@ def transposed(array: Spec) -> Spec:
     return array.permute(*range(array.ndim - 2), -1, -2)
 
 
-def check_x(x: Spec | Quantized, shape: ShapePattern) -> tuple[int, ...]:
+def check_x(x: Spec | Quantized, shape: ShapePattern, name: str = "x") -> tuple[int, ...]:
     """Raise unless the kernels can read x; give its shape."""
     if isinstance(x, Spec):
         return x.require(HALVES, shape).shape
-    found = check_quantized(x, "x", shape, elements=tuple(WEIGHT_ELEMENTS))
-    _check_block(x, "x", free_axes=1)
+    found = check_quantized(x, name, shape, elements=tuple(WEIGHT_ELEMENTS))
+    _check_block(x, name, free_axes=1)
     if isinstance(x.global_scale, Spec) and x.global_scale.shape not in [(), (1,)]:
         raise ValueError(
             f"x.global_scale has shape {list(x.global_scale.shape)}; expected one value"

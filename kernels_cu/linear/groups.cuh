@@ -1,0 +1,27 @@
+// A grouped product: runs of rows, each with a matrix of its own (ops/linear/problem.py).
+//
+// Only the device knows how long the runs are. An earlier kernel (moe/tile_list.cuh) cuts them
+// into tiles and lists those, and a core takes its rows from that list.
+#pragma once
+
+#include "common/vector.cuh"
+
+struct RowTile {
+  int weight_batch;
+  int batch;
+  int first_token;
+  int tokens;  // 0 in an entry that is not in use
+};
+
+struct Groups {
+  const int* tiles;      // four for each RowTile, those in use first
+  const int* num_tiles;  // that are in use
+  const int* sources;    // if the rows are gathered, the row of x behind each row of the result
+
+  __device__ RowTile tile(uint32_t index) const {
+    const auto fields = load<4>(tiles + 4 * int64_t(index));
+    return {fields[0], fields[1], fields[2], fields[3]};
+  }
+
+  __device__ int source(int row) const { return load_word<int>(sources + row); }
+};

@@ -1,0 +1,189 @@
+"""A whole layer of experts."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from rtkernels.ops.activation import Activation
+from rtkernels.ops.formats import Format, Quantized
+from rtkernels.ops.linear import operands
+from rtkernels.ops.linear.problem import Problem
+from rtkernels.ops.moe.choices import (
+    MAX_EXPERTS,
+    MAX_ROWS,
+    Choices,
+    check_choices,
+    check_range,
+    check_rows,
+)
+from rtkernels.ops.moe.combine import combine_launch
+from rtkernels.ops.moe.inputs import Input
+from rtkernels.ops.moe.product import Load, Product, launch_by_choice, stacked_x
+from rtkernels.ops.moe.sort import scratch_order, sort_launch
+from rtkernels.ops.row_tiles import check_width
+from rtkernels.runtime import FLOATS, HALVES, Array, Device, DType, Launch, Op, Spec
+
+Scale: TypeAlias = Spec | float | None
+
+
+def fused_moe(
+    x: Array | Quantized,
+    gate_up: Array | Quantized,
+    down: Array | Quantized,
+    weights: Array | None,
+    expert_ids: Array,
+    *,
+    activation: str = "silu",
+    input_quant: Format | None = None,
+    input_scales: tuple[Array | float | None, Array | float | None] = (None, None),
+    expert_offset: int = 0,
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    up_first: bool = False,
+    batch_invariant: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """Each token's weighted sum of `down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`.
+
+    The result of each product is rounded to 16 bits, and a token's experts are added in the order
+    of its choices. There may be 4,096 experts and 2**29 choices.
+
+    Args:
+        x: `[tokens, hidden]`; float16, bfloat16, or a `Quantized` as for `linear`.
+        gate_up: `[experts, 2 * inner, hidden]`, each `[gate | up]`; in any format of `linear`.
+        down: `[experts, hidden, inner]`, likewise.
+        weights: `[tokens, top_k]`; float16, bfloat16 or float32, or None for ones.
+        expert_ids: `[tokens, top_k]`, int32 or int64.
+        activation: As for `gated_activation`.
+        input_quant: A format to quantize each product's input to, unless it is quantized already.
+        input_scales: For each of the two, a static `scale` as in `quantize`: a number or a float32
+            device scalar. None measures the scales.
+        expert_offset: The id of the first expert here. Other ids, such as -1, add nothing.
+        gate_up_bias: `[experts, 2 * inner]`.
+        down_bias: `[experts, hidden]`; it is weighted with the rest.
+        up_first: `gate_up` and its bias are `[up | gate]`.
+        batch_invariant: A token's bits do not depend on the other tokens.
+        out: Where to write the result; it may be `x`.
+
+    Returns:
+        `[tokens, hidden]`, in the dtype of `x`; if that is quantized, of `out` or else bfloat16.
+
+    Example:
+        >>> x, down = xp.ones((1, 1), "float16"), xp.asarray([[[1]], [[2]]], "float16")
+        >>> gate_up = xp.asarray([[[20], [1]], [[20], [3]]], "float16")
+        >>> weights, ids = xp.asarray([[0.5, 0.25]], "float32"), xp.asarray([[1, 0]])
+        >>> rk.fused_moe(x, gate_up, down, weights, ids).tolist()
+        [[65.0]]
+    """
+    arrays = x, gate_up, down, weights, expert_ids
+    options = activation, input_quant, input_scales, expert_offset, gate_up_bias, down_bias
+    return FusedMoe.call(*arrays, *options, up_first, batch_invariant, out)
+
+
+class FusedMoe(Op):
+    x: Spec | Quantized
+    gate_up: Spec | Quantized
+    down: Spec | Quantized
+    weights: Spec | None
+    expert_ids: Spec
+    activation: Activation
+    input_quant: Format | None
+    input_scales: tuple[Scale, Scale]
+    expert_offset: int
+    gate_up_bias: Spec | None
+    down_bias: Spec | None
+    up_first: bool
+    batch_invariant: bool
+    out: Spec | None
+
+    in_place = {"out": "x"}
+
+    def check(self) -> Spec:
+        tokens, hidden = operands.check_x(self.x, ("tokens", "hidden"))
+        experts, _, inner = operands.check_weight(self.down, ("experts", hidden, "inner"), "down")
+        operands.check_weight(self.gate_up, (experts, 2 * inner, hidden), "gate_up")
+        check_width("x", hidden)
+        check_width("down", inner)
+        check_range("the number of experts in down", experts, 1, MAX_EXPERTS)
+        check_range("expert_offset", self.expert_offset, 0, MAX_ROWS)
+        _, top_k = check_choices(self.expert_ids, tokens)
+        for array, shape in [
+            (self.weights, (tokens, top_k)),
+            (self.gate_up_bias, (experts, 2 * inner)),
+            (self.down_bias, (experts, hidden)),
+        ]:
+            if array is not None:
+                array.require(FLOATS, shape)
+        x, inner_rows = self._inputs()
+        if self.batch_invariant and (x.mixes_rows or inner_rows.mixes_rows):
+            raise ValueError(
+                f"input_quant is {self.input_quant}, which measures a scale over all tokens;"
+                " batch_invariant needs input_scales"
+            )
+        operands.check_pair(x.operand, self.gate_up, "gate_up")
+        operands.check_pair(inner_rows.operand, self.down, "down")
+        return Spec.result((tokens, hidden), self._dtype(), self.out)
+
+    def _dtype(self) -> DType:
+        if isinstance(self.x, Spec):
+            return self.x.dtype
+        return self.out.require(HALVES).dtype if self.out else DType.bfloat16
+
+    def _inputs(self) -> tuple[Input, Input]:
+        """Of the first product, and of the second."""
+        inner_rows = Spec((self.expert_ids.size, self.down.shape[-1]), self._dtype())
+        return (
+            Input(self.x, self.input_quant, self.input_scales[0], "input_scales[0]"),
+            Input(inner_rows, self.input_quant, self.input_scales[1], "input_scales[1]"),
+        )
+
+    def _problems(self, x: Input, inner_rows: Input, y: Spec) -> tuple[Problem, Problem]:
+        assert isinstance(inner_rows.array, Spec)
+        first = Problem(
+            stacked_x(x.operand),
+            operands.weight_operand(self.gate_up),
+            operands.stacked(inner_rows.array, 3),
+            self.gate_up_bias,
+            self.activation,
+            gated=True,
+            batch_invariant=self.batch_invariant,
+            up_first=self.up_first,
+        )
+        second = Problem(
+            stacked_x(inner_rows.operand),
+            operands.weight_operand(self.down),
+            operands.stacked(y, 3),
+            self.down_bias,
+            batch_invariant=self.batch_invariant,
+        )
+        return first, second
+
+    def plan(self, out: Spec, device: Device) -> Iterator[Launch]:
+        check_rows(self.expert_ids.size, "expert_ids")
+        experts = Choices(self.expert_ids, self.down.shape[0], self.expert_offset)
+        load = Load(self.expert_ids.size, experts.num_indices, most_rows=out.shape[0])
+        x, inner_rows = self._inputs()
+        y = Spec((load.rows, out.shape[1]), out.dtype)
+        first_problem, second_problem = self._problems(x, inner_rows, y)
+        yield from x.launches()
+
+        # A skipped choice leaves garbage in its row, which no scale may be measured over.
+        if is_few(load) and not inner_rows.mixes_rows:
+            yield launch_by_choice(first_problem, experts, device, is_first=True)
+            yield from inner_rows.launches()
+            yield launch_by_choice(second_problem, experts, device, is_first=False)
+            yield combine_launch(y, self.weights, experts, out, is_sorted=False)
+            return
+
+        order = scratch_order(experts)
+        first = Product(first_problem, load, device, sources=order.tokens)
+        second = Product(second_problem, load, device)
+        yield sort_launch(experts, order, device, lists=(first.groups, second.groups))
+        yield from first.launches()
+        yield from inner_rows.launches(valid_tokens=order.offsets.view((), (), experts.num_indices))
+        yield from second.launches(follows_product=True)
+        yield combine_launch(y, self.weights, Choices(order.rows, load.rows), out)
+
+
+def is_few(load: Load) -> bool:
+    """Whether so few choices share an expert that sorting them would not pay."""
+    return load.most_rows == 1 or 4 * load.rows <= load.groups

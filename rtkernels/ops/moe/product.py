@@ -1,0 +1,135 @@
+"""A grouped product on the cores of `linear`: which tiles, and their launch."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rtkernels.ops.formats import Quantized
+from rtkernels.ops.linear import operands, portable
+from rtkernels.ops.linear.groups import Groups, groups_params
+from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.moe.choices import Choices, choices_params
+from rtkernels.ops.tiling import ceil_div, divisor, round_up
+from rtkernels.runtime import Device, DType, Kernel, Launch, Spec
+
+FEW_ROWS = 16
+LONG_DEPTH = 2048
+MAX_BAND_TILES = 16
+
+
+class Load(NamedTuple):
+    """How many rows there are in all, in how many groups, and how many a group can have."""
+
+    rows: int
+    groups: int
+    most_rows: int
+
+    @property
+    def full_group(self) -> int:
+        """A size that few groups exceed if rows fall at random: two deviations above the mean."""
+        mean = self.rows / max(self.groups, 1)
+        return max(min(math.ceil(mean + 2 * math.sqrt(mean)), self.most_rows), 1)
+
+    def most_tiles(self, tile_tokens: int) -> int:
+        """However the rows are dealt out: each group may end in a partial tile."""
+        return max((self.rows + min(self.groups, self.rows) * (tile_tokens - 1)) // tile_tokens, 1)
+
+
+def stacked_x(x: Spec | Quantized) -> Operand:
+    """A checked x of two axes as one batch, or of three as it is."""
+    arrays = [array and operands.stacked(array, 3) for array in operands.x_arrays(x)]
+    return operands.x_operand(x, arrays)
+
+
+def _as_batched(problem: Problem, load: Load) -> Problem:
+    """A product with a full group in each batch, for which the cores can choose tiles."""
+    out = problem.out
+    shape = (max(min(load.groups, load.rows), 1), load.full_group, problem.outputs)
+    return dataclasses.replace(problem, out=out.view(shape, out.strides))
+
+
+def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Tiles:
+    """Unlike `linear` with few rows, a grouped product has many blocks, and often a short depth.
+
+    On an H100 these were within 1% of the best of 11 choices, in each product of Qwen3-30B-A3B
+    (bfloat16 and int4) and of DeepSeek-V3 (FP8), at 64 tokens.
+    """
+    if load.full_group > FEW_ROWS or problem.batch_invariant:
+        return portable.configs(_as_batched(problem, load), device)[0]
+    bits, depth_warps = problem.weight.bits, 2 if problem.depth >= LONG_DEPTH else 1
+    return portable.Tiles(
+        feature_warps=4 // depth_warps,
+        token_warps=1,
+        depth_warps=depth_warps,
+        warp_features=16 if bits == 16 else 32,
+        warp_tokens=round_up(load.full_group, 8),
+        warp_depth=128 if bits >= 8 else 256,
+        stages=3 if bits == 16 else 2,
+    )
+
+
+class Product:
+    """`problem.out` has all the groups' rows, and `problem.weight` a batch for each matrix.
+
+    Attributes:
+        groups: The list of tiles that an earlier kernel must write.
+    """
+
+    def __init__(
+        self, problem: Problem, load: Load, device: Device, sources: Spec | None = None
+    ) -> None:
+        self.problem, self.load, self._device = problem, load, device
+        tiles = self._tiles = portable_tiles(problem, load, device)
+        tile_tokens = tiles.block_tokens
+        self.groups = Groups(
+            tiles=Spec((load.most_tiles(tile_tokens), 4), DType.int32),
+            num_tiles=Spec((1,), DType.int32),
+            tile_tokens=tile_tokens,
+            group_tiles=ceil_div(load.full_group, tile_tokens),
+            sources=sources,
+        )
+
+    def launches(self, *, follows_product: bool = False) -> Iterable[Launch]:
+        """`follows_product` says that another one has run since the list was written."""
+        tiles, groups = self._tiles, self.groups
+        gathers = groups.sources is not None
+        return [_portable_launch(self.problem, tiles, groups, gathers, follows_product)]
+
+
+def launch_by_choice(
+    problem: Problem, experts: Choices, device: Device, *, is_first: bool
+) -> Launch:
+    """A product without a list: row i is choice i. The first one's x has a row per token."""
+    tiles = portable_tiles(problem, Load(problem.tokens, problem.tokens, 1), device)
+    return _portable_launch(problem, tiles, experts, is_first, not is_first)
+
+
+def _portable_launch(
+    problem: Problem,
+    tiles: portable.Tiles,
+    rows: Groups | Choices,
+    gathers: bool,
+    follows_product: bool,
+) -> Launch:
+    groups, experts = (rows, None) if isinstance(rows, Groups) else (None, rows)
+    row_tiles = groups.capacity if groups else problem.tokens
+    band_height = min(groups.group_tiles, MAX_BAND_TILES) if groups else 1
+    band_blocks = band_height * ceil_div(problem.features, tiles.block_features)
+    kernel = Kernel(
+        "moe/grouped_linear.cu",
+        Index=experts.indices.dtype if experts else DType.int32,
+        IS_SORTED=experts is None,
+        GATHERS=gathers,
+        **problem.constants() | tiles.constants(problem),
+    )
+    params = dict(
+        problem=problem.params(),
+        groups=groups_params(groups),
+        experts=choices_params(experts),
+        row_tiles=row_tiles,
+        band_height=divisor(band_height),
+        band_blocks=divisor(max(band_blocks, 1)),
+        follows_product=follows_product,
+    )
+    return Launch(kernel, grid=ceil_div(row_tiles, band_height) * band_blocks, params=params)

@@ -1,0 +1,145 @@
+"""From a router's logits to each token's experts."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+from rtkernels.ops.moe.choices import check_range, check_rows
+from rtkernels.ops.row_output import check_valid_tokens
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div, divisor, next_power_of_2
+from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+
+MAX_EXPERTS = 2048
+MAX_GROUPS = WARP_SIZE
+WARPS = 4
+
+
+class Scoring(enum.StrEnum):
+    softmax = "softmax"
+    sigmoid = "sigmoid"
+    none = "none"
+
+
+class GroupScore(enum.StrEnum):
+    top2 = "top2"
+    max = "max"
+
+
+def moe_route(
+    logits: Array,
+    *,
+    top_k: int,
+    scoring: str = "softmax",
+    bias: Array | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    valid_tokens: Array | int | None = None,
+    replicas: Array | None = None,
+    loads: Array | None = None,
+    out: tuple[Array, Array] | None = None,
+) -> Any:
+    """Pick each token's `top_k` best experts, best first. Ties go to the lower index.
+
+    A logit of NaN ranks as -inf and has weight 0, so any row gives distinct ids in range.
+    docs/moe.md has the options for well-known models.
+
+    Args:
+        logits: `[tokens, experts]`, with up to 2,048 experts; float16, bfloat16 or float32.
+        top_k: How many experts a token gets.
+        scoring: "softmax" over all experts, "sigmoid", or "none" if the logits are the scores.
+        bias: `[experts]`. Added to the scores for ranking, but not to the weights.
+        num_groups: The experts form so many equal groups, at most 32.
+        top_groups: A token's experts come only from this many groups, its best.
+        group_score: A group ranks by the sum of its two best experts, "top2", or by the "max".
+        renormalize: Divide a token's weights by their sum, unless that is 0. With "softmax" this
+            equals a softmax over the picked logits alone.
+        scale: Multiplies the weights last.
+        valid_tokens: An int or device scalar. Rows from there on get ids of -1 and weights of 0.
+        replicas: `[experts, max_replicas]`: the ids of each expert's copies, then -1s. The ids
+            that come back are these: token `t` takes copy `t % copies`.
+        loads: `[experts]`, int32. Each pick adds 1 to its expert's entry, in place.
+        out: Where to write the weights and the ids.
+
+    Returns:
+        float32 weights and int32 expert ids, both `[tokens, top_k]`; then `loads` if it is given.
+
+    Example:
+        >>> weights, ids = rk.moe_route(xp.asarray([[0, 3, 1, 3]], "float32"), top_k=2)
+        >>> weights.tolist(), ids.tolist()
+        ([[0.5, 0.5]], [[1, 3]])
+    """
+    ranking = top_k, scoring, bias, num_groups, top_groups, group_score
+    return MoeRoute.call(logits, *ranking, renormalize, scale, valid_tokens, replicas, loads, out)
+
+
+class MoeRoute(Op):
+    logits: Spec
+    top_k: int
+    scoring: Scoring
+    bias: Spec | None
+    num_groups: int
+    top_groups: int
+    group_score: GroupScore
+    renormalize: bool
+    scale: float
+    valid_tokens: Spec | int | None
+    replicas: Spec | None
+    loads: Spec | None
+    out: tuple[Spec, Spec] | None
+
+    def check(self) -> tuple[Spec, ...]:
+        tokens, experts = self.logits.require(FLOATS, ("tokens", "experts")).shape
+        check_range("the number of experts in logits", experts, 1, MAX_EXPERTS)
+        check_range("num_groups", self.num_groups, 1, MAX_GROUPS)
+        check_range("top_groups", self.top_groups, 1, self.num_groups)
+        if experts % self.num_groups:
+            raise ValueError(f"num_groups is {self.num_groups}; expected a divisor of {experts}")
+        check_range("top_k", self.top_k, 1, experts // self.num_groups * self.top_groups)
+        check_valid_tokens(self.valid_tokens, self.logits)
+        if self.bias is not None:
+            self.bias.require(FLOATS, (experts,))
+        if self.replicas is not None:
+            self.replicas.require(INDICES, (experts, "max_replicas"))
+        weights, ids = self.out or (None, None)
+        results = (
+            Spec.result((tokens, self.top_k), DType.float32, weights),
+            Spec.result((tokens, self.top_k), DType.int32, ids),
+        )
+        return (*results, self.loads.require(DType.int32, (experts,))) if self.loads else results
+
+    def plan(self, results: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
+        tokens, experts = self.logits.shape
+        check_rows(tokens, "logits")
+        group_size = experts // self.num_groups
+        kernel = Kernel(
+            "moe/moe_route.cu",
+            THREADS=WARPS * WARP_SIZE,
+            T=self.logits.dtype,
+            Bias=self.bias.dtype if self.bias else DType.float32,
+            Index=self.replicas.dtype if self.replicas else DType.int32,
+            SLOTS=next_power_of_2(ceil_div(experts, WARP_SIZE)),
+            SCORING=self.scoring,
+        )
+        params = dict(
+            logits=self.logits,
+            bias=self.bias,
+            replicas=self.replicas,
+            valid_tokens=tokens if self.valid_tokens is None else self.valid_tokens,
+            weights=results[0],
+            expert_ids=results[1],
+            loads=self.loads,
+            tokens=tokens,
+            experts=experts,
+            top_k=self.top_k,
+            max_replicas=self.replicas.shape[1] if self.replicas else 0,
+            num_groups=self.num_groups,
+            top_groups=self.top_groups,
+            group_size=divisor(group_size),
+            sums_top_two=self.group_score is GroupScore.top2 and group_size > 1,
+            renormalize=self.renormalize,
+            scale=self.scale,
+        )
+        yield Launch(kernel, grid=ceil_div(tokens, WARPS), params=params)

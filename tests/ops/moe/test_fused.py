@@ -1,0 +1,202 @@
+import numpy as np
+import pytest
+
+import rtkernels as rk
+from tests.ops.moe.test_grouped import gpu
+from tests.ops.test_linear_quantized import INT2_ZEROS, name
+from tests.reference import moe as reference
+from tests.reference import quant
+from tests.support import (
+    ON_GPU,
+    Padded,
+    assert_close,
+    assert_same_bits,
+    assign,
+    device,
+    host,
+    normal,
+    poisoned,
+    rounding_error,
+    xp,
+)
+
+EXPERTS, TOP_K = 8, 2
+TOKENS = [1, 9, gpu(150), gpu(1100)]  # by choice, sorted, and with ever taller tiles
+
+
+class Layer:
+    """Random arguments, and their exact values."""
+
+    def __init__(self, rng, tokens, dtype="bfloat16", format=None, hidden=256, inner=128):
+        self.x = normal(rng, (tokens, hidden), dtype)
+        self.matrices, self.exact = [], []
+        for shape in [(EXPERTS, 2 * inner, hidden), (EXPERTS, hidden, inner)]:
+            values = rng.standard_normal(shape) * rng.uniform(0.5, 2, (EXPERTS, 1, 1))
+            values = (values / np.sqrt(shape[-1])).astype(dtype)
+            q = format and quant.quantize(values, format)
+            self.matrices.append(rk.prepare_weight(quant.to_device(q)) if q else device(values))
+            self.exact.append(quant.dequantize(q) if q else values.astype(np.float64))
+        self.weights = device(rng.uniform(0.2, 1, (tokens, TOP_K)), "float32")
+        self.ids = device(rng.random((tokens, EXPERTS)).argsort()[:, :TOP_K], "int32")
+
+    def run(self, tokens=slice(None), **options):
+        routing = self.weights[tokens], self.ids[tokens]
+        return rk.fused_moe(self.x[tokens], *self.matrices, *routing, **options)
+
+    def assert_gives(self, y, error=None, **options):
+        """`error` is the most that each term is off by, relative to it: by default a rounding."""
+        options = {k: host(v) if hasattr(v, "shape") else v for k, v in options.items()}
+        routing = host(self.weights), host(self.ids)
+        expected, terms = reference.fused_moe(host(self.x), *self.exact, *routing, **options)
+        assert_close(y, expected, atol=4 * (error or rounding_error(y.dtype)) * terms)
+
+    def check(self, **options):
+        self.assert_gives(self.run(**options), **options)
+
+
+@pytest.mark.parametrize("tokens", [*TOKENS, 330])
+def test_matches_reference(rng, tokens):
+    layer, out = Layer(rng, tokens, hidden=136, inner=72), Padded((tokens, 136), "bfloat16")
+    assert layer.run(out=out.array) is out.array
+    layer.assert_gives(out.array)
+    out.assert_padding_untouched()
+    assert layer.run(out=layer.x) is layer.x
+    assert_same_bits(layer.x, out.array)
+
+
+@pytest.mark.parametrize("tokens", TOKENS[1:])
+@pytest.mark.parametrize(
+    ("activation", "up_first", "shift"), [("clamped_swiglu", True, 0), ("gelu_tanh", False, 1)]
+)
+def test_options_and_views(rng, tokens, activation, up_first, shift):
+    hidden, inner = 64 + shift, 40 + shift
+    layer = Layer(rng, tokens, "float16", hidden=hidden, inner=inner)
+    layer.x = assign(Padded(layer.x.shape, "float16", shift=shift).array, 3 * host(layer.x))
+    layer.ids = assign(Padded(layer.ids.shape, "int64").array, host(layer.ids))
+    layer.check(
+        activation=activation,
+        up_first=up_first,
+        gate_up_bias=normal(rng, (EXPERTS, 2 * inner), "float16"),
+        down_bias=normal(rng, (EXPERTS, hidden), "float32"),
+    )
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_ids_of_no_expert_here_add_nothing(rng, tokens):
+    layer = Layer(rng, tokens)
+    ids = rng.integers(-1, 2 * EXPERTS, (tokens, TOP_K))
+    ids[0, 0], ids[0, 1], ids[1::4] = 5, 2**31 - 1, -1
+    assign(layer.ids, ids)
+    assign(layer.weights, np.where(ids < 0, np.nan, host(layer.weights)))
+    assign(layer.x[1::4], np.nan)
+    layer.check(expert_offset=3)
+    assert not host(layer.run(expert_offset=100)).any()
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_every_choice_is_one_expert(rng, tokens):
+    layer = Layer(rng, tokens)
+    assign(layer.ids, EXPERTS - 1)
+    for matrices in layer.matrices:
+        assign(matrices[:-1], np.nan)
+    layer.check()
+
+
+@pytest.mark.parametrize("tokens", [gpu(1), 9, gpu(700)])
+@pytest.mark.parametrize(
+    "format", [rk.INT4_GROUP, rk.MXFP4, gpu(INT2_ZEROS), gpu(rk.NVFP4), gpu(rk.FP8_BLOCK)], ids=name
+)
+def test_quantized_weights(rng, tokens, format):
+    Layer(rng, tokens, format=format).check()
+
+
+def from_parts(layer, input_quant, scales):
+    order = rk.moe_sort(layer.ids, num_experts=EXPERTS)
+    y = rk.gather_rows(layer.x, order.tokens)
+    gate = dict(activation="silu", gated=True)
+    for matrices, scale, options in zip(layer.matrices, scales, [gate, {}], strict=True):
+        y = rk.quantize(y, input_quant, scale=scale)
+        y = rk.grouped_linear(y, matrices, order.offsets, **options)
+    return rk.moe_combine(y, layer.weights, order.rows)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, gpu(700)])
+@pytest.mark.parametrize(
+    ("input_quant", "format", "scales", "error"),
+    [
+        (rk.FP8_GROUP, rk.FP8_BLOCK, (None, None), 0.12),
+        (rk.FP8_TENSOR, rk.Format("e4m3", (-1, -1)), (None, None), 0.12),
+        gpu(rk.FP8_TENSOR, rk.INT4_GROUP, (0.02, 0.2), 0.12),
+        gpu(rk.INT8_ROW, rk.INT4_GROUP, (None, None), 0.05),
+        gpu(rk.MXFP8, rk.MXFP4, (None, None), 0.12),
+        gpu(rk.NVFP4, rk.NVFP4, (None, 0.1), 0.45),
+    ],
+    ids=name,
+)
+def test_quantized_inputs(rng, tokens, input_quant, format, scales, error):
+    """The reference does not quantize, so the close check is against the parts."""
+    layer = Layer(rng, tokens, format=format)
+    assign(layer.ids[:1, :1], -1)
+    y = layer.run(input_quant=input_quant, input_scales=scales)
+    layer.assert_gives(y, error)
+    assert_same_bits(y, from_parts(layer, input_quant, scales))
+    x = rk.quantize(layer.x, input_quant, scale=scales[0])
+    options = dict(input_quant=input_quant, input_scales=(None, scales[1]))
+    assert_same_bits(rk.fused_moe(x, *layer.matrices, layer.weights, layer.ids, **options), y)
+
+
+@pytest.mark.parametrize(
+    ("format", "input_quant"),
+    [(None, None), gpu(rk.INT4_GROUP, None), gpu(rk.FP8_BLOCK, rk.FP8_GROUP)],
+    ids=name,
+)
+def test_batch_invariance(rng, format, input_quant):
+    layer = Layer(rng, 900 if ON_GPU else 12, format=format, hidden=1024)
+    options = dict(batch_invariant=True, input_quant=input_quant)
+    whole = layer.run(**options)
+    for tokens in (slice(3, 4), slice(2, 7), slice(5, 150)):
+        assert_same_bits(layer.run(tokens, **options), whole[tokens])
+
+
+def test_no_weights_are_ones(rng):
+    layer = Layer(rng, 9)
+    assign(layer.weights, 1)
+    assert_same_bits(rk.fused_moe(layer.x, *layer.matrices, None, layer.ids), layer.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_a_graph_replays_under_new_routing(rng, tokens):
+    layer, logits = Layer(rng, tokens), poisoned((tokens, EXPERTS), "float32")
+    out = poisoned(layer.x.shape, "bfloat16")
+    xp.cuda.Device().synchronize()
+    with xp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        rk.moe_route(logits, top_k=TOP_K, out=(layer.weights, layer.ids))
+        layer.run(out=out)
+        graph = stream.end_capture()
+        for skew in (0, 5, -1):
+            assign(logits, rng.standard_normal(logits.shape) + skew * np.arange(EXPERTS))
+            graph.launch()
+            layer.assert_gives(out)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "message"),
+    [
+        (lambda: {"down": poisoned((2, 32, 8), "float16")}, ValueError, "gate_up has shape"),
+        (lambda: {"down": poisoned((2, 32, 32), "bfloat16")}, TypeError, "down has dtype"),
+        (lambda: {"weights": poisoned((3, 1), "float32")}, ValueError, "weights has shape"),
+        (lambda: {"expert_ids": poisoned((2, 2), "int32")}, ValueError, "expert_ids has shape"),
+        (lambda: {"down_bias": poisoned(32, "float32")}, ValueError, "down_bias has shape"),
+        (lambda: {"input_quant": rk.FP8_ROW}, TypeError, "gate_up has dtype float16; with e4m3"),
+        (lambda: {"input_quant": rk.FP8_BLOCK}, ValueError, "input_quant has blocks of"),
+        (lambda: {"input_scales": (1.0, None)}, ValueError, "nothing to quantize"),
+        (lambda: {"input_quant": rk.NVFP4, "batch_invariant": True}, ValueError, "all tokens"),
+    ],
+)
+def test_wrong_arguments(wrong, error, message):
+    shapes = dict(x=(3, 32), gate_up=(2, 64, 32), down=(2, 32, 32), weights=(3, 2))
+    arrays = {name: poisoned(shape, "float16") for name, shape in shapes.items()}
+    with pytest.raises(error, match=message):
+        rk.fused_moe(**{**arrays, "expert_ids": poisoned((3, 2), "int32"), **wrong()})
