@@ -1,4 +1,4 @@
-"""Generate text with a Llama, Qwen2 or Qwen3 model, every kernel from rtkernels.
+"""Generate text with a Llama, Qwen2, Qwen3 or Qwen3-MoE model, every kernel from rtkernels.
 
 llm/model.py is the forward pass and llm/engine.py the loop around it. With RTKERNELS_SIMULATE=1
 the same kernels run on the CPU, slowly.

@@ -32,6 +32,14 @@ FAMILIES = {
     "llama": dict(rope_parameters=LLAMA3, attention_bias=True, mlp_bias=True),
     "qwen2": dict(tie_word_embeddings=True),
     "qwen3": dict(rope_parameters=dict(STRETCHED, rope_type="yarn"), head_dim=64, hidden_size=192),
+    # Rounding can change a token's last expert, which among so many has little weight.
+    "qwen3_moe": dict(
+        num_experts=16,
+        num_experts_per_tok=14,
+        moe_intermediate_size=64,
+        norm_topk_prob=True,
+        mlp_only_layers=[0],
+    ),
 }
 
 

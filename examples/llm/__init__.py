@@ -1,1 +1,1 @@
-"""A small inference engine for Llama, Qwen2 and Qwen3, on rtkernels alone. See generate.py."""
+"""A small inference engine for Llama and Qwen models, on rtkernels alone. See generate.py."""

@@ -14,7 +14,7 @@ import rtkernels as rk
 from .arrays import upload
 from .model import Array, Layer, Model, Weight
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 PLAIN_ROPE = {"rope_type": "default"}
 
 Config = dict[str, Any]
@@ -70,6 +70,7 @@ def load(config: Config, read: Reader) -> Model:
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
     head_dim = config.get("head_dim") or hidden // heads
+    experts = config.get("num_experts") or config.get("num_local_experts", 0)
     attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
 
     def tensor(name: str, *shape: int) -> Array:
@@ -84,20 +85,41 @@ def load(config: Config, read: Reader) -> Model:
 
         return joined("weight", width), joined("bias") if has_bias else None
 
-    def load_layer(prefix: str) -> Layer:
+    def each_expert(prefix: str, shape: tuple[int, int], *names: str) -> Weight:
+        """As `stack`, with an axis of experts in front."""
+        paths = [
+            f"{prefix}.experts.{e}.{name}_proj.weight" for e in range(experts) for name in names
+        ]
+        return upload([read(path, shape) for path in paths], dtype).reshape(experts, -1, shape[1])
+
+    def has_experts(index: int) -> bool:
+        is_dense = index in (config.get("mlp_only_layers") or ())
+        return (
+            experts > 0 and not is_dense and (index + 1) % config.get("decoder_sparse_step", 1) == 0
+        )
+
+    def load_layer(index: int) -> Layer:
+        prefix = f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         q, kv = heads * head_dim, kv_heads * head_dim
         has_qkv_bias = attention_bias or config["model_type"] == "qwen2"
         qkv, qkv_bias = stack(attention, hidden, has_qkv_bias, q=q, k=kv, v=kv)
         output, output_bias = stack(attention, q, attention_bias, o=hidden)
-        gate_up, gate_up_bias = stack(mlp, hidden, mlp_bias, gate=inner, up=inner)
-        down, down_bias = stack(mlp, inner, mlp_bias, down=hidden)
+        router = gate_up_bias = down_bias = None
+        if has_experts(index):
+            router, width = tensor(f"{mlp}.gate", experts, hidden), config["moe_intermediate_size"]
+            gate_up = each_expert(mlp, (width, hidden), "gate", "up")
+            down = each_expert(mlp, (hidden, width), "down")
+        else:
+            gate_up, gate_up_bias = stack(mlp, hidden, mlp_bias, gate=inner, up=inner)
+            down, down_bias = stack(mlp, inner, mlp_bias, down=hidden)
         layer = Layer(
             *(tensor(f"{prefix}.input_layernorm", hidden), qkv, output),
             *(tensor(f"{prefix}.post_attention_layernorm", hidden), gate_up, down),
             *(qkv_bias, output_bias, gate_up_bias, down_bias),
+            router=router,
         )
-        if config["model_type"] == "qwen3":
+        if config["model_type"].startswith("qwen3"):
             layer.q_norm = tensor(f"{attention}.q_norm", head_dim)
             layer.k_norm = tensor(f"{attention}.k_norm", head_dim)
         return layer
@@ -107,7 +129,7 @@ def load(config: Config, read: Reader) -> Model:
     embedding = tensor("model.embed_tokens", config["vocab_size"], hidden)
     return Model(
         embedding=embedding,
-        layers=[load_layer(f"model.layers.{i}") for i in range(config["num_hidden_layers"])],
+        layers=[load_layer(i) for i in range(config["num_hidden_layers"])],
         final_norm=tensor("model.norm", hidden),
         head=embedding
         if config.get("tie_word_embeddings")
@@ -118,4 +140,6 @@ def load(config: Config, read: Reader) -> Model:
         head_dim=head_dim,
         eps=config.get("rms_norm_eps", 1e-6),
         rope_magnitude=rk.rope_magnitude(rope),
+        experts_per_token=config.get("num_experts_per_tok", 0),
+        renormalize=config.get("norm_topk_prob", False),
     )

@@ -25,6 +25,7 @@ class Layer:
     down_bias: Array | None = None
     q_norm: Array | None = None  # Qwen3
     k_norm: Array | None = None
+    router: Weight | None = None  # Qwen3-MoE; gate_up and down then have a matrix per expert
 
 
 @dataclasses.dataclass
@@ -46,6 +47,8 @@ class Model:
     head_dim: int
     eps: float
     rope_magnitude: float = 1.0
+    experts_per_token: int = 0
+    renormalize: bool = False
 
     def forward(
         self,
@@ -91,10 +94,17 @@ class Model:
         for index, layer in enumerate(self.layers):
             x = attend(x, layer, cache.keys[index], cache.values[index])
             x, residual = rk.add_rmsnorm(x, residual, layer.mlp_norm, eps=self.eps)
-            x = rk.linear(x, layer.gate_up, bias=layer.gate_up_bias, activation="silu", gated=True)
-            x = rk.linear(x, layer.down, bias=layer.down_bias)
+            x = self.feed_forward(x, layer)
             x, residual = rk.add_rmsnorm(x, residual, next_norms[index], eps=self.eps)
 
         if logit_rows is not None:
             x = rk.gather_rows(x, logit_rows)
         return rk.linear(x, self.head, out_dtype="float32")
+
+    def feed_forward(self, x: Array, layer: Layer) -> Array:
+        if layer.router is None:
+            x = rk.linear(x, layer.gate_up, bias=layer.gate_up_bias, activation="silu", gated=True)
+            return rk.linear(x, layer.down, bias=layer.down_bias)
+        logits = rk.linear(x, layer.router, out_dtype="float32")
+        routing = rk.moe_route(logits, top_k=self.experts_per_token, renormalize=self.renormalize)
+        return rk.fused_moe(x, layer.gate_up, layer.down, *routing)
