@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import rtkernels as rk
@@ -70,10 +71,10 @@ def decode(
 
 
 def random_inputs(requests: int) -> tuple[Array, Layer, Caches, Array]:
-    keys = iter(jax.random.split(jax.random.key(0), 5))
+    rng = np.random.default_rng(0)
 
     def weight(*shape: int) -> Array:
-        return jax.random.normal(next(keys), shape, jnp.bfloat16) * shape[-1] ** -0.5
+        return jax.device_put((rng.standard_normal(shape) * shape[-1] ** -0.5).astype(jnp.bfloat16))
 
     layers = Layer(
         index=jnp.arange(LAYERS),
