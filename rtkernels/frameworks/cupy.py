@@ -22,9 +22,10 @@ def _storage_dtype(spec: Spec) -> np.dtype[Any]:
 class CuPy(EagerFramework):
     name = "CuPy"
 
-    def read(self, array: Array, addresses: list[int]) -> Hashable:
+    def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         data = array.data
         address = data.ptr
+        arrays.append(array)
         addresses.append(address)
         return array.shape, array.strides, array.dtype, data.device_id, address & ALIGNMENT_BITS
 

@@ -75,8 +75,9 @@ def _results_framework(device: int) -> EagerFramework:
 class DLPack(Framework):
     name = "DLPack"
 
-    def read(self, array: Array, addresses: list[int]) -> Hashable:
+    def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         *layout, address = self.describe(array)
+        arrays.append(array)
         addresses.append(address)
         return self, *layout, address & ALIGNMENT_BITS
 

@@ -15,9 +15,9 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from rtkernels.frameworks.dlpack import read_capsule
 from rtkernels.runtime import settings
+from rtkernels.runtime.dispatch import INTERCEPTOR
 from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.index_check import check_indices
-from rtkernels.runtime.op import INTERCEPTOR
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.plugins import HOST, Framework, Launcher, Layout, Runner, backend_for
 from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec, byte_span
@@ -37,7 +37,8 @@ class Jax(Framework):
     name = "JAX"
     takes_out = False
 
-    def read(self, array: Array, addresses: list[int]) -> Hashable:
+    def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
+        arrays.append(array)
         is_tracer = isinstance(array, jax.core.Tracer)
         return self, array.shape, array.dtype, is_tracer, _device_number(array)
 

@@ -22,8 +22,9 @@ def element_strides(array: Array) -> list[int]:
 class NumPy(EagerFramework):
     name = "NumPy"
 
-    def read(self, array: Array, addresses: list[int]) -> Hashable:
+    def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         address, layout = self.address(array), (array.shape, array.strides, array.dtype)
+        arrays.append(array)
         addresses.append(address)
         return self, layout, array.flags.writeable, address & ALIGNMENT_BITS
 

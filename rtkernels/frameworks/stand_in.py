@@ -11,7 +11,7 @@ from rtkernels.runtime.spec import Array
 class StandIn(Framework):
     name = "Spec"
 
-    def read(self, array: Array, addresses: list[int]) -> Hashable:
+    def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         return self
 
     def describe(self, array: Array) -> Layout:

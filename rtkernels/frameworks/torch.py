@@ -38,12 +38,13 @@ def _tracer() -> Any:
 class Torch(EagerFramework):
     name = "torch"
 
-    def read(self, array: Array, addresses: list[int]) -> Hashable:
+    def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         if type(array) not in _PLAIN_TYPES and _is_stand_in(array):
             raise NeedsTracing(_tracer())
         address = array.data_ptr()
         if not address and array.is_meta:
             raise NeedsTracing(_tracer())
+        arrays.append(array)
         addresses.append(address)
         return (
             array.shape,

@@ -16,14 +16,14 @@ from rtkernels.frameworks.pytrees import register_bundles
 from rtkernels.frameworks.torch import device_number, refuse_backward
 from rtkernels.runtime import plan, tree
 from rtkernels.runtime.dtypes import DType
-from rtkernels.runtime.op import REGISTRY, Op, in_field_order
+from rtkernels.runtime.op import REGISTRY, Op
 from rtkernels.runtime.plugins import Layout
 
 _BUNDLE = "rtkernels.Bundle"
 
 
 def trace(op: type[Op], arguments: tuple[Any, ...]) -> Any:
-    """Record a call, given as its positional arguments and its (name, value) pairs."""
+    """Record a call in the graph that is being traced."""
     return _call_custom_op(op._key, _unbundle(arguments))
 
 
@@ -53,8 +53,7 @@ def _describe(value: Any, name: str) -> Layout | None:
 def _call_custom_op(op_key: str, unbundled: Any) -> Any:
     """Runs as plain Python on fake tensors: Dynamo does not look inside."""
     op = REGISTRY[op_key]
-    positional, named = _rebundle(unbundled)
-    arguments = in_field_order(op, positional, dict(named))
+    arguments = _rebundle(unbundled)
     call, tensors = plan.check_call(op, arguments, _describe)
     operands = _operands(op, arguments, [tensors[slot] for slot in call.written_slots])
     with torch.no_grad():

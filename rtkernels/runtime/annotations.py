@@ -23,6 +23,7 @@ class Converter(NamedTuple):
     convert: Callable[[Any], Any]
     expected: str
     is_choice: bool = False
+    is_plain: bool = False  # never an array, nor anything that holds one
 
     def __call__(self, value: Any, name: str) -> Any:
         try:
@@ -82,7 +83,8 @@ def converter_for(hint: Any) -> Converter:
         options = [converter_for(argument) for argument in arguments]
         expected = one_of(option.expected for option in options)
         is_choice = any(option.is_choice for option in options)
-        return Converter(functools.partial(_as_first_fit, options), expected, is_choice)
+        is_plain = all(option.is_plain for option in options)
+        return Converter(functools.partial(_as_first_fit, options), expected, is_choice, is_plain)
     if origin is tuple:
         any_length = arguments[-1] is ...
         items = [converter_for(argument) for argument in arguments if argument is not ...]
@@ -93,5 +95,9 @@ def converter_for(hint: Any) -> Converter:
         raise TypeError(f"{hint} cannot annotate an op's argument; for a choice, use an enum")
     if issubclass(kind, enum.Enum):
         expected = "a dtype" if kind is DType else one_of(repr(member.value) for member in kind)
-        return Converter(functools.partial(_as_member, kind), expected, is_choice=True)
-    return Converter(functools.partial(_as_instance, kind), _NAMES.get(kind, f"a {kind.__name__}"))
+        return Converter(
+            functools.partial(_as_member, kind), expected, is_choice=True, is_plain=True
+        )
+    expected = _NAMES.get(kind, f"a {kind.__name__}")
+    is_plain = kind in (bool, int, float, str, types.NoneType)
+    return Converter(functools.partial(_as_instance, kind), expected, is_plain=is_plain)

@@ -90,7 +90,7 @@ def check_call(
         devices.append(layout.device)
         return inputs[-1]
 
-    fields = zip(op._converters.items(), arguments, strict=True)
+    fields = zip(op._fields.items(), arguments, strict=True)
     values = [convert(tree.map_leaves(to_spec, v, name), name) for (name, convert), v in fields]
     if not arrays:
         raise TypeError(f"{op._name} needs at least one array, to tell where to run")

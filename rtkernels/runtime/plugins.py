@@ -54,8 +54,8 @@ class Framework(abc.ABC):
     takes_out: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def read(self, array: Array, addresses: list[int]) -> Hashable:
-        """Append an array's address, and give a key for all of its layout. This is the hot path."""
+    def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
+        """Append an array and its address, and give a key for its layout. This is the hot path."""
 
     @abc.abstractmethod
     def describe(self, array: Array) -> Layout:

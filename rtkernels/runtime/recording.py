@@ -7,8 +7,9 @@ from typing import Any
 
 from rtkernels.runtime import plan, tree
 from rtkernels.runtime.device import Device
+from rtkernels.runtime.dispatch import INTERCEPTOR
 from rtkernels.runtime.kernel import Kernel
-from rtkernels.runtime.op import INTERCEPTOR, Op
+from rtkernels.runtime.op import Op
 from rtkernels.runtime.plugins import DEFAULT_DEVICE, Framework, Plugins, backend_for
 
 

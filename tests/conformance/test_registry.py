@@ -9,7 +9,8 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.runtime import plan
-from rtkernels.runtime.op import INTERCEPTOR, REGISTRY
+from rtkernels.runtime.dispatch import INTERCEPTOR
+from rtkernels.runtime.op import REGISTRY
 from tests.conformance.support import EXAMPLES, Case, assert_identical, over_examples
 from tests.support import ON_GPU, device, fetch, xp
 

@@ -9,7 +9,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.ops.norm import Rmsnorm
-from rtkernels.runtime.op import MAX_PLANS_PER_OP
+from rtkernels.runtime.dispatch import MAX_PLANS_PER_OP
 from tests.support import ON_GPU, assert_same_bits, fetch, normal, xp
 
 
