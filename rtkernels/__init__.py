@@ -21,7 +21,7 @@ from rtkernels.ops.formats import (
 )
 from rtkernels.ops.hadamard import hadamard_transform
 from rtkernels.ops.indexing import gather_rows, pack_bits
-from rtkernels.ops.kv_cache import write_kv_cache
+from rtkernels.ops.kv_cache import gather_kv_cache, write_kv_cache
 from rtkernels.ops.linear import batched_linear, linear, prepare_weight
 from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
@@ -67,6 +67,7 @@ __all__ = [
     "device_info",
     "fused_moe",
     "gated_activation",
+    "gather_kv_cache",
     "gather_rows",
     "grouped_linear",
     "hadamard_transform",

@@ -1,48 +1,64 @@
 // cache[layer, slot / page_size, slot % page_size] = the token's heads, for keys and for values.
+// A quantized cache gets the codes that `quantize` would give. Memory bounds the speed.
 //
-// The caches are [layers, pages, page_size, kv_heads, head_dim] with any strides. The grid's first
-// axis is the token, and each thread copies one vector of its keys and one of its values. Memory
-// bounds the speed.
-//
-// Constants: T (element type), K_DIM, V_DIM (head sizes), VECTOR (elements per load).
+// Constants: those of heads.cuh.
 
-#include "common/arrays.cuh"
 #include "common/ptx/sync.cuh"
-#include "common/vector.cuh"
+#include "common/reduce.cuh"
+#include "kvcache/heads.cuh"
 
-constexpr int HEAD_THREADS = (K_DIM > V_DIM ? K_DIM : V_DIM) / VECTOR;
+// The whole warp must call it.
+__device__ float largest_magnitude(const Tile<T>& tile) {
+  float largest = 0.0f;
+#pragma unroll
+  for (int v = 0; v < THREAD_VECTORS; ++v) {
+    const auto values = to_floats(tile.vectors[v]);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) largest = fmaxf(largest, fabsf(values[i]));
+  }
+  return reduce_lanes<ROW_THREADS>(largest, Max{});
+}
 
-struct Params {
-  Rows<const T> k;
-  Rows<const T> v;
-  Rows<T> k_cache;
-  Rows<T> v_cache;
-  Integers slots;
-  Integers layer;
-  int64_t num_slots;
-  int num_layers;
-  int page_size;
-  int kv_heads;
-};
+template <typename Stored>
+__device__ void store_codes(Stored* codes, CacheHead head, Columns columns, const Tile<T>& tile) {
+  float scale = 1.0f;
+  if constexpr (SCALING == Scaling::per_token) {
+    scale = round_scale<float>(Divisor::of(LARGEST_CODE<Stored>).divide(largest_magnitude(tile)));
+    if (head.exists && threadIdx.x % ROW_THREADS == 0) store_word(head.scales, scale);
+  }
+  if (!head.exists) return;
+  if constexpr (SCALING == Scaling::fixed) scale = head.scale(0);
+#pragma unroll
+  for (int v = 0; v < THREAD_VECTORS; ++v) {
+    if (!columns.has(v)) break;
+    auto values = to_floats(tile.vectors[v]);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      if constexpr (SCALING == Scaling::per_channel) scale = head.scale(columns[v] + i);
+      values[i] = Divisor::of(clamp_scale(scale)).divide(values[i]);
+    }
+    store(reinterpret_cast<uint8_t*>(codes) + columns[v], encode<Stored>(values));
+  }
+}
+
+template <typename Stored>
+__device__ void store_head(Stored* elements, CacheHead head, Columns columns, const Tile<T>& tile) {
+  if constexpr (!is_same<Stored, T>) {
+    store_codes(elements, head, columns, tile);
+  } else if (head.exists) {
+    store_tile(elements, columns, tile);
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     write_kv_cache(const __grid_constant__ Params p) {
-  const uint32_t token = blockIdx.x;
-  const int thread = blockIdx.y * THREADS + threadIdx.x;
-  const int head = thread / HEAD_THREADS;
-  const int channel = thread % HEAD_THREADS * VECTOR;
+  const TokenHead own = p.own_head();
+  const T* source = p.side().tokens.row(own.token, own.head);
   release_next_kernel();
   wait_for_prior_kernel();
-  if (head >= p.kv_heads) return;
 
-  // Loaded before the slot is known, to wait for all of them at once.
-  Vector<T, VECTOR> keys, values;
-  if (channel < K_DIM) keys = load<VECTOR>(p.k.row(token, head) + channel);
-  if (channel < V_DIM) values = load<VECTOR>(p.v.row(token, head) + channel);
-  const int64_t slot = p.slots[token], layer = p.layer[0];
-  if (slot < 0 || slot >= p.num_slots || layer < 0 || layer >= p.num_layers) return;
-
-  const int64_t page = slot / p.page_size, position = slot - page * p.page_size;
-  if (channel < K_DIM) store(p.k_cache.row(layer, page, position, head) + channel, keys);
-  if (channel < V_DIM) store(p.v_cache.row(layer, page, position, head) + channel, values);
+  // Loaded before the slot is known, to wait for both at once.
+  const Tile<T> tile = load_tile(source, own.columns);
+  const CacheHead head = p.in_cache(own);
+  store_head(head.elements, head, own.columns, tile);
 }

@@ -1,34 +1,57 @@
-"""Writing to a paged KV cache."""
+"""Writing to a paged KV cache, and reading it back."""
 
+import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
-from rtkernels.ops.cache_layout import CacheLayout, cache_rows, check_kv_caches, layer_range
-from rtkernels.ops.tiling import ceil_div, vector_size
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.ops.cache_layout import (
+    CacheLayout,
+    CacheShape,
+    cache_rows,
+    check_kv_caches,
+    layer_range,
+)
+from rtkernels.ops.formats import WHOLE, Element, Quantized
+from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
+from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime.spec import one_of
 
 THREADS = 128
+THREAD_VECTORS = 2  # at least, where a head has as many
+MAX_HEAD_DIM = 4096
+MAX_HEADS = 2**31 - 1  # of all tokens together
+ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8)
+
+Cache: TypeAlias = Spec | Quantized
 
 
 def write_kv_cache(
     k: Array,
     v: Array,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
     slots: Array,
     *,
     layout: str = "NHD",
     layer: int | Array | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[Any, Any]:
     """Copy each token's keys and values to its slot of a paged cache, in place.
 
+    The caches may both be `Quantized`, with e4m3, e5m2 or int8 codes and float32 scales. Scales for
+    each token and head, a block of `(1, -1)`, are computed and written with the codes. Scales that
+    all pages and tokens share (per tensor, layer, head or channel) are only read. Either way the
+    codes are those of `quantize`.
+
     Args:
-        k: `[tokens, kv_heads, head_dim]`; float16, bfloat16 or float32.
+        k: `[tokens, kv_heads, head_dim]`; float16, bfloat16 or float32. `head_dim` is at most 4096.
         v: Like `k`; its `head_dim` may differ.
-        k_cache: `[pages, page_size, kv_heads, head_dim]`, in the dtype of `k`.
+        k_cache: `[pages, page_size, kv_heads, head_dim]`, in the dtype of `k` or quantized.
         v_cache: The same for `v`.
-        slots: `[tokens]`, int32 or int64: `page * page_size + position in the page`. A token whose
-            slot is negative, or past the end, is skipped. No two tokens may share a slot.
+        slots: `[tokens]`, int32 or int64: `page * page_size + position in the page`, as from
+            `kv_slots`. A token whose slot is negative, or past the end, is skipped. No two tokens
+            may share a slot.
         layout: "NHD", or "HND" for caches of `[pages, kv_heads, page_size, head_dim]`.
         layer: An int or a device scalar. The caches then have a leading axis that it indexes.
 
@@ -42,64 +65,220 @@ def write_kv_cache(
         >>> k_cache[:, :, 0, 0].tolist()
         [[0.0, 0.0], [1.0, 0.0]]
     """
-    return WriteKvCache.call(k, v, k_cache, v_cache, slots, layout, layer)
+    keys, values, k_scales, v_scales = WriteKvCache.call(
+        k, v, k_cache, v_cache, slots, layout, layer
+    )
+    return _updated(k_cache, keys, k_scales), _updated(v_cache, values, v_scales)
+
+
+def _updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Array | Quantized:
+    if not isinstance(cache, Quantized):
+        return values
+    if values is cache.values:
+        return cache
+    return Quantized(values, cache.scales if scales is None else scales, cache.format)
+
+
+def gather_kv_cache(
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
+    slots: Array,
+    *,
+    layout: str = "NHD",
+    layer: int | Array | None = None,
+    dtype: Any = None,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """The keys and values in some slots of a paged cache, dequantized: `write_kv_cache` undone.
+
+    For whole requests, packed as `attention` takes them, pass `cu_seqlens_k` to `token_positions`
+    and its results to `kv_slots`.
+
+    Args:
+        k_cache: As for `write_kv_cache`.
+        v_cache: Likewise.
+        slots: `[tokens]`. A slot that is negative, or past the end, gives zeros.
+        layout: As for `write_kv_cache`.
+        layer: Likewise.
+        dtype: Of the results, which quantized caches need unless there is `out`.
+        out: Where to write the two results.
+
+    Returns:
+        The keys and the values, each `[tokens, kv_heads, head_dim]`.
+
+    Example:
+        >>> cache = xp.arange(4, dtype="float32").reshape(2, 2, 1, 1)
+        >>> k, v = rk.gather_kv_cache(cache, cache, xp.asarray([3, -1, 1]))
+        >>> k.ravel().tolist()
+        [3.0, 0.0, 1.0]
+    """
+    return GatherKvCache.call(k_cache, v_cache, slots, layout, layer, dtype, out)
+
+
+class Scaling(enum.Enum):
+    """Which elements of a cache share a scale."""
+
+    none = enum.auto()
+    fixed = enum.auto()  # at least a head's channels, in all pages and tokens
+    per_channel = enum.auto()  # all pages and tokens
+    per_token = enum.auto()  # the channels of one head of one token
+
+
+def _stored(cache: Cache) -> Spec:
+    return cache if isinstance(cache, Spec) else cache.values
+
+
+def _scaling(cache: Cache, layout: CacheLayout, name: str = "the cache") -> Scaling:
+    if isinstance(cache, Spec):
+        return Scaling.none
+    *leading, channels = block = block_of(cache.format, len(cache.shape))
+    pages, tokens = block[-4], block[-3 if layout is CacheLayout.NHD else -2]
+    spans_head = channels == WHOLE or channels >= cache.shape[-1]
+    if set(leading) == {1} and spans_head:
+        return Scaling.per_token
+    if set(leading) <= {1, WHOLE} and pages == tokens == WHOLE and (spans_head or channels == 1):
+        return Scaling.fixed if spans_head else Scaling.per_channel
+    raise ValueError(
+        f"{name} has blocks of {block}; expected a scale for each token and head, (1, -1), or -1"
+        " along pages and tokens and 1 or -1 along the other axes"
+    )
+
+
+def _check_codes(cache: Cache, name: str) -> Spec:
+    """Gives a stand-in for the cache, to check its shape and dtype on."""
+    if isinstance(cache, Spec):
+        return cache.require(FLOATS)
+    shape = check_quantized(cache, name, elements=ELEMENTS, layouts=("plain",))
+    if cache.zeros is not None or cache.global_scale is not None:
+        raise ValueError(f"{name} has zeros or a global_scale; a cache takes neither")
+    cache.scales.require(DType.float32)
+    return Spec(shape, DType.uint8, name=name)
+
+
+def _check_caches(
+    op: "WriteKvCache | GatherKvCache", **sizes: int
+) -> tuple[CacheShape, CacheShape]:
+    if isinstance(op.k_cache, Spec) != isinstance(op.v_cache, Spec):
+        raise TypeError("only one of k_cache and v_cache is Quantized; expected both or neither")
+    keys, values = _check_codes(op.k_cache, "k_cache"), _check_codes(op.v_cache, "v_cache")
+    shapes = check_kv_caches(keys, values, op.layout, op.layer, dtype=None, **sizes)
+    for name, cache, shape in zip(
+        ("k_cache", "v_cache"), (op.k_cache, op.v_cache), shapes, strict=True
+    ):
+        _scaling(cache, op.layout, name)
+        if shape.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"{name} has heads of {shape.head_dim}; the limit is {MAX_HEAD_DIM}")
+    return shapes
 
 
 class WriteKvCache(Op):
     k: Spec
     v: Spec
-    k_cache: Spec
-    v_cache: Spec
+    k_cache: Cache
+    v_cache: Cache
     slots: Spec
     layout: CacheLayout
     layer: Spec | int | None
 
-    def check(self) -> tuple[Spec, Spec]:
+    def check(self) -> tuple[Spec, Spec, Spec | None, Spec | None]:
         tokens, kv_heads, head_dim = self.k.require(
             FLOATS, ("tokens", "kv_heads", "head_dim")
         ).shape
-        _, values = check_kv_caches(
-            self.k_cache,
-            self.v_cache,
-            self.layout,
-            self.layer,
-            dtype=self.k.dtype,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-        )
+        if isinstance(self.k_cache, Spec):
+            self.k_cache.require(self.k.dtype)
+        _, values = _check_caches(self, kv_heads=kv_heads, head_dim=head_dim)
         self.v.require(self.k.dtype, (tokens, kv_heads, values.head_dim))
         self.slots.require(INDICES, (tokens,))
-        return self.k_cache, self.v_cache
+        k_scales, v_scales = map(self._written_scales, (self.k_cache, self.v_cache))
+        return _stored(self.k_cache), _stored(self.v_cache), k_scales, v_scales
+
+    def _written_scales(self, cache: Cache) -> Spec | None:
+        if isinstance(cache, Quantized) and _scaling(cache, self.layout) is Scaling.per_token:
+            return cache.scales
+        return None
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
-        _, pages, page_size, _, _ = cache_rows(self.k_cache, self.layout).shape
-        yield self.slots, None, pages * page_size - 1
-        yield from layer_range(self.k_cache, self.layer)
+        return _index_ranges(self)
 
-    def plan(self, caches: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
-        k_cache, v_cache = (cache_rows(cache, self.layout) for cache in caches)
-        layers, pages, page_size, kv_heads, k_dim = k_cache.shape
-        tokens, _, v_dim = self.v.shape
-        vector = vector_size(math.gcd(k_dim, v_dim), self.k, self.v, k_cache, v_cache)
-        kernel = Kernel(
-            "kvcache/write_kv_cache.cu",
-            THREADS=THREADS,
-            T=self.k.dtype,
-            K_DIM=k_dim,
-            V_DIM=v_dim,
-            VECTOR=vector,
+    def plan(self, results: object, device: Device) -> Iterator[Launch]:
+        return _launches("kvcache/write_kv_cache.cu", self, (self.k, self.v))
+
+
+class GatherKvCache(Op):
+    k_cache: Cache
+    v_cache: Cache
+    slots: Spec
+    layout: CacheLayout
+    layer: Spec | int | None
+    dtype: DType | None
+    out: tuple[Spec, Spec] | None
+
+    def check(self) -> tuple[Spec, ...]:
+        shapes = _check_caches(self)
+        (tokens,) = self.slots.require(INDICES, ("tokens",)).shape
+        dtypes = (self.k_cache.dtype,) if isinstance(self.k_cache, Spec) else FLOATS
+        if self.out is not None:
+            dtypes = (self.out[0].require(dtypes).dtype,)
+        if self.dtype not in dtypes and (self.dtype is not None or len(dtypes) > 1):
+            raise TypeError(f"dtype is {self.dtype}; expected {one_of(dtypes)}")
+        return tuple(
+            Spec.result((tokens, shape.kv_heads, shape.head_dim), self.dtype or dtypes[0], out)
+            for shape, out in zip(shapes, self.out or (None, None), strict=True)
         )
+
+    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+        return _index_ranges(self)
+
+    def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
+        return _launches("kvcache/gather_kv_cache.cu", self, results)
+
+
+def _index_ranges(op: WriteKvCache | GatherKvCache) -> Iterator[tuple[Spec, int | None, int]]:
+    _, pages, page_size, _, _ = cache_rows(_stored(op.k_cache), op.layout).shape
+    yield op.slots, None, pages * page_size - 1
+    yield from layer_range(_stored(op.k_cache), op.layer)
+
+
+def _launches(
+    file: str, op: WriteKvCache | GatherKvCache, tokens: Sequence[Spec]
+) -> Iterator[Launch]:
+    """Of a kernel on kvcache/heads.cuh: one for both sides, unless their formats differ."""
+    caches = op.k_cache, op.v_cache
+    stored = [cache_rows(_stored(cache), op.layout) for cache in caches]
+    layers, pages, page_size, kv_heads, _ = stored[0].shape
+    if op.slots.size * kv_heads > MAX_HEADS:
+        raise ValueError(f"slots has {op.slots.size} tokens; the limit is {MAX_HEADS // kv_heads}")
+    head_dims = [side.shape[-1] for side in stored]
+    vector = vector_size(math.gcd(*head_dims), *tokens, *stored)
+    head_vectors = max(head_dims) // vector
+    row_threads = min(next_power_of_2(ceil_div(head_vectors, THREAD_VECTORS)), WARP_SIZE)
+
+    sides_by_kernel: dict[Kernel, list[object]] = {}
+    for cache, rows, heads in zip(caches, stored, tokens, strict=True):
+        kernel = Kernel(
+            file,
+            THREADS=THREADS,
+            T=heads.dtype,
+            Code=rows.dtype if isinstance(cache, Spec) else Element(cache.format.element),
+            SCALING=_scaling(cache, op.layout),
+            ROW_THREADS=row_threads,
+            VECTOR=vector,
+            THREAD_VECTORS=ceil_div(head_vectors, row_threads),
+        )
+        scales = None if isinstance(cache, Spec) else cache_rows(scale_grid(cache), op.layout)
+        side = dict(tokens=heads, cache=rows, scales=scales, head_dim=rows.shape[-1])
+        sides_by_kernel.setdefault(kernel, []).append(side)
+
+    blocks = ceil_div(op.slots.size * kv_heads, THREADS // row_threads)
+    for kernel, sides in sides_by_kernel.items():
         params = dict(
-            k=self.k,
-            v=self.v,
-            k_cache=k_cache,
-            v_cache=v_cache,
-            slots=self.slots,
-            layer=self.layer,
+            sides=(sides[0], sides[-1]),
+            slots=op.slots,
+            layer=op.layer,
             num_slots=pages * page_size,
+            num_tokens=op.slots.size,
             num_layers=layers,
             page_size=page_size,
             kv_heads=kv_heads,
         )
-        token_blocks = ceil_div(kv_heads * max(k_dim, v_dim) // vector, THREADS)
-        yield Launch(kernel, grid=(tokens, token_blocks), params=params)
+        yield Launch(kernel, grid=(blocks, len(sides)), params=params)

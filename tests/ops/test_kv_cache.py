@@ -35,6 +35,9 @@ def write_and_compare(k, v, k_cache, v_cache, slots, *, layout="NHD", layer=None
     assert returned[1] is v_cache
     assert_same_bits(k_cache, device(expected[0]))
     assert_same_bits(v_cache, device(expected[1]))
+    gathered = rk.gather_kv_cache(k_cache, v_cache, slots, layout=layout, layer=layer)
+    for tokens, cache in zip(gathered, expected, strict=True):
+        assert_same_bits(tokens, device(reference.read_cache(cache, fetch(slots), **options)))
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
@@ -82,6 +85,7 @@ def test_pages_beyond_32_bit_offsets(rng):
         rk.write_kv_cache(k, v, pool[:, 0], pool[:, 1], device([2**21 * 16 + 5], "int32"))
         assert_same_bits(pool[-1, 0, 5], k[0])
         assert_same_bits(pool[-1, 1, 5], v[0])
+        assert_same_bits(rk.gather_kv_cache(pool[:, 0], pool[:, 1], device([2**21 * 16 + 5]))[1], v)
 
 
 def test_no_tokens(rng):

@@ -11,7 +11,30 @@ def write_kv_cache(rng, tokens):
     return Example(rk.write_kv_cache, k, v, *caches, slots, layer=np.array(1, "int32"))
 
 
-EXAMPLES = [write_kv_cache]
+def _int8_caches(rng):
+    """Keys with a scale per token, and values with one for all."""
+    k_codes, v_codes = rng.integers(-128, 128, (2, 16, 16, 2, 64), "int8")
+    k_cache = rk.Quantized(k_codes, rng.random((16, 16, 2, 1), "float32"), rk.INT8_ROW)
+    return k_cache, rk.Quantized(v_codes, np.array(0.1, "float32"), rk.Format("int8", -1))
+
+
+def write_quantized_kv_cache(rng, tokens):
+    k, v = (random(rng, (tokens, 2, 64)) for _ in "kv")
+    slots = rng.permutation(256)[:tokens].astype("int32")
+    return Example(rk.write_kv_cache, k, v, *_int8_caches(rng), slots)
+
+
+def gather_kv_cache(rng, tokens):
+    slots = rng.integers(256, size=tokens, dtype="int32")
+    return Example(rk.gather_kv_cache, *_int8_caches(rng), slots, dtype="bfloat16")
+
+
+EXAMPLES = [write_kv_cache, write_quantized_kv_cache, gather_kv_cache]
 
 _K, _CACHE = rk.Spec((64, 8, 128), "bfloat16"), rk.Spec((4096, 16, 8, 128), "bfloat16")
-FULL_SIZE = [Example(rk.write_kv_cache, _K, _K, _CACHE, _CACHE, rk.Spec((64,), "int64"))]
+_FP8 = rk.Quantized(rk.Spec(_CACHE.shape, "uint8"), rk.Spec((4096, 16, 8), "float32"), rk.FP8_ROW)
+_SLOTS = rk.Spec((64,), "int64")
+FULL_SIZE = [
+    *(Example(rk.write_kv_cache, _K, _K, cache, cache, _SLOTS) for cache in (_CACHE, _FP8)),
+    *(Example(rk.gather_kv_cache, c, c, _SLOTS, dtype="bfloat16") for c in (_CACHE, _FP8)),
+]

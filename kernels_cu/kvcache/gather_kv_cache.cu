@@ -1,0 +1,37 @@
+// The token's heads = cache[layer, slot / page_size, slot % page_size], for keys and for values,
+// times their scales if it is quantized. No such slot gives zeros. Memory bounds the speed.
+//
+// Constants: those of heads.cuh.
+
+#include "common/ptx/sync.cuh"
+#include "kvcache/heads.cuh"
+
+template <typename Stored>
+__device__ Tile<T> load_head(const Stored* elements, CacheHead head, Columns columns) {
+  if constexpr (is_same<Stored, T>) {
+    return load_tile(elements, columns);
+  } else {
+    const Tile<uint8_t> codes = load_tile(reinterpret_cast<const uint8_t*>(elements), columns);
+    Tile<T> tile = {};
+#pragma unroll
+    for (int v = 0; v < THREAD_VECTORS; ++v) {
+      if (!columns.has(v)) break;
+      auto values = decode<Stored>(codes.vectors[v]);
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) values[i] *= head.scale(columns[v] + i);
+      tile.vectors[v] = from_floats<T>(values);
+    }
+    return tile;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gather_kv_cache(const __grid_constant__ Params p) {
+  const TokenHead own = p.own_head();
+  release_next_kernel();
+  wait_for_prior_kernel();
+
+  const CacheHead head = p.in_cache(own);
+  const Tile<T> tile = head.exists ? load_head(head.elements, head, own.columns) : Tile<T>{};
+  store_tile(p.side().tokens.row(own.token, own.head), own.columns, tile);
+}
