@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Everything in the subpackages is priv
 from rtkernels import frameworks, simulator
 from rtkernels.ops.activation import gated_activation
 from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
+from rtkernels.ops.checkpoints import import_weight
 from rtkernels.ops.formats import (
     FP8_BLOCK,
     FP8_GROUP,
@@ -71,6 +72,7 @@ __all__ = [
     "gather_rows",
     "grouped_linear",
     "hadamard_transform",
+    "import_weight",
     "kv_slots",
     "linear",
     "merge_states",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from rtkernels.ops.act_order import PermuteColumns, ReorderedWeight
 from rtkernels.ops.activation import Activation
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.linear import choice, operands
@@ -47,6 +48,8 @@ def linear(
         >>> rk.linear(x, weight)
         array([[11., 17.]], dtype=float16)
     """
+    if isinstance(weight, ReorderedWeight):
+        x, weight = PermuteColumns.call(x, weight.order, None), weight.stored()
     return Linear.call(x, weight, bias, activation, gated, out_dtype, batch_invariant, out)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rtkernels.ops.act_order import ReorderedWeight
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.linear import operands
 from rtkernels.ops.linear.operands import RUN, PreparedWeight, has_transposed_scales
@@ -31,6 +32,8 @@ def prepare_weight(w: Quantized) -> Quantized:
         >>> rk.linear(xp.ones((1, 128), "float16"), weight)
         array([[128.]], dtype=float16)
     """
+    if isinstance(w, ReorderedWeight):
+        return ReorderedWeight.of(prepare_weight(w.stored()), w.order, w.places)
     if isinstance(w, PreparedWeight):
         return w
     values, scales, zeros = PrepareWeight.call(w)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.act_order import PermuteColumns, ReorderedWeight
 from rtkernels.ops.formats import Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.quant.blocks import Blocks, check_block
 from rtkernels.ops.quant.output import clear_padding
@@ -33,6 +34,8 @@ def dequantize(q: Quantized, *, dtype: Any, out: Array | None = None) -> Array:
         >>> rk.dequantize(q, dtype="float32").tolist()
         [[254.0, -4.0, 4.0]]
     """
+    if isinstance(q, ReorderedWeight):
+        return PermuteColumns.call(Dequantize.call(q.stored(), dtype, None), q.places, out)
     return Dequantize.call(q, dtype, out)
 
 

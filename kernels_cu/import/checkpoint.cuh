@@ -1,0 +1,117 @@
+// Reads the codes, zero points and scales of other libraries' weights, by feature and column.
+//
+// All store unsigned codes, with weight = (code - zero) * scale. With N features, K columns and G
+// groups, and `/ w` for an axis that is packed into 32-bit words from the lowest bit up:
+//
+//   Source              qweight      zeros               scales
+//   awq                 [K, N / w]   [G, N / w]          [G, N]    eight features as 0 2 4 6 1 3 5
+//   7 gptq, gptq_v2       [K / w, N]   [G, N / w]          [G, N]    gptq stores zero - 1
+//   compressed_tensors  [N, K / w]   [N / w, G]          [N, G]
+//   qserve              mma tiles    [N]: zero * scale   [N]
+//   qserve with groups  mma tiles    [G, N]: -zero * s   [N], times s from group_scales [G, N]
+//
+// Constants: SOURCE, BITS, HAS_ZEROS, HAS_GROUP_SCALES; Word, Zero, SourceScale (element types).
+#pragma once
+
+#include "common/arrays.cuh"
+#include "common/vector.cuh"
+
+constexpr int CODE_MASK = (1 << BITS) - 1;
+constexpr int MIDDLE_CODE = 1 << (BITS - 1);
+
+struct ZeroAndScale {
+  int zero;
+  float scale;
+};
+
+// Entry `index` of a run of words that lie `stride` apart. It may straddle two of them.
+template <typename Element>
+__device__ int unpack(const Element* words, int64_t stride, int64_t index) {
+  const Element* word = words + index * BITS / 32 * stride;
+  const int shift = index * BITS % 32;
+  uint32_t bits = load_word<uint32_t>(word) >> shift;
+  if (shift + BITS > 32) bits |= load_word<uint32_t>(word + stride) << (32 - shift);
+  return bits & CODE_MASK;
+}
+
+__device__ inline int awq_position(int feature) {
+  return feature / 8 * 8 + feature % 2 * 4 + feature % 8 / 2;
+}
+
+// Each array is a stack of matrices, and the grid's second axis picks one.
+struct Checkpoint {
+  Rows<const Word> qweight;
+  Rows<const SourceScale> scales;
+  Rows<const Zero> zeros;
+  Rows<const int8_t> group_scales;
+  int features;
+  int columns;
+  int groups;
+
+  __device__ int code(int feature, int column) const {
+    const int matrix = blockIdx.y;
+    if constexpr (SOURCE == Source::awq) {
+      return unpack(qweight.row(matrix, column), 1, awq_position(feature));
+    } else if constexpr (SOURCE == Source::compressed_tensors) {
+      return unpack(qweight.row(matrix, feature), 1, column);
+    } else if constexpr (SOURCE == Source::qserve) {
+      return qserve_code(feature, column);
+    } else {
+      return unpack(qweight.row(matrix) + feature, qweight.strides[1], column);
+    }
+  }
+
+  __device__ ZeroAndScale group(int feature, int group) const {
+    const int matrix = blockIdx.y;
+    if constexpr (SOURCE == Source::qserve) {
+      return qserve_group(feature, group);
+    } else if constexpr (SOURCE == Source::compressed_tensors) {
+      const int zero = HAS_ZEROS ? unpack(zeros.row(matrix) + group, zeros.strides[1], feature) : 0;
+      return {zero, read(scales.row(matrix, feature) + group)};
+    } else {
+      const int position = SOURCE == Source::awq ? awq_position(feature) : feature;
+      const int stored = HAS_ZEROS ? unpack(zeros.row(matrix, group), 1, position) : 0;
+      return {(stored + (SOURCE == Source::gptq)) & CODE_MASK,
+              read(scales.row(matrix, group) + feature)};
+    }
+  }
+
+ private:
+  template <typename Element>
+  static __device__ float read(const Element* address) {
+    if constexpr (is_same<Element, int8_t> || is_same<Element, int32_t>) {
+      return load_word<Element>(address);
+    } else {
+      return to_float(load<1>(address)[0]);
+    }
+  }
+
+  // Tiles of 32 x 32 follow one another along the columns. In a tile, each of 32 lanes has 16
+  // bytes: its B fragments for features 0 to 15 in the low halves, and for 16 to 31 in the high.
+  __device__ int qserve_code(int feature, int column) const {
+    const int64_t tile = int64_t(feature / 32) * (columns / 32) + column / 32;
+    const int lane = feature % 8 * 4 + column % 16 / 4;
+    const int64_t byte =
+        tile * 512 + lane * 16 + column % 32 / 16 * 8 + feature % 16 / 8 * 4 + column % 4;
+    const Word* row = qweight.row(blockIdx.y, byte / (columns / 2));
+    return load_word<uint8_t>(row + byte % (columns / 2)) >> feature % 32 / 16 * 4 & CODE_MASK;
+  }
+
+  // QServe allows zero points between two codes, and we do not: those get a scale of NaN.
+  __device__ ZeroAndScale qserve_group(int feature, int group) const {
+    constexpr float FLOAT16_SLACK = 1.0f / 16;
+    float scale = read(scales.row(blockIdx.y) + feature), zero;
+    if constexpr (HAS_GROUP_SCALES) {
+      const int position = feature / 32 * 32 + feature % 8 * 4 + feature % 32 / 8;
+      const float factor = read(group_scales.row(blockIdx.y, group) + position);
+      const uint8_t product = -int(read(zeros.row(blockIdx.y, group) + position));
+      zero = product ? product / factor : 0.0f;
+      scale *= factor;
+    } else {
+      const float product = read(zeros.row(blockIdx.y) + feature);
+      zero = product ? product / scale : 0.0f;
+    }
+    const bool is_code = fabsf(zero - rintf(zero)) < FLOAT16_SLACK && zero > -1 && zero < 16.5f;
+    return is_code ? ZeroAndScale{int(rintf(zero)), scale} : ZeroAndScale{0, infinity() * 0.0f};
+  }
+};

@@ -1,0 +1,112 @@
+"""Most cases are tensors that the formats' own tools packed: see tests/data/pack_checkpoints.py."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import rtkernels as rk
+from tests.support import ROOT, Padded, assert_close, assign, device, host, normal
+
+CASES = collections.defaultdict(dict)
+for key, array in np.load(ROOT / "tests" / "data" / "checkpoints.npz").items():
+    CASES[key.split(":")[0]][key.split(":")[1]] = array
+
+
+def imported(case, place=device, **changes):
+    source, bits, *_ = case.split()
+    arguments = {"source": source, "bits": int(bits), **CASES[case], **changes}
+    del arguments["weight"]
+    return rk.import_weight(
+        **{name: place(v) if isinstance(v, np.ndarray) else v for name, v in arguments.items()}
+    )
+
+
+def values_of(weight):
+    return host(rk.dequantize(weight, dtype="float32"))
+
+
+def with_padding(array):
+    return assign(Padded(array.shape, array.dtype).array, array)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_import_is_exact(case):
+    np.testing.assert_array_equal(values_of(imported(case, with_padding)), CASES[case]["weight"])
+
+
+@pytest.mark.parametrize("case", ["awq 4", "gptq 4", "compressed-tensors 4", "qserve 4 groups"])
+def test_stack_of_experts(case):
+    weight = imported(case, lambda array: device([np.zeros_like(array), array]))
+    np.testing.assert_array_equal(
+        values_of(weight), [0 * CASES[case]["weight"], CASES[case]["weight"]]
+    )
+
+
+@pytest.mark.parametrize("case", ["gptq 4 act-order", "gptq 8 act-order", "qserve 4 groups"])
+def test_linear_takes_the_result_as_it_is_or_prepared(rng, case):
+    x, weight = normal(rng, (2, 3, 96), "float16"), imported(case)
+    expected = host(x) @ CASES[case]["weight"].astype(np.float64).T
+    for form in (weight, rk.prepare_weight(weight)):
+        assert_close(rk.linear(x, form), expected, atol=2e-3 * expected.std())
+
+
+def test_gptq_v2_stores_zero_points_as_they_are():
+    zeros = (CASES["gptq 4"]["zeros"].view(np.uint32) + 0x11111111).view(np.int32)
+    weight = imported("gptq 4", source="gptq_v2", zeros=zeros)
+    np.testing.assert_array_equal(values_of(weight), CASES["gptq 4"]["weight"])
+
+
+@pytest.mark.parametrize(("case", "middle"), [("gptq 4", 0x77), ("compressed-tensors 8", 0x80)])
+def test_without_zeros_the_middle_code_is_zero(case, middle):
+    zeros = np.full_like(CASES[case]["zeros"].view(np.uint8), middle).view(np.int32)
+    symmetric = imported(case, zeros=None)
+    assert symmetric.zeros is None
+    np.testing.assert_array_equal(values_of(symmetric), values_of(imported(case, zeros=zeros)))
+
+
+def test_partial_last_group():
+    weight = imported("gptq 4", qweight=CASES["gptq 4"]["qweight"][:9], group_size=32)
+    np.testing.assert_array_equal(values_of(weight), CASES["gptq 4"]["weight"][:, :72])
+
+
+@pytest.mark.parametrize("wrong_group", [0, -1, 2**20])
+def test_uneven_groups_give_nan(rng, wrong_group):
+    g_idx = CASES["gptq 4 act-order"]["g_idx"].copy()
+    g_idx[g_idx.argmax()] = wrong_group
+    weight = imported("gptq 4 act-order", g_idx=g_idx)
+    assert np.isnan(host(rk.linear(normal(rng, (1, 96), "float16"), weight))).all()
+    assert np.isnan(values_of(weight)).any(1).all()
+
+
+def test_qserve_zero_points_between_codes_give_nan():
+    zeros = CASES["qserve 4"]["zeros"].copy()
+    zeros[5] += CASES["qserve 4"]["scales"][5] / 2
+    rows = np.isnan(values_of(imported("qserve 4", zeros=zeros))).all(1)
+    assert np.flatnonzero(rows).tolist() == [5]
+
+
+@pytest.mark.parametrize(
+    ("case", "wrong", "error", "message"),
+    [
+        ("awq 4", {"source": "exl2"}, ValueError, "source is 'exl2'; expected 'awq'"),
+        ("awq 4", {"source": "gptq"}, ValueError, r"scales has shape \[3, 64\]"),
+        ("awq 4", {"bits": 8}, ValueError, "bits is 8; expected 4"),
+        ("awq 4", {"zeros": None}, ValueError, "zeros is None"),
+        ("awq 4", {"group_scales": np.ones(1, "int8")}, ValueError, "group_scales is for"),
+        ("gptq 4", {"bits": 1}, ValueError, "bits is 1"),
+        ("gptq 4", {"bits": 5}, ValueError, "5-bit codes do not fill"),
+        ("gptq 4", {"bits": 8}, ValueError, "zeros has shape"),
+        ("gptq 4", {"group_size": 64}, ValueError, "group_size is 64, but .* 3 groups"),
+        ("gptq 4", {"group_size": 0}, ValueError, "group_size is 0"),
+        ("gptq 4", {"qweight": np.ones((9, 64), "int32")}, ValueError, "need a group_size"),
+        ("gptq 4", {"qweight": np.ones((0, 64), "int32")}, ValueError, r"weight is \[64, 0\]"),
+        ("gptq 4", {"qweight": np.ones((12, 64), "uint8")}, TypeError, "qweight has dtype"),
+        ("gptq 4", {"g_idx": np.ones(95, "int32")}, ValueError, "g_idx has shape"),
+        ("qserve 4", {"qweight": np.ones((64, 8), "int8")}, ValueError, "multiples of 32"),
+        ("qserve 4 groups", {"group_scales": None}, TypeError, "zeros has dtype int8"),
+    ],
+)
+def test_wrong_arguments_are_named(case, wrong, error, message):
+    with pytest.raises(error, match=message):
+        imported(case, **wrong)
