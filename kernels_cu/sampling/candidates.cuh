@@ -11,6 +11,7 @@
 #include "sampling/select.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
+constexpr int MAX_CHUNKS = THREADS * THREAD_CHUNKS;
 
 // The largest of some floats and where it stands. Of equal ones, the first.
 struct Best {
@@ -75,7 +76,8 @@ class Candidates {
     if (!(least > floor)) return;
     floor = least;
     read_chunks_reaching(floor, [&](const LaneValues& values, ChunkSummary* own_summary) {
-      const float mass = reduce_lanes(temperature.mass(values, top, floor), Sum{});
+      const auto stays = [&](float value) { return value >= floor; };
+      const float mass = reduce_lanes(temperature.mass(values, top, stays), Sum{});
       if (own_summary) own_summary->mass = mass;
     });
   }
@@ -89,7 +91,9 @@ class Candidates {
     return storage.selector.cut(k, bound, top, [&](float least, auto visit) {
       read_chunks_reaching(least, [&](const LaneValues& values, ChunkSummary*) {
 #pragma unroll
-        for (int i = 0; i < LANE_TOKENS; ++i) visit(values[i]);
+        for (int i = 0; i < LANE_TOKENS; ++i) {
+          if (values[i] >= least) visit(cleaned(values[i]));
+        }
       });
     });
   }
@@ -134,7 +138,8 @@ class Candidates {
   }
 
   // Each warp reads those of its lanes' chunks whose top reaches `least`. The lane that holds a
-  // chunk's summary gets that with its values, and the others get null.
+  // chunk's summary gets that with its values, and the others get null. Chunks past the end of the
+  // row fill up the last round.
   template <typename Visit>
   __device__ void read_chunks_reaching(float least, Visit visit) {
 #pragma unroll 1
@@ -146,13 +151,12 @@ class Candidates {
         LoadedChunk chunks[CHUNKS_IN_FLIGHT];
 #pragma unroll
         for (int c = 0; c < CHUNKS_IN_FLIGHT; ++c) {
-          lanes[c] = __ffs(waiting) - 1;
-          waiting &= waiting - 1;
-          if (lanes[c] >= 0) chunks[c] = row.load_chunk(chunk_at(slot, lanes[c]));
+          lanes[c] = WARP_SIZE - 1 - __clz(waiting);  // -1 once none is left
+          waiting &= ~(1u << (lanes[c] & (WARP_SIZE - 1)));
+          chunks[c] = row.load_chunk(lanes[c] < 0 ? MAX_CHUNKS : chunk_at(slot, lanes[c]));
         }
 #pragma unroll
         for (int c = 0; c < CHUNKS_IN_FLIGHT; ++c) {
-          if (lanes[c] < 0) break;
           visit(chunks[c].values(), lanes[c] == threadIdx.x % WARP_SIZE ? &summary : nullptr);
         }
       }

@@ -37,13 +37,14 @@ struct alignas(8) ChunkSummary {
 struct LoadedChunk {
   Vector<T, VECTOR> vectors[LANE_TOKENS / VECTOR];
 
+  // Not cleaned: that would cost more than all else that a pass over a row does.
   __device__ LaneValues values() const {
     LaneValues values;
 #pragma unroll
     for (int v = 0; v < LANE_TOKENS / VECTOR; ++v) {
       const auto floats = to_floats(vectors[v]);
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) values[v * VECTOR + i] = cleaned(floats[i]);
+      for (int i = 0; i < VECTOR; ++i) values[v * VECTOR + i] = floats[i];
     }
     return values;
   }
@@ -83,25 +84,23 @@ struct Temperature {
 
   __device__ bool is_greedy() const { return !(value > 0.0f); }
 
-  // The weight of a value that is at most `top`, which is not impossible.
+  // `top` is cleaned and possible. Saturation gives NaN a weight of 0, and infinity one of 1.
   __device__ float weight(float x, float top) const {
-    if (is_linear()) return x * rcp_approx(top);
-    const float distance = IS_PROBS ? log2_approx(x * rcp_approx(top)) : x - top;
-    return x == top ? 1.0f : exp2_approx(distance * exponent_scale());
+    return is_linear() ? linear_weight(x, top) : exponential_weight(x, top);
   }
 
-  // This lane's sum of weights, over the values from `floor` up.
-  __device__ float mass(const LaneValues& values, float top, float floor) const {
-    float sum = 0.0f;
+  // This lane's sum of weights, over the values that `counts`.
+  template <typename Predicate>
+  __device__ float mass(const LaneValues& values, float top, Predicate counts) const {
+    const auto sum_of = [&](auto weigh) {
+      float sum = 0.0f;
+#pragma unroll
+      for (int i = 0; i < LANE_TOKENS; ++i) sum = fmaf(weigh(values[i]), counts(values[i]), sum);
+      return sum;
+    };
     // One branch around the loop, or the cheap case would pay for both.
-    if (is_linear()) {
-#pragma unroll
-      for (int i = 0; i < LANE_TOKENS; ++i) sum += values[i] >= floor ? values[i] : 0.0f;
-      return sum * rcp_approx(top);
-    }
-#pragma unroll
-    for (int i = 0; i < LANE_TOKENS; ++i) sum += values[i] >= floor ? weight(values[i], top) : 0.0f;
-    return sum;
+    if (is_linear()) return sum_of([&](float x) { return linear_weight(x, top); });
+    return sum_of([&](float x) { return exponential_weight(x, top); });
   }
 
   // The value that has this weight.
@@ -113,9 +112,15 @@ struct Temperature {
  private:
   __device__ bool is_linear() const { return IS_PROBS && value == 1.0f; }
 
-  // Neither zero nor infinite, so that no product with it is NaN.
-  __device__ float exponent_scale() const {
-    return fmaxf((IS_PROBS ? 1.0f : LOG2_E) * rcp_approx(value), SMALLEST_FLOAT);
+  __device__ float linear_weight(float x, float top) const {
+    return __saturatef(x * rcp_approx(top));
+  }
+
+  __device__ float exponential_weight(float x, float top) const {
+    // Not zero even at an infinite temperature, or an infinite distance would give NaN.
+    const float scale = fmaxf((IS_PROBS ? 1.0f : LOG2_E) * rcp_approx(value), SMALLEST_FLOAT);
+    const float distance = IS_PROBS ? log2_approx(x) - log2_approx(top) : x - top;
+    return __saturatef(exp2_approx(distance * scale));
   }
 };
 
@@ -130,8 +135,7 @@ struct Distributions {
   // A row index out of range gives an empty row.
   __device__ TokenRow row(int result) const {
     const int64_t index = rows.data ? rows[result] : result;
-    if (index < 0 || index >= num_rows) return {nullptr, 0};
-    return {x.row(index), vocabulary};
+    return {x.row(index), index >= 0 && index < num_rows ? vocabulary : 0};
   }
 
   __device__ int num_chunks() const { return ceil_div(vocabulary, CHUNK); }

@@ -11,8 +11,6 @@
 #include "common/random.cuh"
 #include "sampling/candidates.cuh"
 
-constexpr int MAX_CHUNKS = THREADS * THREAD_CHUNKS;
-
 struct Params {
   Distributions distributions;
   const ChunkSummary* summaries;  // [results, chunks]

@@ -20,9 +20,10 @@ __device__ ChunkSummary summarize(const LaneValues& values, Temperature temperat
   float top = values[0];
 #pragma unroll
   for (int i = 1; i < LANE_TOKENS; ++i) top = fmaxf(top, values[i]);
-  top = reduce_lanes(top, Max{});
+  top = reduce_lanes(cleaned(top), Max{});
   if (temperature.is_greedy() || top < LEAST_VALUE) return {top, 0.0f};
-  return {top, reduce_lanes(temperature.mass(values, top, LEAST_VALUE), Sum{})};
+  const float mass = temperature.mass(values, top, [](float) { return true; });
+  return {top, reduce_lanes(mass, Sum{})};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
