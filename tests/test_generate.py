@@ -53,8 +53,8 @@ def save_small_model(family, folder):
     return folder
 
 
-def load(folder):
-    return checkpoint.load(checkpoint.read_config(folder), checkpoint.file_reader(folder))
+def load(folder, quantize=None):
+    return checkpoint.load(checkpoint.read_config(folder), checkpoint.file_reader(folder), quantize)
 
 
 def their_logits(folder, sequences, dtype):
@@ -101,6 +101,17 @@ def test_each_greedy_token_is_transformers_best_until_a_request_stops(rng, tmp_p
         logits = their_logits(tmp_path, [prompt + answer[:-1]], torch.float32)[-6:]
         assert (logits[range(6), answer] > logits.max(1) - 0.1).all()
     assert answers(stop_tokens=[first[2]]) == [first[:2] + [None] * 4, second]
+
+
+@pytest.mark.parametrize(("format", "error"), [("fp8", 0.15), ("int4", 0.45), ("nvfp4", 0.45)])
+def test_quantized_weights_change_the_logits_a_little(rng, format, error):
+    config = checkpoint.read_config(ROOT / "examples" / "llm" / "tiny")
+    sequences = [rng.integers(1024, size=5).tolist()]
+    exact, rounded = (
+        our_logits(checkpoint.load(config, checkpoint.random_reader(), quantize), sequences)
+        for quantize in (None, format)
+    )
+    assert error / 5 < (rounded - exact).std() / exact.std() < error
 
 
 def run(*arguments):

@@ -15,6 +15,11 @@ from .arrays import upload
 from .model import Array, Layer, Model, Weight
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+FORMATS = {
+    "fp8": rk.FP8_ROW,
+    "int4": rk.Format("int4", (1, 64), "float16", zero_point=True),
+    "nvfp4": rk.NVFP4,
+}
 PLAIN_ROPE = {"rope_type": "default"}
 
 Config = dict[str, Any]
@@ -64,7 +69,8 @@ def random_reader(seed: int = 0) -> Reader:
     return read
 
 
-def load(config: Config, read: Reader) -> Model:
+def load(config: Config, read: Reader, quantize: str | None = None) -> Model:
+    """`quantize` names a format for the layers' matrices. Activations keep their 16 bits."""
     dtype = "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     heads = config["num_attention_heads"]
@@ -76,6 +82,9 @@ def load(config: Config, read: Reader) -> Model:
     def tensor(name: str, *shape: int) -> Array:
         return upload(read(f"{name}.weight", shape), dtype)
 
+    def rounded(weight: Array) -> Weight:
+        return rk.prepare_weight(rk.quantize(weight, FORMATS[quantize])) if quantize else weight
+
     def stack(prefix: str, width: int, has_bias: bool, **rows: int) -> tuple[Weight, Array | None]:
         """The projections that `rows` names, one above the other, and their bias."""
 
@@ -83,14 +92,15 @@ def load(config: Config, read: Reader) -> Model:
             parts = [read(f"{prefix}.{name}_proj.{kind}", (n, *shape)) for name, n in rows.items()]
             return upload(np.concatenate(parts), dtype)
 
-        return joined("weight", width), joined("bias") if has_bias else None
+        return rounded(joined("weight", width)), joined("bias") if has_bias else None
 
     def each_expert(prefix: str, shape: tuple[int, int], *names: str) -> Weight:
         """As `stack`, with an axis of experts in front."""
         paths = [
             f"{prefix}.experts.{e}.{name}_proj.weight" for e in range(experts) for name in names
         ]
-        return upload([read(path, shape) for path in paths], dtype).reshape(experts, -1, shape[1])
+        matrices = upload([read(path, shape) for path in paths], dtype)
+        return rounded(matrices.reshape(experts, -1, shape[1]))
 
     def has_experts(index: int) -> bool:
         is_dense = index in (config.get("mlp_only_layers") or ())
