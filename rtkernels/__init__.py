@@ -33,6 +33,7 @@ from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_scaling import rope_frequencies, rope_magnitude
 from rtkernels.ops.sampling import sample
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.plugins import Plugins as _Plugins
 from rtkernels.runtime.recording import device_info, precompile
@@ -63,6 +64,7 @@ __all__ = [
     "Spec",
     "add_rmsnorm",
     "attention",
+    "autotune",
     "batched_linear",
     "dequantize",
     "device_info",

@@ -20,6 +20,10 @@ def simulator_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rtkernels"
 
 
+def tuning() -> Path:
+    return simulator_cache() / "tuning"
+
+
 def is_writable(folder: Path) -> bool:
     """Makes the folder if it is missing."""
     try:

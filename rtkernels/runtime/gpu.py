@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rtkernels.runtime import cache_folders, settings, source
@@ -143,6 +143,21 @@ class Gpu:
     def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
         with self._as_current():
             checked(driver.cuMemcpyDtoDAsync(destination, source, count, stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        with self._as_current():
+            return is_capturing(stream)
+
+    def time_us(self, work: Callable[[], object], stream: int) -> float:
+        with self._as_current(), contextlib.ExitStack() as cleanup:
+            start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
+            for event in (start, end):
+                cleanup.callback(driver.cuEventDestroy, event)
+            checked(driver.cuEventRecord(start, stream))
+            work()
+            checked(driver.cuEventRecord(end, stream))
+            checked(driver.cuEventSynchronize(end))
+            return 1000 * float(checked(driver.cuEventElapsedTime(start, end)))
 
 
 @functools.cache

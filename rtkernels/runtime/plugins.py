@@ -95,6 +95,12 @@ class Backend(Protocol):
     def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
         """Copy within the device, in the stream's order."""
 
+    def is_capturing(self, stream: int) -> bool:
+        """Whether the stream's work is being recorded into a graph."""
+
+    def time_us(self, work: Callable[[], object], stream: int) -> float:
+        """How long the device takes over what `work` gives to the stream. It waits for that."""
+
 
 class Plugins:
     """Filled in by the package's `__init__`, which is how imports keep pointing one way."""

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +117,14 @@ class Simulator:
 
     def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
         ctypes.memmove(destination, source, count)
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def time_us(self, work: Callable[[], object], stream: int) -> float:
+        start = time.perf_counter()
+        work()
+        return 1e6 * (time.perf_counter() - start)
 
 
 SIMULATOR = Simulator()

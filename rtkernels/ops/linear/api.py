@@ -170,7 +170,7 @@ class Linear(Op):
         )
         if problem.tokens > operands.MAX_SIZE:
             raise ValueError(f"x has {problem.tokens} rows; the limit is {operands.MAX_SIZE}")
-        return choice.configs(problem, device)[0].launches(problem, device)
+        return choice.chosen(problem, device).launches(problem, device)
 
 
 class BatchedLinear(Linear):

@@ -2,9 +2,21 @@
 
 from rtkernels.ops.linear import hopper_choice, portable
 from rtkernels.ops.linear.problem import Config, Problem
-from rtkernels.runtime import Device
+from rtkernels.ops.tiling import next_power_of_2
+from rtkernels.runtime import Device, autotune
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
     """The legal ways to compute a problem, the one that is expected to be fastest first."""
     return [*hopper_choice.configs(problem, device), *portable.configs(problem, device)]
+
+
+def chosen(problem: Problem, device: Device) -> Config:
+    """The first config, or under `autotune` the quickest for about this many tokens."""
+
+    def describe() -> object:
+        sizes = problem.batches, next_power_of_2(problem.tokens), problem.features, problem.depth
+        return sizes, problem.constants()
+
+    legal = configs(problem, device)
+    return legal[0] if problem.batch_invariant else autotune.choose(legal, describe)
