@@ -261,6 +261,7 @@ def _launches(
             T=heads.dtype,
             Code=rows.dtype if isinstance(cache, Spec) else Element(cache.format.element),
             SCALING=_scaling(cache, op.layout),
+            IS_MATRIX=True,
             ROW_THREADS=row_threads,
             VECTOR=vector,
             THREAD_VECTORS=ceil_div(head_vectors, row_threads),
