@@ -74,9 +74,10 @@ def write_kv_cache(
 def _updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Array | Quantized:
     if not isinstance(cache, Quantized):
         return values
-    if values is cache.values:
+    scales = cache.scales if scales is None else scales
+    if values is cache.values and scales is cache.scales:
         return cache
-    return Quantized(values, cache.scales if scales is None else scales, cache.format)
+    return Quantized(values, scales, cache.format)
 
 
 def gather_kv_cache(
@@ -134,9 +135,10 @@ def _scaling(cache: Cache, layout: CacheLayout, name: str = "the cache") -> Scal
     *leading, channels = block = block_of(cache.format, len(cache.shape))
     pages, tokens = block[-4], block[-3 if layout is CacheLayout.NHD else -2]
     spans_head = channels == WHOLE or channels >= cache.shape[-1]
-    if set(leading) == {1} and spans_head:
+    if all(size == 1 for size in leading) and spans_head:
         return Scaling.per_token
-    if set(leading) <= {1, WHOLE} and pages == tokens == WHOLE and (spans_head or channels == 1):
+    is_fixed = pages == tokens == WHOLE and all(size in (1, WHOLE) for size in leading)
+    if is_fixed and (spans_head or channels == 1):
         return Scaling.fixed if spans_head else Scaling.per_channel
     raise ValueError(
         f"{name} has blocks of {block}; expected a scale for each token and head, (1, -1), or -1"

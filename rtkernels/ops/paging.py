@@ -52,8 +52,8 @@ def kv_slots(
         page_indptr: `[batch + 1]`, where each request's pages start in a flat `block_table`.
 
     Returns:
-        `[tokens]`, int64: `page * page_size + position % page_size`. It is -1 where the request,
-        position or page is negative, or the table has no such entry.
+        `[tokens]`, in the table's dtype: `page * page_size + position % page_size`. It is -1 where
+        the request, position or page is negative, the table has no such entry, or it does not fit.
 
     Example:
         >>> table, requests = xp.asarray([[5, 2]]), xp.asarray([0, 0, -1])
@@ -132,7 +132,7 @@ class KvSlots(Op):
             self.page_indptr.require(INDICES, ("batch + 1",))
         tokens = self.requests.require(INDICES, ("tokens",)).shape
         self.positions.require(INDICES, tokens)
-        return Spec(tokens, DType.int64)
+        return Spec(tokens, self.block_table.dtype)
 
     @property
     def _batch(self) -> int:
@@ -157,7 +157,7 @@ class KvSlots(Op):
             num_tokens=slots.size,
             page_size=self.page_size,
         )
-        kernel = Kernel("kvcache/kv_slots.cu", THREADS=THREADS, Page=self.block_table.dtype)
+        kernel = Kernel("kvcache/kv_slots.cu", THREADS=THREADS, Index=self.block_table.dtype)
         yield Launch(kernel, grid=ceil_div(slots.size, THREADS), params=params)
 
 

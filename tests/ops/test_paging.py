@@ -38,6 +38,7 @@ def test_slots_from_either_kind_of_table(rng, page_size, dtype):
     pages[0][0] = 2**31 - 1
     requests, positions = rng.integers(-2, 6, 300), rng.integers(-2, 5 * page_size, 300)
     expected = reference.kv_slots(pages, requests, positions, page_size)
+    expected = [slot if slot <= np.iinfo(dtype).max else -1 for slot in expected]
     tokens = device(requests, dtype), device(positions, dtype)
 
     table = assign(Padded((4, 4), dtype).array, [row + [-1] * (4 - len(row)) for row in pages])

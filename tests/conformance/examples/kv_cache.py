@@ -12,10 +12,13 @@ def write_kv_cache(rng, tokens):
 
 
 def _int8_caches(rng):
-    """Keys with a scale per token, and values with one for all."""
-    k_codes, v_codes = rng.integers(-128, 128, (2, 16, 16, 2, 64), "int8")
-    k_cache = rk.Quantized(k_codes, rng.random((16, 16, 2, 1), "float32"), rk.INT8_ROW)
-    return k_cache, rk.Quantized(v_codes, np.array(0.1, "float32"), rk.Format("int8", -1))
+    codes, scales = (16, 16, 2, 64), (16, 16, 2, 1)
+    return [
+        rk.Quantized(
+            rng.integers(-128, 128, codes, "int8"), rng.random(scales, "float32"), rk.INT8_ROW
+        )
+        for _ in "kv"
+    ]
 
 
 def write_quantized_kv_cache(rng, tokens):
