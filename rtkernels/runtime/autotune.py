@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from rtkernels.runtime import cache_folders, plan
+from rtkernels.runtime.dispatch import INTERCEPTOR, MAX_PLANS_PER_OP, read_arguments
 from rtkernels.runtime.dtypes import DType
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.errors import DeviceError
-from rtkernels.runtime.dispatch import INTERCEPTOR, MAX_PLANS_PER_OP, read_arguments
 from rtkernels.runtime.op import Op
 from rtkernels.runtime.plugins import Runner, backend_for
 from rtkernels.runtime.spec import Array, Spec
