@@ -106,6 +106,8 @@ def test_each_greedy_token_is_transformers_best_until_a_request_stops(rng, tmp_p
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.15), ("int4", 0.45), ("nvfp4", 0.45)])
 def test_quantized_weights_change_the_logits_a_little(rng, format, error):
     config = checkpoint.read_config(ROOT / "examples" / "llm" / "tiny")
+    if format == "int4":
+        config |= dict(FAMILIES["qwen3_moe"], model_type="qwen3_moe")
     sequences = [rng.integers(1024, size=5).tolist()]
     exact, rounded = (
         our_logits(checkpoint.load(config, checkpoint.random_reader(), quantize), sequences)

@@ -43,12 +43,10 @@ def generate(
     cache = new_cache(model, [length + max_tokens for length in lengths])
     seq_lens = upload(lengths.copy(), "int32")
 
-    # A request's length grows with every step, so it also serves as the offset of its draws.
-    prompt_tokens, last_rows = (
-        upload(np.concatenate(prompts), "int32"),
-        upload(starts[1:] - 1, "int32"),
-    )
+    prompt_tokens = upload(np.concatenate(prompts), "int32")
+    last_rows = upload(starts[1:] - 1, "int32")
     logits = model.forward(prompt_tokens, cache, seq_lens, upload(starts, "int32"), last_rows)
+    # A request's length grows with every step, so it also serves as the offset of its draws.
     tokens = rk.sample(logits, offset=seq_lens, **sampling)
 
     def step() -> None:
@@ -59,9 +57,8 @@ def generate(
     for count in range(1, max_tokens + 1):
         drawn = tokens.tolist()
         running &= [token not in stop_tokens for token in drawn]
-        if not running.any():
-            return
-        if count < max_tokens:  # the GPU starts on the next token while the caller gets this one
-            overwrite(seq_lens, (lengths + count) * running)  # a length of 0 idles a row
-            decode()
         yield [token if runs else None for token, runs in zip(drawn, running, strict=True)]
+        if count == max_tokens or not running.any():
+            return
+        overwrite(seq_lens, (lengths + count) * running)  # a length of 0 idles a row
+        decode()
