@@ -55,62 +55,84 @@ __device__ inline float soft_cap(float score, float cap) {
 
 // A mask of uint8_t has eight columns to a byte, the first in the lowest bit.
 template <typename Element>
-__device__ float apply_mask(float score, const Element* mask_row, int column) {
+__device__ float apply_entry(float score, const Element* mask_row, uint32_t column) {
   if constexpr (is_same<Element, bool>) {
     return load_word<uint8_t>(mask_row + column) ? score : -infinity();
   } else if constexpr (is_same<Element, uint8_t>) {
-    return load_word<uint8_t>(mask_row + column / 8) >> column % 8 & 1 ? score : -infinity();
+    return load_word<uint8_t>(mask_row + column / 8) & 1 << column % 8 ? score : -infinity();
   } else {
     return score + to_float(load_word<Element>(mask_row + column));
   }
 }
 
-__device__ inline float modified_score(float product, const Problem& p, const Request& request,
-                                       const QueryRow& row, int key) {
-  const auto [index, token, head] = row.place;
-  const int position = request.position(token);
-  float score = product * row.scale;
-  if (HAS_SOFTCAP) score = soft_cap(score, p.softcap);
-  if (HAS_ALIBI) score -= row.slope * abs(position - key);
-  if (HAS_MASK) {
-    const int origin =
-        p.masks_new_keys ? request.position(request.tokens.begin) : -request.first_key;
-    const int column = key - origin;
-    if (column >= p.mask_columns) {
-      score = -infinity();
-    } else if (column >= 0) {
-      score = apply_mask(score, row.place.in(p.mask), column);
+// Replaces each score with `change(score, row, key)`.
+template <int BLOCKS, typename Change>
+__device__ void change_scores(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2], int first_key,
+                              Change change) {
+#pragma unroll
+  for (int block = 0; block < BLOCKS; ++block) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[block][i] = change(scores[block][i], rows[i / 2], first_key + key_in_tile(block, i));
     }
   }
-  const int padding = request.first_key;
-  return p.hook_arguments.apply(score, index, head, token, padding + position, padding + key);
+}
+
+// Keys before the mask's first column are seen, and those past its last are not. They read the
+// nearest column all the same: without branches, a tile's loads are in flight together.
+template <int BLOCKS>
+__device__ void apply_mask(float (&scores)[BLOCKS][4], const Problem& p, const Request& request,
+                           const QueryRow (&rows)[2], int first_key) {
+  const int origin = p.masks_new_keys ? request.position(request.tokens.begin) : -request.first_key;
+  const auto outside = [](float score, const QueryRow&, int column) {
+    return column < 0 ? score : -infinity();
+  };
+  if (p.mask_columns == 0) return change_scores(scores, rows, first_key - origin, outside);
+  const auto masked = [&](float score, const QueryRow& row, int column) {
+    const uint32_t nearest = min(uint32_t(column), uint32_t(p.mask_columns - 1));
+    const float inside = apply_entry(score, row.place.in(p.mask), nearest);
+    return nearest == column ? inside : outside(score, row, column);
+  };
+  change_scores(scores, rows, first_key - origin, masked);
 }
 
 template <int BLOCKS>
 __device__ void modify_scores(float (&scores)[BLOCKS][4], const Problem& p, const Request& request,
                               const QueryRow (&rows)[2], int first_key) {
   if constexpr (MODIFIES_SCORES) {
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int key = first_key + key_in_tile(block, i);
-        const float score = modified_score(scores[block][i], p, request, rows[i / 2], key);
-        scores[block][i] = __fmul_rn(score, LOG2_E);
-      }
-    }
+    change_scores(scores, rows, first_key, [&](float product, const QueryRow& row, int key) {
+      float score = product * row.scale;
+      if (HAS_SOFTCAP) score = soft_cap(score, p.softcap);
+      if (HAS_ALIBI) score -= row.slope * abs(request.position(row.place.token) - key);
+      return score;
+    });
+    if (HAS_MASK) apply_mask(scores, p, request, rows, first_key);
+    const int padding = request.first_key;
+    const auto hooked = [&](float score, const QueryRow& row, int key) {
+      const auto [index, token, head] = row.place;
+      const int query = padding + request.position(token);
+      return __fmul_rn(p.hook_arguments.apply(score, index, head, token, query, key), LOG2_E);
+    };
+    change_scores(scores, rows, padding + first_key, hooked);
   }
 }
 
-// Needed only for a tile that `Problem::keys_of_all` does not cover.
+// Needed only for a tile that `Problem::keys_of_all` does not cover. A bit for each of the thread's
+// keys takes a third of the instructions of comparing each key with both edges.
 template <int BLOCKS>
 __device__ void mask_outside_window(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2],
                                     int first_key) {
+  static_assert(2 * BLOCKS <= 32);
+  const auto keys_before = [&](int key) {
+    const uint32_t distance = min(max(key - first_key - key_in_tile(0, 0), 0), 8 * BLOCKS);
+    return uint32_t((uint64_t(1) << (distance / 8 * 2 + min(distance % 8, 2u))) - 1);
+  };
 #pragma unroll
-  for (int block = 0; block < BLOCKS; ++block) {
+  for (int row = 0; row < 2; ++row) {
+    const uint32_t hidden = ~keys_before(rows[row].keys.end) | keys_before(rows[row].keys.begin);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (!rows[i / 2].keys.has(first_key + key_in_tile(block, i))) scores[block][i] = -infinity();
+    for (int i = 0; i < 2 * BLOCKS; ++i) {
+      if (hidden & 1u << i) scores[i / 2][2 * row + i % 2] = -infinity();
     }
   }
 }

@@ -23,8 +23,26 @@ __device__ void scale_rows(float (&tile)[BLOCKS][4], PerRow factors) {
   }
 }
 
+// Of each whole row of the tile. Four chains of comparisons overlap, and so do the rows' shuffles.
+template <int BLOCKS>
+__device__ PerRow greatest_scores(const float (&scores)[BLOCKS][4]) {
+  float chains[4] = {scores[0][0], scores[0][1], scores[0][2], scores[0][3]};
+#pragma unroll
+  for (int block = 1; block < BLOCKS; ++block) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) chains[i] = fmaxf(chains[i], scores[block][i]);
+  }
+  PerRow greatest = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
+#pragma unroll
+  for (int distance = ROW_LANES / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (float& x : greatest.values) x = fmaxf(x, __shfl_xor_sync(FULL_WARP, x, distance));
+  }
+  return greatest;
+}
+
 struct Softmax {
-  PerRow peak = {-infinity(), -infinity()};  // the greatest base-2 logit so far
+  PerRow peak = {-infinity(), -infinity()};  // the base-2 logit whose weight is 1
   PerRow sum = {};                           // of this lane's weights, relative to the peak
 
   // A sink is one more logit, without a value. Call this first, in one part of a split row.
@@ -37,27 +55,35 @@ struct Softmax {
     }
   }
 
-  // Turns scores into weights. Gives the factors by which earlier weighted values must shrink.
-  template <int BLOCKS>
+  // The weight of a base-2 logit.
+  __device__ float weight(int row, float logit) const { return exp2_approx(logit - offset(row)); }
+  __device__ float offset(int row) const { return peak[row] == -infinity() ? 0.0f : peak[row]; }
+
+  // Keeps the weight of this logit within 2^SLACK. Gives the factor by which earlier weighted
+  // values must shrink, which with some slack is mostly 1.
+  template <int SLACK>
+  __device__ float raise_peak(int row, float logit) {
+    const float old_peak = peak[row];
+    if (logit > old_peak + SLACK) peak[row] = logit;
+    const float shrink = weight(row, old_peak);
+    sum[row] *= shrink;
+    return shrink;
+  }
+
+  // Turns scores into weights. Gives the factors of `raise_peak`.
+  template <int SLACK = 0, int BLOCKS>
   __device__ PerRow weigh(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2]) {
+    const PerRow greatest = greatest_scores(scores);
     PerRow shrink;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float greatest = -infinity();
-#pragma unroll
-      for (auto& block : scores)
-        greatest = fmaxf(greatest, fmaxf(block[2 * row], block[2 * row + 1]));
       const float factor = rows[row].softmax_factor();
-      const float new_peak = fmaxf(peak[row], reduce_lanes<ROW_LANES>(greatest, Max{}) * factor);
-      const float offset = new_peak == -infinity() ? 0.0f : new_peak;
-      shrink[row] = exp2_approx(peak[row] - offset);
-      peak[row] = new_peak;
-      sum[row] *= shrink[row];
+      shrink[row] = raise_peak<SLACK>(row, __fmul_rn(greatest[row], factor));
 #pragma unroll
       for (auto& block : scores) {
 #pragma unroll
         for (int i = 2 * row; i < 2 * row + 2; ++i) {
-          block[i] = exp2_approx(fmaf(block[i], factor, -offset));
+          block[i] = exp2_approx(fmaf(block[i], factor, -offset(row)));
           sum[row] += block[i];
         }
       }
@@ -65,16 +91,26 @@ struct Softmax {
     return shrink;
   }
 
-  // Divides the weighted values by their weights' sum, and gives the natural log-sum-exp.
-  template <int BLOCKS>
-  __device__ PerRow finish(float (&values)[BLOCKS][4], float value_scale) const {
-    PerRow factors, lse;
+  struct Totals {
+    PerRow factors;  // that turn the weighted values into the result
+    PerRow lse;      // the natural log-sum-exp
+  };
+
+  __device__ Totals totals(float value_scale) const {
+    Totals totals;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = reduce_lanes<ROW_LANES>(sum[row], Sum{});
-      factors[row] = total == 0.0f ? 0.0f : value_scale * rcp_approx(total);
-      lse[row] = (peak[row] + log2_approx(total)) * LN_2;
+      totals.factors[row] = total == 0.0f ? 0.0f : value_scale * rcp_approx(total);
+      totals.lse[row] = (peak[row] + log2_approx(total)) * LN_2;
     }
+    return totals;
+  }
+
+  // Divides the weighted values by their weights' sum, and gives the log-sum-exp.
+  template <int BLOCKS>
+  __device__ PerRow finish(float (&values)[BLOCKS][4], float value_scale) const {
+    const auto [factors, lse] = totals(value_scale);
     scale_rows(values, factors);
     return lse;
   }
