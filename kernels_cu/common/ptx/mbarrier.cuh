@@ -40,6 +40,12 @@ struct Mbarrier {
                  : "memory");
   }
 
+  // Makes the phase also wait for this thread's cp_async copies so far. It is not an arrival.
+  __device__ void hold_for_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   // Waits until the phase of this parity has ended. The first phase has parity 0, so a wait for
   // parity 1 on a new barrier returns at once.
   __device__ void wait(uint32_t parity) {

@@ -53,6 +53,24 @@ __device__ uint16_t cvt_fp8_pair(float low, float high) {
   return codes;
 }
 
+// Rounds four floats to the nearest of 0 to 255, the first in the lowest byte. It takes two
+// instructions on Hopper, whose kernels alone use it.
+__device__ inline uint32_t cvt_uint8_quad(float a, float b, float c, float d) {
+  uint32_t bytes;
+  asm("{\n"
+      ".reg .b32 a, b, c, d, high;\n"
+      "cvt.rni.s32.f32 a, %1;\n"
+      "cvt.rni.s32.f32 b, %2;\n"
+      "cvt.rni.s32.f32 c, %3;\n"
+      "cvt.rni.s32.f32 d, %4;\n"
+      "cvt.pack.sat.u8.s32.b32 high, d, c, 0;\n"
+      "cvt.pack.sat.u8.s32.b32 %0, b, a, high;\n"
+      "}"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
 // Needs HAS_FP8_INSTRUCTIONS.
 __device__ inline uint32_t cvt_float16_pair_from_e4m3(uint16_t codes) {
   uint32_t pair;

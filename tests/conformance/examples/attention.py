@@ -38,7 +38,9 @@ _CACHE = rk.Spec((16384, 16, 8, 128), "bfloat16")
 _PAGES = _CACHE, _CACHE, rk.Spec((64, 256), "int32"), rk.Spec((64,), "int32")
 _CODES = rk.Quantized(rk.Spec(_CACHE.shape, "uint8"), rk.Spec((), "float32"), rk.FP8_TENSOR)
 _ONE_REQUEST = rk.Spec((1, 64), "int32"), rk.Spec((1,), "int32")
+_FP8 = rk.Quantized(rk.Spec((4096, 8, 128), "uint8"), rk.Spec((), "float32"), rk.FP8_TENSOR)
 FULL_SIZE = [
+    Example(rk.attention, _FP8, _FP8, _FP8, causal=True),
     Example(rk.paged_attention, rk.Spec((1, 32, 128), "bfloat16"), _CODES, _CODES, *_ONE_REQUEST),
     Example(
         rk.paged_attention,

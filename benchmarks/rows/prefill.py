@@ -1,0 +1,168 @@
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import rtkernels as rk
+from benchmarks import peers
+from benchmarks.harness import Case, Row, randn
+from benchmarks.rows.decode import HEAD_DIM, HEADS, KV_HEADS, PAGE_SIZE, WORKSPACE_BYTES, Pages
+
+TOLERANCE = 0.05  # the first rows average few values, and so are far above the typical size
+
+Attend = Callable[..., torch.Tensor]
+
+
+def _offsets(counts: Sequence[int]) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device="cuda")
+
+
+def _workspace() -> torch.Tensor:
+    return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+
+
+def _costs(queries: Sequence[int], keys: Sequence[int], causal: bool) -> dict[str, Any]:
+    requests = zip(queries, keys, strict=True)
+    pairs = sum(n * m - (n * (n - 1) // 2 if causal else 0) for n, m in requests)
+    query_bytes = 2 * sum(queries) * HEADS * HEAD_DIM
+    return dict(
+        flops=4 * pairs * HEADS * HEAD_DIM,
+        read_bytes=query_bytes + 4 * sum(keys) * KV_HEADS * HEAD_DIM,
+        written_bytes=query_bytes,
+    )
+
+
+def _dense_inputs(batch: int, length: int) -> list[torch.Tensor]:
+    return [randn(batch, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+
+
+def dense(batch: int, length: int, causal: bool = True) -> Case:
+    offsets = _offsets([length] * batch)
+    ragged = peers.flashinfer().BatchPrefillWithRaggedKVCacheWrapper(_workspace(), backend="fa3")
+    ragged.plan(
+        offsets, offsets, HEADS, KV_HEADS, HEAD_DIM, causal=causal, q_data_type=torch.bfloat16
+    )
+
+    def flash_attention_3(*arrays: torch.Tensor) -> torch.Tensor:
+        return ragged.run(*(array.flatten(0, 1) for array in arrays))
+
+    def cudnn(*arrays: torch.Tensor) -> torch.Tensor:
+        q, k, v = (array.transpose(1, 2) for array in arrays)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return attend(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
+
+    return Case(
+        make_inputs=partial(_dense_inputs, batch, length),
+        ours=partial(rk.attention, causal=causal),
+        baselines=[flash_attention_3, cudnn],
+        tolerance=TOLERANCE,
+        **_costs([length] * batch, [length] * batch, causal),
+    )
+
+
+class Fp8Case(Case):
+    def verify(self) -> None:
+        """Weights in e4m3 err by a share of a row's size, which falls a hundredfold along q."""
+        assert self.reference is not None
+        inputs = self.make_inputs()
+        got, wanted = self.ours(*inputs).float(), self.reference(*inputs).float()
+        errors = (got - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+        assert errors.max() < self.tolerance, f"a row is off by {errors.max():.1%}"
+
+
+def fp8(batch: int, length: int) -> Case:
+    """Against our own bfloat16 kernel, on the values before they are rounded."""
+
+    def make_inputs() -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        arrays = _dense_inputs(batch, length)
+        return [array.to(torch.float8_e4m3fn) for array in arrays], arrays
+
+    scale, attend = torch.ones(1, device="cuda"), partial(rk.attention, causal=True)
+    return Fp8Case(
+        make_inputs=make_inputs,
+        ours=lambda codes, _: attend(*(rk.Quantized(x, scale, rk.FP8_TENSOR) for x in codes)),
+        baselines=[lambda _, arrays: attend(*arrays)],
+        reference=lambda codes, _: attend(*(x.bfloat16() for x in codes)),
+        read_bytes=batch * length * (HEADS + 2 * KV_HEADS) * HEAD_DIM,
+        written_bytes=2 * batch * length * HEADS * HEAD_DIM,
+        tolerance=0.06,
+    )
+
+
+def _plan_arguments(pages: Pages, first: int, end: int) -> tuple[object, ...]:
+    """For the requests from `first` up to `end`."""
+    indptr = pages.indptr[first : end + 1]
+    lists = (
+        indptr - indptr[0],
+        pages.indices[indptr[0] : indptr[-1]],
+        pages.last_page_len[first:end],
+    )
+    return *lists, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE
+
+
+def _flashinfer_prefill(pages: Pages, queries: Sequence[int], causal: bool, backend: str) -> Attend:
+    """Of the first `len(queries)` requests."""
+    wrapper = peers.flashinfer().BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend=backend)
+    arguments = _offsets(queries), *_plan_arguments(pages, 0, len(queries))
+    wrapper.plan(*arguments, causal=causal, q_data_type=torch.bfloat16)
+    return lambda q, k, v, out=None: wrapper.run(q, (k, v), out=out)
+
+
+def _paged_case(pages: Pages, queries: list[int], causal: bool, baselines: list[Attend]) -> Case:
+    offsets = _offsets(queries)
+    return Case(
+        make_inputs=lambda: (
+            randn(sum(queries), HEADS, HEAD_DIM),
+            pages.random_cache(),
+            pages.random_cache(),
+        ),
+        ours=lambda *qkv: rk.paged_attention(
+            *qkv, pages.table, pages.seq_lens, cu_seqlens_q=offsets, causal=causal
+        ),
+        baselines=baselines,
+        tolerance=TOLERANCE,
+        **_costs(queries, pages.seq_lens.tolist(), causal),
+    )
+
+
+def paged(batch: int, length: int, causal: bool = True) -> Case:
+    lengths = [length] * batch
+    pages = Pages(lengths)
+    return _paged_case(pages, lengths, causal, [_flashinfer_prefill(pages, lengths, causal, "fa3")])
+
+
+def mixed(chunk: int, chunk_keys: int, decodes: int, decode_keys: int) -> Case:
+    queries, pages = [chunk] + [1] * decodes, Pages([chunk_keys] + [decode_keys] * decodes)
+    prefill = _flashinfer_prefill(pages, [chunk], True, "fa3")
+    decode = peers.flashinfer().BatchDecodeWithPagedKVCacheWrapper(
+        _workspace(), use_tensor_cores=True, backend="fa2"
+    )
+    decode.plan(*_plan_arguments(pages, 1, len(queries)), q_data_type=torch.bfloat16)
+
+    def two_calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(q)
+        prefill(q[:chunk], k, v, out[:chunk])
+        decode.run(q[chunk:], (k, v), out=out[chunk:])
+        return out
+
+    one_call = [_flashinfer_prefill(pages, queries, True, backend) for backend in ("fa3", "fa2")]
+    return _paged_case(pages, queries, True, [two_calls, *one_call])
+
+
+SHAPES = {
+    "b4-s4096": (4, 4096),
+    "b1-s16384": (1, 16384),
+    "b16-s1024": (16, 1024),
+    "b2-s8192-full": (2, 8192, False),
+}
+
+ROWS = [
+    *(Row(f"prefill/{name}", 1.0, partial(dense, *shape)) for name, shape in SHAPES.items()),
+    *(Row(f"paged-prefill/{name}", 1.1, partial(paged, *shape)) for name, shape in SHAPES.items()),
+    Row("paged-mixed/chunk", 1.1, partial(mixed, 2048, 8192, 63, 4096)),
+    Row("prefill/fp8-b1-s16384", 1.35, partial(fp8, 1, 16384)),
+]

@@ -1,0 +1,51 @@
+// out = softmax(scores(q k^T)) v on wgmma, for the layouts and features of problem.cuh.
+//
+// One block stays on each SM and draws pieces from the queues that plan_hopper.cu filled. Its first
+// warpgroup copies (hopper_producer.cuh), and each of the other two computes 64 rows
+// (hopper_consumer.cuh). Tensor cores bound it, or in FP8 softmax.
+//
+// Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, PRODUCER_REGISTERS (per thread), and
+// BOX_KEYS (how many keys the copy engine moves at once; 0 if it cannot be used).
+
+#include "attention/hopper_consumer.cuh"
+#include "attention/hopper_producer.cuh"
+
+constexpr int BLOCK_REGISTERS = 65536 / THREADS / 8 * 8 * THREADS;
+constexpr int CONSUMER_REGISTERS =
+    (BLOCK_REGISTERS / WARPGROUP_SIZE - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+
+template <typename Staging>
+__device__ void init_staging(Staging& staging) {
+  for (auto& stage : staging.filled) {
+    for (Mbarrier& filled : stage) filled.init(1);
+  }
+}
+
+__device__ void init_barriers(Shared& shared) {
+  for (Mbarrier& drawn : shared.piece_drawn) drawn.init(1);
+  shared.piece_wanted.init(1);
+  if constexpr (IS_FP8) init_staging(shared.untransposed);
+  shared.q_pipeline.init(1, CONSUMER_WARPS);
+  shared.k_pipeline.init(1, CONSUMER_WARPS);
+  shared.v_pipeline.init(VALUE_WARPS, CONSUMER_WARPS);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    attention_hopper(const __grid_constant__ Params params) {
+  if (threadIdx.x == 0) init_barriers(shared_memory<Shared>());
+  if (BOX_KEYS > 0 && threadIdx.x == WARP_SIZE) {
+    prefetch_tensor_map(params.k_map);
+    prefetch_tensor_map(params.v_map);
+  }
+  __syncthreads();
+  wait_for_prior_kernel();
+  release_next_kernel();
+
+  if (warpgroup_index() == 0) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    produce(params);
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    Consumer(params).run();
+  }
+}

@@ -1,0 +1,99 @@
+// What the Hopper kernel's producers and consumers share: parameters, buffers and barriers.
+#pragma once
+
+#include "attention/hopper_queues.cuh"
+#include "common/pipeline.cuh"
+#include "common/ptx/tma.cuh"
+#include "common/ptx/wgmma.cuh"
+
+constexpr int PRODUCER_WARPS = WARPGROUP_SIZE / WARP_SIZE;
+constexpr int CONSUMERS = 2;
+constexpr int CONSUMER_WARPS = CONSUMERS * PRODUCER_WARPS;
+constexpr int WARP_ROWS = TILE_ROWS / CONSUMER_WARPS;
+constexpr int VALUE_WARPS = 2;
+constexpr int VALUE_WARP_KEYS = TILE_KEYS / VALUE_WARPS;
+constexpr int KV_STAGES = 2;  // a third was no faster on an H100
+static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP_SIZE && TILE_ROWS == CONSUMERS * WGMMA_M);
+
+constexpr int CHUNK_BYTES = 16;
+constexpr int PANEL_BYTES = 128;  // of a row
+constexpr int KEY_BYTES = HEAD_DIM * sizeof(Query);
+constexpr int VALUE_BYTES = VALUE_DIM * sizeof(Query);
+constexpr int VALUE_COLUMNS = ceil_div(VALUE_BYTES, PANEL_BYTES) * PANEL_BYTES / sizeof(Query);
+
+// wgmma takes an 8-bit operand only with its rows along the sum, so FP8 values are transposed.
+constexpr bool IS_FP8 = sizeof(Query) == 1;
+static_assert(!IS_FP8 || TILE_KEYS == PANEL_BYTES);
+constexpr int TRANSPOSED_ROWS = VALUE_COLUMNS + 8;  // the last ones hold 1
+
+// More than the producers can be ahead of the consumers, so a piece's place needs no release.
+constexpr int PIECES_KEPT = 8;
+
+struct Params {
+  TensorMap k_map;
+  TensorMap v_map;
+  Problem problem;
+  Queues work;
+  Splits splits;
+};
+
+// Rows in the swizzled panels that wgmma reads. Past ROW_BYTES they hold zeros.
+template <int ROWS, int ROW_BYTES>
+struct Panels {
+  static constexpr int COUNT = ceil_div(ROW_BYTES, PANEL_BYTES);
+  static constexpr int STRIDE = ROWS * PANEL_BYTES;
+
+  alignas(1024) uint8_t bytes[COUNT * STRIDE];
+
+  __device__ uint8_t* at(uint32_t row, uint32_t byte) {
+    return bytes + byte / PANEL_BYTES * STRIDE + swizzled_offset(row, byte % PANEL_BYTES);
+  }
+
+  // From the first byte of a row to this one, for a descriptor.
+  __device__ static constexpr int offset(int byte) {
+    return byte / PANEL_BYTES * STRIDE + byte % PANEL_BYTES;
+  }
+};
+
+using QueryPanels = Panels<TILE_ROWS, KEY_BYTES>;
+using KeyPanels = Panels<TILE_KEYS, KEY_BYTES>;
+using ValuePanels = Panels<TILE_KEYS, VALUE_BYTES>;
+using ValueOperand = Panels<IS_FP8 ? TRANSPOSED_ROWS : TILE_KEYS, IS_FP8 ? TILE_KEYS : VALUE_BYTES>;
+
+// FP8 values as they arrive. Each producer warp transposes the rows that it copied.
+template <bool IS_USED>
+struct Untransposed {};
+
+template <>
+struct Untransposed<true> {
+  static constexpr int STAGES = 2;
+  ValuePanels v[STAGES];
+  Mbarrier filled[VALUE_WARPS][STAGES];
+};
+
+struct Shared {
+  QueryPanels q[Q_STAGES];
+  KeyPanels k[KV_STAGES];
+  ValueOperand v[KV_STAGES];
+  uint8_t results[CONSUMER_WARPS][8 * VALUE_COLUMNS * sizeof(T)];
+  Untransposed<IS_FP8> untransposed;
+  alignas(16) uint64_t gathered_rows[WARPGROUP_SIZE];  // their addresses
+  HeadPiece pieces[PIECES_KEPT];
+  Mbarrier piece_drawn[PIECES_KEPT];
+  Mbarrier piece_wanted;
+  Pipeline<Q_STAGES> q_pipeline;  // a filled stage also announces the next piece
+  Pipeline<KV_STAGES> k_pipeline;
+  Pipeline<KV_STAGES> v_pipeline;
+};
+
+__device__ inline int lane_index() { return threadIdx.x % WARP_SIZE; }
+
+// Tells the compiler that the lanes agree on a value. Branches on such values let it keep stages
+// and descriptors in uniform registers.
+__device__ inline int uniform(int value) { return __shfl_sync(FULL_WARP, value, 0); }
+__device__ inline Span uniform(Span span) { return {uniform(span.begin), uniform(span.end)}; }
+
+// Which row of the tile a consumer's thread has as its first or second.
+__device__ inline int thread_row(int warp, int i) {
+  return warp * WARP_ROWS + lane_index() / 4 + 8 * i;
+}

@@ -1,0 +1,165 @@
+"""Tiles and launches of the attention kernel for Hopper (attention_hopper.cu)."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rtkernels.ops import wgmma
+from rtkernels.ops.attention.operands import element_of
+from rtkernels.ops.attention.problem import Problem
+from rtkernels.ops.attention.splits import NO_SPLITS, Splits
+from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div, round_up
+from rtkernels.runtime import HALVES, Device, DType, Kernel, Launch, Spec, TensorMap
+
+THREADS = 3 * 128
+TILE_ROWS = 128
+MAX_HEAD_DIM = 256
+MAX_FP8_VALUE_DIM = 128
+
+# As in hopper_layout.cuh.
+VALUE_WARPS = 2
+KV_STAGES = 2
+PANEL_BYTES = 128
+FP8_ROWS_OF_ONES = 8
+BUFFER_BYTES = 224 * 1024  # of shared memory; barriers and pieces take the rest
+
+MAX_TILE_REGISTERS = 176  # of a consumer's thread, for scores, weights and their product
+MIN_BOX_KEYS = 8  # the period of the swizzle
+MAX_MAP_STRIDE_BYTES = 2**40
+
+# As in hopper_queues.cuh and plan_hopper.cu.
+PLAN_THREADS = 256
+NUM_QUEUES, QUEUE_WORDS, ENTRY_WORDS = 2, 3, 11
+MIN_PART_KEY_TILES = 4
+L2_SECTIONS = 3  # the keys and values of a section of heads take at most one such part of L2
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    keys: int
+    q_stages: int
+    q_in_registers: bool = False
+    producer_registers: int = 40
+
+
+def suits(problem: Problem) -> bool:
+    """Whether this kernel can take the call, and should."""
+    dtype = element_of(problem.keys.k)
+    if element_of(problem.options.q) != dtype or problem.has_key_scales:
+        return False
+    is_fp8 = dtype == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM
+    if not (dtype in HALVES or is_fp8) or max(problem.head_dim, problem.value_dim) > MAX_HEAD_DIM:
+        return False
+    if not all(map(_has_whole_vectors, (problem.q, problem.k, problem.v, problem.out))):
+        return False
+    if problem.options.batch_invariant:
+        return not is_fp8
+    return problem.likely_max_queries * problem.group > TILE_ROWS // 2
+
+
+def _has_whole_vectors(array: Spec) -> bool:
+    return math.gcd(array.row_alignment, array.shape[-1] * array.dtype.itemsize) == VECTOR_BYTES
+
+
+def choose_tiles(head_dim: int, value_dim: int, itemsize: int, modifies_scores: bool) -> Tiles:
+    """As many keys as registers and shared memory allow, then a second buffer for queries.
+
+    Where 32 registers are left for them, queries there are 4% faster (H200, heads of 128).
+    """
+    if itemsize == 1:
+        return Tiles(keys=PANEL_BYTES, q_stages=2)
+    key_bytes, value_bytes = (round_up(2 * dim, PANEL_BYTES) for dim in (head_dim, value_dim))
+    if max(head_dim, value_dim) <= 128 and not modifies_scores:
+        return Tiles(keys=128, q_stages=1, q_in_registers=True)
+
+    def fits(tiles: Tiles) -> bool:
+        queries = tiles.q_stages * TILE_ROWS * key_bytes
+        stages = KV_STAGES * tiles.keys * (key_bytes + value_bytes)
+        results = TILE_ROWS // 2 * value_bytes
+        registers = tiles.keys // 2 + tiles.keys // 4 + value_bytes // 4
+        return queries + stages + results <= BUFFER_BYTES and registers <= MAX_TILE_REGISTERS
+
+    return next(filter(fits, (Tiles(keys, stages) for keys in (128, 96, 64) for stages in (2, 1))))
+
+
+def launches(problem: Problem, device: Device) -> Iterator[Launch]:
+    """One block lists the work, a block on each SM does it, and split tiles are merged."""
+    options, itemsize = problem.options, problem.k.dtype.itemsize
+    modifies_scores = any((options.softcap, options.alibi_slopes, options.mask, problem.headers))
+    tiles = choose_tiles(problem.head_dim, problem.value_dim, itemsize, modifies_scores)
+    slots = _count_slots(problem, tiles, device.multiprocessors)
+    splits = Splits(problem, records=slots // 2, slots=slots, tile_rows=TILE_ROWS)
+    split_params: dict[str, Any] = splits.params if slots else NO_SPLITS
+    work = dict(
+        queues=Spec((NUM_QUEUES, QUEUE_WORDS), "int32"),
+        entries=Spec((NUM_QUEUES, problem.num_requests, ENTRY_WORDS), "int32"),
+    )
+    params = dict(problem=problem.params(), work=work)
+    constants = dict(problem.constants(), TILE_ROWS=TILE_ROWS, TILE_KEYS=tiles.keys)
+
+    plan = Kernel(
+        "attention/plan_hopper.cu", THREADS=PLAN_THREADS, headers=problem.headers, **constants
+    )
+    key_bytes = (problem.head_dim + problem.value_dim) * itemsize
+    limits = dict(num_slots=slots, section_keys=device.l2_bytes // L2_SECTIONS // key_bytes)
+    yield Launch(plan, grid=1, params=dict(params, records=split_params["records"], **limits))
+
+    box_keys = _box_keys(problem, tiles)
+    maps = dict(k_map=_tensor_map(problem.k, box_keys), v_map=_tensor_map(problem.v, box_keys))
+    yield Launch(
+        _kernel(problem, tiles, dict(constants, BOX_KEYS=box_keys)),
+        grid=device.multiprocessors,
+        params=dict(params, splits=split_params, **maps),
+    )
+    if slots:
+        yield splits.merge()
+
+
+def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel:
+    dtype = element_of(problem.options.q)
+    value_columns = round_up(problem.value_dim, PANEL_BYTES // dtype.itemsize)
+    if dtype not in HALVES:
+        value_columns += FP8_ROWS_OF_ONES
+    forms = (wgmma.Form(n, dtype, dtype) for n in (tiles.keys, value_columns))
+    return Kernel(
+        "attention/attention_hopper.cu",
+        THREADS=THREADS,
+        headers=problem.headers | wgmma.headers(*forms),
+        Q_IN_REGISTERS=tiles.q_in_registers,
+        Q_STAGES=tiles.q_stages,
+        PRODUCER_REGISTERS=tiles.producer_registers,
+        **constants,
+    )
+
+
+def _count_slots(problem: Problem, tiles: Tiles, blocks: int) -> int:
+    """For the parts of split tiles: two for each block, unless the shapes show no need."""
+    query_tiles = problem.num_requests * ceil_div(problem.max_tokens * problem.group, TILE_ROWS)
+    is_uniform = not problem.is_packed and not problem.is_paged
+    if (
+        problem.options.batch_invariant
+        or problem.likely_max_keys < 2 * MIN_PART_KEY_TILES * tiles.keys
+        or (is_uniform and query_tiles * problem.kv_heads >= blocks)
+    ):
+        return 0
+    return max(2 * blocks // problem.kv_heads, 2)
+
+
+def _box_keys(problem: Problem, tiles: Tiles) -> int:
+    """How many of a producer warp's keys the copy engine can move at once, or 0."""
+    warp_keys = tiles.keys // VALUE_WARPS
+    keys = math.gcd(warp_keys, problem.page_size) if problem.is_paged else warp_keys
+    return keys if keys >= MIN_BOX_KEYS and _has_map(problem.k) and _has_map(problem.v) else 0
+
+
+def _has_map(array: Spec) -> bool:
+    """The copy engine knows no empty, reversed or broadcast axes."""
+    strides = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
+    limit = MAX_MAP_STRIDE_BYTES // array.dtype.itemsize
+    return array.size > 0 and all(0 < stride < limit for stride in strides)
+
+
+def _tensor_map(array: Spec, box_keys: int) -> TensorMap | None:
+    box = (1, 1, box_keys, 1, PANEL_BYTES // array.dtype.itemsize)
+    return TensorMap(array, box) if box_keys else None
