@@ -37,6 +37,7 @@ struct Stage {
 
 struct Inputs {
   SharedTile<T, TILE_ROWS, KEY_COLUMNS> q;
+  SharedTile<T, HAS_LATENT ? TILE_ROWS : 1, HAS_LATENT ? VALUE_COLUMNS : FRAGMENT> latent_q;
   Stage stages[STAGES];
   float k_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
   float v_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
@@ -134,14 +135,16 @@ class KeyLoader {
   int entry;
 };
 
-// Starts copying the tile's queries. They join the next group of copies.
-__device__ void copy_queries(Inputs& inputs, const Problem& p, const QueryTile& tile, int kv_head) {
+// Starts copying a tile's queries. They join the next group of copies.
+template <int WIDTH, typename Tile>
+__device__ void copy_queries(Tile& to, const Rows<const Query>& queries, const Problem& p,
+                             const QueryTile& tile, int kv_head) {
   for (int row = threadIdx.x / LINE_CHUNKS; row < TILE_ROWS; row += THREADS / LINE_CHUNKS) {
-    const Query* source = p.output.place(tile, kv_head, row).in(p.q);
+    const Query* source = p.output.place(tile, kv_head, row).in(queries);
     if constexpr (WIDENS) {
-      inputs.q.copy_row_as_widened<HEAD_DIM, Q_VECTOR>(row, source, row < tile.num_rows);
+      to.template copy_row_as_widened<WIDTH, Q_VECTOR>(row, source, row < tile.num_rows);
     } else {
-      inputs.q.copy_row<HEAD_DIM, Q_VECTOR>(row, reinterpret_cast<const T*>(source),
+      to.template copy_row<WIDTH, Q_VECTOR>(row, reinterpret_cast<const T*>(source),
                                             row < tile.num_rows);
     }
   }
@@ -150,14 +153,15 @@ __device__ void copy_queries(Inputs& inputs, const Problem& p, const QueryTile& 
 using Scores = float[WARP_KEYS / 8][4];
 using Values = float[WARP_COLUMNS / 8][4];
 
-__device__ void multiply_keys(Scores& scores, Inputs& inputs, int stage, WarpPlace warp) {
+template <int COLUMNS, typename Queries, typename Keys>
+__device__ void multiply_keys(Scores& scores, Queries& queries, Keys& keys, WarpPlace warp) {
 #pragma unroll
-  for (int column = 0; column < KEY_COLUMNS; column += FRAGMENT) {
+  for (int column = 0; column < COLUMNS; column += FRAGMENT) {
     uint32_t q[4], k[4];
-    inputs.q.read<T, false>(q, warp.row, column);
+    queries.template read<T, false>(q, warp.row, column);
 #pragma unroll
     for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
-      inputs.stages[stage].k.read<T, false>(k, warp.key + key, column);
+      keys.template read<T, false>(k, warp.key + key, column);
       mma_m16n8k16<T>(scores[key / 8], q, k[0], k[2]);
       mma_m16n8k16<T>(scores[key / 8 + 1], q, k[1], k[3]);
     }
@@ -237,7 +241,9 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
   Inputs& inputs = buffers.inputs;
   const WarpPlace warp;
   KeyLoader loader(p, piece, kv_head);
-  copy_queries(inputs, p, piece.tile, kv_head);
+  copy_queries<HEAD_DIM>(inputs.q, p.q, p, piece.tile, kv_head);
+  if constexpr (HAS_LATENT)
+    copy_queries<VALUE_DIM>(inputs.latent_q, p.latent_q, p, piece.tile, kv_head);
   cp_async_commit();
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; ++stage) loader.copy_next(inputs, stage);
@@ -262,7 +268,9 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
     sync_stage();
     if (warp.row < piece.tile.num_rows && (keys & seen_by_any).size() > 0) {
       Scores scores = {};
-      multiply_keys(scores, inputs, stage, warp);
+      multiply_keys<KEY_COLUMNS>(scores, inputs.q, inputs.stages[stage].k, warp);
+      if constexpr (HAS_LATENT)
+        multiply_keys<VALUE_COLUMNS>(scores, inputs.latent_q, inputs.stages[stage].v, warp);
       if (HAS_KEY_SCALES) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);
       modify_scores(scores, p, piece.request, rows, first_key);
       if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, first_key);

@@ -5,11 +5,12 @@
 // last query's is the last key. Whatever is read from an index array is clamped into range.
 //
 // Constants: Query and Cached (element types of q, and of k and v), HEAD_DIM, IS_PAGED,
-// MaskElement.
+// MaskElement, HAS_LATENT (scores are q . k + latent_q . v), HAS_RUNS (see `find_in_runs`).
 #pragma once
 
 #include "attention/hooks.cuh"
 #include "attention/rows.cuh"
+#include "common/segments.cuh"
 
 constexpr int MAX_LENGTH = 1 << 29;  // so that a position plus an unbounded window fits an int
 
@@ -72,6 +73,7 @@ struct Problem {
   Rows<const Query> q;         // [request, token, head, HEAD_DIM]
   Rows<const Cached> k;        // [layer, page, slot, kv_head, HEAD_DIM]
   Rows<const Cached> v;        // [layer, page, slot, kv_head, VALUE_DIM]
+  Rows<const Query> latent_q;  // [request, token, head, VALUE_DIM], or null
   Rows<const float> q_scales;  // each indexed like its array, or null
   Rows<const float> k_scales;
   Rows<const float> v_scales;
@@ -87,7 +89,9 @@ struct Problem {
   int max_request_entries;  // that hold no more than MAX_LENGTH keys
   Span served;              // requests with another number of queries are left to another launch
 
-  Rows<const int32_t> table;  // [request, entry]; of an int64 entry only the low word is read
+  Rows<const int32_t> table;       // [request, entry]; of an int64 entry only the low word is read
+  Rows<const int32_t> run_starts;  // [request, run], or null
+  int num_runs;
   int entry_words;
   int num_pages;
   IndexDivisor page_size;  // 1 without pages
@@ -155,7 +159,7 @@ struct Problem {
   // runs. Each thread of the block takes a line of the table.
   __device__ void prefetch_indices(uint32_t index) const {
     constexpr uint32_t LINE_WORDS = 32;
-    if (!IS_PAGED) return;
+    if (!IS_PAGED || HAS_RUNS) return;
     const int32_t* lengths = static_cast<const int32_t*>(keys.ends.data);
     if (threadIdx.x == 0) prefetch_l2(lengths + (index << keys.ends.wide) * keys.ends.stride);
     const uint32_t word = threadIdx.x * LINE_WORDS;
@@ -165,9 +169,17 @@ struct Problem {
   // The one read from memory in finding a key, apart so that it can be made ahead of `place`.
   __device__ int table_entry(const Request& request, int key) const {
     if (!IS_PAGED) return request.index;
+    if (HAS_RUNS) return find_in_runs(request.index, key);
     const int32_t* row = table.row(uint32_t(request.index) * entry_words);
     const uint32_t entry = request.first_entry + page_size.quotient(key);
     return load_word<int32_t>(row + entry * entry_words);
+  }
+
+  // Pages hold one key each, and a request's lie in runs of consecutive ones. The table has an
+  // entry for each run: by how much its pages' numbers exceed its keys'.
+  __device__ int find_in_runs(uint32_t index, int key) const {
+    const int run = segment_of(run_starts.row(index), num_runs, key);
+    return key + load_word<int32_t>(table.row(index) + run);
   }
 
   __device__ KeyPlace place(const Request& request, int key, int entry) const {

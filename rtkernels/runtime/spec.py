@@ -112,6 +112,10 @@ class Spec:
         view._offset_bytes = self._offset_bytes + offset_bytes
         return view
 
+    def select(self, index: int) -> "Spec":
+        """The same memory as `array[index]`."""
+        return self.view(self.shape[1:], self.strides[1:], index % self.shape[0] * self.strides[0])
+
     def permute(self, *axes: int) -> "Spec":
         """The same memory with its axes in another order."""
         return self.view([self.shape[a] for a in axes], [self.strides[a] for a in axes])

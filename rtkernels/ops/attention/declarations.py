@@ -91,6 +91,9 @@ class PagedAttention(Op, Options):
         return self.check_options(k, v, cache.kv_heads, is_quantized=k is not self.k_cache)
 
     def plan(self, results: Results, device: Device) -> Iterable[Launch]:
+        return dispatch.launches(self.problem(results), device)
+
+    def problem(self, results: Results, latent_q: Spec | None = None) -> Problem:
         entries = self.block_table.shape[-1] if all(self.k_cache.shape) else 0
         keys = Keys(
             self.k_cache,
@@ -102,7 +105,7 @@ class PagedAttention(Op, Options):
             table=self.block_table,
             layer=self.layer,
         )
-        return dispatch.launches(Problem(self, keys, self.seq_lens.shape[0], results), device)
+        return Problem(self, keys, self.seq_lens.shape[0], results, latent_q)
 
     def index_ranges(self) -> Iterator[IndexRange]:
         """Not the table, whose unused entries may hold anything."""

@@ -107,7 +107,7 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
         WARP_KEYS=tiles.warp_keys,
         STAGES=tiles.stages,
         MIN_BLOCKS=tiles.blocks_per_sm,
-        Q_VECTOR=vector_size(problem.head_dim, problem.q),
+        Q_VECTOR=vector_size(problem.head_dim, problem.q, problem.latent_q),
         KV_VECTOR=min(vector_size(array.shape[-1], array) for array in (problem.k, problem.v)),
         **problem.constants(),
         **constants,

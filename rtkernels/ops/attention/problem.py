@@ -39,6 +39,7 @@ class Keys:
         max_entries: The length of a row of the table, or without one of `k`.
         storage: Each request's part of those entries.
         used: Which keys of its storage it attends to.
+        run_starts: `[requests, runs]`, for a table with an entry per run of pages (problem.cuh).
     """
 
     k: Operand
@@ -49,6 +50,7 @@ class Keys:
     used: Spans
     table: Spec | None = None
     layer: Spec | int | None = None
+    run_starts: Spec | None = None
 
 
 def mask_columns(mask: Spec) -> int:
@@ -63,14 +65,23 @@ class Problem:
             requests are packed along the tokens, the first axis has size 1 and stride 0.
         k: `[layers, pages, page_size, kv_heads, head_dim]`, and `v` likewise. Without a table, a
             page is a row of the batch.
+        latent_q: A second query, shaped like `out`, whose product with `v` adds to the scores.
     """
 
-    def __init__(self, options: Options, keys: Keys, num_requests: int, results: Results) -> None:
+    def __init__(
+        self,
+        options: Options,
+        keys: Keys,
+        num_requests: int,
+        results: Results,
+        latent_q: Spec | None = None,
+    ) -> None:
         self.options, self.keys, self.num_requests = options, keys, num_requests
         self.is_paged = keys.table is not None
         self.is_packed = options.cu_seqlens_q is not None
         out, lse = results if isinstance(results, tuple) else (results, None)
         self.q, self.out = self._query_rows(values_of(options.q)), self._query_rows(out)
+        self.latent_q = latent_q and self._query_rows(latent_q)
         self.lse = lse and self._query_rows(elements_as_rows(lse))
         self.k, self.v = keys.as_rows(values_of(keys.k)), keys.as_rows(values_of(keys.v))
         q_scales, *kv_scales = map(scales_of, (options.q, keys.k, keys.v))
@@ -139,6 +150,8 @@ class Problem:
             MaskElement=options.mask.dtype if options.mask else DType.bool,
             HEAD_DIM=self.head_dim,
             IS_PAGED=self.is_paged,
+            HAS_LATENT=self.latent_q is not None,
+            HAS_RUNS=self.keys.run_starts is not None,
             HAS_SOFTCAP=options.softcap is not None,
             HAS_ALIBI=options.alibi_slopes is not None,
             HAS_MASK=options.mask is not None,
@@ -157,6 +170,7 @@ class Problem:
             q=self.q,
             k=self.k,
             v=self.v,
+            latent_q=self.latent_q,
             q_scales=self.q_scales,
             k_scales=self.k_scales,
             v_scales=self.v_scales,
@@ -171,6 +185,8 @@ class Problem:
             max_request_entries=MAX_LENGTH // self.page_size,
             served=dict(begin=served.start, end=served.stop),
             table=keys.table,
+            run_starts=keys.run_starts,
+            num_runs=keys.run_starts.shape[1] if keys.run_starts else 0,
             entry_words=keys.table.dtype.itemsize // 4 if keys.table else 0,
             num_pages=self.k.shape[1],
             page_size=divisor(self.page_size),

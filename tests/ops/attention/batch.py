@@ -148,7 +148,7 @@ class Batch:
         """`paged` without `cu_seqlens_q`, for one query a request."""
         return dict(self.paged(page_size, **layout), cu_seqlens_q=None)
 
-    def check(self, arguments, *, modify=None, weights_dtype=None, **options):
+    def check(self, arguments, *, function=None, modify=None, weights_dtype=None, **options):
         """Call the op that takes these arguments, and hold its results to the reference.
 
         `modify(request, scores, positions, keys)` stands for a mask and hooks. The weights may be
@@ -156,7 +156,7 @@ class Batch:
         """
         is_paged = "block_table" in arguments
         options.setdefault("causal", is_paged)
-        function = rk.paged_attention if is_paged else rk.attention
+        function = function or (rk.paged_attention if is_paged else rk.attention)
         out, lse = function(**arguments, **options, return_lse=True)
         expected, expected_lse, magnitude = self.expected(modify=modify, **options)
         error = 1.5 * rounding_error(weights_dtype or out.dtype) * magnitude + 1e-6
