@@ -81,6 +81,10 @@ def _abstract(spec: Spec) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(spec.shape, spec.dtype.value)
 
 
+def _abstract_bytes(spec: Spec) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((spec.size, spec.dtype.itemsize), "uint8")
+
+
 class _Program:
     """One planned call as a traceable function. Scratch arrays are results that nobody uses."""
 
@@ -94,9 +98,11 @@ class _Program:
         self._launchers = functools.cache(self._make_launchers)
         if INTERCEPTOR.get() is None:
             self._launchers(call.device)  # so that a compile error comes at trace time
+        results = [*(call.inputs[slot] for slot in call.written_slots), *call.new_results]
+        scratch = self._plan.arrays[len(call.arrays) :]
         self._callback = buffer_callback(
             self._launch,
-            [_abstract(self._plan.arrays[slot]) for slot in self._output_slots],
+            [*map(_abstract, results), *map(_abstract_bytes, scratch)],
             input_output_aliases={slot: output for output, slot in enumerate(call.written_slots)},
             command_buffer_compatible=not self._checks_indices,
             vmap_method="sequential",

@@ -78,13 +78,13 @@ class Torch(EagerFramework):
         if device == HOST:
             return allocate_anywhere
         # What Inductor's generated code allocates with: it skips the dispatcher, saving 1.1 us.
-        allocate_here = torch._C._dynamo.guards._empty_strided_cuda
-        current_device = torch._C._cuda_getDevice
-        return lambda: (
-            allocate_here(shape, strides, dtype)
-            if current_device() == device
-            else allocate_anywhere()
+        allocate_here = functools.partial(
+            torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype
         )
+        if torch.cuda.device_count() == 1:
+            return allocate_here
+        current_device = torch._C._cuda_getDevice
+        return lambda: allocate_here() if current_device() == device else allocate_anywhere()
 
     def zeros(self, spec: Spec, device: int) -> Array:
         return self.allocator(spec, device)().zero_()
