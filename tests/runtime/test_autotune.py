@@ -1,11 +1,12 @@
 import json
+import logging
 
 import numpy as np
 import pytest
 
 import rtkernels as rk
 from rtkernels.runtime import autotune, plugins
-from tests.support import device, fetch, xp
+from tests.support import assert_close, device, fetch, host, normal, xp
 
 
 class Pick(rk.Op):
@@ -126,3 +127,12 @@ def test_a_capture_takes_known_winners_and_times_nothing(tmp_path, races):
         graph.launch()
         assert ([int(fetch(result)[0]) for result in results], races()) == ([1, 90], 1)
         assert picked(size=3) == 1
+
+
+def test_linear_is_tuned_with_real_timings_unless_batch_invariant(rng, tmp_path, caplog):
+    x, weight = normal(rng, (4, 256), "bfloat16"), normal(rng, (64, 256), "bfloat16")
+    with rk.autotune(tmp_path), caplog.at_level(logging.INFO, "rtkernels"):
+        rk.linear(x, weight, batch_invariant=True)
+        assert "tuned" not in caplog.text
+        assert_close(rk.linear(x, weight), host(x) @ host(weight).T, atol=1e-3)
+    assert "tuned linear(bfloat16[4, " in caplog.text
