@@ -150,7 +150,7 @@ __device__ uint32_t decode_pair(uint32_t word, int i) {
     return from_float16_pair<T>(__byte_perm(word, 0, 0x1404 + 0x2020 * i));
   } else if constexpr (is_same<Code, float8_e4m3fn> && is_same<T, float16> &&
                        HAS_FP8_INSTRUCTIONS) {
-    return cvt_float16_pair_from_e4m3(uint16_t(word >> 16 * i));
+    return cvt_float16_pair_from_e4m3(word, i);
   } else if constexpr (is_same<Code, float8_e4m3fn>) {
     const uint32_t shifted = widen_bytes(word, 2 * i) << PLACING_SHIFT<T, Code>;
     return rebias<T, Code, KEEPS_NAN>(shifted & (SIGNS | MAGNITUDES<T, Code>));

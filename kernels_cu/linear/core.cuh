@@ -5,13 +5,14 @@
 // and the tensor cores do. Either way the sums leave through shared memory, where the warps'
 // slices are added in a fixed order and a token's outputs come to lie side by side.
 //
-// Constants: those of linear/tiling.cuh, STAGES, X_ALIGNMENT, WEIGHT_ALIGNMENT,
+// Constants: those of linear/tiling.cuh, STAGES, MAX_SPAN, X_ALIGNMENT, WEIGHT_ALIGNMENT,
 // WEIGHT_SCALE_VECTOR, OUT_VECTOR.
 #pragma once
 
 #include "linear/epilogue.cuh"
 #include "linear/warp_product.cuh"
 
+constexpr int PREFETCH_STEPS = 2;
 constexpr int SUM_PADDING = 4;  // sends the four token pairs of an mma to different banks
 
 struct Shared {
@@ -24,37 +25,41 @@ struct Shared {
   };
 };
 
-// One thread's part in bringing an operand's rows to shared memory. `locate(row of the tile)`
-// gives the operand's row, or -1. Making a loader reads no memory.
-template <typename Format, int ROWS, int ALIGNMENT, int SCALE_VECTOR>
+// One thread's part in bringing an operand to shared memory. `locate` gives the operand's row for
+// each of the tile's first `rows`: at least one, and all with IS_FULL. Making a loader reads no
+// memory.
+template <typename Format, int ROWS, int ALIGNMENT, bool IS_FULL, int SCALE_VECTOR>
 struct Loader {
-  TileCopier<ROWS, STEP_BYTES<Format>, ALIGNMENT> codes;
+  TileCopier<ROWS, STEP_BYTES<Format>, ALIGNMENT, IS_FULL> codes;
   GroupLoader<Format, ROWS, SCALE_VECTOR> groups;
 
   template <typename Locate>
-  __device__ Loader(const Operand<Format>& operand, int batch, int depth, Locate locate)
-      : codes(
-            [&](int tile_row) {
-              const int row = locate(tile_row);
-              return row < 0 ? nullptr : operand.values.row(batch, row);
-            },
-            int64_t(depth) * Format::BITS / 8),
-        groups(operand, batch, depth, locate) {}
+  __device__ Loader(const Operand<Format>& operand, int batch, int rows, int depth, Locate locate)
+      : codes([&](int row) { return operand.values.row(batch, locate(row)); }, rows,
+              int64_t(depth) * Format::BITS / 8),
+        groups(operand, batch, depth, [&](int row) { return locate(min(row, rows - 1)); }) {}
+
+  // Asks L2 for the first steps of a tile. Fetching more ahead, or doing so later, was slower.
+  __device__ void prefetch(int first_step) const {
+    groups.prefetch(first_step);
+    codes.prefetch(first_step, PREFETCH_STEPS);
+  }
 };
 
-using WeightLoader = Loader<WeightFormat, BLOCK_FEATURES, WEIGHT_ALIGNMENT, WEIGHT_SCALE_VECTOR>;
-using XLoader = Loader<XFormat, BLOCK_TOKENS, X_ALIGNMENT, 1>;
+using WeightLoader =
+    Loader<WeightFormat, BLOCK_FEATURES, WEIGHT_ALIGNMENT, true, WEIGHT_SCALE_VECTOR>;
+using XLoader = Loader<XFormat, BLOCK_TOKENS, X_ALIGNMENT, false, 1>;
 
 template <typename AnyTile>
 __device__ WeightLoader weight_loader(const Problem& problem, const AnyTile& tile) {
-  return {problem.weight, tile.weight_batch(), problem.depth,
+  return {problem.weight, tile.weight_batch(), BLOCK_FEATURES, problem.depth,
           [&](int tile_row) { return weight_row(problem, tile.first_output, tile_row); }};
 }
 
 template <typename AnyTile>
 __device__ XLoader x_loader(const Problem& problem, const AnyTile& tile) {
-  return {problem.x, tile.batch, problem.depth,
-          [&](int token) { return token < tile.tokens ? tile.x_row(token) : -1; }};
+  return {problem.x, tile.batch, tile.tokens, problem.depth,
+          [&](int token) { return tile.x_row(token); }};
 }
 
 __device__ inline void share_sums(const WarpSums& sums) {
@@ -76,7 +81,7 @@ __device__ inline void share_sums(const WarpSums& sums) {
 }
 
 // Leaves the tile's sums in shared memory. Codes are on their way STAGES - 1 steps ahead; scales
-// and zero points pass through registers, one step ahead.
+// and zero points pass through registers, two steps ahead.
 template <typename AnyTile>
 __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, WeightLoader& weights) {
   auto& ring = shared_memory<Shared>().ring;
@@ -87,9 +92,9 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
       xs.codes.copy(ring.tiles[stage].xs, step);
     }
     cp_async_commit();
-    if (ROLLING && step + ROLLING < tile.end_step) weights.codes.prefetch(step + ROLLING);
   };
   const auto fetch_groups = [&](int step) {
+    if (step >= tile.end_step) return;
     weights.groups.fetch(step);
     xs.groups.fetch(step);
   };
@@ -98,10 +103,11 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
     xs.groups.publish(ring.groups[step & 1].xs);
   };
 
-  if (problem.depth > 0) fetch_groups(tile.first_step);
+  fetch_groups(tile.first_step);
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_codes(stage, tile.first_step + stage);
   publish_groups(tile.first_step);
+  fetch_groups(tile.first_step + 1);
 
   WarpSums sums = {};
   int stage = 0, free_stage = STAGES - 1;
@@ -109,12 +115,11 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
   for (int step = tile.first_step; step < tile.end_step; ++step) {
     cp_async_wait<STAGES - 2>();
     __syncthreads();  // this step's operands are there, and no warp still reads the last step's
-    fetch_groups(step + 1);
     copy_codes(free_stage, step + STAGES - 1);
-    weights.groups.prefetch(step + STAGES);
     multiply_step(sums, ring.tiles[stage], ring.groups[step & 1],
                   problem.depth - step * STEP_DEPTH);
     publish_groups(step + 1);
+    fetch_groups(step + 2);  // ahead of the barrier, or the compiler would put the loads off
     free_stage = stage;
     stage = stage == STAGES - 1 ? 0 : stage + 1;
   }

@@ -9,9 +9,9 @@
 template <typename Format>
 constexpr bool SCALES_SUMS = Format::GROUP > 0 && !DECODES_SCALE<Format>;
 
-// The longest stretch of a warp's slice that never crosses from one group into the next.
+// The longest stretch that never crosses from one group into the next. MAX_SPAN divides WARP_DEPTH.
 template <typename Format>
-constexpr int SPAN = Format::GROUP % WARP_DEPTH == 0 ? WARP_DEPTH : Format::GROUP & -Format::GROUP;
+constexpr int SPAN = Format::GROUP % MAX_SPAN == 0 ? MAX_SPAN : Format::GROUP & -Format::GROUP;
 
 template <typename Format, int ROWS>
 struct alignas(8) GroupTable {
@@ -24,11 +24,12 @@ struct alignas(8) GroupTable {
   __device__ static uint32_t index(uint32_t row, uint32_t k) {
     return k / SPAN<Format> * PITCH + row;
   }
-  __device__ float scale(uint32_t row, uint32_t k) const {
-    return SCALES_SUMS<Format> ? scales[index(row, k)] : 1.0f;
+  // `own` is the index of a thread's first entry, and `further` is known at compile time.
+  __device__ float scale(uint32_t own, int further) const {
+    return SCALES_SUMS<Format> ? (scales + own)[further] : 1.0f;
   }
-  __device__ uint32_t term(uint32_t row, uint32_t k) const {
-    return HAS_TERMS<Format> ? terms[index(row, k)] : 0;
+  __device__ uint32_t term(uint32_t own, int further) const {
+    return HAS_TERMS<Format> ? (terms + own)[further] : 0;
   }
 };
 
@@ -45,7 +46,9 @@ class GroupLoader {
   static_assert(THREADS % ROW_THREADS == 0 && (VECTOR == 1 || !Format::HAS_ZEROS));
 
   const Operand<Format>& operand;
+  uint32_t first_k = computed_once(own_k());
   uint32_t last_group;
+  int own_index = computed_once(Table::index(own_row(0), own_k()));
   const Scale* scale_rows[PASSES];
   const int8_t* zero_rows[PASSES];
   Vector<Scale, VECTOR> scales[PASSES] = {};
@@ -57,7 +60,7 @@ class GroupLoader {
   __device__ static bool has_row(int pass) { return ROWS % PASS_ROWS == 0 || own_row(pass) < ROWS; }
   __device__ static uint32_t own_k() { return threadIdx.x % ROW_THREADS * VECTOR * SPAN<Format>; }
   __device__ uint32_t own_group(int step) const {
-    return min(operand.group_of(step * STEP_DEPTH + own_k()), last_group);
+    return min(operand.group_of(step * STEP_DEPTH + first_k), last_group);
   }
   __device__ const Scale* own_scales(int pass, int step) const {
     return scale_rows[pass] + own_group(step) * (VECTOR > 1 ? 1 : operand.scales.strides[2]);
@@ -66,12 +69,12 @@ class GroupLoader {
  public:
   template <typename Locate>
   __device__ GroupLoader(const Operand<Format>& operand, int batch, int depth, Locate locate)
-      : operand(operand), last_group(operand.group_of(depth - 1) / VECTOR * VECTOR) {
+      : operand(operand), last_group(computed_once(operand.group_of(depth - 1) / VECTOR * VECTOR)) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const int row = has_row(pass) ? max(locate(own_row(pass)), 0) : 0;
-      scale_rows[pass] = operand.scale_address(batch, row, 0);
-      zero_rows[pass] = operand.zero_address(batch, row, 0);
+      const int row = locate(own_row(pass));
+      if (HAS_GROUPS) scale_rows[pass] = computed_once(operand.scale_address(batch, row, 0));
+      if (Format::HAS_ZEROS) zero_rows[pass] = computed_once(operand.zero_address(batch, row, 0));
     }
   }
 
@@ -87,7 +90,12 @@ class GroupLoader {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
       if (!has_row(pass)) continue;
-      if (HAS_GROUPS) scales[pass] = load<VECTOR>(own_scales(pass, step));
+      if constexpr (HAS_GROUPS && VECTOR * sizeof(Scale) < 4) {
+        // Filling only part of a register would wait for the load at once.
+        scales[pass].pairs[0] = load<VECTOR>(own_scales(pass, step)).words[0];
+      } else if constexpr (HAS_GROUPS) {
+        scales[pass] = load<VECTOR>(own_scales(pass, step));
+      }
       if (Format::HAS_ZEROS) {
         zeros[pass] =
             load_word<int8_t>(zero_rows[pass] + own_group(step) * operand.zeros.strides[2]);
@@ -101,7 +109,7 @@ class GroupLoader {
       if (!has_row(pass)) continue;
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) {
-        const uint32_t index = Table::index(own_row(pass), own_k()) + i * Table::PITCH;
+        const int index = own_index + pass * PASS_ROWS + i * Table::PITCH;
         const float scale = own_scale(pass, i);
         if (SCALES_SUMS<Format>) table.scales[index] = scale;
         if (DECODES_SCALE<Format>) table.terms[index] = scale_term<Format>(scale);

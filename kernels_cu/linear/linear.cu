@@ -15,7 +15,7 @@ struct Params {
   Problem problem;
   Rows<float> partials;  // [split, batch, token, feature]
   int split_steps;
-  int prefetch_steps;
+  int early_tiles;  // those that may start while the kernel before this one still runs
 };
 
 __device__ Tile locate_tile(const Params& p) {
@@ -38,21 +38,17 @@ __device__ Tile locate_tile(const Params& p) {
   return tile;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+    linear(const __grid_constant__ Params p) {
   const Problem& problem = p.problem;
   const Tile tile = locate_tile(p);
   WeightLoader weights = weight_loader(problem, tile);
-  if (!LATE) release_next_kernel();
-  // Memory would stand idle while the kernel before this one ends.
-  for (int step = tile.first_step; step < tile.first_step + p.prefetch_steps; ++step) {
-    weights.groups.prefetch(step);
-    weights.codes.prefetch(step);
-  }
+  if (blockIdx.x < p.early_tiles && problem.depth > 0) weights.prefetch(tile.first_step);
   wait_for_prior_kernel();
-  if (LATE == 1) release_next_kernel();
 
   multiply_tile(problem, tile, weights);
-  if (LATE == 2) release_next_kernel();
+  release_next_kernel();  // any sooner, its blocks would crowd onto the SMs that happen to have
+                          // room
   if constexpr (IS_SPLIT) {
     for_each_output(problem, tile, [&](int token, int output, const auto& sums) {
       float* row = p.partials.row(blockIdx.y, tile.batch, tile.out_row(token));

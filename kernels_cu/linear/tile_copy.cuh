@@ -25,9 +25,19 @@ struct alignas(LINE_BYTES) SharedTile {
   }
 };
 
+// Below 4 bytes, the copy is not asynchronous.
+template <int BYTES>
+__device__ void copy_piece(uint8_t* piece, const uint8_t* source, bool in_bounds) {
+  if constexpr (BYTES >= 4) {
+    cp_async<BYTES>(piece, source, in_bounds);
+  } else {
+    store(piece, in_bounds ? load<BYTES>(source) : Vector<uint8_t, BYTES>{});
+  }
+}
+
 // One thread's part in copying tile after tile along the same rows. Both the rows' addresses and
-// their length are multiples of ALIGNMENT bytes; below 4 the copy is not asynchronous.
-template <int ROWS, int ROW_BYTES, int ALIGNMENT>
+// their length are multiples of ALIGNMENT bytes. IS_FULL promises that no row is missing.
+template <int ROWS, int ROW_BYTES, int ALIGNMENT, bool IS_FULL>
 class TileCopier {
   using Tile = SharedTile<ROWS, ROW_BYTES>;
   static constexpr int ROW_THREADS = ROW_BYTES / CHUNK_BYTES;
@@ -35,53 +45,53 @@ class TileCopier {
   static constexpr int PASSES = ceil_div(ROWS, PASS_ROWS);
   static_assert(THREADS % ROW_THREADS == 0);
 
-  const uint8_t* sources[PASSES];
-  uint32_t length;
+  const uint8_t* sources[PASSES];  // of the thread's chunks of the first tile
+  uint32_t places[PASSES];
+  int rows_left;   // from the thread's first row on
+  int bytes_left;  // from its first chunk on
 
-  __device__ static uint32_t own_row(int pass) {
-    return pass * PASS_ROWS + threadIdx.x / ROW_THREADS;
-  }
+  __device__ static uint32_t own_row() { return threadIdx.x % THREADS / ROW_THREADS; }
   __device__ static uint32_t own_byte() { return threadIdx.x % ROW_THREADS * CHUNK_BYTES; }
-
-  __device__ void copy_chunk(uint8_t* chunk, const uint8_t* row, uint32_t start) const {
-#pragma unroll 1
-    for (int byte = 0; byte < CHUNK_BYTES; byte += ALIGNMENT) {
-      const bool in_bounds = start + byte < length;
-      if constexpr (ALIGNMENT >= 4) {
-        cp_async<ALIGNMENT>(chunk + byte, row + start + byte, in_bounds);
-      } else {
-        using Piece = Vector<uint8_t, ALIGNMENT>;
-        store(chunk + byte, in_bounds ? load<ALIGNMENT>(row + start + byte) : Piece{});
-      }
-    }
+  __device__ bool has_row(int pass) const {
+    return (IS_FULL && (pass + 1) * PASS_ROWS <= ROWS) || pass * PASS_ROWS < rows_left;
   }
 
  public:
-  // `locate(row)` gives null for a row that nobody needs. Such a row of the tile holds garbage.
+  // `locate(row)` gives the address of each of the first `rows` rows. The others stay garbage.
   template <typename Locate>
-  __device__ TileCopier(Locate locate, uint32_t length) : length(length) {
+  __device__ TileCopier(Locate locate, uint32_t rows, uint32_t length)
+      : rows_left(computed_once(rows - own_row())), bytes_left(computed_once(length - own_byte())) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const void* row = own_row(pass) < ROWS ? locate(own_row(pass)) : nullptr;
-      sources[pass] = static_cast<const uint8_t*>(row);
+      const int eights = pass * PASS_ROWS / 8 * 8, rest = pass * PASS_ROWS % 8;
+      const void* row = locate(min(own_row() + pass * PASS_ROWS, rows - 1));
+      sources[pass] = computed_once(static_cast<const uint8_t*>(row) + own_byte());
+      places[pass] = computed_once(Tile::offset(own_row() + rest, own_byte())) + eights * ROW_BYTES;
     }
   }
 
   // Starts to copy the rows' tile number `step`. Bytes past their end become zeros.
   __device__ void copy(Tile& tile, int step) const {
-    const uint32_t start = step * ROW_BYTES + own_byte();
+#pragma unroll 1
+    for (uint32_t byte = 0; byte < CHUNK_BYTES; byte += ALIGNMENT) {
+      const uint32_t start = computed_once(step * ROW_BYTES + byte);
+      const bool in_bounds = int(start) < bytes_left;
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      uint8_t* chunk = tile.bytes + Tile::offset(own_row(pass), own_byte());
-      if (sources[pass]) copy_chunk(chunk, sources[pass], start);
+      for (int pass = 0; pass < PASSES; ++pass) {
+        if (has_row(pass)) {
+          copy_piece<ALIGNMENT>(tile.bytes + places[pass] + byte, sources[pass] + start, in_bounds);
+        }
+      }
     }
   }
 
-  __device__ void prefetch(int step) const {
-    const uint32_t start = step * ROW_BYTES + own_byte();
+  // Asks L2 for so many tiles, from number `step` on.
+  __device__ void prefetch(int step, int steps) const {
+    const int start = step * ROW_BYTES, bytes = min(steps * ROW_BYTES, bytes_left - start);
+    if (ALIGNMENT < CHUNK_BYTES || own_byte() > 0 || bytes <= 0) return;
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      if (sources[pass] && start < length) prefetch_l2(sources[pass] + start);
+      if (has_row(pass)) prefetch_l2(sources[pass] + start, bytes);
     }
   }
 };

@@ -3,7 +3,8 @@
 // Features run along the 16 rows of an mma and tokens along its 8 columns, so that few tokens
 // waste little. Warps that differ along the depth each take a slice of every step.
 //
-// Constants: FEATURE_WARPS, TOKEN_WARPS, DEPTH_WARPS; WARP_FEATURES, WARP_TOKENS, WARP_DEPTH.
+// Constants: FEATURE_WARPS, TOKEN_WARPS, DEPTH_WARPS; WARP_FEATURES, WARP_TOKENS, WARP_DEPTH;
+// WarpSum (int where int8 codes are multiplied as they are, else float).
 #pragma once
 
 #include "linear/problem.cuh"
@@ -13,6 +14,9 @@ constexpr int BLOCK_OUTPUTS = BLOCK_FEATURES / OUTPUT_FEATURES;
 constexpr int BLOCK_TOKENS = TOKEN_WARPS * WARP_TOKENS;
 constexpr int STEP_DEPTH = DEPTH_WARPS * WARP_DEPTH;
 static_assert(THREADS == FEATURE_WARPS * TOKEN_WARPS * DEPTH_WARPS * WARP_SIZE);
+
+// For __launch_bounds__: two blocks share an SM, unless their sums would leave too few registers.
+constexpr int MIN_BLOCKS = THREADS * WARP_TOKENS > 128 * 64 ? 1 : 2;
 
 constexpr int MMA_FEATURES = 16;
 constexpr int MMA_TOKENS = 8;
@@ -38,7 +42,9 @@ struct Place {
   }
 };
 
-using WarpSums = float[FEATURE_MMAS][TOKEN_MMAS][4];
+template <typename Sum>
+using SumsOf = Sum[FEATURE_MMAS][TOKEN_MMAS][4];
+using WarpSums = SumsOf<WarpSum>;
 
 // A block's work. A kernel for other rows, such as gathered ones, brings a type like this one.
 struct Tile {
@@ -54,9 +60,10 @@ struct Tile {
   __device__ int out_row(int token) const { return first_token + token; }
 };
 
-// The row of the weight behind a row of the tile, or -1. A gated tile holds gates, then ups.
+// The row of the weight behind a row of the tile. A gated tile holds gates, then ups. Past the
+// last output, that one's rows repeat.
 __device__ inline int weight_row(const Problem& problem, int first_output, uint32_t tile_row) {
   const int part = GATED && tile_row >= BLOCK_OUTPUTS;
   const int output = first_output + tile_row - part * BLOCK_OUTPUTS;
-  return output < problem.outputs ? part * problem.outputs + output : -1;
+  return part * problem.outputs + min(output, problem.outputs - 1);
 }

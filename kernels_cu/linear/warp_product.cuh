@@ -57,8 +57,9 @@ struct RunReader {
     return codes.bytes + (offset ^ k * BITS / 8) + rows * STEP_BYTES<Format>;
   }
 
-  __device__ uint32_t term(int rows, int k) const {
-    return table.term(first_row + rows + place.group, slice_k() + k);
+  __device__ uint32_t term(int rows, int k, uint32_t lane_k = 0) const {
+    return table.term(table.index(first_row + place.group, slice_k() + lane_k),
+                      table.index(rows, k));
   }
 
   // The eight codes that are stored in this member's quarter of a run.
@@ -73,7 +74,7 @@ struct RunReader {
     for (int p = 0; p < RUN_PAIRS; ++p) {
       uint32_t word = words.pairs[p / WORD_PAIRS];
       if constexpr (BITS == 2) word = words.words[0];
-      pairs[p] = decode_adjacent<Format>(word, p % WORD_PAIRS, term(rows, k + 8 * place.member));
+      pairs[p] = decode_adjacent<Format>(word, p % WORD_PAIRS, term(rows, k, 8 * place.member));
     }
   }
 
@@ -82,8 +83,9 @@ struct RunReader {
       const uint32_t word = quarter(rows, k).pairs[0];
 #pragma unroll
       for (int p = 0; p < RUN_PAIRS; ++p) {
-        const uint32_t eighth = ORDER == Order::mma ? p : place.member;
-        pairs[p] = decode_nibbles<Format>(word, p, term(rows, k + 8 * eighth));
+        const uint32_t pair_term =
+            ORDER == Order::mma ? term(rows, k + 8 * p) : term(rows, k, 8 * place.member);
+        pairs[p] = decode_nibbles<Format>(word, p, pair_term);
       }
     } else {
       Pairs adjacent;
@@ -158,8 +160,8 @@ __device__ void read_x(Pairs& pairs, const Reader& reader, int rows, int k, int 
   }
 }
 
-__device__ inline void multiply_run(WarpSums& sums, const WeightReader& weights, const XReader& xs,
-                                    int k, int depth_left) {
+__device__ inline void multiply_run(SumsOf<float>& sums, const WeightReader& weights,
+                                    const XReader& xs, int k, int depth_left) {
   Pairs x[TOKEN_MMAS];
 #pragma unroll
   for (int t = 0; t < TOKEN_MMAS; ++t) read_x(x[t], xs, t * MMA_TOKENS, k, depth_left);
@@ -177,18 +179,39 @@ __device__ inline void multiply_run(WarpSums& sums, const WeightReader& weights,
   }
 }
 
+// int8 by int8, with neither zero points nor groups: a run is one mma, and nothing is decoded.
+__device__ inline void multiply_run(SumsOf<int>& sums, const WeightReader& weights,
+                                    const XReader& xs, int k, int) {
+  const uint32_t lane = xs.place.lane;
+  uint32_t x[TOKEN_MMAS][2];
+#pragma unroll
+  for (int t = 0; t < TOKEN_MMAS; ++t) {
+    ldmatrix(x[t], xs.address(t * MMA_TOKENS, k, lane % 8, lane / 8 % 2 * 16));
+  }
+#pragma unroll
+  for (int f = 0; f < FEATURE_MMAS; ++f) {
+    uint32_t w[4];
+    ldmatrix(w, weights.address(f * MMA_FEATURES, k, lane % 16, lane / 16 * 16));
+#pragma unroll
+    for (int t = 0; t < TOKEN_MMAS; ++t) mma_m16n8k32(sums[f][t], w, x[t][0], x[t][1]);
+  }
+}
+
 __device__ inline void add_scaled(WarpSums& sums, const WarpSums& span_sums,
                                   const StepGroups& groups, int k) {
   const Place place;
-  k += place.slice * WARP_DEPTH;
+  const auto& [weights, xs] = groups;
+  const uint32_t own_weight = weights.index(place.feature_of(0, 0), place.slice * WARP_DEPTH);
+  const uint32_t own_x = xs.index(place.token_of(0, 0), place.slice * WARP_DEPTH);
 #pragma unroll
   for (int f = 0; f < FEATURE_MMAS; ++f) {
 #pragma unroll
     for (int t = 0; t < TOKEN_MMAS; ++t) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = groups.weights.scale(place.feature_of(f, i), k) *
-                            groups.xs.scale(place.token_of(t, i), k);
+        const float scale =
+            weights.scale(own_weight, weights.index(f * MMA_FEATURES + i / 2 * 8, k)) *
+            xs.scale(own_x, xs.index(t * MMA_TOKENS + i % 2, k));
         sums[f][t][i] = fmaf(span_sums[f][t][i], scale, sums[f][t][i]);
       }
     }

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.ops.linear import choice, portable_choice
+from rtkernels.ops.linear.api import Linear
 from tests.reference import linear as reference
 from tests.reference import quant
 from tests.support import Padded, assert_close, assert_same_bits, assign, device, host, normal
@@ -143,6 +145,41 @@ def test_batched(rng, x_format, weight_format):
     y = rk.batched_linear(x, weight, bias=bias)
     for head in range(3):
         assert_is_product(y[:, head], x_values[:, head], weight_values[head], bias=host(bias)[head])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 11, 24, 40])
+@pytest.mark.parametrize(
+    ("x_format", "weight_format"),
+    [("float16", "float16"), ("bfloat16", INT4_32_ZEROS), (rk.FP8_GROUP, rk.FP8_BLOCK)],
+    ids=name,
+)
+def test_every_portable_choice(rng, monkeypatch, x_format, weight_format, tokens):
+    """Which of them a call gets depends on the card, the shape and `autotune`."""
+
+    def chosen(problem, card):
+        left.extend(portable_choice.configs(problem, card) if not tried else [])
+        tried.append(left.pop())
+        return tried[-1]
+
+    left, tried = [], []
+    x, x_values = operand(rng, (tokens, 2176), x_format)
+    weight, weight_values = operand(rng, (264, 2176), weight_format)
+    monkeypatch.setattr(choice, "chosen", chosen)
+    while left or not tried:
+        y = rk.linear(x, weight, out_dtype="float32")
+        Linear._runners.clear()
+        assert_is_product(y, x_values, weight_values)
+    assert len(tried) > 1
+
+
+@pytest.mark.parametrize("depth", [2**17 - 16, 2**17 + 16])
+def test_int8_sums_at_the_edge_of_int32(depth):
+    codes = rk.Quantized(
+        device(np.full((1, depth), -128), "int8"), device([[1.0]], "float32"), rk.INT8_ROW
+    )
+    y = rk.linear(codes, codes, out_dtype="float32", batch_invariant=True)
+    assert_close(y, [[2.0**14 * depth]])
 
 
 def test_partial_sums_beyond_the_range_of_float16():

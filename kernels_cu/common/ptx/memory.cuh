@@ -50,3 +50,26 @@ __device__ inline uint4 load_streaming(const void* address) {
 __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+
+// Likewise for a stretch of whole, aligned 16-byte chunks. Does nothing before sm_90.
+__device__ inline void prefetch_l2(const void* address, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// Hides where a number came from. The compiler then keeps it in a register, rather than working it
+// out again on every trip of a loop.
+__device__ inline uint32_t computed_once(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Likewise for a pointer into global memory.
+template <typename Element>
+__device__ const Element* computed_once(const Element* pointer) {
+  const void* address = pointer;
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return static_cast<const Element*>(address);
+}

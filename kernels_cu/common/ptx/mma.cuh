@@ -61,3 +61,13 @@ __device__ void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4], uint32_t b_l
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
   }
 }
+
+// C[16 x 8] += A[16 x 32] B[32 x 8] in int8. Registers are as above, with four elements in each.
+__device__ inline void mma_m16n8k32(int (&c)[4], const uint32_t (&a)[4], uint32_t b_low,
+                                    uint32_t b_high) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}

@@ -71,9 +71,11 @@ __device__ inline uint32_t cvt_uint8_quad(float a, float b, float c, float d) {
   return bytes;
 }
 
-// Needs HAS_FP8_INSTRUCTIONS.
-__device__ inline uint32_t cvt_float16_pair_from_e4m3(uint16_t codes) {
+// Converts the codes in one half of a word. Needs HAS_FP8_INSTRUCTIONS.
+__device__ inline uint32_t cvt_float16_pair_from_e4m3(uint32_t word, int half) {
+  uint16_t low, high;
   uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));  // a shift would not fold away
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half ? high : low));
   return pair;
 }

@@ -25,7 +25,7 @@ def linear(
 ) -> Array:
     """`activation(x @ weight.T + bias)`, summed in float32 and rounded once.
 
-    Any sizes up to 2**30 and any alignment work; rows that are aligned to 16 bytes are fast.
+    Any sizes up to 2**29 and any alignment work; rows that are aligned to 16 bytes are fast.
     docs/linear.md lists the pairs of formats.
 
     Args:

@@ -1,6 +1,6 @@
 """Which core computes a product."""
 
-from rtkernels.ops.linear import hopper_choice, portable
+from rtkernels.ops.linear import hopper_choice, portable_choice
 from rtkernels.ops.linear.problem import Config, Problem
 from rtkernels.ops.tiling import next_power_of_2
 from rtkernels.runtime import Device, autotune
@@ -8,7 +8,7 @@ from rtkernels.runtime import Device, autotune
 
 def configs(problem: Problem, device: Device) -> list[Config]:
     """The legal ways to compute a problem, the one that is expected to be fastest first."""
-    return [*hopper_choice.configs(problem, device), *portable.configs(problem, device)]
+    return [*hopper_choice.configs(problem, device), *portable_choice.configs(problem, device)]
 
 
 def chosen(problem: Problem, device: Device) -> Config:

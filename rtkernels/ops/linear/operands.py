@@ -9,7 +9,7 @@ from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_gr
 from rtkernels.runtime import HALVES, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
-MAX_SIZE = 2**30
+MAX_SIZE = 2**29
 RUN = 32  # elements along the depth that the kernels decode at once
 FP4_GROUP = 16
 

@@ -1,13 +1,19 @@
 """Tiles for the portable core (linear/core.cuh)."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.formats import Element
 from rtkernels.ops.linear import split
 from rtkernels.ops.linear.problem import Operand, Problem
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
-from rtkernels.runtime import Device, Kernel, Launch
+from rtkernels.runtime import Device, DType, Kernel, Launch
+
+MIN_WARP_DEPTH = 64
+EARLY_BLOCKS_PER_SM = 4
+MAX_INTEGER_DEPTH = 2**17 - 1  # so many products of int8 codes fit an int32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +28,6 @@ class Tiles:
     warp_depth: int
     stages: int
     splits: int = 1
-    prefetch_steps: int = 0
-    rolling: int = 0
-    late: int = 0
 
     @property
     def threads(self) -> int:
@@ -56,14 +59,28 @@ class Tiles:
             WARP_FEATURES=self.warp_features,
             WARP_TOKENS=self.warp_tokens,
             WARP_DEPTH=self.warp_depth,
+            WarpSum=DType.int32 if _multiplies_integers(problem) else DType.float32,
             STAGES=self.stages,
+            MAX_SPAN=self._max_span(problem),
             X_ALIGNMENT=problem.x.alignment,
             WEIGHT_ALIGNMENT=problem.weight.alignment,
             WEIGHT_SCALE_VECTOR=self._scale_vector(problem.weight),
             OUT_VECTOR=split.out_vector(problem),
-            ROLLING=self.rolling,
-            LATE=self.late,
         )
+
+    def shared_bytes(self, problem: Problem) -> int:
+        """A little more than the ring of stages takes. The sums that follow it always fit."""
+        total = 0
+        for operand, rows in (problem.weight, self.block_features), (problem.x, self.block_tokens):
+            span = math.gcd(operand.group, self._max_span(problem))
+            tables = bool(operand.group) + bool(operand.zeros)
+            total += self.stages * rows * self.step_depth * operand.bits // 8
+            total += 2 * tables * (rows + 2) * (self.step_depth // span) * 4 + 128
+        return total
+
+    def _max_span(self, problem: Problem) -> int:
+        """How much of the depth may be summed before a group's scale goes on."""
+        return MIN_WARP_DEPTH if problem.batch_invariant else self.warp_depth
 
     def _scale_vector(self, weight: Operand) -> int:
         """How many of a row's scales a thread loads at once. That pays where groups are short."""
@@ -78,6 +95,7 @@ class Tiles:
     def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
         split_steps = ceil_div(ceil_div(problem.depth, self.step_depth), self.splits)
         partials = split.partial_sums(problem, self.splits) if self.splits > 1 else None
+        early_blocks = EARLY_BLOCKS_PER_SM * device.multiprocessors
         constants = problem.constants() | self.constants(problem)
         yield Launch(
             Kernel("linear/linear.cu", IS_SPLIT=partials is not None, **constants),
@@ -86,31 +104,14 @@ class Tiles:
                 problem=problem.params(),
                 partials=partials,
                 split_steps=split_steps,
-                prefetch_steps=min(self.prefetch_steps, split_steps),
+                early_tiles=early_blocks // (self.splits * problem.batches),
             ),
         )
         if partials is not None:
             yield split.finish(problem, partials)
 
 
-def configs(problem: Problem, device: Device) -> list[Tiles]:
-    """The legal tiles, the one that is expected to be fastest first."""
-    tokens = problem.tokens
-    if tokens <= 16:
-        tiles = Tiles(1, 1, 4, 32, 8 if tokens <= 8 else 16, 64, 3, prefetch_steps=2)
-    elif tokens <= 32:
-        tiles = Tiles(2, 1, 2, 32, 32, 64, 4, prefetch_steps=2)
-    elif tokens <= 64:
-        tiles = Tiles(2, 1, 2, 32, 64, 64, 3, prefetch_steps=2)
-    else:
-        tiles = Tiles(2, 2, 1, 64, 64, 64, 3)
-    if problem.weight.element:
-        if tokens <= 16:
-            tiles = Tiles(2, 1, 2, 32, 8 if tokens <= 8 else 16, 128, 3, prefetch_steps=2)
-        elif tokens > 64:
-            tiles = Tiles(4, 2, 1, 32, 64, 64, 3)
-    if problem.batch_invariant:
-        return [dataclasses.replace(tiles, depth_warps=1, warp_depth=64)]
-    blocks = tiles.count(problem) * problem.batches
-    splits = min(device.multiprocessors // blocks, problem.depth // (4 * tiles.step_depth))
-    return [dataclasses.replace(tiles, splits=max(splits, 1))]
+def _multiplies_integers(problem: Problem) -> bool:
+    operands = problem.x, problem.weight
+    is_plain = all(o.element == Element.int8 and not (o.group or o.zeros) for o in operands)
+    return is_plain and problem.depth <= MAX_INTEGER_DEPTH

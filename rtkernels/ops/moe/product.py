@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rtkernels.ops.formats import Quantized
-from rtkernels.ops.linear import operands, portable
+from rtkernels.ops.linear import operands, portable, portable_choice
 from rtkernels.ops.linear.groups import Groups, groups_params
 from rtkernels.ops.linear.problem import Operand, Problem
 from rtkernels.ops.moe.choices import Choices, choices_params
@@ -56,7 +56,7 @@ def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Til
     (bfloat16 and int4) and of DeepSeek-V3 (FP8), at 64 tokens.
     """
     if load.full_group > FEW_ROWS or problem.batch_invariant:
-        return portable.configs(_as_batched(problem, load), device)[0]
+        return portable_choice.configs(_as_batched(problem, load), device, may_split=False)[0]
     bits, depth_warps = problem.weight.bits, 2 if problem.depth >= LONG_DEPTH else 1
     return portable.Tiles(
         feature_warps=4 // depth_warps,

@@ -28,3 +28,13 @@ inline uint4 load_streaming(const void* address, simulator::Site site = simulato
 inline void prefetch_l2(const void* address, simulator::Site site = simulator::Site::here()) {
   simulator::check_access(address, 1, 1, site);
 }
+
+inline void prefetch_l2(const void* address, uint32_t bytes,
+                        simulator::Site site = simulator::Site::here()) {
+  simulator::check_access(address, bytes, 16, site);
+}
+
+template <typename Value>
+Value computed_once(Value value) {
+  return value;
+}

@@ -68,6 +68,25 @@ struct MultiplyAccumulate {
   }
 };
 
+struct MultiplyIntegers {
+  int* accumulator;
+  const int8_t* a;
+  const int8_t* b;
+
+  static void run(MultiplyIntegers* const* lanes) {
+    for (int row = 0; row < 16; ++row) {
+      for (int column = 0; column < 8; ++column) {
+        int& sum = lanes[row % 8 * 4 + column / 2]->accumulator[row / 8 * 2 + column % 2];
+        for (int k = 0; k < 32; ++k) {
+          const int member = k % 16 / 4, half = k / 16;
+          sum += lanes[row % 8 * 4 + member]->a[(row / 8 + 2 * half) * 4 + k % 4] *
+                 lanes[column * 4 + member]->b[half * 4 + k % 4];
+        }
+      }
+    }
+  }
+};
+
 }  // namespace simulator
 
 template <int MATRICES>
@@ -87,5 +106,13 @@ void mma_m16n8k16(float (&accumulator)[4], const uint32_t (&a)[4], uint32_t b_lo
                   simulator::Site site = simulator::Site::here()) {
   const uint32_t b[2] = {b_low, b_high};
   simulator::MultiplyAccumulate<T> operand{accumulator, a, b};
+  simulator::collective(simulator::ALL_LANES, operand, site);
+}
+
+inline void mma_m16n8k32(int (&accumulator)[4], const uint32_t (&a)[4], uint32_t b_low,
+                         uint32_t b_high, simulator::Site site = simulator::Site::here()) {
+  const uint32_t b[2] = {b_low, b_high};
+  simulator::MultiplyIntegers operand{accumulator, reinterpret_cast<const int8_t*>(a),
+                                      reinterpret_cast<const int8_t*>(b)};
   simulator::collective(simulator::ALL_LANES, operand, site);
 }

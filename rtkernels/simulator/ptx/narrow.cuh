@@ -42,4 +42,4 @@ constexpr bool HAS_FP8_INSTRUCTIONS = false;
 template <typename Code>
 uint16_t cvt_fp8_pair(float low, float high);
 
-uint32_t cvt_float16_pair_from_e4m3(uint16_t codes);
+uint32_t cvt_float16_pair_from_e4m3(uint32_t word, int half);

@@ -1,0 +1,104 @@
+"""Ranks the portable core's tiles by a model of their time."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from rtkernels.ops.linear.portable import MIN_WARP_DEPTH, Tiles
+from rtkernels.ops.linear.problem import Problem
+from rtkernels.ops.tiling import ceil_div, next_power_of_2
+from rtkernels.runtime import Device
+from rtkernels.runtime.device import PORTABLE_SHARED_BYTES
+
+MIN_BLOCK_TOKENS, MAX_BLOCK_TOKENS = 8, 128
+
+# By the weight's bits and the block's tokens: tiles, each with the picoseconds that a busy SM of an
+# H100 takes for one element of the weight. Tiles(warps along features, tokens and depth; a warp's
+# features, tokens and depth; stages).
+_CANDIDATES = {
+    (16, 8): {Tiles(1, 1, 4, 16, 8, 64, 4): 81, Tiles(1, 1, 4, 16, 8, 128, 3): 82},
+    (16, 16): {Tiles(1, 1, 4, 16, 16, 64, 4): 83, Tiles(7, 1, 1, 16, 16, 128, 3): 84},
+    (16, 32): {Tiles(1, 1, 4, 32, 32, 64, 3): 86, Tiles(1, 1, 4, 16, 32, 64, 4): 87},
+    (16, 64): {Tiles(2, 1, 2, 32, 64, 64, 3): 90, Tiles(4, 1, 1, 32, 64, 64, 4): 88},
+    (16, 128): {Tiles(2, 2, 1, 64, 64, 64, 3): 90},
+    (8, 8): {Tiles(1, 1, 4, 32, 8, 128, 2): 41, Tiles(1, 1, 4, 16, 8, 128, 3): 43},
+    (8, 16): {Tiles(1, 1, 4, 32, 16, 128, 2): 41, Tiles(1, 1, 4, 16, 16, 128, 3): 44},
+    (8, 32): {Tiles(4, 1, 1, 32, 32, 128, 3): 45, Tiles(1, 1, 4, 32, 32, 128, 2): 48},
+    (8, 64): {Tiles(4, 1, 1, 32, 64, 128, 3): 60, Tiles(2, 1, 2, 32, 64, 64, 3): 70},
+    (8, 128): {Tiles(4, 2, 1, 32, 64, 128, 3): 110},
+    (4, 8): {
+        Tiles(7, 1, 2, 16, 8, 256, 2): 22,
+        Tiles(4, 1, 2, 32, 8, 128, 3): 20,
+        Tiles(1, 1, 4, 16, 8, 256, 2): 26,
+    },
+    (4, 16): {
+        Tiles(4, 1, 2, 32, 16, 128, 3): 21,
+        Tiles(7, 1, 1, 16, 16, 256, 2): 26,
+        Tiles(1, 1, 4, 32, 16, 128, 2): 28,
+        Tiles(1, 1, 4, 16, 16, 256, 2): 34,
+    },
+    (4, 32): {
+        Tiles(7, 1, 1, 16, 32, 256, 2): 32,
+        Tiles(4, 1, 2, 32, 32, 128, 3): 30,
+        Tiles(2, 1, 4, 16, 32, 128, 2): 40,
+    },
+    (4, 64): {Tiles(4, 1, 1, 32, 64, 128, 3): 50, Tiles(2, 1, 2, 32, 64, 128, 2): 60},
+    (4, 128): {Tiles(4, 2, 1, 32, 64, 128, 2): 100},
+}
+BUSY_BLOCKS = 2  # an SM with fewer is no quicker
+MIN_SPLIT_STEPS = 2
+MAX_SPLITS = 32
+FINISH_PS = 1_800_000  # the second kernel of a split product, on an H100
+PARTIAL_SUM_PS = 3  # to write one and read it back
+
+
+def configs(problem: Problem, device: Device, *, may_split: bool = True) -> list[Tiles]:
+    """The legal tiles, the one that is expected to be fastest first."""
+    block_tokens = min(max(next_power_of_2(problem.tokens), MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
+    times = {}
+    for candidate, element_ps in _CANDIDATES[max(problem.weight.bits, 4), block_tokens].items():
+        whole = _fitted(_undivided(candidate) if problem.batch_invariant else candidate, problem)
+        for tiles in _with_splits(whole, problem, device) if may_split else [whole]:
+            times[tiles] = _picoseconds(tiles, element_ps, problem, device)
+    return sorted(times, key=times.__getitem__)
+
+
+def _undivided(tiles: Tiles) -> Tiles:
+    """With each sum in one warp, so that its order is the same in all tiles."""
+    if tiles.depth_warps == 1:
+        return tiles
+    feature_warps = max(tiles.feature_warps, 2)
+    warp_depth = min(tiles.step_depth, 256)
+    return dataclasses.replace(
+        tiles, feature_warps=feature_warps, depth_warps=1, warp_depth=warp_depth, stages=4
+    )
+
+
+def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
+    """Wider codes in x, or shorter groups, may need a smaller ring."""
+    while tiles.shared_bytes(problem) > PORTABLE_SHARED_BYTES:
+        if tiles.stages > 2:
+            tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)
+        else:
+            assert tiles.warp_depth > MIN_WARP_DEPTH
+            tiles = dataclasses.replace(tiles, warp_depth=tiles.warp_depth // 2, stages=3)
+    return tiles
+
+
+def _with_splits(tiles: Tiles, problem: Problem, device: Device) -> Iterator[Tiles]:
+    yield tiles
+    room = BUSY_BLOCKS * device.multiprocessors // (tiles.count(problem) * problem.batches)
+    steps = ceil_div(problem.depth, tiles.step_depth)
+    most = min(room, steps // MIN_SPLIT_STEPS, MAX_SPLITS)
+    if most > 1 and not problem.batch_invariant:
+        yield dataclasses.replace(tiles, splits=ceil_div(steps, ceil_div(steps, most)))
+
+
+def _picoseconds(tiles: Tiles, element_ps: int, problem: Problem, device: Device) -> int:
+    blocks = tiles.count(problem) * problem.batches * tiles.splits
+    sm_blocks = max(ceil_div(blocks, device.multiprocessors), BUSY_BLOCKS)
+    steps = ceil_div(ceil_div(problem.depth, tiles.step_depth), tiles.splits)
+    time = sm_blocks * tiles.block_features * steps * tiles.step_depth * element_ps
+    if tiles.splits > 1:
+        sums = tiles.splits * problem.batches * problem.tokens * problem.features
+        time += FINISH_PS + sums * PARTIAL_SUM_PS
+    return time
