@@ -4,9 +4,7 @@
 // Each helper reads all its values before it waits for their buffer, so its reads overlap.
 #pragma once
 
-#include "linear/hopper_shared.cuh"
-
-constexpr int HELPERS = HELPER_WARPS * WARP_SIZE;
+#include "linear/hopper_gather.cuh"
 
 // A thread's share of ROWS rows: every STRIDE-th from `first` on.
 template <typename Value, int ROWS, int STRIDE>
@@ -35,7 +33,12 @@ using ChunkShare = Share<uint32_t, CHUNK_ROWS, CHUNK_ROW_STRIDE>;
 // Steps a pointer from row to row: every instruction here delays the consumers' additions.
 __device__ inline void read_x_scales(ChunkShare& share, const Problem& problem, const Tile& tile,
                                      int k) {
-  const int rows = problem.tokens - tile.first_token;
+  if constexpr (GATHERS) {
+    return share.read([&](int row) {
+      return __float_as_uint(problem.x.group_scale(0, tile.token(problem, row), k));
+    });
+  }
+  const int rows = tile.tokens(problem);
   const auto* address = problem.x.scale_address(tile.batch, tile.first_token + share.first, k);
   share.read([&](int row) {
     const float scale = row < rows ? to_float(load<1>(address)[0]) : 0.0f;
@@ -57,12 +60,29 @@ struct Helper {
   int thread;
   Slot<CHUNKS> chunk_slot;
   Slot<1> factor_slot;
+  Slot<STAGES> stage_slot;
 
   // Factors come last: their buffer is free only once the tile before has been finished.
   __device__ void load(const Tile& tile) {
-    for (int step = 0; HAS_CHUNKS && step < tile.steps; step += CHUNK_STEPS)
-      load_chunk(tile, tile.first_step + step);
+    if constexpr (GATHERS) {
+      gather(tile);
+    } else {
+      for (int step = 0; HAS_CHUNKS && step < tile.steps; step += CHUNK_STEPS)
+        load_chunk(tile, tile.first_step + step);
+    }
     if (HAS_FACTORS) load_factors(tile);
+  }
+
+  __device__ void gather(const Tile& tile) {
+    const GatheredRows rows(problem, tile, thread);
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step) {
+      Mbarrier& filled = shared().stage_ring.acquire(stage_slot);
+      rows.copy(shared().stages[stage_slot.stage], problem, tile, step);
+      filled.arrive_after_cp_async();
+      stage_slot.advance();
+      if (HAS_CHUNKS && step % CHUNK_STEPS == 0) load_chunk(tile, step);
+    }
   }
 
   __device__ void load_chunk(const Tile& tile, int first_step) {

@@ -67,7 +67,8 @@ struct Producer {
       filled.arrive_expecting(x_rows * X_STEP_BYTES + TILE_FEATURES * WEIGHT_STEP_BYTES);
       load_operand<!WEIGHTS_ARE_A>(stage.weights, weights, weight_corner(tile, step), filled,
                                    evict);
-      load_operand<WEIGHTS_ARE_A>(stage.x, x, x_corner(tile, step), filled, Evict::normal);
+      if (!GATHERS)
+        load_operand<WEIGHTS_ARE_A>(stage.x, x, x_corner(tile, step), filled, Evict::normal);
       slot.advance();
     }
   }

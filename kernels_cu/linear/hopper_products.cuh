@@ -66,6 +66,19 @@ struct Consumer {
     chunk_slot.advance();
   }
 
+  // For a consumer whose rows all lie past a group's end. It leaves the tensor cores to the other.
+  __device__ void skip(int steps) {
+    hand_back();
+#pragma unroll 1
+    for (int index = 0; index < steps; ++index) {
+      const Slot<STAGES> taken = take_step().slot;
+      take_groups(index);
+      release_groups(index, steps);
+      __syncwarp();
+      release_stage(taken);
+    }
+  }
+
   __device__ void keep(Slot<STAGES> last) {
     hand_back();
     kept = last;

@@ -67,9 +67,9 @@ __device__ inline void store_each(const Results& results, const Tile& tile,
                                   const Problem& problem) {
 #pragma unroll
   for (int i = 0; i < 2 * TOKEN_GROUPS; ++i) {
-    const int t = i / 2, j = i % 2, token = tile.first_token + results.fragment.token(t, j);
-    Out* row = problem.out.row(tile.batch, token) + tile.first_output;
-    const int row_end = token < problem.tokens ? problem.outputs - tile.first_output : 0;
+    const int t = i / 2, j = i % 2, token = results.fragment.token(t, j);
+    Out* row = problem.out.row(tile.batch, tile.first_token + token) + tile.first_output;
+    const int row_end = token < tile.tokens(problem) ? problem.outputs - tile.first_output : 0;
 #pragma unroll
     for (int o = 0; o < OUTPUT_GROUPS; ++o) {
       const int output = results.fragment.output(o, j);
@@ -113,13 +113,33 @@ __device__ void fill_panel(Panel& panel, const Results& results, int token, int 
   }
 }
 
+// The copy engine would run on into the next group, so the warp stores panels in which one ends.
+__device__ inline void store_partial_panels(const Problem& problem, const Tile& tile, Stage& kept,
+                                            int warp) {
+  constexpr int VECTOR = 8, ROW_VECTORS = PANEL_OUTPUTS / VECTOR;
+#pragma unroll 1
+  for (int index = 0; index < WARP_PANELS; ++index) {
+    const PanelPlace place(kept, warp, index);
+    const Fragment fragment(warp, place.block);
+    const int token = fragment.first_token + place.token, rows = tile.group_tokens - token;
+    for (int i = lane_index(); rows < PANEL_TOKENS && i < rows * ROW_VECTORS; i += WARP_SIZE) {
+      const int row = i / ROW_VECTORS, column = i % ROW_VECTORS * VECTOR;
+      const int output = tile.first_output + fragment.first_output() + place.output + column;
+      const uint8_t* bytes = place.panel->bytes + swizzled_offset<PANEL_ROW_BYTES>(row, 2 * column);
+      Out* out = problem.out.row(tile.batch, tile.first_token + token + row) + output;
+      if (output < problem.outputs) store_word(out, load_word<uint4>(bytes));
+    }
+  }
+  __syncwarp();
+}
+
 // Holds a warp until no consumer still reads the stages.
 __device__ inline void sync_consumers() { barrier_sync(1, CONSUMER_WARPS * WARP_SIZE); }
 
 // Leaves two groups of stores under way: first those from the kept stage, then the spare panels'.
 template <typename Half>
-__device__ void store_panels(const Sums& sums, const Tile& tile, const TensorMap& out, Stage& kept,
-                             int warp) {
+__device__ void store_panels(const Sums& sums, const Problem& problem, const Tile& tile,
+                             const TensorMap& out, Stage& kept, int warp) {
   tma_store_wait<0>();
   __syncwarp();
 #pragma unroll
@@ -131,6 +151,7 @@ __device__ void store_panels(const Sums& sums, const Tile& tile, const TensorMap
   }
   fence_async_shared();
   __syncwarp();
+  if (GROUPED && tile.group_tokens % PANEL_TOKENS) store_partial_panels(problem, tile, kept, warp);
   if (!elect_one()) return;
 #pragma unroll
   for (int i = WARP_PANELS - 1; i >= 0; --i) {
@@ -139,6 +160,7 @@ __device__ void store_panels(const Sums& sums, const Tile& tile, const TensorMap
     const Fragment fragment(warp, place.block);
     const int token = tile.first_token + fragment.first_token + place.token;
     const int output = tile.first_output + fragment.first_output() + place.output;
+    if (GROUPED && token + PANEL_TOKENS > tile.first_token + tile.group_tokens) continue;
     tma_store(out, {tile.batch, token, output}, place.panel);
   }
   tma_store_commit();
@@ -158,13 +180,22 @@ struct Writer {
     }
     if (HAS_FACTORS) shared().factor_ring.wait_filled(factor_slot);
     if constexpr (STORES_PANELS) {
-      store_panels<Out>(sums, tile, out, kept, warp);
+      store_panels<Out>(sums, problem, tile, out, kept, warp);
     } else {
 #pragma unroll
       for (int block = 0; block < A_BLOCKS; ++block)
         store_each({sums[block], Fragment(warp, block)}, tile, problem);
     }
     if (HAS_FACTORS) warp_arrive(shared().factor_ring.emptied[0]);
+    factor_slot.advance();
+  }
+
+  // Does what other warps wait for in `write`, and no more.
+  __device__ void skip() {
+    if (STAGE_PANELS > 0) sync_consumers();
+    if (!HAS_FACTORS) return;
+    shared().factor_ring.wait_filled(factor_slot);
+    warp_arrive(shared().factor_ring.emptied[0]);
     factor_slot.advance();
   }
 };

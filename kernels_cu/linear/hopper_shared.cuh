@@ -64,7 +64,10 @@ constexpr int PANELS_THAT_STAGE_FITS = sizeof(Stage) / PANEL_SET_BYTES;
 constexpr int FEWEST_SPARE_PANELS = WARP_PANELS - smaller(WARP_PANELS, PANELS_THAT_STAGE_FITS);
 
 constexpr int MAX_STAGES = 12;
-constexpr int BARRIER_BYTES = 320;  // with the gaps between members
+// No warp is ever as many tiles behind the producer, so a deal needs no release.
+constexpr int DEALS = GROUPED ? MAX_STAGES + 4 : 1;
+constexpr int BARRIER_BYTES =
+    320 + DEALS * (sizeof(Mbarrier) + sizeof(uint32_t));  // with the gaps between members
 constexpr int FREE_BYTES =
     SHARED_BYTES / 1024 * 1024 - sizeof(TileFactors) - CHUNKS * sizeof(Chunk) - BARRIER_BYTES;
 constexpr int STAGES =
@@ -81,9 +84,12 @@ struct Shared {
   Pipeline<STAGES> stage_ring;
   Pipeline<CHUNKS> chunk_ring;
   Pipeline<1> factor_ring;
+  Mbarrier dealt[DEALS];
+  uint32_t deals[DEALS];  // the numbers of the cluster's next tiles
 
   __device__ void init_barriers() {
-    stage_ring.init(1, CONSUMER_WARPS * PEERS);
+    for (int deal = 0; GROUPED && deal < DEALS; ++deal) dealt[deal].init(1);
+    stage_ring.init(GATHERS ? 1 + HELPERS : 1, CONSUMER_WARPS * PEERS);
     chunk_ring.init(HELPER_WARPS, CONSUMER_WARPS);
     factor_ring.init(HELPER_WARPS, CONSUMER_WARPS);
   }

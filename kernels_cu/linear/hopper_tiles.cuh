@@ -8,15 +8,18 @@
 // A cluster is either PEERS blocks with adjacent tiles along A, which share B too, or SPLITS blocks
 // with one tile and a part of the depth each.
 //
-// Constants: CONSUMERS, A_BLOCKS (per consumer), B_ROWS, WEIGHTS_ARE_A, PEERS, SPLITS, Sum (type).
+// Constants: CONSUMERS, A_BLOCKS (per consumer), B_ROWS, WEIGHTS_ARE_A, PEERS, SPLITS, Sum (type),
+// GROUPED, GATHERS (see linear/groups.cuh).
 #pragma once
 
 #include "common/ptx/cluster.cuh"
 #include "common/ptx/wgmma.cuh"
+#include "linear/groups.cuh"
 #include "linear/problem.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int HELPER_WARPS = 3;
+constexpr int HELPERS = HELPER_WARPS * WARP_SIZE;
 constexpr int A_ROWS = CONSUMERS * A_BLOCKS * WGMMA_M;
 constexpr int TILE_TOKENS = WEIGHTS_ARE_A ? B_ROWS : A_ROWS;
 constexpr int TILE_FEATURES = WEIGHTS_ARE_A ? A_ROWS : B_ROWS;
@@ -43,10 +46,18 @@ struct Tile {
   int first_output;
   int first_step;
   int steps;
+  int group_tokens;  // if GROUPED, how many of the tile's rows are its group's; perhaps none
+  const Groups& groups;
+
+  // How many rows exist from the tile's first on. It may be more than the tile has.
+  __device__ int tokens(const Problem& problem) const {
+    return GROUPED ? group_tokens : problem.tokens - first_token;
+  }
 
   // The rows of x and of the weight behind the tile's own. Past the end they give the last.
   __device__ int token(const Problem& problem, int row) const {
-    return min(first_token + row, problem.tokens - 1);
+    const int token = first_token + min(row, tokens(problem) - 1);
+    return GATHERS ? groups.source(token) : token;
   }
   __device__ int feature(const Problem& problem, int row) const {
     const int output = first_output + row / (8 * OUTPUT_FEATURES) * 8 + row % 8;

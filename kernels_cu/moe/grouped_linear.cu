@@ -54,7 +54,7 @@ __device__ GroupTile locate_tile(const Params& p) {
   return {tile, p, rows.weight_batch};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     grouped_linear(const __grid_constant__ Params p) {
   if (!p.follows_product) wait_for_prior_kernel();
   release_next_kernel();

@@ -26,6 +26,7 @@ __device__ int64_t for_each_start(int count, Size size, Use use) {
 struct TileList {
   int* tiles;  // null if nobody wants the list
   int* num_tiles;
+  int* num_drawn;
   int capacity;
   int tile_tokens;
 
@@ -42,7 +43,9 @@ struct TileList {
       }
     });
     for (int64_t entry = total + threadIdx.x; entry < capacity; entry += THREADS) put(entry, {});
-    if (threadIdx.x == 0) store_word(num_tiles, int(total < capacity ? total : capacity));
+    if (threadIdx.x > 0) return;
+    store_word(num_tiles, int(total < capacity ? total : capacity));
+    store_word(num_drawn, 0);
   }
 
   __device__ void put(int64_t entry, RowTile rows) const {

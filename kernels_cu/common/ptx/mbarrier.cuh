@@ -26,6 +26,16 @@ struct Mbarrier {
                  : "memory");
   }
 
+  // Writes to a word's twin in a block of the cluster, and arrives at this barrier's twin there.
+  __device__ void deliver_to(uint32_t rank, uint32_t& word, uint32_t value) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 4;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%1], %2, [%0];"
+        :
+        : "r"(cluster_address(this, rank)), "r"(cluster_address(&word, rank)), "r"(value)
+        : "memory");
+  }
+
   // Arrives, and makes the phase also wait for the copy engine to deliver so many bytes.
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"

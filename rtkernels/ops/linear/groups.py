@@ -1,40 +1,39 @@
 """How a core learns the rows of a grouped product (linear/groups.cuh)."""
 
-import dataclasses
+from rtkernels.runtime import DType, Spec
 
-from rtkernels.runtime import Spec
+TILE_FIELDS = 4
 
 
-@dataclasses.dataclass(frozen=True)
 class Groups:
     """Scratch for a list of tiles, and how the rows of x are found.
 
     Attributes:
+        capacity: The most tiles that the list can have.
         tile_tokens: The most rows in a tile.
         group_tiles: How many tiles a typical group has.
         sources: The row of x behind each row of the result, or None if it is the same row.
     """
 
-    tiles: Spec
-    num_tiles: Spec
-    tile_tokens: int
-    group_tiles: int
-    sources: Spec | None = None
+    def __init__(
+        self, capacity: int, tile_tokens: int, group_tiles: int, sources: Spec | None
+    ) -> None:
+        self.capacity, self.tile_tokens, self.group_tiles = capacity, tile_tokens, group_tiles
+        self.sources = sources
+        self.scratch = Spec(((capacity + 1) * TILE_FIELDS,), DType.int32)
 
-    @property
-    def capacity(self) -> int:
-        return self.tiles.shape[0]
+
+def _list_params(groups: Groups | None) -> dict[str, object]:
+    starts = dict(num_tiles=0, num_drawn=1, tiles=TILE_FIELDS)
+    return {name: groups and groups.scratch.view((), (), start) for name, start in starts.items()}
 
 
 def groups_params(groups: Groups | None) -> dict[str, object]:
     """A `Groups`, which a core reads."""
-    fields = ("tiles", "num_tiles", "sources")
-    return {field: groups and getattr(groups, field) for field in fields}
+    return dict(_list_params(groups), sources=groups and groups.sources)
 
 
 def tile_list_params(groups: Groups | None) -> dict[str, object]:
-    """A `TileList` (moe/tile_list.cuh), which the kernel before the product writes."""
-    if groups is None:
-        return dict(tiles=None, num_tiles=None, capacity=0, tile_tokens=1)
-    fields = ("tiles", "num_tiles", "capacity", "tile_tokens")
-    return {field: getattr(groups, field) for field in fields}
+    """A `TileList` (moe/tile_list.cuh), which a kernel before the product writes."""
+    capacity, tile_tokens = (groups.capacity, groups.tile_tokens) if groups else (0, 1)
+    return dict(_list_params(groups), capacity=capacity, tile_tokens=tile_tokens)

@@ -8,6 +8,7 @@ from typing import Any
 
 from rtkernels.ops import wgmma
 from rtkernels.ops.formats import Element
+from rtkernels.ops.linear.groups import Groups, groups_params
 from rtkernels.ops.linear.problem import Operand, Problem
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
@@ -71,9 +72,14 @@ class Tiles:
             ceil_div(features, self.features * self.feature_peers),
         )
 
-    def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
+    def launches(
+        self, problem: Problem, device: Device, groups: Groups | None = None
+    ) -> Iterator[Launch]:
         token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
         count = problem.batches * token_tiles * feature_tiles
+        gathers = groups is not None and groups.sources is not None
+        if groups is not None:
+            token_tiles, count = groups.group_tiles, groups.capacity * feature_tiles
         clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
         x_map, out_map = self._x_map(problem), self._out_map(problem)
         schedule = dict(
@@ -84,20 +90,23 @@ class Tiles:
             weight_batches=problem.weight.values.shape[0],
             steps=count_steps(problem),
             last_first_token=max(problem.tokens - self.tokens, 0),
+            groups=groups_params(groups),
         )
         kernel = Kernel(
             "linear/linear_hopper.cu",
             SHARED_BYTES=device.shared_bytes,
             STORES_PANELS=out_map is not None,
+            GROUPED=groups is not None,
+            GATHERS=gathers,
             **self._constants(problem),
         )
         params = dict(
-            x=x_map,
+            x=None if gathers else x_map,
             weights=self._weight_map(problem),
             out=out_map,
             problem=problem.params(),
             schedule=schedule,
-            x_rows=x_map.box[1] * self.feature_peers,
+            x_rows=0 if gathers else x_map.box[1] * self.feature_peers,
         )
         yield Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
 

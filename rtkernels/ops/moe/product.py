@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rtkernels.ops.formats import Quantized
-from rtkernels.ops.linear import operands, portable, portable_choice
+from rtkernels.ops.linear import hopper, hopper_choice, operands, portable, portable_choice
 from rtkernels.ops.linear.groups import Groups, groups_params
 from rtkernels.ops.linear.problem import Operand, Problem
 from rtkernels.ops.moe.choices import Choices, choices_params
@@ -15,7 +15,9 @@ from rtkernels.runtime import Device, DType, Kernel, Launch, Spec
 
 FEW_ROWS = 16
 LONG_DEPTH = 2048
+TALL_TILE = 128
 MAX_BAND_TILES = 16
+MAX_GATHERED_STRIDE_BYTES = 2**32  # for the Hopper core
 
 
 class Load(NamedTuple):
@@ -44,8 +46,10 @@ def stacked_x(x: Spec | Quantized) -> Operand:
 
 def _as_batched(problem: Problem, load: Load) -> Problem:
     """A product with a full group in each batch, for which the cores can choose tiles."""
-    out = problem.out
-    shape = (max(min(load.groups, load.rows), 1), load.full_group, problem.outputs)
+    out, tokens = problem.out, load.full_group
+    if tokens > TALL_TILE:  # a few rows more then cost a short tile, and are not worth planning for
+        tokens = round_up(ceil_div(load.rows, max(load.groups, 1)), TALL_TILE)
+    shape = (max(min(load.groups, load.rows), 1), tokens, problem.outputs)
     return dataclasses.replace(problem, out=out.view(shape, out.strides))
 
 
@@ -69,6 +73,18 @@ def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Til
     )
 
 
+def choose_tiles(
+    problem: Problem, load: Load, device: Device, gathers: bool
+) -> portable.Tiles | hopper.Tiles:
+    """The first of `linear`'s choices that a grouped product can use."""
+    row_bytes = problem.x.values.strides[1] * problem.x.values.dtype.itemsize
+    if not gathers or row_bytes < MAX_GATHERED_STRIDE_BYTES:
+        for tiles in hopper_choice.configs(_as_batched(problem, load), device):
+            if tiles.splits == 1 and not (gathers and tiles.feature_peers > 1):
+                return tiles
+    return portable_tiles(problem, load, device)
+
+
 class Product:
     """`problem.out` has all the groups' rows, and `problem.weight` a batch for each matrix.
 
@@ -80,19 +96,20 @@ class Product:
         self, problem: Problem, load: Load, device: Device, sources: Spec | None = None
     ) -> None:
         self.problem, self.load, self._device = problem, load, device
-        tiles = self._tiles = portable_tiles(problem, load, device)
-        tile_tokens = tiles.block_tokens
-        self.groups = Groups(
-            tiles=Spec((load.most_tiles(tile_tokens), 4), DType.int32),
-            num_tiles=Spec((1,), DType.int32),
-            tile_tokens=tile_tokens,
-            group_tiles=ceil_div(load.full_group, tile_tokens),
-            sources=sources,
+        tiles = self._tiles = choose_tiles(problem, load, device, sources is not None)
+        tile_tokens = (
+            tiles.tokens * tiles.token_peers
+            if isinstance(tiles, hopper.Tiles)
+            else tiles.block_tokens
         )
+        group_tiles = ceil_div(load.full_group, tile_tokens)
+        self.groups = Groups(load.most_tiles(tile_tokens), tile_tokens, group_tiles, sources)
 
     def launches(self, *, follows_product: bool = False) -> Iterable[Launch]:
         """`follows_product` says that another one has run since the list was written."""
         tiles, groups = self._tiles, self.groups
+        if isinstance(tiles, hopper.Tiles):
+            return tiles.launches(self.problem, self._device, groups)
         gathers = groups.sources is not None
         return [_portable_launch(self.problem, tiles, groups, gathers, follows_product)]
 

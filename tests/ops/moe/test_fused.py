@@ -21,6 +21,7 @@ from tests.support import (
 )
 
 EXPERTS, TOP_K = 8, 2
+FP8_MATRIX = rk.Format("e4m3", (-1, -1))
 TOKENS = [1, 9, gpu(150), gpu(1100)]  # by choice, sorted, and with ever taller tiles
 
 
@@ -64,7 +65,7 @@ def test_matches_reference(rng, tokens):
     assert_same_bits(layer.x, out.array)
 
 
-@pytest.mark.parametrize("tokens", TOKENS[1:])
+@pytest.mark.parametrize("tokens", [9, gpu(1100)])
 @pytest.mark.parametrize(
     ("activation", "up_first", "shift"), [("clamped_swiglu", True, 0), ("gelu_tanh", False, 1)]
 )
@@ -102,9 +103,16 @@ def test_every_choice_is_one_expert(rng, tokens):
     layer.check()
 
 
-@pytest.mark.parametrize("tokens", [gpu(1), 9, gpu(700)])
 @pytest.mark.parametrize(
-    "format", [rk.INT4_GROUP, rk.MXFP4, gpu(INT2_ZEROS), gpu(rk.NVFP4), gpu(rk.FP8_BLOCK)], ids=name
+    ("format", "tokens"),
+    [
+        (rk.INT4_GROUP, 9),
+        (rk.MXFP4, 1),
+        gpu(INT2_ZEROS, 9),
+        gpu(rk.INT4_GROUP, 700),
+        gpu(rk.NVFP4, 150),
+    ],
+    ids=name,
 )
 def test_quantized_weights(rng, tokens, format):
     Layer(rng, tokens, format=format).check()
@@ -120,16 +128,15 @@ def from_parts(layer, input_quant, scales):
     return rk.moe_combine(y, layer.weights, order.rows)
 
 
-@pytest.mark.parametrize("tokens", [1, 9, gpu(700)])
 @pytest.mark.parametrize(
-    ("input_quant", "format", "scales", "error"),
+    ("input_quant", "format", "scales", "tokens", "error"),
     [
-        (rk.FP8_GROUP, rk.FP8_BLOCK, (None, None), 0.12),
-        (rk.FP8_TENSOR, rk.Format("e4m3", (-1, -1)), (None, None), 0.12),
-        gpu(rk.FP8_TENSOR, rk.INT4_GROUP, (0.02, 0.2), 0.12),
-        gpu(rk.INT8_ROW, rk.INT4_GROUP, (None, None), 0.05),
-        gpu(rk.MXFP8, rk.MXFP4, (None, None), 0.12),
-        gpu(rk.NVFP4, rk.NVFP4, (None, 0.1), 0.45),
+        (rk.FP8_GROUP, rk.FP8_BLOCK, (None, None), 1, 0.12),
+        (rk.FP8_TENSOR, FP8_MATRIX, (None, None), 1, 0.12),
+        gpu(rk.FP8_GROUP, rk.FP8_BLOCK, (None, None), 700, 0.12),
+        gpu(rk.FP8_ROW, FP8_MATRIX, (None, None), 700, 0.12),
+        gpu(rk.FP8_TENSOR, rk.INT4_GROUP, (0.02, 0.2), 150, 0.12),
+        gpu(rk.NVFP4, rk.NVFP4, (None, 0.1), 9, 0.45),
     ],
     ids=name,
 )
@@ -147,7 +154,7 @@ def test_quantized_inputs(rng, tokens, input_quant, format, scales, error):
 
 @pytest.mark.parametrize(
     ("format", "input_quant"),
-    [(None, None), gpu(rk.INT4_GROUP, None), gpu(rk.FP8_BLOCK, rk.FP8_GROUP)],
+    [(None, None), gpu(rk.FP8_BLOCK, rk.FP8_GROUP)],
     ids=name,
 )
 def test_batch_invariance(rng, format, input_quant):

@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.ops.test_linear_quantized import PAIRS, assert_is_product, name, operand
+from tests.ops.test_linear_quantized import (
+    FP8_GROUP_TRANSPOSED,
+    INT4_32_ZEROS,
+    INT8_ZEROS,
+    assert_is_product,
+    name,
+    operand,
+)
 from tests.support import (
     Padded,
     assert_same_bits,
@@ -58,15 +65,23 @@ def test_matches_reference(rng, sizes, features, depth):
     assert not host(y)[-4:].any()
 
 
-@pytest.mark.parametrize("sizes", [[2, 0, 11], gpu([150, 0, 261])])
 @pytest.mark.parametrize(
-    ("x_format", "weight_format"),
-    [pair if i in (0, 9, 13, 15) else gpu(*pair) for i, pair in enumerate(PAIRS)],
+    ("x_format", "weight_format", "sizes", "depth"),
+    [
+        ("float16", INT4_32_ZEROS, [2, 0, 11], 2112),
+        (FP8_GROUP_TRANSPOSED, rk.FP8_BLOCK, [2, 0, 11], 384),
+        (INT8_ZEROS, INT8_ZEROS, [2, 0, 11], 384),
+        (rk.NVFP4, rk.NVFP4, [2, 0, 11], 384),
+        gpu("float16", INT4_32_ZEROS, [150, 0, 261], 384),
+        gpu("bfloat16", rk.MXFP4, [150, 0, 261], 384),
+        gpu(FP8_GROUP_TRANSPOSED, rk.FP8_BLOCK, [150, 0, 261], 384),
+        gpu(rk.INT8_ROW, rk.INT8_ROW, [150, 0, 261], 384),
+    ],
     ids=name,
 )
-def test_formats(rng, x_format, weight_format, sizes):
-    x, x_values = operand(rng, (sum(sizes), 384), x_format)
-    weights, weight_values = operand(rng, (3, 136, 384), weight_format)
+def test_formats(rng, x_format, weight_format, sizes, depth):
+    x, x_values = operand(rng, (sum(sizes), depth), x_format)
+    weights, weight_values = operand(rng, (3, 136, depth), weight_format)
     y = rk.grouped_linear(x, rk.prepare_weight(weights), offsets_of(sizes), out_dtype="float32")
     assert_groups(y, x_values, weight_values, sizes)
 
