@@ -23,6 +23,10 @@ constexpr int RESULT_COLUMNS = 4;  // that a thread writes at once
 constexpr bool WIDENS = sizeof(Cached) == 1;
 static_assert(THREADS == QUERY_WARPS * KEY_WARPS * VALUE_WARPS * WARP_SIZE);
 
+// A decode's keys are read once. Evicting them first is 1% faster on an H100, though up to 14%
+// slower where many requests share most of their pages.
+constexpr bool IS_DECODE = KEY_WARPS > 1;
+
 // What weights and values are multiplied as. Codes widen to float16 in the fewest instructions.
 using Weight = TypeIf<WIDENS && !HAS_KEY_SCALES, float16, T>;
 
@@ -112,13 +116,14 @@ class KeyLoader {
       cp_async<4>(&inputs.k_scales[stage][own_row], source(p.k_scales), keys.has(key));
       cp_async<4>(&inputs.v_scales[stage][own_row], source(p.v_scales), keys.has(key));
     }
+    auto& [k_tile, v_tile] = inputs.stages[stage];
     const Cached *k = source(p.k), *v = source(p.v);
 #pragma unroll
     for (int first = 0; first < WARP_ROWS; first += PASS_ROWS) {
       const uint32_t finder = first + threadIdx.x % WARP_SIZE / LINE_CHUNKS, row = row_of(finder);
       const bool is_wanted = keys.has(first_key + row);
-      inputs.stages[stage].k.copy_row<HEAD_DIM, KV_VECTOR>(row, from_lane(k, finder), is_wanted);
-      inputs.stages[stage].v.copy_row<VALUE_DIM, KV_VECTOR>(row, from_lane(v, finder), is_wanted);
+      k_tile.copy_row<HEAD_DIM, KV_VECTOR, IS_DECODE>(row, from_lane(k, finder), is_wanted);
+      v_tile.copy_row<VALUE_DIM, KV_VECTOR, IS_DECODE>(row, from_lane(v, finder), is_wanted);
     }
   }
 

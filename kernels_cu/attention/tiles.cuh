@@ -69,7 +69,7 @@ struct SharedTile {
 
   // LINE_CHUNKS adjacent threads copy a row of WIDTH elements, VECTOR at a time. What lies past
   // WIDTH becomes zero, and so does a row that is not wanted.
-  template <int WIDTH, int VECTOR>
+  template <int WIDTH, int VECTOR, bool IS_READ_ONCE = false>
   __device__ void copy_row(int row, const Element* source, bool is_wanted) {
     constexpr int STEP = LINE_CHUNKS * VECTOR, BYTES = VECTOR * sizeof(Element);
 #pragma unroll(BYTES == CHUNK_BYTES ? 8 : 1)
@@ -77,7 +77,9 @@ struct SharedTile {
       const int column = start + threadIdx.x % LINE_CHUNKS * VECTOR;
       if (COLUMNS % STEP != 0 && column >= COLUMNS) break;
       const bool is_read = is_wanted && (WIDTH == COLUMNS || column < WIDTH);
-      if constexpr (BYTES >= 4) {
+      if constexpr (IS_READ_ONCE && BYTES == CHUNK_BYTES) {
+        cp_async_streaming(at(row, column), source + column, is_read);
+      } else if constexpr (BYTES >= 4) {
         cp_async<BYTES>(at(row, column), source + column, is_read);
       } else {
         store(at(row, column), is_read ? load<VECTOR>(source + column) : Vector<Element, VECTOR>{});

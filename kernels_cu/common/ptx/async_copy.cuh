@@ -21,6 +21,16 @@ __device__ void cp_async(void* shared, const void* global, bool in_bounds = true
   }
 }
 
+// Like cp_async, for 16 bytes that will not be read again: L2 evicts them first.
+__device__ inline void cp_async_streaming(void* shared, const void* global, bool in_bounds) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(in_bounds ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

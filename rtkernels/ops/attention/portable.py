@@ -15,8 +15,11 @@ MAX_WARP_COLUMNS = 256  # of v: 128 registers
 MAX_WARP_KEYS = 64
 LINE_BYTES = 128
 STAGE_BYTES = 32 * 1024
-STAGES = 2
+STAGES = 2  # On an H100 and an H200, neither more stages nor more blocks decode faster.
 BLOCKS_PER_SM = 2
+# A batch that fills the GPU with requests this short is even enough without shares (H100, 256 x
+# 1024 keys: 358 us against 364).
+MAX_UNSPLIT_KEY_TILES = 16
 MAX_STEPS = 2**30
 MAX_SHORT_ROWS = 32  # in a mixed batch, requests of so few rows go with the decodes
 
@@ -50,7 +53,8 @@ def choose_tiles(rows: int, head_dim: int, value_dim: int, itemsize: int) -> Til
     query_warps = min(next_power_of_2(ceil_div(rows, FRAGMENT)), row_warps)
     key_warps = min(row_warps // query_warps, stage_keys // FRAGMENT)
     value_warps = WARPS // (query_warps * key_warps)
-    warp_keys = min(stage_keys // key_warps, MAX_WARP_KEYS, WARPS * WARP_SIZE // key_warps)
+    # More keys in flight slow a decode down (H100, e4m3, 64 x 4096: 193 us for 16, 202 for 32).
+    warp_keys = FRAGMENT if key_warps == WARPS else min(stage_keys // key_warps, MAX_WARP_KEYS)
     return Tiles(query_warps, key_warps, value_warps, warp_keys, STAGES, BLOCKS_PER_SM)
 
 
@@ -73,10 +77,11 @@ def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> 
     workers = max(tiles.blocks_per_sm * device.multiprocessors // problem.kv_heads, 1)
     request_tiles = ceil_div(likely_rows, tiles.rows)
     key_tiles = ceil_div(problem.likely_max_keys, tiles.keys)
-    fills_device = (
-        request_tiles > 1 and problem.total_tokens * problem.group >= workers * tiles.rows
-    )
-    if fills_device or key_tiles <= 1 or _most_steps(problem, tiles) >= MAX_STEPS:
+    if request_tiles > 1:
+        is_even = problem.total_tokens * problem.group >= workers * tiles.rows
+    else:
+        is_even = problem.num_requests > workers and key_tiles <= MAX_UNSPLIT_KEY_TILES
+    if is_even or key_tiles <= 1 or _most_steps(problem, tiles) >= MAX_STEPS:
         yield _launch(problem, tiles, served)
         return
     workers = min(workers, problem.num_requests * request_tiles * (key_tiles + 1))

@@ -1,7 +1,7 @@
 """When and how a Hopper GPU decodes in one launch of clusters (short_decode_hopper.cu).
 
 Clusters save the 2 to 5 us of finding shares and merging splits, but cannot even out requests.
-Figures are from an H200, with 32/8 heads of 128 in bfloat16.
+Figures are from an H200, and an H100 agrees, with 32/8 heads of 128 in bfloat16.
 """
 
 import dataclasses

@@ -11,6 +11,11 @@ void cp_async(void* shared, const void* global, bool in_bounds = true,
   simulator::defer_copy(shared, global, BYTES, in_bounds ? BYTES : 0);
 }
 
+inline void cp_async_streaming(void* shared, const void* global, bool in_bounds,
+                               simulator::Site site = simulator::Site::here()) {
+  cp_async(shared, global, in_bounds, site);
+}
+
 inline void cp_async_commit() { simulator::commit_copies(); }
 
 template <int PENDING>

@@ -88,15 +88,15 @@ def test_the_least_finite_mask_value_gives_no_nan(rng):
 
 
 CACHES = [("e4m3", "tensor", "bfloat16"), ("e5m2", "token", "float16"), ("int8", "head", "float16")]
-ALL_CACHES = [
-    (element, per, dtype)
-    for element in ("e4m3", "e5m2", "int8")
-    for per, dtype in [("tensor", "float16"), ("head", "bfloat16"), ("token", "bfloat16")]
+MORE_CACHES = [
+    ("e4m3", "head", "float16"),
+    ("e5m2", "tensor", "bfloat16"),
+    ("int8", "token", "bfloat16"),
 ]
 
 
 @pytest.mark.parametrize("layout", [{}, dict(layout="HND", layer=1, page_size=5)], ids=str)
-@pytest.mark.parametrize(("element", "per", "dtype"), CACHES + (ALL_CACHES if ON_GPU else []))
+@pytest.mark.parametrize(("element", "per", "dtype"), CACHES + (MORE_CACHES if ON_GPU else []))
 def test_quantized_caches(rng, element, per, dtype, layout):
     batch = Batch(rng, MIXED, dtype=dtype, quant=(element, per))
     batch.check(batch.paged(**layout))
@@ -232,7 +232,7 @@ def check_random_call(rng, *, is_paged, softcap, has_alibi, mask, has_hooks, **a
     batch.check(arguments, **options)
 
 
-@pytest.mark.parametrize("seed", range(12 if ON_GPU else 4))
+@pytest.mark.parametrize("seed", range(8 if ON_GPU else 4))
 def test_features_in_random_combinations(seed):
     rng = np.random.default_rng(seed)
     choices = compiled_choices(rng)

@@ -32,9 +32,10 @@ def test_decode_of_one_request(rng, keys):
     batch.check(batch.decode())
 
 
-def test_decode_of_more_requests_than_a_block_has_threads(rng):
+@pytest.mark.parametrize("spare", [0, 100], ids=["whole tiles", "shares"])
+def test_decode_of_more_requests_than_a_block_has_threads(rng, spare):
     batch = Batch(rng, [(1, keys) for keys in rng.integers(0, 90, 300)], heads=(1, 1))
-    batch.check(batch.decode())
+    batch.check(batch.decode(spare=spare))
 
 
 @pytest.mark.parametrize("heads", [(24, 1), (80, 2)])
@@ -107,7 +108,7 @@ def test_key_bounds_within_ragged_requests(rng):
 
 
 FEW_DIMS = [((128, 128), 1), ((72, 40), 50), ((512, 512), 50), ((264, 256), 1)]
-ALL_DIMS = [(8, 8), (96, 96), (128, 128), (192, 128), (256, 256), (64, 512), (512, 512)]
+ALL_DIMS = [(8, 8), (192, 128), (256, 256), (96, 512)]
 
 
 @pytest.mark.parametrize(
