@@ -50,7 +50,9 @@ def assert_identical(actual, expected):
     """Lists of NumPy arrays. JAX narrows 64-bit integers, so those compare by value."""
     assert [array.shape for array in actual] == [array.shape for array in expected]
     for got, wanted in zip(actual, expected, strict=True):
-        if wanted.dtype.kind not in "iu":
+        if wanted.dtype == np.uint8 and got.dtype.name.startswith("float8"):
+            got = got.view(np.uint8)  # as CuPy gives them
+        elif wanted.dtype.kind not in "iu":
             assert got.dtype == wanted.dtype
             got, wanted = (array.view(f"uint{8 * array.itemsize}") for array in (got, wanted))
         np.testing.assert_array_equal(got, wanted)
