@@ -10,6 +10,7 @@ constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int COLUMNS = 4;     // of one lane
 constexpr int WARP_PARTS = 9;  // in a round: 36 in all, for the 33 workers of 8 heads on an H100
 constexpr int ROUND_PARTS = WARPS * WARP_PARTS;
+constexpr int FEW_PARTS = 4;  // so many a thread merges alone
 
 struct Params {
   Splits splits;
@@ -49,6 +50,25 @@ __device__ State<COLUMNS> merge_warp_parts(const float* values, const float* lse
   return merged;
 }
 
+// Each thread takes some columns of one of the block's rows at a time, from all the parts.
+__device__ void merge_few_parts(const Params& p, const SplitTile& split, uint32_t kv_head) {
+  constexpr uint32_t ROW_THREADS = VALUE_DIM / COLUMNS;
+  for (uint32_t i = threadIdx.x;; i += THREADS) {
+    const uint32_t row = blockIdx.z + i / ROW_THREADS * gridDim.z,
+                   column = i % ROW_THREADS * COLUMNS;
+    if (row >= split.tile.num_rows) return;
+    State<COLUMNS> parts[FEW_PARTS];
+#pragma unroll
+    for (int part = 0; part < FEW_PARTS; ++part) {
+      if (part >= split.num_parts) continue;
+      const uint32_t slot = split.first_slot + part;
+      parts[part] = {load<COLUMNS>(p.splits.values.row(slot, kv_head, row) + column),
+                     load_word<float>(p.splits.lses.row(slot, kv_head, row))};
+    }
+    p.output.write(p.output.place(split.tile, kv_head, row), column, merge(parts));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     merge_splits(const __grid_constant__ Params p) {
   const uint32_t kv_head = blockIdx.y, warp = threadIdx.x / WARP_SIZE,
@@ -59,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const SplitTile split = p.splits.records[blockIdx.x];
   if (split.num_parts == 0) return;
+  if (split.num_parts <= FEW_PARTS) return merge_few_parts(p, split, kv_head);
   for (uint32_t row = blockIdx.z; row < split.tile.num_rows; row += gridDim.z) {
     const float* values = p.splits.values.row(uint32_t(split.first_slot), kv_head, row);
     const float* lses = p.splits.lses.row(uint32_t(split.first_slot), kv_head, row);
