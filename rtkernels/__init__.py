@@ -6,6 +6,14 @@ The names in `__all__` are the public API. Everything in the subpackages is priv
 from rtkernels import frameworks, simulator
 from rtkernels.ops.activation import gated_activation
 from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
+from rtkernels.ops.attention_variants import (
+    cascade_attention,
+    concat_heads,
+    indexer_select,
+    mla_attention,
+    sparse_attention,
+    write_mla_cache,
+)
 from rtkernels.ops.checkpoints import import_weight
 from rtkernels.ops.formats import (
     FP8_BLOCK,
@@ -66,6 +74,8 @@ __all__ = [
     "attention",
     "autotune",
     "batched_linear",
+    "cascade_attention",
+    "concat_heads",
     "dequantize",
     "device_info",
     "fused_moe",
@@ -75,9 +85,11 @@ __all__ = [
     "grouped_linear",
     "hadamard_transform",
     "import_weight",
+    "indexer_select",
     "kv_slots",
     "linear",
     "merge_states",
+    "mla_attention",
     "moe_combine",
     "moe_route",
     "moe_sort",
@@ -92,9 +104,11 @@ __all__ = [
     "rope_frequencies",
     "rope_magnitude",
     "sample",
+    "sparse_attention",
     "swizzle_scales",
     "token_positions",
     "write_kv_cache",
+    "write_mla_cache",
 ]
 
 _Plugins.framework_for = frameworks.framework_for

@@ -68,10 +68,10 @@ def write_kv_cache(
     keys, values, k_scales, v_scales = WriteKvCache.call(
         k, v, k_cache, v_cache, slots, layout, layer
     )
-    return _updated(k_cache, keys, k_scales), _updated(v_cache, values, v_scales)
+    return updated(k_cache, keys, k_scales), updated(v_cache, values, v_scales)
 
 
-def _updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Array | Quantized:
+def updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Array | Quantized:
     if not isinstance(cache, Quantized):
         return values
     scales = cache.scales if scales is None else scales
@@ -205,6 +205,10 @@ class WriteKvCache(Op):
     def plan(self, results: object, device: Device) -> Iterator[Launch]:
         return _launches("kvcache/write_kv_cache.cu", self, (self.k, self.v))
 
+    def plan_keys(self) -> Iterator[Launch]:
+        """For a cache without values."""
+        return _launches("kvcache/write_kv_cache.cu", self, (self.k,))
+
 
 class GatherKvCache(Op):
     k_cache: Cache
@@ -245,7 +249,7 @@ def _launches(
     file: str, op: WriteKvCache | GatherKvCache, tokens: Sequence[Spec]
 ) -> Iterator[Launch]:
     """Of a kernel on kvcache/heads.cuh: one for both sides, unless their formats differ."""
-    caches = op.k_cache, op.v_cache
+    caches = (op.k_cache, op.v_cache)[: len(tokens)]
     stored = [cache_rows(_stored(cache), op.layout) for cache in caches]
     layers, pages, page_size, kv_heads, _ = stored[0].shape
     if op.slots.size * kv_heads > MAX_HEADS:

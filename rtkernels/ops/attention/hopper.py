@@ -150,10 +150,10 @@ def _box_keys(problem: Problem, tiles: Tiles) -> int:
     """How many of a producer warp's keys the copy engine can move at once, or 0."""
     warp_keys = tiles.keys // VALUE_WARPS
     keys = math.gcd(warp_keys, problem.page_size) if problem.is_paged else warp_keys
-    return keys if keys >= MIN_BOX_KEYS and _has_map(problem.k) and _has_map(problem.v) else 0
+    return keys if keys >= MIN_BOX_KEYS and has_map(problem.k) and has_map(problem.v) else 0
 
 
-def _has_map(array: Spec) -> bool:
+def has_map(array: Spec) -> bool:
     """The copy engine knows no empty, reversed or broadcast axes."""
     strides = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
     limit = MAX_MAP_STRIDE_BYTES // array.dtype.itemsize

@@ -1,0 +1,34 @@
+// What the indexer's two kernels share: some consecutive tokens, one to each block along the
+// grid's first axis, and scratch for their scores.
+#pragma once
+
+#include "attention/problem.cuh"
+
+// The keys from 0 up to `count` of a request.
+struct Candidates {
+  Request request;
+  int count;
+};
+
+struct Turn {
+  Problem problem;     // a causal one, with one KV head
+  Rows<float> scores;  // [token in the turn, key]
+  int first_token;
+  int top_k;
+
+  __device__ int token() const { return first_token + blockIdx.x; }
+
+  __device__ Candidates candidates() const {
+    const Problem& p = problem;
+    if (p.num_requests == 0) return {};
+    const bool is_packed = p.tokens.begins.data != nullptr;
+    const int own = is_packed ? token() : 0;
+    const Request request =
+        p.request(is_packed ? segment_of(p.tokens.begins, p.num_requests, own) : token());
+    return {request, request.tokens.has(own) ? p.window(request, own, own).size() : 0};
+  }
+
+  __device__ KeyPlace place(const Request& request, int key) const {
+    return problem.place(request, key, problem.table_entry(request, key));
+  }
+};
