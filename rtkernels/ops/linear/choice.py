@@ -5,10 +5,18 @@ from rtkernels.ops.linear.problem import Config, Problem
 from rtkernels.ops.tiling import next_power_of_2
 from rtkernels.runtime import Device, autotune
 
+# H100, int4 weights of 4096 x 14336: the portable core takes 20 us to the other's 33 at 32 tokens,
+# and they are level at 64.
+PORTABLE_4_BIT_TOKENS = 32
+
 
 def configs(problem: Problem, device: Device) -> list[Config]:
     """The legal ways to compute a problem, the one that is expected to be fastest first."""
-    return [*hopper_choice.configs(problem, device), *portable_choice.configs(problem, device)]
+    hopper = hopper_choice.configs(problem, device)
+    portable = portable_choice.configs(problem, device)
+    if problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS:
+        return [*portable, *hopper]
+    return [*hopper, *portable]
 
 
 def chosen(problem: Problem, device: Device) -> Config:
