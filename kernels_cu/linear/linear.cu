@@ -47,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   wait_for_prior_kernel();
 
   multiply_tile(problem, tile, weights);
-  release_next_kernel();  // any sooner, its blocks would crowd onto the SMs that happen to have
-                          // room
+  // Any sooner, and the next kernel's blocks would crowd onto the SMs that happen to have room.
+  release_next_kernel();
   if constexpr (IS_SPLIT) {
     for_each_output(problem, tile, [&](int token, int output, const auto& sums) {
       float* row = p.partials.row(blockIdx.y, tile.batch, tile.out_row(token));

@@ -15,8 +15,16 @@ MIN_BLOCK_TOKENS, MAX_BLOCK_TOKENS = 8, 128
 # H100 takes for one element of the weight. Tiles(warps along features, tokens and depth; a warp's
 # features, tokens and depth; stages).
 _CANDIDATES = {
-    (16, 8): {Tiles(1, 1, 4, 16, 8, 64, 4): 81, Tiles(1, 1, 4, 16, 8, 128, 3): 82},
-    (16, 16): {Tiles(1, 1, 4, 16, 16, 64, 4): 83, Tiles(7, 1, 1, 16, 16, 128, 3): 84},
+    (16, 8): {
+        Tiles(1, 1, 4, 16, 8, 64, 4): 81,
+        Tiles(1, 1, 4, 16, 8, 128, 3): 82,
+        Tiles(4, 1, 1, 16, 8, 128, 3): 84,
+    },
+    (16, 16): {
+        Tiles(1, 1, 4, 16, 16, 64, 4): 83,
+        Tiles(7, 1, 1, 16, 16, 128, 3): 84,
+        Tiles(4, 1, 1, 16, 16, 128, 3): 90,
+    },
     (16, 32): {Tiles(1, 1, 4, 32, 32, 64, 3): 86, Tiles(1, 1, 4, 16, 32, 64, 4): 87},
     (16, 64): {Tiles(2, 1, 2, 32, 64, 64, 3): 79, Tiles(4, 1, 1, 32, 64, 64, 4): 84},
     (16, 128): {Tiles(2, 2, 1, 64, 64, 64, 3): 73},
