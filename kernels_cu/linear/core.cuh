@@ -12,7 +12,6 @@
 #include "linear/epilogue.cuh"
 #include "linear/warp_product.cuh"
 
-constexpr int PREFETCH_STEPS = 2;
 constexpr int SUM_PADDING = 4;  // sends the four token pairs of an mma to different banks
 
 struct Shared {
@@ -39,10 +38,10 @@ struct Loader {
               int64_t(depth) * Format::BITS / 8),
         groups(operand, batch, depth, [&](int row) { return locate(min(row, rows - 1)); }) {}
 
-  // Asks L2 for the first steps of a tile. Fetching more ahead, or doing so later, was slower.
-  __device__ void prefetch(int first_step) const {
-    groups.prefetch(first_step);
-    codes.prefetch(first_step, PREFETCH_STEPS);
+  // Asks L2 for one step. Asking for more, or throughout the loop, was slower on an H100.
+  __device__ void prefetch(int step) const {
+    groups.prefetch(step);
+    codes.prefetch(step);
   }
 };
 

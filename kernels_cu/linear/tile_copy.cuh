@@ -85,9 +85,9 @@ class TileCopier {
     }
   }
 
-  // Asks L2 for so many tiles, from number `step` on.
-  __device__ void prefetch(int step, int steps) const {
-    const int start = step * ROW_BYTES, bytes = min(steps * ROW_BYTES, bytes_left - start);
+  // Asks L2 for tile number `step`.
+  __device__ void prefetch(int step) const {
+    const int start = step * ROW_BYTES, bytes = min(ROW_BYTES, bytes_left - start);
     if (ALIGNMENT < CHUNK_BYTES || own_byte() > 0 || bytes <= 0) return;
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
