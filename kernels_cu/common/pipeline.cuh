@@ -49,6 +49,6 @@ struct Pipeline {
 
   // Tells a block of the cluster, whose producer multicasts into this one.
   __device__ void release_to(Slot<STAGES> slot, uint32_t rank) {
-    emptied[slot.stage].arrive_at(rank);
+    emptied[slot.stage].at(rank).arrive();
   }
 };

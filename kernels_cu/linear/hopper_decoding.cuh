@@ -53,13 +53,11 @@ struct StepCodes {
 template <typename Sums>
 __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
   constexpr int HALF = STEP_PRODUCTS / 2;
-  Slot<STAGES> previous;
-#pragma unroll 1
-  for (int index = 0; index < steps; ++index) {
-    const GroupWords* groups = consumer.take_groups(index);
-    const Step step = consumer.take_step();
+  consumer.for_each_step(steps, [&](int index, const GroupWords* groups) {
+    const MatrixDescriptor b = b_rows(consumer.stage());
+    consumer.wait_for_stage();
     StepCodes codes;
-    codes.read(shared().stages[step.slot.stage], groups, Fragment(consumer.warp, 0));
+    codes.read(consumer.stage(), groups, Fragment(consumer.warp, 0));
 #pragma unroll
     for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
       uint32_t a[HALF][4];
@@ -69,18 +67,13 @@ __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
       wgmma_fence();
 #pragma unroll
       for (int k = first; k < first + HALF; ++k) {
-        wgmma<OperandA, OperandB>(sums[0], a[k - first], step.b + k * WGMMA_K_BYTES,
-                                  index > 0 || k > 0);
+        wgmma<OperandA, OperandB>(sums[0], a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (first == 0 && index > 0) release_stage(previous);
+      if (first == 0) consumer.move_on();
     }
-    consumer.release_groups(index, steps);
-    if (index == 0) consumer.hand_back();
-    previous = step.slot;
-  }
+  });
   wgmma_wait<0>();
   pin_registers(sums);
-  consumer.keep(previous);
 }

@@ -5,6 +5,8 @@
 #include "common/ptx/tma.cuh"
 #include "linear/hopper_shared.cuh"
 
+// H100, 128 tokens after a norm: 22.9 us with a ring's worth, 22.5 with none, 22.1 with these.
+constexpr int PREFETCH_STEPS = 3;
 constexpr int SLICE_ROWS = B_ROWS / PEERS;
 
 // The index of a box's first element.
@@ -53,7 +55,7 @@ struct Producer {
   __device__ void prefetch(const Tile& tile) const {
     prefetch_tensor_map(x);
 #pragma unroll 1
-    for (int step = 0; step < min(tile.steps, STAGES); ++step) {
+    for (int step = 0; step < min(tile.steps, PREFETCH_STEPS); ++step) {
       tma_prefetch(weights, weight_corner(tile, tile.first_step + step).at);
     }
   }

@@ -6,36 +6,29 @@
 #include "linear/hopper_shared.cuh"
 
 // Adds up a warp's sums from all splits, in a fixed order, in one of their blocks. Says whether
-// that is this block. A cluster that splits has a single tile, so its stages are now free.
+// that is this block. A cluster that splits has a single tile.
 __device__ inline bool add_splits(Sums& sums, int warp) {
-  using Quad = Vector<Sum, 4>;
-  constexpr int QUADS = A_BLOCKS * THREAD_SUMS / 4;
-  using WarpSums = Quad[QUADS][WARP_SIZE];
-  static_assert(ceil_div(CONSUMER_WARPS, SPLITS) * (SPLITS - 1) * sizeof(WarpSums) <=
-                sizeof(Shared::stages));
-  WarpSums* inbox = reinterpret_cast<WarpSums*>(shared().stages) + warp / SPLITS * (SPLITS - 1);
+  Inbox& inbox = shared().inboxes[warp / SPLITS];
   const auto sum = [&](int i) -> Sum& { return sums[i / THREAD_SUMS][i % THREAD_SUMS]; };
   const int split = split_index(), owner = warp % SPLITS;
-
-  cluster_arrive_relaxed();  // no block still reads its stages
-  cluster_wait();
   if (owner != split) {
-    WarpSums& sent = *cluster_pointer(inbox + split - (split > owner), owner);
 #pragma unroll
-    for (int q = 0; q < QUADS; ++q) {
+    for (int q = 0; q < THREAD_QUADS; ++q) {
       Quad quad;
 #pragma unroll
       for (int i = 0; i < 4; ++i) quad[i] = sum(4 * q + i);
-      sent[q][lane_index()].words[0] = quad.words[0];
+      store_to_peer(&inbox.sums[split - (split > owner)][q][lane_index()], quad.words[0],
+                    inbox.landed, owner);
     }
+    return false;
   }
-  cluster_sync();
-  if (owner != split) return false;
-#pragma unroll 1
+  if (elect_one()) inbox.landed.arrive_expecting(sizeof(inbox.sums));
+  inbox.landed.wait(0);
+#pragma unroll
   for (int other = 0; other < SPLITS - 1; ++other) {
 #pragma unroll
-    for (int q = 0; q < QUADS; ++q) {
-      const Quad quad = load<4>(inbox[other][q][lane_index()].elements);
+    for (int q = 0; q < THREAD_QUADS; ++q) {
+      const Quad quad = load<4>(inbox.sums[other][q][lane_index()].elements);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sum(4 * q + i) += quad[i];
     }
@@ -174,9 +167,8 @@ struct Writer {
 
   __device__ void write(Sums& sums, const Tile& tile, Stage& kept) {
     if constexpr (SPLITS > 1) {
-      const bool has_totals = add_splits(sums, warp);
-      sync_consumers();
-      if (!has_totals) return;
+      if (STAGE_PANELS > 0) sync_consumers();
+      if (!add_splits(sums, warp)) return;
     }
     if (HAS_FACTORS) shared().factor_ring.wait_filled(factor_slot);
     if constexpr (STORES_PANELS) {

@@ -51,6 +51,15 @@ struct Chunk {
   GroupWords groups[HAS_CHUNKS ? CHUNK_GROUPS : 1];
 };
 
+// Each warp's sums are totalled in one of the blocks that split the depth. The others send theirs.
+using Quad = Vector<Sum, 4>;
+constexpr int THREAD_QUADS = SPLITS > 1 ? A_BLOCKS * THREAD_SUMS / 4 : 1;
+struct Inbox {
+  Quad sums[SPLITS > 1 ? SPLITS - 1 : 1][THREAD_QUADS][SPLITS > 1 ? WARP_SIZE : 1];
+  Mbarrier landed;
+};
+constexpr int INBOXES = SPLITS > 1 ? ceil_div(CONSUMER_WARPS, SPLITS) : 1;
+
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
 
@@ -68,8 +77,8 @@ constexpr int MAX_STAGES = 12;
 constexpr int DEALS = GROUPED ? MAX_STAGES + 4 : 1;
 constexpr int BARRIER_BYTES =
     320 + DEALS * (sizeof(Mbarrier) + sizeof(uint32_t));  // with the gaps between members
-constexpr int FREE_BYTES =
-    SHARED_BYTES / 1024 * 1024 - sizeof(TileFactors) - CHUNKS * sizeof(Chunk) - BARRIER_BYTES;
+constexpr int FREE_BYTES = SHARED_BYTES / 1024 * 1024 - sizeof(TileFactors) -
+                           CHUNKS * sizeof(Chunk) - INBOXES * sizeof(Inbox) - BARRIER_BYTES;
 constexpr int STAGES =
     smaller((FREE_BYTES - FEWEST_SPARE_PANELS * PANEL_SET_BYTES) / sizeof(Stage), MAX_STAGES);
 constexpr int SPARE_PANELS =
@@ -80,6 +89,7 @@ struct Shared {
   Stage stages[STAGES];
   alignas(1024) uint8_t spare_panels[at_least_one(SPARE_PANELS * PANEL_SET_BYTES)];
   TileFactors factors;
+  Inbox inboxes[INBOXES];
   Chunk chunks[CHUNKS];
   Pipeline<STAGES> stage_ring;
   Pipeline<CHUNKS> chunk_ring;
@@ -90,6 +100,7 @@ struct Shared {
   __device__ void init_barriers() {
     for (int deal = 0; GROUPED && deal < DEALS; ++deal) dealt[deal].init(1);
     stage_ring.init(GATHERS ? 1 + HELPERS : 1, CONSUMER_WARPS * PEERS);
+    for (int i = 0; SPLITS > 1 && i < INBOXES; ++i) inboxes[i].landed.init(1);
     chunk_ring.init(HELPER_WARPS, CONSUMER_WARPS);
     factor_ring.init(HELPER_WARPS, CONSUMER_WARPS);
   }

@@ -15,6 +15,7 @@ from tests.support import (
     assert_same_bits,
     assign,
     host,
+    huge,
     normal,
     rounding_error,
 )
@@ -97,6 +98,38 @@ def test_quantized(rng, force, tiles, x_format, weight_format, options):
     assert_is_quantized_product(y, x_values, weight_values, **options)
     if (prepared := rk.prepare_weight(weight)) is not weight:
         assert_same_bits(rk.linear(x, prepared, **options), y)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "x_format", "weight_format"),
+    [
+        (Tiles(256, 128, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK),
+        (Tiles(128, 128, True), "float16", quantized.INT4_32_ZEROS),
+    ],
+    ids=["promoted", "decoded"],
+)
+@pytest.mark.parametrize("depth", [96, 1120])
+def test_scales_keep_step_over_many_tiles(rng, force, tiles, x_format, weight_format, depth):
+    force(tiles)
+    x, x_values = quantized.operand(rng, (2400, depth), x_format)
+    weight, weight_values = quantized.operand(rng, (2056, depth), weight_format)
+    assert_is_quantized_product(rk.linear(x, weight), x_values, weight_values)
+
+
+def test_each_head_has_its_own_weight_and_scales(rng):
+    x, x_values = quantized.operand(rng, (150, 3, 256), rk.FP8_GROUP)
+    weight, weight_values = quantized.operand(rng, (3, 264, 256), rk.FP8_BLOCK)
+    y = rk.batched_linear(x, weight)
+    for head in range(3):
+        assert_is_quantized_product(y[:, head], x_values[:, head], weight_values[head])
+
+
+def test_rows_beyond_32_bit_offsets(rng):
+    x, weight = operands(rng, 40, 40, 64)
+    with huge((40, 2**26), "bfloat16") as whole:
+        far_x, far_weight = assign(whole[:, :64], host(x)), assign(whole[:, 64:128], host(weight))
+        out = rk.linear(far_x, far_weight, out=whole[:, 128:168])
+        assert_same_bits(out, rk.linear(x, weight))
 
 
 @pytest.mark.parametrize("depth", [8, 128, 192, 600])

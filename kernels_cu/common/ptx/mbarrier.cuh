@@ -4,6 +4,19 @@
 
 #include "common/ptx/cluster.cuh"
 
+// An Mbarrier in any block of the cluster, or none.
+struct RemoteBarrier {
+  uint32_t address;
+
+  __device__ explicit operator bool() const { return address != 0; }
+
+  // That block must not have ended. This can hand back a buffer that was read, but does not
+  // publish writes.
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+};
+
 // A phase ends, and the next begins, once all arrivals and all expected bytes are in.
 struct Mbarrier {
   uint64_t state;
@@ -19,12 +32,8 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Arrives at this barrier's twin in a block of the cluster, which must not have ended. It can
-  // hand back a buffer that was read, but does not publish writes to that block.
-  __device__ void arrive_at(uint32_t rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank))
-                 : "memory");
-  }
+  // This barrier's twin in a block of the cluster.
+  __device__ RemoteBarrier at(uint32_t rank) const { return {cluster_address(this, rank)}; }
 
   // Writes to a word's twin in a block of the cluster, and arrives at this barrier's twin there.
   __device__ void deliver_to(uint32_t rank, uint32_t& word, uint32_t value) {
@@ -89,6 +98,17 @@ __device__ void store_async(void* shared, uint32_t rank, Word word, Mbarrier& la
                  : "r"(address), "f"(word), "r"(barrier)
                  : "memory");
   }
+}
+
+// Stores 16 bytes where the block of this rank has `shared`. They count towards its `landed`.
+__device__ inline void store_to_peer(void* shared, uint4 word, const Mbarrier& landed,
+                                     uint32_t rank) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+      :
+      : "r"(cluster_address(shared, rank)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w),
+        "r"(landed.at(rank).address)
+      : "memory");
 }
 
 // Shows this thread's new barriers to the copy engine and to the cluster.

@@ -12,6 +12,7 @@ from rtkernels.runtime import Device
 MIN_TOKENS = 17
 TOKEN_GRAIN = 32  # every tile is a multiple of it
 MIN_SPLIT_STEPS = 4
+MAX_SPLIT_TILE = 128 * 128  # the sums that splits exchange take shared memory from the stages
 MAX_CONFIGS = 6  # for autotune to try
 
 # Tokens, features, and whether the weights are A.
@@ -50,7 +51,7 @@ class _Size(NamedTuple):
     steps: int
 
 
-def configs(problem: Problem, device: Device) -> list[Tiles]:
+def configs(problem: Problem, device: Device, *, may_split: bool = True) -> list[Tiles]:
     """The legal tiles, the one that is expected to be fastest first."""
     method = method_for(problem) if device.hopper and problem.tokens >= MIN_TOKENS else None
     # Unsplit 16-bit sums have the bits of the portable core's, which takes the fewest tokens.
@@ -61,7 +62,7 @@ def configs(problem: Problem, device: Device) -> list[Tiles]:
     legal = (
         tiles
         for tiles in _ranked(method, size, device.multiprocessors)
-        if not (problem.batch_invariant and tiles.splits > 1)
+        if (tiles.splits == 1 or (may_split and not problem.batch_invariant))
         and (method != Method.promoted or _has_one_weight_scale(tiles, problem))
     )
     return list(itertools.islice(legal, MAX_CONFIGS))
@@ -83,6 +84,7 @@ def _ranked(method: Method, size: _Size, multiprocessors: int) -> list[Tiles]:
         tiles
         for tiles in every
         if (tiles.peers == 1 or tiles.b_rows % (16 * tiles.peers) == 0)
+        and (tiles.splits == 1 or tiles.tokens * tiles.features <= MAX_SPLIT_TILE)
         and (tiles.splits == 1 or size.steps >= MIN_SPLIT_STEPS * tiles.splits)
     )
     return sorted(legal, key=lambda tiles: _cycles(tiles, method, size, multiprocessors))
