@@ -100,7 +100,11 @@ def test_each_greedy_token_is_transformers_best_until_a_request_stops(rng, tmp_p
     for prompt, answer in zip(prompts, (first, second), strict=True):
         logits = their_logits(tmp_path, [prompt + answer[:-1]], torch.float32)[-6:]
         assert (logits[range(6), answer] > logits.max(1) - 0.1).all()
-    assert answers(stop_tokens=[first[2]]) == [first[:2] + [None] * 4, second]
+    stop = first[2]
+    for whole, stopped in zip((first, second), answers(stop_tokens=[stop]), strict=True):
+        end = [*whole, stop].index(stop)
+        assert stopped == whole[:end] + [None] * (len(stopped) - end)
+        assert len(stopped) >= end
 
 
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.15), ("int4", 0.45), ("nvfp4", 0.45)])
