@@ -100,9 +100,11 @@ class FusedMoe(Op):
     def check(self) -> Spec:
         tokens, hidden = operands.check_x(self.x, ("tokens", "hidden"))
         experts, _, inner = operands.check_weight(self.down, ("experts", hidden, "inner"), "down")
-        operands.check_weight(self.gate_up, (experts, 2 * inner, hidden), "gate_up")
         check_width("x", hidden)
         check_width("down", inner)
+        if inner == 0:
+            raise ValueError(f"down has shape {list(self.down.shape)}; expected inner >= 1")
+        operands.check_weight(self.gate_up, (experts, 2 * inner, hidden), "gate_up")
         check_range("the number of experts in down", experts, 1, MAX_EXPERTS)
         check_range("expert_offset", self.expert_offset, 0, MAX_ROWS)
         _, top_k = check_choices(self.expert_ids, tokens)

@@ -14,6 +14,7 @@ from tests.support import (
     assign,
     device,
     host,
+    huge,
     normal,
     poisoned,
     rounding_error,
@@ -165,6 +166,14 @@ def test_batch_invariance(rng, format, input_quant):
         assert_same_bits(layer.run(tokens, **options), whole[tokens])
 
 
+@pytest.mark.parametrize("tokens", [9, gpu(1100)])
+def test_far_rows(rng, tokens):
+    layer = Layer(rng, tokens)
+    with huge((tokens, 2**29 // tokens * 5 // 8 * 8), "bfloat16") as whole:
+        layer.x = assign(whole[:, :256], host(layer.x))
+        layer.check()
+
+
 def test_no_weights_are_ones(rng):
     layer = Layer(rng, 9)
     assign(layer.weights, 1)
@@ -193,6 +202,7 @@ def test_a_graph_replays_under_new_routing(rng, tokens):
     [
         (lambda: {"down": poisoned((2, 32, 8), "float16")}, ValueError, "gate_up has shape"),
         (lambda: {"down": poisoned((2, 32, 32), "bfloat16")}, TypeError, "down has dtype"),
+        (lambda: {"down": poisoned((2, 32, 0), "float16")}, ValueError, "expected inner >= 1"),
         (lambda: {"weights": poisoned((3, 1), "float32")}, ValueError, "weights has shape"),
         (lambda: {"expert_ids": poisoned((2, 2), "int32")}, ValueError, "expert_ids has shape"),
         (lambda: {"down_bias": poisoned(32, "float32")}, ValueError, "down_bias has shape"),
