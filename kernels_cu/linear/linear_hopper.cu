@@ -57,6 +57,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Producer producer = {p.x, p.weights, p.x_rows, p.schedule.token_tiles == 1};
   if (warp == 0 && elect_one()) shared().init_barriers();
   if (warp == 1 && STORES_PANELS && elect_one()) prefetch_tensor_map(p.out);
+  if (warp == 2 && GROUPED && elect_one()) prefetch_tensor_map(p.weights);
+  if (warp == 3 && GROUPED && !GATHERS && elect_one()) prefetch_tensor_map(p.x);
   if (warp == PRODUCER_WARP && !GROUPED && elect_one()) {
     producer.prefetch(p.schedule.tile(blockIdx.x / CLUSTER, p.schedule.token_tiles));
   }
@@ -65,7 +67,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     cluster_arrive_relaxed();
     cluster_wait();
   }
-  if (GROUPED) wait_for_prior_kernel();  // the next product counts on the list's being written
   release_next_kernel();
   wait_for_prior_kernel();
 

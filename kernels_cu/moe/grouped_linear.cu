@@ -19,8 +19,6 @@ struct Params {
   // Blocks go down bands of row tiles, so that those of one group share its matrix in L2.
   IndexDivisor band_height;
   IndexDivisor band_blocks;
-  // An earlier product has waited for the list, or the experts, and only then let others start.
-  bool follows_product;
 };
 
 struct GroupTile : Tile {
@@ -56,13 +54,12 @@ __device__ GroupTile locate_tile(const Params& p) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     grouped_linear(const __grid_constant__ Params p) {
-  if (!p.follows_product) wait_for_prior_kernel();
-  release_next_kernel();
+  wait_for_prior_kernel();
   const GroupTile tile = locate_tile(p);
-  if (tile.tokens == 0) return wait_for_prior_kernel();
+  if (tile.tokens == 0) return;
 
   WeightLoader weights = weight_loader(p.problem, tile);
-  wait_for_prior_kernel();
   multiply_tile(p.problem, tile, weights);
+  release_next_kernel();
   store_results(p.problem, tile);
 }

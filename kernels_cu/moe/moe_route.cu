@@ -10,6 +10,7 @@
 
 #include "common/arrays.cuh"
 #include "common/divisor.cuh"
+#include "common/float_key.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
@@ -52,10 +53,7 @@ __device__ inline int own_expert(int slot) { return slot * WARP_SIZE + own_lane(
 
 // Orders as the merits do, with NaN as -infinity. No merit gives 0, which stands for "not this
 // one".
-__device__ inline uint32_t key_of(float merit) {
-  const uint32_t bits = merit == 0.0f ? 0 : __float_as_uint(fmaxf(merit, -infinity()));
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
+__device__ inline uint32_t key_of(float merit) { return to_key(fmaxf(merit, -infinity())); }
 
 // A logit of NaN scores 0.
 __device__ void to_scores(const float (&logits)[SLOTS], float (&scores)[SLOTS]) {

@@ -102,8 +102,6 @@ class FusedMoe(Op):
         experts, _, inner = operands.check_weight(self.down, ("experts", hidden, "inner"), "down")
         check_width("x", hidden)
         check_width("down", inner)
-        if inner == 0:
-            raise ValueError(f"down has shape {list(self.down.shape)}; expected inner >= 1")
         operands.check_weight(self.gate_up, (experts, 2 * inner, hidden), "gate_up")
         check_range("the number of experts in down", experts, 1, MAX_EXPERTS)
         check_range("expert_offset", self.expert_offset, 0, MAX_ROWS)
@@ -170,9 +168,9 @@ class FusedMoe(Op):
 
         # A skipped choice leaves garbage in its row, which no scale may be measured over.
         if is_few(load) and not inner_rows.mixes_rows:
-            yield launch_by_choice(first_problem, experts, device, is_first=True)
+            yield launch_by_choice(first_problem, experts, device, gathers=True)
             yield from inner_rows.launches()
-            yield launch_by_choice(second_problem, experts, device, is_first=False)
+            yield launch_by_choice(second_problem, experts, device, gathers=False)
             yield combine_launch(y, self.weights, experts, out, is_sorted=False)
             return
 
@@ -182,7 +180,7 @@ class FusedMoe(Op):
         yield sort_launch(experts, order, device, lists=(first.groups, second.groups))
         yield from first.launches()
         yield from inner_rows.launches(valid_tokens=order.offsets.view((), (), experts.num_indices))
-        yield from second.launches(follows_product=True)
+        yield from second.launches()
         yield combine_launch(y, self.weights, Choices(order.rows, load.rows), out)
 
 

@@ -105,29 +105,23 @@ class Product:
         group_tiles = ceil_div(load.full_group, tile_tokens)
         self.groups = Groups(load.most_tiles(tile_tokens), tile_tokens, group_tiles, sources)
 
-    def launches(self, *, follows_product: bool = False) -> Iterable[Launch]:
-        """`follows_product` says that another one has run since the list was written."""
+    def launches(self) -> Iterable[Launch]:
         tiles, groups = self._tiles, self.groups
         if isinstance(tiles, hopper.Tiles):
             return tiles.launches(self.problem, self._device, groups)
-        gathers = groups.sources is not None
-        return [_portable_launch(self.problem, tiles, groups, gathers, follows_product)]
+        return [_portable_launch(self.problem, tiles, groups, groups.sources is not None)]
 
 
 def launch_by_choice(
-    problem: Problem, experts: Choices, device: Device, *, is_first: bool
+    problem: Problem, experts: Choices, device: Device, *, gathers: bool
 ) -> Launch:
-    """A product without a list: row i is choice i. The first one's x has a row per token."""
+    """A product without a list: row i is choice i. If it `gathers`, x has a row per token."""
     tiles = portable_tiles(problem, Load(problem.tokens, problem.tokens, 1), device)
-    return _portable_launch(problem, tiles, experts, is_first, not is_first)
+    return _portable_launch(problem, tiles, experts, gathers)
 
 
 def _portable_launch(
-    problem: Problem,
-    tiles: portable.Tiles,
-    rows: Groups | Choices,
-    gathers: bool,
-    follows_product: bool,
+    problem: Problem, tiles: portable.Tiles, rows: Groups | Choices, gathers: bool
 ) -> Launch:
     groups, experts = (rows, None) if isinstance(rows, Groups) else (None, rows)
     row_tiles = groups.capacity if groups else problem.tokens
@@ -147,6 +141,5 @@ def _portable_launch(
         row_tiles=row_tiles,
         band_height=divisor(band_height),
         band_blocks=divisor(max(band_blocks, 1)),
-        follows_product=follows_product,
     )
     return Launch(kernel, grid=ceil_div(row_tiles, band_height) * band_blocks, params=params)

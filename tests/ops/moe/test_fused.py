@@ -174,6 +174,10 @@ def test_far_rows(rng, tokens):
         layer.check()
 
 
+def test_experts_of_no_width_give_their_bias(rng):
+    Layer(rng, 9, inner=0).check(down_bias=normal(rng, (EXPERTS, 256), "float32"))
+
+
 def test_no_weights_are_ones(rng):
     layer = Layer(rng, 9)
     assign(layer.weights, 1)
@@ -202,7 +206,6 @@ def test_a_graph_replays_under_new_routing(rng, tokens):
     [
         (lambda: {"down": poisoned((2, 32, 8), "float16")}, ValueError, "gate_up has shape"),
         (lambda: {"down": poisoned((2, 32, 32), "bfloat16")}, TypeError, "down has dtype"),
-        (lambda: {"down": poisoned((2, 32, 0), "float16")}, ValueError, "expected inner >= 1"),
         (lambda: {"weights": poisoned((3, 1), "float32")}, ValueError, "weights has shape"),
         (lambda: {"expert_ids": poisoned((2, 2), "int32")}, ValueError, "expert_ids has shape"),
         (lambda: {"down_bias": poisoned(32, "float32")}, ValueError, "down_bias has shape"),
