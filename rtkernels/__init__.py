@@ -38,7 +38,7 @@ from rtkernels.ops.paging import kv_slots, paged_seq_lens, token_positions
 from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
 from rtkernels.ops.quant.quantize import quantize
 from rtkernels.ops.rope import rope
-from rtkernels.ops.rope_scaling import rope_frequencies, rope_magnitude
+from rtkernels.ops.rope_parameters import rope_frequencies, rope_magnitude
 from rtkernels.ops.sampling import sample
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune

@@ -38,7 +38,7 @@ def test_imports_point_one_way(package):
 
 def test_importing_loads_no_framework_and_no_cuda():
     loaded = run_python("import sys, rtkernels; print(*sys.modules)").split()
-    assert not {"torch", "jax", "cupy", "cuda.bindings", "tqdm"} & set(loaded)
+    assert not {"torch", "jax", "cupy", "cuda.bindings", "numpy", "tqdm"} & set(loaded)
 
 
 def test_device_info_describes_where_the_tests_run():

@@ -1,4 +1,4 @@
-"""The frequencies and magnitude of `rope`, from the parameters in a Hugging Face config."""
+"""The ways in which Hugging Face configs stretch rotary embedding for long contexts."""
 
 import math
 import numbers
@@ -12,32 +12,9 @@ from rtkernels.runtime.spec import one_of
 MAX_ROTARY_DIM = 2**20
 
 
-def rope_frequencies(
-    rotary_dim: int,
-    *,
-    theta: float,
-    scaling: Mapping[str, Any] | None = None,
-    seq_len: int = 0,
+def frequencies(
+    rotary_dim: int, theta: float, scaling: Mapping[str, Any] | None, seq_len: int
 ) -> np.ndarray:
-    """`inv_freq` for `rope`: `theta ** (-2 i / rotary_dim)`, stretched for long contexts.
-
-    Args:
-        rotary_dim: How many channels of a head are rotated; even.
-        theta: The base, `rope_theta` in a config.
-        scaling: A config's `rope_scaling` or `rope_parameters`. Its `rope_type` (or `type`) is
-            "default", "linear", "dynamic", "llama3", "yarn", "longrope" or "proportional". Add
-            `max_position_embeddings` and `original_max_position_embeddings` to it where the config
-            keeps them outside; an error names any key that is missing.
-        seq_len: The length of the sequences, which "dynamic" and "longrope" depend on. By default
-            they are taken to fit the context that the model was trained on.
-
-    Returns:
-        A float64 NumPy array of `[rotary_dim / 2]`, in radians per position.
-
-    Example:
-        >>> rk.rope_frequencies(4, theta=100.0, scaling={"rope_type": "linear", "factor": 2.0})
-        array([0.5 , 0.05])
-    """
     if not isinstance(rotary_dim, numbers.Integral):
         raise TypeError(f"rotary_dim is {rotary_dim!r}; expected an int")
     if rotary_dim % 2 or not 0 < rotary_dim <= MAX_ROTARY_DIM:
@@ -50,16 +27,7 @@ def rope_frequencies(
     return plain.frequencies / stretch
 
 
-def rope_magnitude(scaling: Mapping[str, Any] | None) -> float:
-    """`magnitude` for `rope`: the attention factor of "yarn" and "longrope", and 1 for the rest.
-
-    Args:
-        scaling: As for `rope_frequencies`.
-
-    Example:
-        >>> round(rk.rope_magnitude({"rope_type": "yarn", "factor": 4.0}), 4)
-        1.1386
-    """
+def magnitude(scaling: Mapping[str, Any] | None) -> float:
     config = _Scaling(scaling)
     if config.kind not in ("yarn", "longrope"):
         return 1.0

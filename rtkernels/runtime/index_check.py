@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.plugins import Backend
-from rtkernels.runtime.spec import byte_span, locate
+from rtkernels.runtime.spec import Array, byte_span, locate
 
 
 def check_indices(call: Call, backend: Backend, addresses: Sequence[int], stream: int) -> None:
+    import numpy as np  # here, to keep the package quick to import
+
     for spec, least, greatest in call.op.index_ranges():
         if spec.size == 0:
             continue
@@ -27,8 +27,8 @@ def check_indices(call: Call, backend: Backend, addresses: Sequence[int], stream
             _refuse_any(spec.name, entries, entries > greatest, f"at most {greatest}")
 
 
-def _refuse_any(name: str, entries: np.ndarray, is_bad: np.ndarray, expected: str) -> None:
+def _refuse_any(name: str, entries: Array, is_bad: Array, expected: str) -> None:
     if is_bad.any():
-        index = np.unravel_index(is_bad.argmax(), entries.shape)
+        index = tuple(axis[0] for axis in is_bad.nonzero()) if is_bad.ndim else ()
         where = f"[{', '.join(map(str, index))}]" if index else ""
         raise ValueError(f"{name}{where} is {entries[index]}; expected {expected}")

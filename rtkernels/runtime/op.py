@@ -40,7 +40,9 @@ class Op:
     _runners: ClassVar[dict[Hashable, Runner]]
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
+        cls.__doc__ = cls.__doc__ or "The declaration of an op."  # dataclass is slow to write one
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         hints = typing.get_type_hints(cls)
         cls._name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).strip("_").lower()
         cls._key = f"{cls.__module__}.{cls.__qualname__}"

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from rtkernels.runtime import tree
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.kernel import Launch
@@ -79,7 +77,8 @@ def check_call(
     def to_spec(value: Any, name: str) -> Any:
         layout = describe(value, name)
         if layout is None:
-            return value.item() if isinstance(value, np.generic) else value
+            is_numpy_scalar = type(value).__module__ == "numpy" and hasattr(value, "item")
+            return value.item() if is_numpy_scalar else value
         if devices and layout.device != devices[0]:
             raise ValueError(
                 f"{name} is on {_device_name(layout.device)}, but {inputs[0].name} is on"
