@@ -63,7 +63,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     fence_mbarrier_init();
   }
   cluster_arrive_relaxed();
-  release_next_kernel();
   if (rank == 0 && kv_head == 0) p.prefetch_indices(blockIdx.z);
   cluster_wait();
   wait_for_prior_kernel();
@@ -74,6 +73,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     const Piece piece = own_piece(p, request, index, rank);
     const uint32_t own_rows = (piece.tile.num_rows + CLUSTER - 1 - rank) / CLUSTER;
     attend(buffers, p, piece, kv_head);
+    // Not sooner: clusters placed beside running ones are at times slower
+    // (H100, one request of 16384 keys: 25.8 us, against 29.1).
+    release_next_kernel();
     for_each_run(piece.tile.num_rows, [&](int row, int column) {
       send(inbox, rank, row, column, merge_key_warps(buffers.results, row, column));
     });
