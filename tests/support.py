@@ -32,6 +32,7 @@ else:
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     if os.environ.get("RTKERNELS_SIMULATE") != "reversed":
         os.environ["RTKERNELS_SIMULATE"] = "1"
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # else each worker starts a pool
 
 ROOT = Path(__file__).parents[1]
 HALVES = ["float16", "bfloat16"]
