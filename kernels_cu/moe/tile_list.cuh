@@ -4,8 +4,8 @@
 #include "common/scan.cuh"
 #include "linear/groups.cuh"
 
-// Calls `use(index, sum of size(i) for i < index)` for every
-// index below `count`, and gives the sum of all. The whole block must call it.
+// Calls `use(index, sum of size(i) for i < index)` for every index below `count`, and gives the sum
+// of all. The whole block must call it.
 template <typename Size, typename Use>
 __device__ int64_t for_each_start(int count, Size size, Use use) {
   __shared__ int64_t per_warp[THREADS / WARP_SIZE];

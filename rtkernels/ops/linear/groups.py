@@ -1,26 +1,32 @@
 """How a core learns the rows of a grouped product (linear/groups.cuh)."""
 
+import dataclasses
+
 from rtkernels.runtime import DType, Spec
 
 TILE_FIELDS = 4
 
 
+@dataclasses.dataclass
 class Groups:
     """Scratch for a list of tiles, and how the rows of x are found.
 
     Attributes:
         capacity: The most tiles that the list can have.
         tile_tokens: The most rows in a tile.
-        group_tiles: How many tiles a typical group has.
+        group_tiles: The most tiles that all but a few groups have.
+        band_tiles: How many tiles go along the features side by side, to share their matrix.
         sources: The row of x behind each row of the result, or None if it is the same row.
     """
 
-    def __init__(
-        self, capacity: int, tile_tokens: int, group_tiles: int, sources: Spec | None
-    ) -> None:
-        self.capacity, self.tile_tokens, self.group_tiles = capacity, tile_tokens, group_tiles
-        self.sources = sources
-        self.scratch = Spec(((capacity + 1) * TILE_FIELDS,), DType.int32)
+    capacity: int
+    tile_tokens: int
+    group_tiles: int
+    band_tiles: int
+    sources: Spec | None
+
+    def __post_init__(self) -> None:
+        self.scratch = Spec(((self.capacity + 1) * TILE_FIELDS,), DType.int32)
 
 
 def _list_params(groups: Groups | None) -> dict[str, object]:

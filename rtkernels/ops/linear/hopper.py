@@ -78,15 +78,17 @@ class Tiles:
         token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
         count = problem.batches * token_tiles * feature_tiles
         gathers = groups is not None and groups.sources is not None
+        band_tiles = token_tiles
         if groups is not None:
-            token_tiles, count = groups.group_tiles, groups.capacity * feature_tiles
+            token_tiles, band_tiles = groups.group_tiles, groups.band_tiles
+            count = groups.capacity * feature_tiles
         clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
         x_map, out_map = self._x_map(problem), self._out_map(problem)
         schedule = dict(
             count=count,
             token_tiles=token_tiles,
             feature_tiles=feature_tiles,
-            band_height=min(BAND_TOKENS // (self.tokens * self.token_peers), token_tiles),
+            band_height=min(BAND_TOKENS // (self.tokens * self.token_peers), band_tiles),
             weight_batches=problem.weight.values.shape[0],
             steps=count_steps(problem),
             last_first_token=max(problem.tokens - self.tokens, 0),

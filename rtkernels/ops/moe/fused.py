@@ -185,5 +185,8 @@ class FusedMoe(Op):
 
 
 def is_few(load: Load) -> bool:
-    """Whether so few choices share an expert that sorting them would not pay."""
+    """Whether so few choices share an expert that sorting them would not pay.
+
+    For one token of Qwen3-30B-A3B on an H100, sorting adds 4 us to 33.
+    """
     return load.most_rows == 1 or 4 * load.rows <= load.groups

@@ -28,9 +28,13 @@ class Load(NamedTuple):
     most_rows: int
 
     @property
+    def mean_group(self) -> float:
+        return self.rows / max(self.groups, 1)
+
+    @property
     def full_group(self) -> int:
         """A size that few groups exceed if rows fall at random: two deviations above the mean."""
-        mean = self.rows / max(self.groups, 1)
+        mean = self.mean_group
         return max(min(math.ceil(mean + 2 * math.sqrt(mean)), self.most_rows), 1)
 
     def most_tiles(self, tile_tokens: int) -> int:
@@ -48,7 +52,7 @@ def _as_batched(problem: Problem, load: Load) -> Problem:
     """A product with a full group in each batch, for which the cores can choose tiles."""
     out, tokens = problem.out, load.full_group
     if tokens > TALL_TILE:  # a few rows more then cost a short tile, and are not worth planning for
-        tokens = round_up(ceil_div(load.rows, max(load.groups, 1)), TALL_TILE)
+        tokens = round_up(math.ceil(load.mean_group), TALL_TILE)
     shape = (max(min(load.groups, load.rows), 1), tokens, problem.outputs)
     return dataclasses.replace(problem, out=out.view(shape, out.strides))
 
@@ -56,8 +60,8 @@ def _as_batched(problem: Problem, load: Load) -> Problem:
 def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Tiles:
     """Unlike `linear` with few rows, a grouped product has many blocks, and often a short depth.
 
-    On an H100 these were within 1% of the best of 11 choices, in each product of Qwen3-30B-A3B
-    (bfloat16 and int4) and of DeepSeek-V3 (FP8), at 64 tokens.
+    On an H100 these were within 1% of the best of five to seven, in each product of Qwen3-30B-A3B
+    (bfloat16 and int4) and of DeepSeek-V3 (FP8) at 64 tokens. In int4, `linear`'s were 8% slower.
     """
     if load.full_group > FEW_ROWS or problem.batch_invariant:
         return portable_choice.configs(_as_batched(problem, load), device, may_split=False)[0]
@@ -102,8 +106,14 @@ class Product:
             if isinstance(tiles, hopper.Tiles)
             else tiles.block_tokens
         )
-        group_tiles = ceil_div(load.full_group, tile_tokens)
-        self.groups = Groups(load.most_tiles(tile_tokens), tile_tokens, group_tiles, sources)
+        self.groups = Groups(
+            capacity=load.most_tiles(tile_tokens),
+            tile_tokens=tile_tokens,
+            group_tiles=ceil_div(load.full_group, tile_tokens),
+            # A band that spans groups was 1% slower on an H100, with 128 groups of 256 rows.
+            band_tiles=max(round(load.mean_group / tile_tokens), 1),
+            sources=sources,
+        )
 
     def launches(self) -> Iterable[Launch]:
         tiles, groups = self._tiles, self.groups
@@ -125,7 +135,7 @@ def _portable_launch(
 ) -> Launch:
     groups, experts = (rows, None) if isinstance(rows, Groups) else (None, rows)
     row_tiles = groups.capacity if groups else problem.tokens
-    band_height = min(groups.group_tiles, MAX_BAND_TILES) if groups else 1
+    band_height = min(groups.band_tiles, MAX_BAND_TILES) if groups else 1
     band_blocks = band_height * ceil_div(problem.features, tiles.block_features)
     kernel = Kernel(
         "moe/grouped_linear.cu",
