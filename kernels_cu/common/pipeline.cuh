@@ -15,11 +15,6 @@ struct Slot {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t slots) {
-    parity ^= (stage + slots) / STAGES % 2;
-    stage = (stage + slots) % STAGES;
-  }
 };
 
 // The ring's barriers. A waiter sees only a lap's parity, so it must not run a whole lap ahead.

@@ -19,14 +19,6 @@ __device__ inline uint32_t cluster_address(const void* shared, uint32_t rank) {
   return address;
 }
 
-// The same as a pointer, for plain loads and stores. That block must have begun and not ended.
-template <typename Value>
-__device__ Value* cluster_pointer(Value* shared, uint32_t rank) {
-  Value* pointer;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(pointer) : "l"(shared), "r"(rank));
-  return pointer;
-}
-
 // Every thread of the cluster that has not ended takes part. Arriving publishes its writes.
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 

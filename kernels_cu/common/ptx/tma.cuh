@@ -16,7 +16,6 @@ struct alignas(64) TensorMap {
 enum class Evict : uint64_t {
   normal = 0x1000000000000000,
   first = 0x12F0000000000000,
-  last = 0x14F0000000000000,
 };
 
 // Only a hint, and so safe even before wait_for_prior_kernel.
@@ -131,20 +130,6 @@ __device__ void tma_store(const TensorMap& map, const int (&at)[AXES], const voi
         "r"(from), "r"(at[4]), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0])
         : "memory");
   }
-}
-
-// Plain runs of bytes. Their addresses and sizes are multiples of 16.
-__device__ inline void bulk_load(void* shared, const void* global, uint32_t bytes,
-                                 Mbarrier& landed) {
-  asm volatile("cp.async.bulk" TMA_TO_SHARED " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
-               "l"(global), "r"(bytes), "r"(shared_address(&landed))
-               : "memory");
-}
-
-__device__ inline void bulk_store(void* global, const void* shared, uint32_t bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
-               "r"(shared_address(shared)), "r"(bytes)
-               : "memory");
 }
 
 // Closes a group of this thread's stores.
