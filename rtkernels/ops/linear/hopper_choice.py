@@ -33,7 +33,8 @@ _SHAPES = {
 }
 _CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 4)]  # peers and splits
 
-# Fitted to 35 products of Llama's shapes and 32 to 2048 tokens on an H200.
+# Fitted to 35 products of Llama's shapes and 32 to 2048 tokens on an H200. On an H100, up to 256
+# tokens, the first choice was within 9% of the best of the first few.
 PRODUCTS_PER_CYCLE = 32  # pairs of rows, of one step each
 ROW_LOAD_CYCLES = 1.5
 MULTICAST_SHARE = 0.8
