@@ -39,7 +39,7 @@ def indexer_select(
     """For each query, the `top_k` keys with the greatest `sum(weights * relu(q @ key))` over heads.
 
     A query chooses among its request's keys up to its own position. Of keys that tie at the cut,
-    the earliest are kept, and a score that is NaN counts as -inf. A request has at most 2**24 keys.
+    the earliest are kept, and a score that is NaN counts as -inf.
 
     The results are a `block_table` and `seq_lens` for pages of one token, so
     `mla_attention(q_nope, q_pe, cache.reshape(-1, 1, 576), *results, scale=scale)` attends to them.
@@ -50,7 +50,8 @@ def indexer_select(
         weights: `[tokens, heads]`; float16, bfloat16 or float32.
         cache: `[pages, page_size, head_dim]`, with under 2**31 slots. It may be `Quantized` to
             e4m3, e5m2 or int8, with positive float32 scales per tensor, layer or token.
-        block_table: As for `paged_attention`, and so are `seq_lens` and the other options.
+        block_table: As for `paged_attention`, and so are `seq_lens` and the other options. A row
+            of it, or all of a flat one, has room for at most 2**24 keys.
         top_k: Positive.
 
     Returns:
