@@ -101,6 +101,17 @@ __device__ void tma_multicast(void* shared, const TensorMap& map, const int (&at
   }
 }
 
+// The same with a hint for L2, for the five axes of a paged cache.
+__device__ inline void tma_multicast(void* shared, const TensorMap& map, const int (&at)[5],
+                                     Mbarrier& landed, uint16_t ranks, Evict evict) {
+  const uint32_t to = shared_address(shared), barrier = shared_address(&landed);
+  asm volatile("cp.async.bulk.tensor.5d" TMA_MULTICAST
+               ".L2::cache_hint [%0], [%1, {%5, %6, %7, %8, %9}], [%2], %3, %4;" ::"r"(to),
+               "l"(&map), "r"(barrier), "h"(ranks), "l"(uint64_t(evict)), "r"(at[4]), "r"(at[3]),
+               "r"(at[2]), "r"(at[1]), "r"(at[0])
+               : "memory");
+}
+
 // Joins this thread's open group of stores. The box's writers call fence_async_shared first.
 template <int AXES>
 __device__ void tma_store(const TensorMap& map, const int (&at)[AXES], const void* shared) {

@@ -68,6 +68,17 @@ def test_long_requests(rng, heads, requests, dtype):
     batch.check(batch.paged(32))
 
 
+@pytest.mark.gpu
+def test_requests_of_several_tiles(rng):
+    """On Hopper, pairs of blocks take them, and batch invariance holds against single blocks."""
+    batch = LatentBatch(rng, [(1, 300), (9, 130), (3, 2), (0, 5), (2, 700)], heads=40)
+    call = batch.paged()
+    batch.check(call, window=(150, 0))
+    paired, _ = batch.check(call, batch_invariant=True)
+    single, _ = batch.check(call, batch_invariant=True, max_seqlen_q=1)
+    assert_same_bits(paired, single)
+
+
 def test_other_widths_and_prefill(rng):
     batch = LatentBatch(rng, [(40, 90), (1, 33)], heads=3, dims=(72, 24), dtype="float16")
     batch.check(batch.paged(), causal=False)
