@@ -89,6 +89,7 @@ def fp8(batch: int, length: int) -> Case:
         reference=lambda codes, _: attend(*(x.bfloat16() for x in codes)),
         read_bytes=batch * length * (HEADS + 2 * KV_HEADS) * HEAD_DIM,
         written_bytes=2 * batch * length * HEADS * HEAD_DIM,
+        flops=_costs([length] * batch, [length] * batch, True)["flops"] // 2,  # at twice the rate
         tolerance=0.06,
     )
 

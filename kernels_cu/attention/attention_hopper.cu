@@ -4,28 +4,22 @@
 // warpgroup copies (hopper_producer.cuh), and each of the other two computes 64 rows
 // (hopper_consumer.cuh). Tensor cores bound it, or in FP8 softmax.
 //
-// Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, PRODUCER_REGISTERS (per thread), and
-// BOX_KEYS (how many keys the copy engine moves at once; 0 if it cannot be used).
+// Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, and BOX_KEYS (how many keys the copy
+// engine moves at once; 0 if it cannot be used).
 
 #include "attention/hopper_consumer.cuh"
 #include "attention/hopper_producer.cuh"
 
+constexpr int PRODUCER_REGISTERS = 40;  // per thread; with 24 it spills
 constexpr int BLOCK_REGISTERS = 65536 / THREADS / 8 * 8 * THREADS;
 constexpr int CONSUMER_REGISTERS =
     (BLOCK_REGISTERS / WARPGROUP_SIZE - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
-template <typename Staging>
-__device__ void init_staging(Staging& staging) {
-  for (auto& stage : staging.filled) {
-    for (Mbarrier& filled : stage) filled.init(1);
-  }
-}
-
 __device__ void init_barriers(Shared& shared) {
   for (Mbarrier& drawn : shared.piece_drawn) drawn.init(1);
   shared.piece_wanted.init(1);
-  if constexpr (IS_FP8) init_staging(shared.untransposed);
-  shared.q_pipeline.init(1, CONSUMER_WARPS);
+  shared.untransposed.init();
+  shared.q_pipeline.init(WARP_SIZE, CONSUMER_WARPS);
   shared.k_pipeline.init(1, CONSUMER_WARPS);
   shared.v_pipeline.init(VALUE_WARPS, CONSUMER_WARPS);
 }

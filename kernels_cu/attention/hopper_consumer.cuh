@@ -40,17 +40,19 @@ class Consumer {
     values.round(scores);
     while (true) {
       while (key_tiles.begin < key_tiles.end) step(*piece);
+      if (!Q_IN_REGISTERS && Q_STAGES > 1) release_queries();
       const HeadPiece& finished = *piece;
-      const Softmax finished_softmax = softmax;
       piece = next_piece();
       if (!has_rows(*piece)) {
         start_values();
+        values.prepare(softmax);
         await_values();
-        finish(finished, finished_softmax);
+        finish(finished, softmax);
         return piece;
       }
       read_queries();
       start_products<true>();
+      const Softmax finished_softmax = softmax;
       begin(*piece);
       weigh<true>(*piece);
       await_values();
@@ -61,12 +63,10 @@ class Consumer {
 
   __device__ __forceinline__ void step(const HeadPiece& piece) {
     start_products<true>();
-    const PerRow shrink = weigh<true>(piece);
+    weigh<true>(piece);
     await_values();
     values.round(scores);
-    if (__any_sync(FULL_WARP, shrink[0] != 1.0f || shrink[1] != 1.0f)) {
-      scale_rows(values.sums, shrink);
-    }
+    values.shrink();
   }
 
   // Keeps the barriers going, and leaves the tensor cores to the other consumer.
@@ -99,7 +99,7 @@ class Consumer {
 
   template <int STAGES>
   __device__ static void release(Pipeline<STAGES>& pipeline, Slot<STAGES>& slot) {
-    if (lane_index() == 0) pipeline.release(slot);
+    if (elect_one()) pipeline.release(slot);
     slot.advance();
   }
 
@@ -151,6 +151,7 @@ class Consumer {
     wgmma_commit();
     if (WITH_VALUES) start_values();
     end_turn();
+    if (WITH_VALUES) values.prepare(softmax);
   }
 
   __device__ void start_values() {
@@ -160,27 +161,27 @@ class Consumer {
     wgmma_commit();
   }
 
-  // Gives the factors by which the earlier tiles' sums must shrink.
   template <bool WITH_VALUES>
-  __device__ PerRow weigh(const HeadPiece& piece) {
+  __device__ void weigh(const HeadPiece& piece) {
     const int first_key = key_tiles.begin++ * TILE_KEYS;
     wgmma_wait<WITH_VALUES ? 1 : 0>();
     pin_registers(scores);
     release(shared.k_pipeline, k_slot);
-    if (!Q_IN_REGISTERS && key_tiles.begin == key_tiles.end) release_queries();
+    if (!Q_IN_REGISTERS && Q_STAGES == 1 && key_tiles.begin == key_tiles.end) release_queries();
     modify_scores(scores, p, piece.request, rows, first_key);
     if (!seen_by_all.covers({first_key, first_key + TILE_KEYS})) {
       mask_outside_window(scores, rows, first_key);
     }
-    const PerRow shrink = values.weigh(scores, softmax, rows);
+    values.weigh(scores, softmax, rows);
     pin_registers(scores);
-    return shrink;
   }
 
   // ptxas would move this wait ahead of the exponentials. A loop that depends on the first row's
   // sum, and ends at once, holds it behind half of them, which is best: 4 to 8% on an H100.
+  // FP8 has none, and there the loop costs 8%.
   __device__ void await_values() {
-    shared.v_pipeline.wait_filled({v_slot.stage, v_slot.parity ^ (softmax.sum[0] < 0)});
+    if (!IS_FP8)
+      shared.v_pipeline.wait_filled({v_slot.stage, v_slot.parity ^ (softmax.sum[0] < 0)});
     wgmma_wait<0>();
     release(shared.v_pipeline, v_slot);
     values.collect();

@@ -60,15 +60,21 @@ using KeyPanels = Panels<TILE_KEYS, KEY_BYTES>;
 using ValuePanels = Panels<TILE_KEYS, VALUE_BYTES>;
 using ValueOperand = Panels<IS_FP8 ? TRANSPOSED_ROWS : TILE_KEYS, IS_FP8 ? TILE_KEYS : VALUE_BYTES>;
 
-// FP8 values as they arrive. Each producer warp transposes the rows that it copied.
-template <bool IS_USED>
-struct Untransposed {};
+// FP8 values as they arrive.
+template <bool>
+struct Untransposed {
+  static constexpr bool IS_USED = false;
+
+  __device__ void init() {}
+};
 
 template <>
 struct Untransposed<true> {
-  static constexpr int STAGES = 2;
-  ValuePanels v[STAGES];
-  Mbarrier filled[VALUE_WARPS][STAGES];
+  static constexpr bool IS_USED = true;
+  ValuePanels v[KV_STAGES];
+  Pipeline<KV_STAGES> pipeline;
+
+  __device__ void init() { pipeline.init(1, VALUE_WARPS); }
 };
 
 struct Shared {

@@ -2,7 +2,9 @@
 //   weigh    turns its scores into weights, while the product of the tile before may still run
 //   collect  follows the wait for that product
 //   round    makes the weights wgmma's operand
+//   shrink   brings the sums to the tile's peak, unless it is a piece's first
 //   start    starts the tile's own product, a step later
+//   prepare  does what else can be done while that runs
 #pragma once
 
 #include "attention/hopper_layout.cuh"
@@ -22,13 +24,18 @@ __device__ auto flat(float (&tile)[BLOCKS][4]) -> float (&)[4 * BLOCKS] {
   return reinterpret_cast<float (&)[4 * BLOCKS]>(tile);
 }
 
+template <int BLOCKS>
+__device__ void shrink_sums(float (&sums)[BLOCKS][4], PerRow factors) {
+  if (__any_sync(FULL_WARP, factors[0] != 1.0f || factors[1] != 1.0f)) scale_rows(sums, factors);
+}
+
 template <typename Element, int BYTES = sizeof(Element)>
 class WeightedValues {
  public:
   float sums[VALUE_COLUMNS / 8][4];
 
-  __device__ PerRow weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2]) const {
-    return softmax.weigh<PEAK_SLACK>(scores, rows);
+  __device__ void weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2]) {
+    shrinkage = softmax.weigh<PEAK_SLACK>(scores, rows);
   }
 
   __device__ void round(const Scores& scores) {
@@ -42,6 +49,8 @@ class WeightedValues {
     }
   }
 
+  __device__ void shrink() { shrink_sums(sums, shrinkage); }
+
   __device__ void start(const uint8_t* tile) {
     const MatrixDescriptor v = mn_major(tile, ValuePanels::STRIDE);
 #pragma unroll
@@ -51,6 +60,8 @@ class WeightedValues {
     }
     has_sums = true;
   }
+
+  __device__ void prepare(Softmax&) const {}
 
   __device__ void collect() {
     pin_registers(sums);
@@ -62,6 +73,7 @@ class WeightedValues {
 
  private:
   uint32_t weights[VALUE_STEPS][4];
+  PerRow shrinkage;
   bool has_sums = false;
 };
 
@@ -76,14 +88,12 @@ class WeightedValues<Element, 1> {
  public:
   float sums[TRANSPOSED_ROWS / 8][4] = {};
 
-  __device__ PerRow weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2]) {
+  __device__ void weigh(Scores& scores, Softmax&, const QueryRow (&rows)[2]) {
     const PerRow greatests = greatest_scores(scores);
-    PerRow shrink;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float greatest = greatests[row], factor = rows[row].softmax_factor();
-      shrink[row] = softmax.raise_peak<PEAK_SLACK>(row, greatest * factor);
-      next_scales[row] = softmax.weight(row, greatest * factor) * (1 / GREATEST_WEIGHT);
+      greatest_logits[row] = greatest * factor;
       // Rounding down keeps the greatest code from becoming NaN's.
       const float slope = CODES_PER_DOUBLING * factor;
       const float offset = greatest == -infinity() ? 0 : __fmaf_rd(-slope, greatest, GREATEST_CODE);
@@ -93,7 +103,6 @@ class WeightedValues<Element, 1> {
         for (int i = 2 * row; i < 2 * row + 2; ++i) block[i] = fmaf(block[i], slope, offset);
       }
     }
-    return shrink;
   }
 
   __device__ void round(const Scores& scores) {
@@ -106,14 +115,26 @@ class WeightedValues<Element, 1> {
         weights[step][m] = cvt_uint8_quad(low[0], low[1], high[0], high[1]);
       }
     }
-    scales = next_scales;
   }
+
+  __device__ void shrink() const {}
 
   __device__ void start(const uint8_t* tile) {
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; ++step) {
       wgmma<Element>(flat(product), weights[step], k_major(tile) + step * WGMMA_K_BYTES, step > 0);
     }
+  }
+
+  // These weights do not depend on the row's peak, so it can be kept while tensor cores work.
+  __device__ void prepare(Softmax& softmax) {
+    PerRow shrinkage;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      shrinkage[row] = softmax.raise_peak<PEAK_SLACK>(row, greatest_logits[row]);
+      scales[row] = softmax.weight(row, greatest_logits[row]) * (1 / GREATEST_WEIGHT);
+    }
+    shrink_sums(sums, shrinkage);
   }
 
   __device__ void collect() {
@@ -142,6 +163,6 @@ class WeightedValues<Element, 1> {
 
   uint32_t weights[VALUE_STEPS][4];
   float product[TRANSPOSED_ROWS / 8][4];
-  PerRow scales;  // of `weights`
-  PerRow next_scales;
+  PerRow greatest_logits;  // of the last tile weighed
+  PerRow scales;           // of `product`
 };

@@ -8,7 +8,7 @@ from typing import Any
 from rtkernels.ops import wgmma
 from rtkernels.ops.attention.operands import element_of
 from rtkernels.ops.attention.problem import Problem
-from rtkernels.ops.attention.splits import NO_SPLITS, Splits
+from rtkernels.ops.attention.splits import NO_SPLITS, Splits, in_one_array
 from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div, round_up
 from rtkernels.runtime import HALVES, Device, DType, Kernel, Launch, Spec, TensorMap
 
@@ -16,6 +16,7 @@ THREADS = 3 * 128
 TILE_ROWS = 128
 MAX_HEAD_DIM = 256
 MAX_FP8_VALUE_DIM = 128
+MAX_TINY_TOKENS = 64  # portable, and here, on an H100: 32 tokens 5.5 and 10 us, 128 18 and 10.5
 
 # As in hopper_layout.cuh.
 VALUE_WARPS = 2
@@ -40,7 +41,6 @@ class Tiles:
     keys: int
     q_stages: int
     q_in_registers: bool = False
-    producer_registers: int = 40
 
 
 def suits(problem: Problem) -> bool:
@@ -55,7 +55,8 @@ def suits(problem: Problem) -> bool:
         return False
     if problem.options.batch_invariant:
         return not is_fp8
-    return problem.likely_max_queries * problem.group > TILE_ROWS // 2
+    is_tiny = max(problem.likely_max_keys, problem.total_tokens) <= MAX_TINY_TOKENS
+    return problem.likely_max_queries * problem.group > TILE_ROWS // 2 and not is_tiny
 
 
 def _has_whole_vectors(array: Spec) -> bool:
@@ -91,9 +92,8 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     slots = _count_slots(problem, tiles, device.multiprocessors)
     splits = Splits(problem, records=slots // 2, slots=slots, tile_rows=TILE_ROWS)
     split_params: dict[str, Any] = splits.params if slots else NO_SPLITS
-    work = dict(
-        queues=Spec((NUM_QUEUES, QUEUE_WORDS), "int32"),
-        entries=Spec((NUM_QUEUES, problem.num_requests, ENTRY_WORDS), "int32"),
+    work = in_one_array(
+        queues=(NUM_QUEUES, QUEUE_WORDS), entries=(NUM_QUEUES, problem.num_requests, ENTRY_WORDS)
     )
     params = dict(problem=problem.params(), work=work)
     constants = dict(problem.constants(), TILE_ROWS=TILE_ROWS, TILE_KEYS=tiles.keys)
@@ -128,7 +128,6 @@ def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel
         headers=problem.headers | wgmma.headers(*forms),
         Q_IN_REGISTERS=tiles.q_in_registers,
         Q_STAGES=tiles.q_stages,
-        PRODUCER_REGISTERS=tiles.producer_registers,
         **constants,
     )
 

@@ -20,7 +20,7 @@ class Splits:
         self._problem, self._records = problem, records
         self._rows = min(tile_rows, problem.max_tokens * problem.group)
         parts = (slots, problem.kv_heads, self._rows)
-        self.params = _in_one_array(
+        self.params = in_one_array(
             values=(*parts, problem.value_dim), lses=(*parts, 1), records=(records, RECORD_WORDS)
         )
 
@@ -35,7 +35,7 @@ class Splits:
         )
 
 
-def _in_one_array(**shapes: tuple[int, ...]) -> dict[str, Spec]:
+def in_one_array(**shapes: tuple[int, ...]) -> dict[str, Spec]:
     """Dense arrays of 32-bit words, end to end, since each allocation costs a call about 2 us."""
     whole = Spec((sum(map(math.prod, shapes.values())),), "float32")
     views, offset = {}, 0
