@@ -19,7 +19,7 @@ __device__ void init_barriers(Shared& shared) {
   for (Mbarrier& drawn : shared.piece_drawn) drawn.init(1);
   shared.piece_wanted.init(1);
   shared.untransposed.init();
-  shared.q_pipeline.init(WARP_SIZE, CONSUMER_WARPS);
+  shared.q_pipeline.init(WARP_SIZE, CONSUMER_WARPS * WARP_SIZE);
   shared.k_pipeline.init(1, CONSUMER_WARPS);
   shared.v_pipeline.init(VALUE_WARPS, CONSUMER_WARPS);
 }

@@ -103,9 +103,10 @@ class Consumer {
     slot.advance();
   }
 
+  // By every lane, since each has read q itself.
   __device__ void release_queries() {
-    __syncwarp();
-    release(shared.q_pipeline, q_slot);
+    shared.q_pipeline.release(q_slot);
+    q_slot.advance();
   }
 
   __device__ void read_queries() {

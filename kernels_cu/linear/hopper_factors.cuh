@@ -105,7 +105,7 @@ struct Helper {
     GroupWords& words = shared().chunks[chunk_slot.stage].groups[group];
     share.write(words.rows);
     if (XFormat::IS_QUANTIZED && share.first == part) words.weight_scales[part] = weight_scale;
-    warp_arrive(filled);
+    filled.arrive();
     chunk_slot.advance();
   }
 
@@ -122,7 +122,7 @@ struct Helper {
     Mbarrier& filled = shared().factor_ring.acquire(factor_slot);
     tokens.write(shared().factors.tokens);
     features.write(shared().factors.features);
-    warp_arrive(filled);
+    filled.arrive();
     factor_slot.advance();
   }
 };

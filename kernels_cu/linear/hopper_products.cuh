@@ -57,7 +57,7 @@ struct Consumer {
         visit(index, groups);
         groups += STEP_GROUPS;
       } while (++index < end);
-      if (HAS_CHUNKS) warp_arrive(shared().chunk_ring.emptied[chunk_slot.stage]);
+      if (HAS_CHUNKS) shared().chunk_ring.release(chunk_slot);
       chunk_slot.advance();
     }
   }

@@ -178,7 +178,7 @@ struct Writer {
       for (int block = 0; block < A_BLOCKS; ++block)
         store_each({sums[block], Fragment(warp, block)}, tile, problem);
     }
-    if (HAS_FACTORS) warp_arrive(shared().factor_ring.emptied[0]);
+    if (HAS_FACTORS) shared().factor_ring.release(factor_slot);
     factor_slot.advance();
   }
 
@@ -187,7 +187,7 @@ struct Writer {
     if (STAGE_PANELS > 0) sync_consumers();
     if (!HAS_FACTORS) return;
     shared().factor_ring.wait_filled(factor_slot);
-    warp_arrive(shared().factor_ring.emptied[0]);
+    shared().factor_ring.release(factor_slot);
     factor_slot.advance();
   }
 };

@@ -101,17 +101,12 @@ struct Shared {
     for (int deal = 0; GROUPED && deal < DEALS; ++deal) dealt[deal].init(1);
     stage_ring.init(GATHERS ? 1 + HELPERS : 1, CONSUMER_WARPS * PEERS);
     for (int i = 0; SPLITS > 1 && i < INBOXES; ++i) inboxes[i].landed.init(1);
-    chunk_ring.init(HELPER_WARPS, CONSUMER_WARPS);
-    factor_ring.init(HELPER_WARPS, CONSUMER_WARPS);
+    // Every thread arrives for itself: racecheck cannot follow one lane's arrival for its warp.
+    chunk_ring.init(HELPERS, CONSUMER_WARPS * WARP_SIZE);
+    factor_ring.init(HELPERS, CONSUMER_WARPS * WARP_SIZE);
   }
 };
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline Shared& shared() { return shared_memory<Shared>(); }
-
-// Arrives once for a warp, after all its lanes' accesses.
-__device__ inline void warp_arrive(Mbarrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-}
