@@ -23,11 +23,14 @@ __device__ void cp_async(void* shared, const void* global, bool in_bounds = true
 
 // Like cp_async, for 16 bytes that will not be read again: L2 evicts them first.
 __device__ inline void cp_async_streaming(void* shared, const void* global, bool in_bounds) {
+  // The mask changes no address. Without it, ptxas may fold a uniform register into this one, and
+  // beside a cache hint it encodes that as an illegal instruction: `[R+UR0], desc[UR1]`.
+  const uint32_t destination = shared_address(shared) & ~15u;
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                :
-               : "r"(shared_address(shared)), "l"(global), "r"(in_bounds ? 16 : 0), "l"(policy)
+               : "r"(destination), "l"(global), "r"(in_bounds ? 16 : 0), "l"(policy)
                : "memory");
 }
 
