@@ -81,13 +81,13 @@ __device__ inline void share_sums(const WarpSums& sums) {
 
 // Leaves the tile's sums in shared memory. Codes are on their way STAGES - 1 steps ahead; scales
 // and zero points pass through registers, two steps ahead.
-template <typename AnyTile>
+template <bool READS_WEIGHTS_ONCE = false, typename AnyTile>
 __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, WeightLoader& weights) {
   auto& ring = shared_memory<Shared>().ring;
   XLoader xs = x_loader(problem, tile);
   const auto copy_codes = [&](int stage, int step) {
     if (step < tile.end_step) {
-      weights.codes.copy(ring.tiles[stage].weights, step);
+      weights.codes.template copy<READS_WEIGHTS_ONCE>(ring.tiles[stage].weights, step);
       xs.codes.copy(ring.tiles[stage].xs, step);
     }
     cp_async_commit();

@@ -11,6 +11,9 @@
 // Tiles go down bands of this many token tiles, so those that run together share operands in L2.
 constexpr uint32_t BAND_TILES = 16;
 
+// Tiles this narrow are chosen only where one of them covers the tokens.
+constexpr bool HOLDS_ALL_TOKENS = BLOCK_TOKENS <= 32;
+
 struct Params {
   Problem problem;
   Rows<float> partials;  // [split, batch, token, feature]
@@ -46,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   if (blockIdx.x < p.early_tiles && problem.depth > 0) weights.prefetch(tile.first_step);
   wait_for_prior_kernel();
 
-  multiply_tile(problem, tile, weights);
+  multiply_tile<HOLDS_ALL_TOKENS>(problem, tile, weights);
   // Any sooner, and the next kernel's blocks would crowd onto the SMs that happen to have room.
   release_next_kernel();
   if constexpr (IS_SPLIT) {

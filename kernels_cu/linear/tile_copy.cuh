@@ -26,9 +26,11 @@ struct alignas(LINE_BYTES) SharedTile {
 };
 
 // Below 4 bytes, the copy is not asynchronous.
-template <int BYTES>
+template <int BYTES, bool IS_READ_ONCE>
 __device__ void copy_piece(uint8_t* piece, const uint8_t* source, bool in_bounds) {
-  if constexpr (BYTES >= 4) {
+  if constexpr (BYTES == CHUNK_BYTES && IS_READ_ONCE) {
+    cp_async_streaming(piece, source, in_bounds);
+  } else if constexpr (BYTES >= 4) {
     cp_async<BYTES>(piece, source, in_bounds);
   } else {
     store(piece, in_bounds ? load<BYTES>(source) : Vector<uint8_t, BYTES>{});
@@ -71,6 +73,7 @@ class TileCopier {
   }
 
   // Starts to copy the rows' tile number `step`. Bytes past their end become zeros.
+  template <bool IS_READ_ONCE = false>
   __device__ void copy(Tile& tile, int step) const {
 #pragma unroll 1
     for (uint32_t byte = 0; byte < CHUNK_BYTES; byte += ALIGNMENT) {
@@ -79,7 +82,8 @@ class TileCopier {
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         if (has_row(pass)) {
-          copy_piece<ALIGNMENT>(tile.bytes + places[pass] + byte, sources[pass] + start, in_bounds);
+          copy_piece<ALIGNMENT, IS_READ_ONCE>(tile.bytes + places[pass] + byte,
+                                              sources[pass] + start, in_bounds);
         }
       }
     }
