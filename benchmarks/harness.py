@@ -43,6 +43,7 @@ class Case:
             the measured ceiling of reading, or with `written_bytes` of copying.
         read_bytes: The least that must come from memory.
         written_bytes: The least that must go to it; leave it out where it is negligible.
+        flops: Those on 8-bit operands count half, since the card does them at twice the rate.
         reference: Gives the results that ours must match; by default the first baseline.
         tolerance: The error allowed in each element, relative to its size plus the typical size.
     """

@@ -146,12 +146,16 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(_as_bits(fetch(actual)), _as_bits(fetch(expected)), strict=True)
 
 
-def start_python(code, **environment):
-    """A new interpreter that finds the checkout's packages."""
+def checkout_environment():
+    """For a new interpreter to find the checkout's packages, installed or not."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path}
+
+
+def start_python(code, **environment):
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, "PYTHONPATH": path, **environment},
+        env=checkout_environment() | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

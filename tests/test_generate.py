@@ -12,7 +12,7 @@ import transformers
 from examples.llm import checkpoint
 from examples.llm.engine import generate, new_cache
 from examples.llm.text import Text
-from tests.support import ROOT, device, host
+from tests.support import ROOT, checkout_environment, device, host
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -122,7 +122,9 @@ def test_quantized_weights_change_the_logits_a_little(rng, format, error):
 
 def run(*arguments):
     command = [sys.executable, "-X", "importtime", ROOT / "examples" / "generate.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=900)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=900, env=checkout_environment()
+    )
 
 
 def test_random_weights_need_neither_network_nor_torch():

@@ -37,6 +37,7 @@ def fp8_block(tokens: int, features: int, depth: int) -> Case:
         ours=rk.linear,
         baselines=[baseline],
         read_bytes=(tokens + features) * depth,
+        flops=tokens * features * depth,
     )
 
 

@@ -26,6 +26,7 @@ def _row_scaled(
         baselines=[baseline],
         reference=reference,
         read_bytes=(tokens + features) * depth,
+        flops=tokens * features * depth,
     )
 
 

@@ -8,7 +8,16 @@ from rtkernels.ops.linear import choice, portable_choice
 from rtkernels.ops.linear.api import Linear
 from tests.reference import linear as reference
 from tests.reference import quant
-from tests.support import Padded, assert_close, assert_same_bits, assign, device, host, normal
+from tests.support import (
+    Padded,
+    assert_close,
+    assert_same_bits,
+    assign,
+    device,
+    host,
+    normal,
+    rounding_error,
+)
 
 FP8_E5M2 = rk.Format("e5m2", -1)
 INT8_ZEROS = rk.Format("int8", (1, -1), zero_point=True)
@@ -30,12 +39,14 @@ def operand(rng, shape, format):
     return quant.to_device(q), quant.dequantize(q)
 
 
-def assert_is_product(y, x, weight, **options):
+def assert_is_product(y, x, weight, rtol=None, **options):
     """Hopper's FP8 units sum to 14 bits, and its core scales weights in 16; nothing else rounds."""
     error = 2e-3 if rk.device_info().hopper else 2e-6
     expected = reference.linear(x, weight, **options)
     terms = np.sqrt(np.square(x) @ np.square(weight).T).max()
-    assert_close(y, expected, atol=4 * error * (terms**2 if options.get("gated") else terms))
+    assert_close(
+        y, expected, rtol=rtol, atol=4 * error * (terms**2 if options.get("gated") else terms)
+    )
 
 
 PAIRS = [
@@ -67,7 +78,14 @@ def name(format):
 def test_pairs_match_reference(rng, x_format, weight_format, tokens):
     x, x_values = operand(rng, (tokens, 704), x_format)
     weight, weight_values = operand(rng, (136, 704), weight_format)
-    assert_is_product(rk.linear(x, weight, out_dtype="float32"), x_values, weight_values)
+    # One rounded scale for a whole block moves all its terms the same way, so that error does not
+    # average out.
+    rounds_block_scales = rk.device_info().hopper and (x_format, weight_format) == (
+        "bfloat16",
+        rk.FP8_BLOCK,
+    )
+    rtol = rounding_error("bfloat16") if rounds_block_scales else None
+    assert_is_product(rk.linear(x, weight, out_dtype="float32"), x_values, weight_values, rtol)
 
 
 @pytest.mark.parametrize(
