@@ -16,7 +16,7 @@ constexpr int CONSUMER_REGISTERS =
     (BLOCK_REGISTERS / WARPGROUP_SIZE - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
 __device__ void init_barriers(Shared& shared) {
-  for (Mbarrier& drawn : shared.piece_drawn) drawn.init(1);
+  shared.piece_pipeline.init(1, WARPGROUP_SIZE - WARP_SIZE);
   shared.piece_wanted.init(1);
   shared.untransposed.init();
   shared.q_pipeline.init(WARP_SIZE, CONSUMER_WARPS * WARP_SIZE);

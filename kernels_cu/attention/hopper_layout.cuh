@@ -74,7 +74,7 @@ struct Untransposed<true> {
   ValuePanels v[KV_STAGES];
   Pipeline<KV_STAGES> pipeline;
 
-  __device__ void init() { pipeline.init(1, VALUE_WARPS); }
+  __device__ void init() { pipeline.init(1, VALUE_WARPS * WARP_SIZE); }
 };
 
 struct Shared {
@@ -85,7 +85,7 @@ struct Shared {
   Untransposed<IS_FP8> untransposed;
   alignas(16) uint64_t gathered_rows[WARPGROUP_SIZE];  // their addresses
   HeadPiece pieces[PIECES_KEPT];
-  Mbarrier piece_drawn[PIECES_KEPT];
+  Pipeline<PIECES_KEPT> piece_pipeline;  // to the warps that copy keys and values
   Mbarrier piece_wanted;
   Pipeline<Q_STAGES> q_pipeline;  // a filled stage also announces the next piece
   Pipeline<KV_STAGES> k_pipeline;

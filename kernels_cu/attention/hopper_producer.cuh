@@ -7,6 +7,10 @@
 // The next piece is drawn when so many tiles of keys are left to copy. 4 was no faster on an H200.
 constexpr int DRAW_AHEAD = 2;
 
+__device__ inline Slot<PIECES_KEPT> piece_slot(uint32_t number) {
+  return {number % PIECES_KEPT, number / PIECES_KEPT % 2};
+}
+
 // The warp that draws pieces. It waits with each until the keys of the last are nearly all on their
 // way, so that a block which is behind does not hold work that another could do.
 __device__ inline void deal_pieces(const Params& params) {
@@ -17,9 +21,10 @@ __device__ inline void deal_pieces(const Params& params) {
   Slot<Q_STAGES> slot = {};
   for (uint32_t number = 0;; ++number, slot.advance()) {
     const HeadPiece piece = source.draw();
+    Mbarrier& drawn = shared.piece_pipeline.acquire(piece_slot(number));
     if (lane_index() == 0) {
       shared.pieces[number % PIECES_KEPT] = piece;
-      shared.piece_drawn[number % PIECES_KEPT].arrive();
+      drawn.arrive();
     }
     const int num_rows = uniform(piece.tile.num_rows);
     Mbarrier& filled = shared.q_pipeline.acquire(slot);
@@ -43,7 +48,7 @@ __device__ void for_each_key_tile(const Problem& p, Visit visit) {
   Shared& shared = shared_memory<Shared>();
   const uint32_t layer = p.layer();
   for (uint32_t number = 0;; ++number) {
-    shared.piece_drawn[number % PIECES_KEPT].wait(number / PIECES_KEPT % 2);
+    shared.piece_pipeline.wait_filled(piece_slot(number));
     const HeadPiece& piece = shared.pieces[number % PIECES_KEPT];
     if (uniform(piece.tile.num_rows) == 0) return;
     const Request request = piece.request;
@@ -54,6 +59,7 @@ __device__ void for_each_key_tile(const Problem& p, Visit visit) {
       const KeyTile keys = {request, readable, layer, kv_head, tile * TILE_KEYS};
       visit(keys, tile == max(tiles.end - DRAW_AHEAD, tiles.begin));
     }
+    shared.piece_pipeline.release(piece_slot(number));
   }
 }
 
@@ -93,11 +99,9 @@ __device__ inline void provide_values(const Params& params, Untransposed<true>& 
     Mbarrier& filled = shared.v_pipeline.acquire(slot);
     transpose_values(shared.v[slot.stage], staging.v, slot.stage, first_key);
     fence_async_shared();
+    staging.pipeline.release(slot);
     __syncwarp();
-    if (lane_index() == 0) {
-      filled.arrive();
-      staging.pipeline.release(slot);
-    }
+    if (lane_index() == 0) filled.arrive();
     slot.advance();
   });
 }
