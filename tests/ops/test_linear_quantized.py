@@ -9,6 +9,7 @@ from rtkernels.ops.linear.api import Linear
 from tests.reference import linear as reference
 from tests.reference import quant
 from tests.support import (
+    ON_GPU,
     Padded,
     assert_close,
     assert_same_bits,
@@ -40,8 +41,11 @@ def operand(rng, shape, format):
 
 
 def assert_is_product(y, x, weight, rtol=None, **options):
-    """Hopper's FP8 units sum to 14 bits, and its core scales weights in 16; nothing else rounds."""
-    error = 2e-3 if rk.device_info().hopper else 2e-6
+    """Hopper's FP8 units sum to 14 bits, and its core scales weights in 16.
+
+    Nothing else rounds but the float32 sums, which tensor cores truncate.
+    """
+    error = 2e-3 if rk.device_info().hopper else 4e-6 if ON_GPU else 2e-6
     expected = reference.linear(x, weight, **options)
     terms = np.sqrt(np.square(x) @ np.square(weight).T).max()
     assert_close(
