@@ -40,6 +40,7 @@ from rtkernels.ops.quant.quantize import quantize
 from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_parameters import rope_frequencies, rope_magnitude
 from rtkernels.ops.sampling import sample
+from rtkernels.ops.scaled_add import scaled_add
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.errors import CompileError, DeviceError
@@ -104,6 +105,7 @@ __all__ = [
     "rope_frequencies",
     "rope_magnitude",
     "sample",
+    "scaled_add",
     "sparse_attention",
     "swizzle_scales",
     "token_positions",

@@ -6,6 +6,11 @@ def gated_activation(rng, tokens):
     return Example(rk.gated_activation, random(rng, (tokens, 256)), activation="gelu_tanh")
 
 
-EXAMPLES = [gated_activation]
+def scaled_add(rng, tokens):
+    return Example(rk.scaled_add, random(rng, (tokens, 64)), random(rng, (tokens, 64)), x_scale=0.5)
 
-FULL_SIZE = [Example(rk.gated_activation, rk.Spec((64, 28672), "bfloat16"), activation="gelu")]
+
+EXAMPLES = [gated_activation, scaled_add]
+
+_X = rk.Spec((64, 28672), "bfloat16")
+FULL_SIZE = [Example(rk.gated_activation, _X, activation="gelu"), Example(rk.scaled_add, _X, _X)]
