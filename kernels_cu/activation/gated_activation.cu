@@ -17,19 +17,6 @@ struct Params {
   Output output;
 };
 
-__device__ Tile<T> gate_times_up(const Tile<T>& gate, const Tile<T>& up) {
-  Tile<T> y;
-#pragma unroll
-  for (int v = 0; v < THREAD_VECTORS; ++v) {
-    auto values = to_floats(gate.vectors[v]);
-    const auto factors = to_floats(up.vectors[v]);
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) values[i] = apply_gate<ACTIVATION>(values[i], factors[i]);
-    y.vectors[v] = from_floats<T>(values);
-  }
-  return y;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     gated_activation(const __grid_constant__ Params p) {
   Place place = p.grid.locate();
@@ -39,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   p.valid.mark(place);
   const Columns columns = place.to_read();
-  p.output.write(place,
-                 gate_times_up(load_tile(gate, columns), load_tile(gate + p.grid.width, columns)));
+  const Tile<T> gates = load_tile(gate, columns), ups = load_tile(gate + p.grid.width, columns);
+  const auto gated = [](float gate, float up) { return apply_gate<ACTIVATION>(gate, up); };
+  p.output.write(place, combine_tiles(gates, ups, gated));
 }

@@ -22,14 +22,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) scaled_add(const __grid_co
   const Tile<T> x = load_tile(place.index.in(p.x), place.columns);
   const Tile<T> y = load_tile(place.index.in(p.y), place.columns);
   const float x_scale = p.x_scale[0], y_scale = p.y_scale[0];
-  Tile<T> sum;
-#pragma unroll
-  for (int v = 0; v < THREAD_VECTORS; ++v) {
-    auto values = to_floats(x.vectors[v]);
-    const auto addends = to_floats(y.vectors[v]);
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) values[i] = fmaf(values[i], x_scale, addends[i] * y_scale);
-    sum.vectors[v] = from_floats<T>(values);
-  }
-  store_tile(place.index.in(p.sum), place.columns, sum);
+  const auto add = [=](float x, float y) { return fmaf(x, x_scale, y * y_scale); };
+  store_tile(place.index.in(p.sum), place.columns, combine_tiles(x, y, add));
 }

@@ -70,6 +70,22 @@ __device__ void store_tile(Element* row, Columns columns, const Tile<Element>& t
   }
 }
 
+// `combine(a, b)` for each pair of elements, in float and rounded once.
+template <typename Element, typename Other, typename Combine>
+__device__ Tile<Element> combine_tiles(const Tile<Element>& a, const Tile<Other>& b,
+                                       Combine combine) {
+  Tile<Element> results;
+#pragma unroll
+  for (int v = 0; v < THREAD_VECTORS; ++v) {
+    auto values = to_floats(a.vectors[v]);
+    const auto others = to_floats(b.vectors[v]);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) values[i] = combine(values[i], others[i]);
+    results.vectors[v] = from_floats<Element>(values);
+  }
+  return results;
+}
+
 struct TileGrid {
   RowGrid rows;
   int width;

@@ -27,16 +27,8 @@ struct Shared {
 };
 
 __device__ Tile<T> add_into_residual(const Tile<T>& x, T* residual, Columns columns) {
-  Tile<T> sums = load_tile(residual, columns);
-#pragma unroll
-  for (int v = 0; v < THREAD_VECTORS; ++v) {
-    auto values = to_floats(sums.vectors[v]);
-    const auto addends = to_floats(x.vectors[v]);
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) values[i] += addends[i];
-    sums.vectors[v] = from_floats<T>(values);
-    if (columns.has(v)) store(residual + columns[v], sums.vectors[v]);
-  }
+  const Tile<T> sums = combine_tiles(load_tile(residual, columns), x, Sum{});
+  store_tile(residual, columns, sums);
   return sums;
 }
 
@@ -53,19 +45,9 @@ __device__ float sum_of_squares(const Tile<T>& tile) {
 
 __device__ Tile<T> normalized(const Tile<T>& x, float inverse_rms, const Tile<Weight>& weight,
                               float weight_offset) {
-  Tile<T> y;
-#pragma unroll
-  for (int v = 0; v < THREAD_VECTORS; ++v) {
-    auto values = to_floats(x.vectors[v]);
-    const auto weights = to_floats(weight.vectors[v]);
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) {
-      values[i] *= inverse_rms;
-      if (HAS_WEIGHT) values[i] *= weights[i] + weight_offset;
-    }
-    y.vectors[v] = from_floats<T>(values);
-  }
-  return y;
+  return combine_tiles(x, weight, [=](float value, float factor) {
+    return HAS_WEIGHT ? value * inverse_rms * (factor + weight_offset) : value * inverse_rms;
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_constant__ Params p) {
