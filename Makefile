@@ -32,6 +32,9 @@ format: .venv/has-lint
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# On a GPU, the tests need JAX's CUDA plugin too.
+.venv/has-test: ALSO := $(if $(DRIVER),'jax[$(CUDA)]')
+
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*,$(CUDA)]'
+	$(BIN)/pip install --quiet --editable '.[$*,$(CUDA)]' $(ALSO)
 	touch $@
