@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Everything in the subpackages is private.
 """
 
-from rtkernels import frameworks, simulator
+from rtkernels import frameworks, serving, simulator
 from rtkernels.ops.activation import gated_activation
 from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
 from rtkernels.ops.attention_variants import (
@@ -106,6 +106,7 @@ __all__ = [
     "rope_magnitude",
     "sample",
     "scaled_add",
+    "serving",
     "sparse_attention",
     "swizzle_scales",
     "token_positions",

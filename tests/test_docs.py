@@ -37,7 +37,6 @@ def test_links(page):
 
 def test_readme_names_every_op():
     readme = (ROOT / "README.md").read_text()
-    ops = [
-        name for name in rk.__all__ if ".ops." in getattr(rk, name).__module__ and name.islower()
-    ]
+    modules = {name: getattr(getattr(rk, name), "__module__", "") for name in rk.__all__}
+    ops = [name for name, module in modules.items() if ".ops." in module and name.islower()]
     assert [name for name in ops if f"`{name}`" not in readme] == []

@@ -14,6 +14,7 @@ ALLOWED_IMPORTS = {
     "frameworks": {"runtime"},
     "simulator": {"runtime"},
     "ops": {"runtime"},
+    "serving": {"runtime", "ops"},
     "tools": {"runtime", ""},
 }
 
