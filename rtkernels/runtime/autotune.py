@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from rtkernels.runtime import cache_folders, plan
-from rtkernels.runtime.dispatch import INTERCEPTOR, MAX_PLANS_PER_OP, read_arguments
+from rtkernels.runtime.dispatch import INTERCEPTOR, read_arguments, remember
 from rtkernels.runtime.dtypes import DType
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.errors import DeviceError
@@ -124,9 +124,7 @@ class _Tuner:
         with _setting(_CHOOSER, quickest):
             runner = framework.bind(call, arrays)
         if is_final:
-            if len(self._runners) >= MAX_PLANS_PER_OP:
-                del self._runners[next(iter(self._runners))]
-            self._runners[key] = runner
+            remember(self._runners, key, runner)
         return runner
 
 

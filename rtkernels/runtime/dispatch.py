@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rtkernels.runtime import plan, tree
-from rtkernels.runtime.plugins import NeedsTracing, Plugins, Tracer
+from rtkernels.runtime.plugins import NeedsTracing, Plugins, Runner, Tracer
 from rtkernels.runtime.spec import Array
 
 if TYPE_CHECKING:
@@ -57,11 +57,16 @@ def _cold_call(op: type["Op"], arguments: tuple[Any, ...]) -> Any:
         return interceptor(op, arguments)
     framework, call, _ = plan.describe_call(op, arguments)
     runner = framework.bind(call, arrays)
-    with _runners_lock:
-        if len(op._runners) >= MAX_PLANS_PER_OP:
-            del op._runners[next(iter(op._runners))]
-        op._runners[key] = runner
+    remember(op._runners, key, runner)
     return runner(arrays, addresses)
+
+
+def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> None:
+    """Add to a bounded cache, from which the oldest goes first."""
+    with _runners_lock:
+        if len(runners) >= MAX_PLANS_PER_OP:
+            del runners[next(iter(runners))]
+        runners[key] = runner
 
 
 # A warm call is `read_arguments` and a look-up, written out for an op's own fields. That gives it
