@@ -8,9 +8,8 @@ import logging
 import pytest
 
 import rtkernels as rk
-from rtkernels.runtime import plan
-from rtkernels.runtime.dispatch import INTERCEPTOR
 from rtkernels.runtime.op import REGISTRY
+from tests.conformance.guards import intercepted
 from tests.conformance.support import EXAMPLES, Case, assert_identical, over_examples
 from tests.support import ON_GPU, device, fetch, xp
 
@@ -18,16 +17,12 @@ from tests.support import ON_GPU, device, fetch, xp
 def ops_called_by(case):
     called = set()
 
-    def note(op, arguments):
-        called.add(op)
-        framework, call, arrays = plan.describe_call(op, arguments)
+    def note(framework, call, arrays):
+        called.add(type(call.op))
         return framework.skip(call, arrays)
 
-    token = INTERCEPTOR.set(note)
-    try:
+    with intercepted(note):
         case(*map(device, case.arrays))
-    finally:
-        INTERCEPTOR.reset(token)
     return called
 
 

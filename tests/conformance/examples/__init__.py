@@ -3,7 +3,8 @@
 A module lists them in two ways:
 
 - `EXAMPLES`: functions of `(rng, tokens)` that give a small `Example` on NumPy arrays. Each runs
-  eagerly and traced in every framework, at several token counts.
+  eagerly and traced in every framework, at token counts from 0 to
+  tens of thousands.
 - `FULL_SIZE`: `Example`s on `rk.Spec`s at the sizes of real models. They are only compiled, and
   between them must reach every kernel file.
 """
@@ -21,6 +22,13 @@ class Example:
 
 def random(rng, shape, dtype="bfloat16"):
     return rng.standard_normal(shape).astype(dtype)
+
+
+def distinct(rng, count, limit):
+    """Indices below `limit` that all differ, padded with -1 if `count` is more."""
+    indices = rng.permutation(max(count, limit))[:count].astype("int32")
+    indices[indices >= limit] = -1
+    return indices
 
 
 def collect(list_name):

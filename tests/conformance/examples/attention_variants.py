@@ -1,7 +1,7 @@
 import numpy as np
 
 import rtkernels as rk
-from tests.conformance.examples import Example, random
+from tests.conformance.examples import Example, distinct, random
 
 
 def _pages(rng, requests):
@@ -16,7 +16,7 @@ def mla_attention(rng, tokens):
 
 def write_mla_cache(rng, tokens):
     latent, pe = (random(rng, (tokens, dim)) for dim in (64, 16))
-    slots = rng.permutation(256)[:tokens].astype("int32")
+    slots = distinct(rng, tokens, 256)
     return Example(rk.write_mla_cache, latent, pe, random(rng, (16, 16, 80)), slots)
 
 

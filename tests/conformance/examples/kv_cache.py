@@ -1,13 +1,13 @@
 import numpy as np
 
 import rtkernels as rk
-from tests.conformance.examples import Example, random
+from tests.conformance.examples import Example, distinct, random
 
 
 def write_kv_cache(rng, tokens):
     k, v = (random(rng, (tokens, 2, 64)) for _ in "kv")
     caches = [random(rng, (2, 16, 16, 2, 64)) for _ in "kv"]
-    slots = rng.permutation(256)[:tokens].astype("int32")
+    slots = distinct(rng, tokens, 256)
     return Example(rk.write_kv_cache, k, v, *caches, slots, layer=np.array(1, "int32"))
 
 
@@ -23,7 +23,7 @@ def _int8_caches(rng):
 
 def write_quantized_kv_cache(rng, tokens):
     k, v = (random(rng, (tokens, 2, 64)) for _ in "kv")
-    slots = rng.permutation(256)[:tokens].astype("int32")
+    slots = distinct(rng, tokens, 256)
     return Example(rk.write_kv_cache, k, v, *_int8_caches(rng), slots)
 
 
