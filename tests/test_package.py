@@ -16,6 +16,7 @@ ALLOWED_IMPORTS = {
     "ops": {"runtime"},
     "serving": {"runtime", "ops"},
     "tools": {"runtime", ""},
+    "compat": {"", "comm", "serving"},
 }
 
 
@@ -34,7 +35,8 @@ def test_imports_point_one_way(package):
             top, _, rest = module.partition(".")
             if top == "rtkernels":
                 assert rest.partition(".")[0] in {package, *ALLOWED_IMPORTS[package]}, path
-            assert package == "frameworks" or top not in ("torch", "jax"), path
+            assert top != "jax" or package == "frameworks", path
+            assert top != "torch" or package in ("frameworks", "compat"), path
 
 
 def test_importing_loads_no_framework_and_no_cuda():
