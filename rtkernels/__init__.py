@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Everything in the subpackages is private.
 """
 
-from rtkernels import frameworks, serving, simulator
+from rtkernels import frameworks, serving, simulator, transformers
 from rtkernels.ops.activation import gated_activation
 from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
 from rtkernels.ops.attention_variants import (
@@ -110,6 +110,7 @@ __all__ = [
     "sparse_attention",
     "swizzle_scales",
     "token_positions",
+    "transformers",
     "write_kv_cache",
     "write_mla_cache",
 ]

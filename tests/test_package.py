@@ -17,6 +17,7 @@ ALLOWED_IMPORTS = {
     "serving": {"runtime", "ops"},
     "tools": {"runtime", ""},
     "compat": {"", "comm", "serving"},
+    "transformers": {""},
 }
 
 
@@ -36,7 +37,7 @@ def test_imports_point_one_way(package):
             if top == "rtkernels":
                 assert rest.partition(".")[0] in {package, *ALLOWED_IMPORTS[package]}, path
             assert top != "jax" or package == "frameworks", path
-            assert top != "torch" or package in ("frameworks", "compat"), path
+            assert top != "torch" or package in ("frameworks", "compat", "transformers"), path
 
 
 def test_importing_loads_no_framework_and_no_cuda():
