@@ -1,5 +1,7 @@
-"""The manual's whole examples run, and its links lead somewhere."""
+"""The manual's code blocks run, and its links lead somewhere."""
 
+import contextlib
+import functools
 import re
 from pathlib import Path
 
@@ -9,23 +11,33 @@ import rtkernels as rk
 from tests.support import ON_GPU, ROOT, xp
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CODE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
-def run_first_block(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+@functools.cache
+def run_blocks(page):
+    """A page's blocks run in order, in one namespace."""
     names = {"__name__": __name__, "rk": rk, "xp": xp, "Path": Path}
-    exec(code if ON_GPU else code.replace('"cuda"', '"cpu"'), names)
+    with contextlib.chdir(ROOT):
+        for code in CODE.findall(page.read_text()):
+            exec(code if ON_GPU else code.replace('"cuda"', '"cpu"'), names)
     return names
 
 
-def test_readme_example(monkeypatch):
-    names = run_first_block("README.md", monkeypatch)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_code_blocks_run(page):
+    assert any(hasattr(value, "shape") for value in run_blocks(page).values())
+
+
+def test_readme_example():
+    names = run_blocks(ROOT / "README.md")
     assert names["out"].equal(names["v"].repeat_interleave(4, dim=1))  # one key takes all weight
 
 
-def test_custom_op_example(monkeypatch):
-    y = run_first_block("docs/custom-ops.md", monkeypatch)["y"]
+def test_custom_op_example():
+    y = run_blocks(ROOT / "docs/custom-ops.md")["y"]
     assert y.tolist()[1][999] == pytest.approx(0.9991675)
 
 
