@@ -44,6 +44,12 @@ def print_table(results: list[tuple[Row, Result]]) -> None:
     )
 
 
+def write_json(path: Path, results: list[tuple[Row, Result]]) -> None:
+    rows = [dict(id=row.id, min_speedup=row.min_speedup, **r._asdict()) for row, r in results]
+    figures = dict(gpu=torch.cuda.get_device_name(), ceilings=str(ceilings.measured()), rows=rows)
+    path.write_text(json.dumps(figures, indent=1) + "\n")
+
+
 def run(row: Row, *, timed: bool) -> Result | None:
     case = row.build()
     case.verify()
@@ -65,12 +71,7 @@ def main() -> int:
     if results:
         print_table(results)
     if arguments.json:
-        gpu = torch.cuda.get_device_name()
-        records = [
-            {"id": row.id, "us": result.us, "baseline_us": result.baseline_us, "gpu": gpu}
-            for row, result in results
-        ]
-        arguments.json.write_text(json.dumps(records, indent=1) + "\n")
+        write_json(arguments.json, results)
     if failed:
         print("failed:", *failed, file=sys.stderr)
     return 1 if failed else 0

@@ -17,6 +17,7 @@ class Result(NamedTuple):
     us: float
     baseline_us: float
     ceiling_share: float | None = None
+    against_floor: bool = False
 
 
 class Measurable(Protocol):
@@ -78,7 +79,8 @@ class Case:
         floor_us = max(moved_bytes / bandwidth, self.flops / best.flops_per_us)
         sets = input_sets(self.make_inputs, moved_bytes)
         us, *baseline_us = time_us([self.ours, *self.baselines], sets)
-        return Result(us, min(baseline_us, default=moved_bytes / bandwidth), floor_us / us)
+        fastest_us = min(baseline_us, default=moved_bytes / bandwidth)
+        return Result(us, fastest_us, floor_us / us, against_floor=not self.baselines)
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

@@ -1,0 +1,86 @@
+"""Rewrites the tables and the chart of docs/performance.md: `python -m benchmarks.report`.
+
+The figures come from `benchmarks/figures/NAME.json`, as `python -m benchmarks --json` writes them.
+In the page, `<!-- NAME: PREFIX ... -->` opens the table of the rows whose ids start so.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+FIGURES = Path(__file__).with_name("figures")
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+CHART = PAGE.with_name("speedups.svg")
+TABLE = re.compile(r"(<!-- (\w+): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+NOT_AGAINST_A_PEER = ("prefill/fp8", "sparse/", "host/", "transformers/")
+WIN, LOSS = "#2a7f62", "#c4453c"
+
+Record = dict[str, Any]
+
+
+def load(name: str) -> Record:
+    return json.loads((FIGURES / f"{name}.json").read_text())
+
+
+def speedup(row: Record) -> float:
+    return row["baseline_us"] / row["us"]
+
+
+def _microseconds(us: float) -> str:
+    return f"{us:,.{0 if us >= 100 else 1 if us >= 10 else 2}f}"
+
+
+def _line(row: Record) -> str:
+    missed = speedup(row) < row["min_speedup"]
+    cells = [
+        f"`{row['id']}`",
+        _microseconds(row["us"]),
+        _microseconds(row["baseline_us"]),
+        f"**{speedup(row):.3f}**" if missed else f"{speedup(row):.2f}",
+        f"{row['min_speedup']:g}" if row["min_speedup"] else "",
+        f"{row['ceiling_share']:.0%}" if row["ceiling_share"] else "",
+    ]
+    return f"| {' | '.join(cells)} |\n"
+
+
+def _table(match: re.Match[str]) -> str:
+    opening, name, prefixes, closing = match.groups()
+    figures = load(name)
+    if prefixes == "ceilings":
+        return f"{opening}{figures['gpu']}; {figures['ceilings']}.\n{closing}"
+    rows = [r for prefix in prefixes.split() for r in figures["rows"] if r["id"].startswith(prefix)]
+    header = "| Row | µs | Baseline µs | Speedup | Target | Of ceiling |\n|---|" + "--:|" * 5
+    return f"{opening}\n{header}\n{''.join(map(_line, rows))}\n{closing}"
+
+
+def page() -> str:
+    return TABLE.sub(_table, PAGE.read_text())
+
+
+def draw_chart(figures: Record) -> None:
+    from matplotlib import pyplot
+
+    rows = [
+        row
+        for row in figures["rows"]
+        if not (row["against_floor"] or row["id"].startswith(NOT_AGAINST_A_PEER))
+    ]
+    ids, ratios = zip(*((r["id"], speedup(r)) for r in sorted(rows, key=speedup)), strict=True)
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8})
+    figure, axes = pyplot.subplots(figsize=(8, 0.17 * len(rows) + 1), layout="constrained")
+    colors = [WIN if ratio >= 1 else LOSS for ratio in ratios]
+    bars = axes.barh(ids, [ratio - 1 for ratio in ratios], left=1, color=colors)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlim=(0.75, 1.3 * ratios[-1]), ylim=(-1, len(rows)))
+    axes.set(title=figures["gpu"], xlabel="the best peer's time over ours")
+    figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
+    draw_chart(load("default"))

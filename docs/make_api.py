@@ -1,0 +1,76 @@
+"""Writes docs/api.md from the docstrings: `python -m docs.make_api`."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import rtkernels as rk
+
+PAGE = Path(__file__).with_name("api.md")
+WIDTH = 100
+PREFACE = """\
+# API reference
+
+Generated from the docstrings by `make docs`. `xp` is `cupy`, or `numpy` on the simulator. The
+[conventions](conventions.md) hold for every op."""
+
+
+def public_names(module: ModuleType, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Those of the module itself, then those of its public submodules."""
+    members = [(f"{prefix}.{name}", getattr(module, name)) for name in module.__all__]
+    yield from ((name, value) for name, value in members if not inspect.ismodule(value))
+    for name, value in members:
+        if inspect.ismodule(value):
+            yield from public_names(value, name)
+
+
+def signature(name: str, function: Any) -> str:
+    """Without annotations: arrays are all `Any`, and the text gives their shapes and dtypes."""
+    empty = inspect.Parameter.empty
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=empty) for p in parameters if p.name not in ("self", "cls")]
+    call = name + str(inspect.Signature(bare))
+    return f"```text\n{textwrap.fill(call, WIDTH, subsequent_indent='    ')}\n```"
+
+
+def markdown(docstring: str) -> str:
+    summary, *rest = re.split(r"^([A-Z]\w+):\n", docstring, flags=re.MULTILINE)
+    parts = [summary.strip()]
+    for heading, indented in zip(rest[::2], rest[1::2], strict=True):
+        text = textwrap.dedent(indented).strip()
+        if heading == "Example":
+            parts.append(f"```pycon\n{text}\n```")
+        elif heading in ("Args", "Attributes"):
+            parts.append(re.sub(r"^(\S+): ", r"- `\1`: ", text, flags=re.MULTILINE))
+        else:
+            parts.append(f"**{heading}:** {text}")
+    return "\n\n".join(parts)
+
+
+def entry(name: str, value: Any, heading: str = "##") -> Iterator[str]:
+    yield f"{heading} {name}"
+    if isinstance(value, rk.Format):
+        yield f"`{value}`"
+        return
+    if inspect.isroutine(value) or (inspect.isclass(value) and "__init__" in vars(value)):
+        yield signature(name, value)
+    yield markdown(inspect.getdoc(value) or "")
+    for member_name, member in vars(value).items() if inspect.isclass(value) else ():
+        is_code = inspect.isroutine(member) or isinstance(member, property)
+        if is_code and member.__doc__ and not member_name.startswith("_"):
+            yield from entry(f"{name}.{member_name}", getattr(value, member_name), "###")
+
+
+def page() -> str:
+    names = dict(public_names(rk, "rk"))
+    index = ", ".join(f"[{name[3:]}](#{name.replace('.', '').lower()})" for name in names)
+    entries = [part for name, value in names.items() for part in entry(name, value)]
+    return "\n\n".join([PREFACE, textwrap.fill(index, WIDTH), *entries]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
