@@ -13,10 +13,11 @@ import rtkernels as rk
 from rtkernels.runtime.recording import record
 from tests.conformance.guards import intercepted, run_guarded
 from tests.conformance.support import Case, assert_identical, over_examples
-from tests.support import ON_GPU, device, fetch, xp
+from tests.support import ON_GPU, assign, device, fetch, huge, xp
 from tests.torch_support import to_torch
 
 MANY_TOKENS = 20_000 if ON_GPU else 50
+FAR = 2**32
 OUT_OF_MEMORY = xp.cuda.memory.OutOfMemoryError if ON_GPU else MemoryError
 
 
@@ -64,30 +65,58 @@ def misshapen_versions(array):
 
 
 def kernels_of(case, arrays):
-    arrays = [device(array) for array in arrays]
     return {kernel for _, kernel in record(case, arrays, device=rk.device_info())}
+
+
+def is_taken(case, arrays):
+    """Whether an op takes these device arrays with its usual kernels; others take long to build.
+
+    A refusal must come from a `raise` of ours, and not from Python, as for unpacking a shape.
+    """
+    try:
+        return kernels_of(case, arrays) <= kernels_of(case, [*map(device, case.arrays)])
+    except (TypeError, ValueError) as error:
+        if not traceback.extract_tb(error.__traceback__)[-1].line.startswith("raise "):
+            raise
+        return False
 
 
 @over_examples
 def test_a_wrong_rank_or_size_is_refused_or_stays_inside(make):
     case = Case(make)
-    usual_kernels = kernels_of(case, case.arrays)
     for index, array in enumerate(case.arrays):
         for misshapen in misshapen_versions(array):
             arrays = with_entry(case.arrays, index, misshapen)
-            try:
-                kernels = kernels_of(case, arrays)
-            except (TypeError, ValueError) as error:
-                assert _was_raised_on_purpose(error), error  # noqa: PT017
-            else:
-                if kernels <= usual_kernels:  # building more would take minutes
-                    run_guarded(case, arrays)
+            if is_taken(case, [*map(device, arrays)]):
+                run_guarded(case, arrays)
 
 
-def _was_raised_on_purpose(error):
-    """By a `raise` of ours, and not by Python, as for unpacking a shape of the wrong rank."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return frame.line.startswith("raise ")
+def assert_refused_or_as_usual(case, index, replacement):
+    arrays = with_entry([*map(device, case.arrays)], index, replacement)
+    if is_taken(case, arrays):
+        assert_identical([fetch(result) for result in case(*arrays)], case.expected()[0])
+
+
+@over_examples
+def test_int64_indices_are_never_taken_for_int32(make):
+    case = Case(make)
+    for index, array in enumerate(case.arrays):
+        if array.dtype == np.int32:
+            assert_refused_or_as_usual(case, index, device(array, "int64"))
+
+
+@over_examples
+def test_rows_beyond_32_bit_offsets(make):
+    case = Case(make)
+    with huge(4 * (FAR + FAR // 8), "uint8") as memory:
+        for index, array in enumerate(case.arrays):
+            if array.ndim > 1 and len(array) > 1 and array.itemsize <= 4:
+                stride = -(-FAR // (len(array) - 1) // 256) * 256 * array.itemsize
+                strides = stride, *device(array).strides[1:]
+                far = xp.lib.stride_tricks.as_strided(
+                    memory.view(f"uint{8 * array.itemsize}"), array.shape, strides
+                )
+                assert_refused_or_as_usual(case, index, assign(far.view(array.dtype), array))
 
 
 @over_examples
