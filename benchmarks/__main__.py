@@ -14,7 +14,7 @@ from benchmarks.harness import Result, Row, all_rows
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("prefixes", nargs="*", metavar="ID_PREFIX", help="default: every row")
+    parser.add_argument("prefixes", nargs="*", metavar="ID_PREFIX", help="default: all but sweep/")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--check", action="store_true", help="compile and check, but time nothing")
     arguments = parser.parse_args()
@@ -24,6 +24,12 @@ def parse_arguments() -> argparse.Namespace:
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU")
     return arguments
+
+
+def selected_rows(prefixes: list[str]) -> list[Row]:
+    if prefixes:
+        return [row for row in all_rows() if row.id.startswith(tuple(prefixes))]
+    return [row for row in all_rows() if not row.id.startswith("sweep/")]
 
 
 def print_table(results: list[tuple[Row, Result]]) -> None:
@@ -58,9 +64,8 @@ def run(row: Row, *, timed: bool) -> Result | None:
 
 def main() -> int:
     arguments = parse_arguments()
-    rows = [row for row in all_rows() if row.id.startswith(tuple(arguments.prefixes) or "")]
     results, failed = [], []
-    for row in rows:
+    for row in selected_rows(arguments.prefixes):
         try:
             if result := run(row, timed=not arguments.check):
                 results.append((row, result))

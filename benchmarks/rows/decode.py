@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,10 +12,27 @@ HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
 WORKSPACE_BYTES = 256 * 2**20
 
 
+class Heads(NamedTuple):
+    q: int
+    kv: int
+    dim: int
+    dtype: torch.dtype = torch.bfloat16
+
+    def random_q(self, *leading: int) -> torch.Tensor:
+        return randn(*leading, self.q, self.dim, dtype=self.dtype)
+
+    def random_kv(self, *leading: int) -> torch.Tensor:
+        return randn(*leading, self.kv, self.dim, dtype=self.dtype)
+
+
+LLAMA = Heads(HEADS, KV_HEADS, HEAD_DIM)
+
+
 class Pages:
     """Shuffled pages for requests of these lengths, as our table and as FlashInfer's lists."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Sequence[int], heads: Heads = LLAMA) -> None:
+        self.heads = heads
         self.seq_lens = torch.tensor(lengths, dtype=torch.int32, device="cuda")
         counts = (self.seq_lens + PAGE_SIZE - 1) // PAGE_SIZE
         self.indices = torch.randperm(int(counts.sum()), dtype=torch.int32, device="cuda")
@@ -25,7 +42,12 @@ class Pages:
         self.table = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
 
     def random_cache(self) -> torch.Tensor:
-        return randn(len(self.indices), PAGE_SIZE, KV_HEADS, HEAD_DIM)
+        return self.heads.random_kv(len(self.indices), PAGE_SIZE)
+
+    def plan(self, wrapper: Any, *lists: torch.Tensor, **options: Any) -> None:
+        """Has a FlashInfer wrapper plan for these heads."""
+        *sizes, dtype = self.heads
+        wrapper.plan(*lists, *sizes, PAGE_SIZE, q_data_type=dtype, **options)
 
 
 def flashinfer_decode(pages: Pages) -> Any:
@@ -34,22 +56,21 @@ def flashinfer_decode(pages: Pages) -> Any:
     wrapper = peers.flashinfer().BatchDecodeWithPagedKVCacheWrapper(
         workspace, "NHD", use_tensor_cores=True
     )
-    lists = pages.indptr, pages.indices, pages.last_page_len
-    wrapper.plan(*lists, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, q_data_type=torch.bfloat16)
+    pages.plan(wrapper, pages.indptr, pages.indices, pages.last_page_len)
     return lambda q, k_cache, v_cache: wrapper.run(q, (k_cache, v_cache))
 
 
-def decode(lengths: Sequence[int]) -> Case:
-    pages = Pages(lengths)
+def decode(lengths: Sequence[int], heads: Heads = LLAMA) -> Case:
+    pages = Pages(lengths, heads)
     return Case(
         make_inputs=lambda: (
-            randn(len(lengths), HEADS, HEAD_DIM),
+            heads.random_q(len(lengths)),
             pages.random_cache(),
             pages.random_cache(),
         ),
         ours=lambda *qkv: rk.paged_attention(*qkv, pages.table, pages.seq_lens),
         baselines=[flashinfer_decode(pages)],
-        read_bytes=2 * 2 * sum(lengths) * KV_HEADS * HEAD_DIM,
+        read_bytes=2 * 2 * sum(lengths) * heads.kv * heads.dim,
     )
 
 

@@ -10,9 +10,9 @@ import rtkernels as rk
 from benchmarks.harness import Case, Row, randn
 
 
-def linear(tokens: int, features: int, depth: int) -> Case:
+def linear(tokens: int, features: int, depth: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     return Case(
-        make_inputs=lambda: (randn(tokens, depth), randn(features, depth)),
+        make_inputs=lambda: [randn(rows, depth, dtype=dtype) for rows in (tokens, features)],
         ours=rk.linear,
         baselines=[torch.nn.functional.linear],
         read_bytes=2 * (tokens + features) * depth,

@@ -7,9 +7,9 @@ from benchmarks import peers
 from benchmarks.harness import Case, Row, randn
 
 
-def rmsnorm(tokens: int, width: int) -> Case:
+def rmsnorm(tokens: int, width: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     return Case(
-        make_inputs=lambda: (randn(tokens, width), randn(width)),
+        make_inputs=lambda: (randn(tokens, width, dtype=dtype), randn(width, dtype=dtype)),
         ours=rk.rmsnorm,
         baselines=[peers.flashinfer().rmsnorm],
         read_bytes=2 * (tokens + 1) * width,
@@ -17,7 +17,7 @@ def rmsnorm(tokens: int, width: int) -> Case:
     )
 
 
-def add_rmsnorm(tokens: int, width: int) -> Case:
+def add_rmsnorm(tokens: int, width: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     """Both sides write the result over x, which is all that FlashInfer can do."""
     fused_add_rmsnorm = peers.flashinfer().fused_add_rmsnorm
 
@@ -26,7 +26,7 @@ def add_rmsnorm(tokens: int, width: int) -> Case:
         return x, residual
 
     return Case(
-        make_inputs=lambda: (randn(tokens, width), randn(tokens, width), randn(width)),
+        make_inputs=lambda: [randn(*rows, width, dtype=dtype) for rows in ([tokens], [tokens], [])],
         ours=lambda x, residual, weight: rk.add_rmsnorm(x, residual, weight, out=x),
         baselines=[baseline],
         read_bytes=2 * (2 * tokens + 1) * width,

@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -8,10 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rtkernels as rk
 from benchmarks import peers
-from benchmarks.harness import Case, Row, randn
-from benchmarks.rows.decode import HEAD_DIM, HEADS, KV_HEADS, PAGE_SIZE, WORKSPACE_BYTES, Pages
+from benchmarks.harness import Case, Row
+from benchmarks.rows.decode import HEAD_DIM, HEADS, KV_HEADS, LLAMA, WORKSPACE_BYTES, Heads, Pages
 
 TOLERANCE = 0.05  # the first rows average few values, and so are far above the typical size
+BACKENDS = "fa3", "fa2"
 
 Attend = Callable[..., torch.Tensor]
 
@@ -24,31 +26,24 @@ def _workspace() -> torch.Tensor:
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
 
 
-def _costs(queries: Sequence[int], keys: Sequence[int], causal: bool) -> dict[str, Any]:
+def _costs(
+    queries: Sequence[int], keys: Sequence[int], causal: bool, heads: Heads = LLAMA
+) -> dict[str, Any]:
     requests = zip(queries, keys, strict=True)
     pairs = sum(n * m - (n * (n - 1) // 2 if causal else 0) for n, m in requests)
-    query_bytes = 2 * sum(queries) * HEADS * HEAD_DIM
+    query_bytes = 2 * sum(queries) * heads.q * heads.dim
     return dict(
-        flops=4 * pairs * HEADS * HEAD_DIM,
-        read_bytes=query_bytes + 4 * sum(keys) * KV_HEADS * HEAD_DIM,
+        flops=4 * pairs * heads.q * heads.dim,
+        read_bytes=query_bytes + 4 * sum(keys) * heads.kv * heads.dim,
         written_bytes=query_bytes,
     )
 
 
-def _dense_inputs(batch: int, length: int) -> list[torch.Tensor]:
-    return [randn(batch, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+def _dense_inputs(batch: int, length: int, heads: Heads = LLAMA) -> list[torch.Tensor]:
+    return [make(batch, length) for make in (heads.random_q, heads.random_kv, heads.random_kv)]
 
 
-def dense(batch: int, length: int, causal: bool = True) -> Case:
-    offsets = _offsets([length] * batch)
-    ragged = peers.flashinfer().BatchPrefillWithRaggedKVCacheWrapper(_workspace(), backend="fa3")
-    ragged.plan(
-        offsets, offsets, HEADS, KV_HEADS, HEAD_DIM, causal=causal, q_data_type=torch.bfloat16
-    )
-
-    def flash_attention_3(*arrays: torch.Tensor) -> torch.Tensor:
-        return ragged.run(*(array.flatten(0, 1) for array in arrays))
-
+def dense_against_cudnn(batch: int, length: int, causal: bool = True, heads: Heads = LLAMA) -> Case:
     def cudnn(*arrays: torch.Tensor) -> torch.Tensor:
         q, k, v = (array.transpose(1, 2) for array in arrays)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -56,12 +51,24 @@ def dense(batch: int, length: int, causal: bool = True) -> Case:
             return attend(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
     return Case(
-        make_inputs=partial(_dense_inputs, batch, length),
+        make_inputs=partial(_dense_inputs, batch, length, heads),
         ours=partial(rk.attention, causal=causal),
-        baselines=[flash_attention_3, cudnn],
+        baselines=[cudnn],
         tolerance=TOLERANCE,
-        **_costs([length] * batch, [length] * batch, causal),
+        **_costs([length] * batch, [length] * batch, causal, heads),
     )
+
+
+def dense(batch: int, length: int, causal: bool = True, heads: Heads = LLAMA) -> Case:
+    offsets, (*sizes, dtype) = _offsets([length] * batch), heads
+    ragged = peers.flashinfer().BatchPrefillWithRaggedKVCacheWrapper(_workspace(), backend="fa3")
+    ragged.plan(offsets, offsets, *sizes, causal=causal, q_data_type=dtype)
+
+    def flash_attention_3(*arrays: torch.Tensor) -> torch.Tensor:
+        return ragged.run(*(array.flatten(0, 1) for array in arrays))
+
+    case = dense_against_cudnn(batch, length, causal, heads)
+    return dataclasses.replace(case, baselines=[flash_attention_3, *case.baselines])
 
 
 class Fp8Case(Case):
@@ -94,22 +101,20 @@ def fp8(batch: int, length: int) -> Case:
     )
 
 
-def _plan_arguments(pages: Pages, first: int, end: int) -> tuple[object, ...]:
+def _page_lists(pages: Pages, first: int, end: int) -> tuple[torch.Tensor, ...]:
     """For the requests from `first` up to `end`."""
     indptr = pages.indptr[first : end + 1]
-    lists = (
+    return (
         indptr - indptr[0],
         pages.indices[indptr[0] : indptr[-1]],
         pages.last_page_len[first:end],
     )
-    return *lists, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE
 
 
 def _flashinfer_prefill(pages: Pages, queries: Sequence[int], causal: bool, backend: str) -> Attend:
     """Of the first `len(queries)` requests."""
     wrapper = peers.flashinfer().BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend=backend)
-    arguments = _offsets(queries), *_plan_arguments(pages, 0, len(queries))
-    wrapper.plan(*arguments, causal=causal, q_data_type=torch.bfloat16)
+    pages.plan(wrapper, _offsets(queries), *_page_lists(pages, 0, len(queries)), causal=causal)
     return lambda q, k, v, out=None: wrapper.run(q, (k, v), out=out)
 
 
@@ -117,7 +122,7 @@ def _paged_case(pages: Pages, queries: list[int], causal: bool, baselines: list[
     offsets = _offsets(queries)
     return Case(
         make_inputs=lambda: (
-            randn(sum(queries), HEADS, HEAD_DIM),
+            pages.heads.random_q(sum(queries)),
             pages.random_cache(),
             pages.random_cache(),
         ),
@@ -126,7 +131,7 @@ def _paged_case(pages: Pages, queries: list[int], causal: bool, baselines: list[
         ),
         baselines=baselines,
         tolerance=TOLERANCE,
-        **_costs(queries, pages.seq_lens.tolist(), causal),
+        **_costs(queries, pages.seq_lens.tolist(), causal, pages.heads),
     )
 
 
@@ -136,13 +141,22 @@ def paged(batch: int, length: int, causal: bool = True) -> Case:
     return _paged_case(pages, lengths, causal, [_flashinfer_prefill(pages, lengths, causal, "fa3")])
 
 
+def appended(
+    batch: int, queries: int, keys: int, heads: Heads = LLAMA, backends: Sequence[str] = BACKENDS
+) -> Case:
+    """Each request's last `queries` tokens, of `keys`."""
+    pages, counts = Pages([keys] * batch, heads), [queries] * batch
+    baselines = [_flashinfer_prefill(pages, counts, True, backend) for backend in backends]
+    return _paged_case(pages, counts, True, baselines)
+
+
 def mixed(chunk: int, chunk_keys: int, decodes: int, decode_keys: int) -> Case:
     queries, pages = [chunk] + [1] * decodes, Pages([chunk_keys] + [decode_keys] * decodes)
     prefill = _flashinfer_prefill(pages, [chunk], True, "fa3")
     decode = peers.flashinfer().BatchDecodeWithPagedKVCacheWrapper(
         _workspace(), use_tensor_cores=True, backend="fa2"
     )
-    decode.plan(*_plan_arguments(pages, 1, len(queries)), q_data_type=torch.bfloat16)
+    pages.plan(decode, *_page_lists(pages, 1, len(queries)))
 
     def two_calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         out = torch.empty_like(q)
@@ -150,7 +164,7 @@ def mixed(chunk: int, chunk_keys: int, decodes: int, decode_keys: int) -> Case:
         decode.run(q[chunk:], (k, v), out=out[chunk:])
         return out
 
-    one_call = [_flashinfer_prefill(pages, queries, True, backend) for backend in ("fa3", "fa2")]
+    one_call = [_flashinfer_prefill(pages, queries, True, backend) for backend in BACKENDS]
     return _paged_case(pages, queries, True, [two_calls, *one_call])
 
 

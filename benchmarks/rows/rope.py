@@ -4,29 +4,28 @@ import torch
 
 import rtkernels as rk
 from benchmarks import peers
-from benchmarks.harness import Case, Row, randn
+from benchmarks.harness import Case, Row
+from benchmarks.rows.decode import LLAMA, Heads
 
-Q_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 
-
-def rope(tokens: int) -> Case:
+def rope(tokens: int, heads: Heads = LLAMA) -> Case:
     """In place. Each token reads a row of its own from a float32 table."""
     apply_rope = peers.flashinfer().apply_rope_with_cos_sin_cache_inplace
-    inv_freq = torch.tensor(rk.rope_frequencies(HEAD_DIM, theta=5e5), device="cuda")
+    inv_freq = torch.tensor(rk.rope_frequencies(heads.dim, theta=5e5), device="cuda")
     angles = torch.outer(torch.arange(tokens, device="cuda"), inv_freq)
     table = torch.cat([angles.cos(), angles.sin()], dim=-1).float()
 
     def make_inputs() -> tuple[torch.Tensor, ...]:
-        q, k = randn(tokens, Q_HEADS, HEAD_DIM), randn(tokens, KV_HEADS, HEAD_DIM)
+        q, k = heads.random_q(tokens), heads.random_kv(tokens)
         return q, k, torch.arange(tokens, dtype=torch.int32, device="cuda"), table.clone()
 
     def baseline(
         q: torch.Tensor, k: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor
     ) -> object:
-        apply_rope(positions, q.flatten(1), k.flatten(1), HEAD_DIM, cos_sin)
+        apply_rope(positions, q.flatten(1), k.flatten(1), heads.dim, cos_sin)
         return q, k
 
-    head_bytes = 2 * tokens * (Q_HEADS + KV_HEADS) * HEAD_DIM
+    head_bytes = 2 * tokens * (heads.q + heads.kv) * heads.dim
     return Case(
         make_inputs=make_inputs,
         ours=lambda q, k, positions, table: rk.rope(q, k, positions, cos_sin=table, out=(q, k)),

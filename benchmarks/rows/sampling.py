@@ -23,8 +23,8 @@ class SamplingCase(Case):
             assert allowed.gather(1, sampler(*inputs).long()[:, None]).all()
 
 
-def logits(batch: int) -> torch.Tensor:
-    return 3 * randn(batch, VOCABULARY, dtype=torch.float32)
+def logits(batch: int, vocabulary: int = VOCABULARY) -> torch.Tensor:
+    return 3 * randn(batch, vocabulary, dtype=torch.float32)
 
 
 def nucleus(probs: torch.Tensor) -> torch.Tensor:
@@ -34,27 +34,27 @@ def nucleus(probs: torch.Tensor) -> torch.Tensor:
     return probs.scatter(1, order, descending * (more_likely < TOP_P + 1e-4))
 
 
-def top_k_top_p(batch: int) -> Case:
+def top_k_top_p(batch: int, vocabulary: int = VOCABULARY) -> Case:
     def reference(x: torch.Tensor) -> torch.Tensor:
         return nucleus(x.masked_fill(x < x.topk(TOP_K).values[:, -1:], -torch.inf).softmax(1))
 
     baseline = peers.flashinfer().sampling.top_k_top_p_sampling_from_logits
     return SamplingCase(
-        make_inputs=lambda: (logits(batch),),
+        make_inputs=lambda: (logits(batch, vocabulary),),
         ours=partial(rk.sample, seed=1, offset=0, top_k=TOP_K, top_p=TOP_P),
         baselines=[partial(baseline, seed=1, offset=0, top_k=TOP_K, top_p=TOP_P)],
-        read_bytes=4 * batch * VOCABULARY,
+        read_bytes=4 * batch * vocabulary,
         reference=reference,
     )
 
 
-def top_p(batch: int) -> Case:
+def top_p(batch: int, vocabulary: int = VOCABULARY) -> Case:
     baseline = peers.flashinfer().sampling.top_p_sampling_from_probs
     return SamplingCase(
-        make_inputs=lambda: (logits(batch).softmax(1),),
+        make_inputs=lambda: (logits(batch, vocabulary).softmax(1),),
         ours=partial(rk.sample, seed=1, offset=0, input="probs", top_p=TOP_P),
         baselines=[partial(baseline, seed=1, offset=0, top_p=TOP_P)],
-        read_bytes=4 * batch * VOCABULARY,
+        read_bytes=4 * batch * vocabulary,
         reference=nucleus,
     )
 
