@@ -35,6 +35,7 @@ from rtkernels.ops.linear import batched_linear, linear, prepare_weight
 from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
 from rtkernels.ops.norm import add_rmsnorm, rmsnorm
 from rtkernels.ops.paging import kv_slots, paged_seq_lens, token_positions
+from rtkernels.ops.qk_norm_rope import qk_norm_rope
 from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
 from rtkernels.ops.quant.quantize import quantize
 from rtkernels.ops.rope import rope
@@ -99,6 +100,7 @@ __all__ = [
     "paged_seq_lens",
     "precompile",
     "prepare_weight",
+    "qk_norm_rope",
     "quantize",
     "rmsnorm",
     "rope",

@@ -17,6 +17,13 @@ struct Rows {
   }
 };
 
+struct PendingInteger {
+  int32_t low, high;
+  bool wide;
+
+  __device__ int64_t get() const { return wide ? int64_t(high) << 32 | uint32_t(low) : low; }
+};
+
 // An int32 or int64 array of at most one axis, or an int. One value stands for every index.
 struct Integers {
   const void* data;
@@ -28,6 +35,13 @@ struct Integers {
     if (data == nullptr) return value;
     if (wide) return load_word<int64_t>(static_cast<const int64_t*>(data) + index * stride);
     return load_word<int32_t>(static_cast<const int32_t*>(data) + index * stride);
+  }
+
+  // `[]` waits for its load, to extend the sign. This waits only in `get`. It needs an array.
+  __device__ PendingInteger fetch(int64_t index, bool is_wanted = true) const {
+    const int32_t* words = static_cast<const int32_t*>(data) + (wide ? 2 : 1) * index * stride;
+    return {is_wanted ? load_word<int32_t>(words) : 0,
+            is_wanted && wide ? load_word<int32_t>(words + 1) : 0, wide};
   }
 };
 

@@ -40,8 +40,8 @@ struct Tile {
 };
 
 // Columns past the end read as zero. Rows that are not IS_ALIGNED to a vector go by the element.
-template <bool IS_ALIGNED = true, typename Element>
-__device__ Tile<Element> load_tile(const Element* row, Columns columns) {
+template <bool IS_ALIGNED = true, typename Element, typename Where = Columns>
+__device__ Tile<Element> load_tile(const Element* row, Where columns) {
   Tile<Element> tile = {};
 #pragma unroll
   for (int v = 0; v < THREAD_VECTORS; ++v) {
@@ -56,8 +56,8 @@ __device__ Tile<Element> load_tile(const Element* row, Columns columns) {
   return tile;
 }
 
-template <bool IS_ALIGNED = true, typename Element>
-__device__ void store_tile(Element* row, Columns columns, const Tile<Element>& tile) {
+template <bool IS_ALIGNED = true, typename Element, typename Where = Columns>
+__device__ void store_tile(Element* row, Where columns, const Tile<Element>& tile) {
 #pragma unroll
   for (int v = 0; v < THREAD_VECTORS; ++v) {
     if (!columns.has(v)) continue;
@@ -68,6 +68,16 @@ __device__ void store_tile(Element* row, Columns columns, const Tile<Element>& t
       for (int i = 0; i < VECTOR; ++i) store_word(row + columns[v] + i, tile.vectors[v][i]);
     }
   }
+}
+
+template <typename To, typename Element>
+__device__ Tile<To> convert_tile(const Tile<Element>& tile) {
+  Tile<To> converted;
+#pragma unroll
+  for (int v = 0; v < THREAD_VECTORS; ++v) {
+    converted.vectors[v] = from_floats<To>(to_floats(tile.vectors[v]));
+  }
+  return converted;
 }
 
 // `combine(a, b)` for each pair of elements, in float and rounded once.

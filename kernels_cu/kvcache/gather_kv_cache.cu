@@ -7,18 +7,18 @@
 #include "kvcache/heads.cuh"
 
 template <typename Stored>
-__device__ Tile<T> load_head(const Stored* elements, CacheHead head, Columns columns) {
+__device__ Tile<T> load_head(CacheHead<Stored> head, Columns columns) {
   if constexpr (is_same<Stored, T>) {
-    return load_tile(elements, columns);
+    return load_tile(head.elements, columns);
   } else {
-    const Tile<uint8_t> codes = load_tile(reinterpret_cast<const uint8_t*>(elements), columns);
+    const Tile<uint8_t> codes = load_tile(reinterpret_cast<const uint8_t*>(head.elements), columns);
     Tile<T> tile = {};
 #pragma unroll
     for (int v = 0; v < THREAD_VECTORS; ++v) {
       if (!columns.has(v)) break;
       auto values = decode<Stored>(codes.vectors[v]);
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) values[i] *= head.scale(columns[v] + i);
+      for (int i = 0; i < VECTOR; ++i) values[i] *= head.template scale<SCALING>(columns[v] + i);
       tile.vectors[v] = from_floats<T>(values);
     }
     return tile;
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   release_next_kernel();
   wait_for_prior_kernel();
 
-  const CacheHead head = p.in_cache(own);
-  const Tile<T> tile = head.exists ? load_head(head.elements, head, own.columns) : Tile<T>{};
+  const CacheHead<Code> head = p.in_cache(own);
+  const Tile<T> tile = head.exists ? load_head(head, own.columns) : Tile<T>{};
   store_tile(p.side().tokens.row(own.token, own.head), own.columns, tile);
 }

@@ -1,18 +1,14 @@
-// What writing to a paged cache and reading it back share: where a token's head lies in the cache.
+// What writing to a paged cache and reading it back share: which head of which token a lane takes.
+// The grid's second axis is the side: keys or values.
 //
-// ROW_THREADS lanes hold one head of one token. The grid's second axis is the side: keys or values.
-//
-// Constants: T (the tokens' type), Code (the cache's; T unless it is quantized), SCALING, and those
-// of row_tile.cuh.
+// Constants: Code (the cache's type; T unless it is quantized), SCALING, those of cache_head.cuh.
 #pragma once
 
-#include "common/row_tile.cuh"
-#include "common/scaling.cuh"
+#include "kvcache/cache_head.cuh"
 
 struct Side {
-  Rows<T> tokens;      // [tokens, kv_heads, head_dim]
-  Rows<Code> cache;    // [layers, pages, page_size, kv_heads, head_dim]
-  Rows<float> scales;  // the same axes, with a stride of 0 where a scale is shared
+  Rows<T> tokens;  // [tokens, kv_heads, head_dim]
+  Cache<Code> cache;
   int head_dim;
 };
 
@@ -22,24 +18,10 @@ struct TokenHead {
   Columns columns;  // none in the lanes past the last token
 };
 
-struct CacheHead {
-  bool exists;
-  Code* elements;
-  float* scales;
-
-  __device__ float scale(int channel) const {
-    return load_word<float>(scales + (SCALING == Scaling::per_channel ? channel : 0));
-  }
-};
-
 struct Params {
   Side sides[2];
-  Integers slots;
-  Integers layer;
-  int64_t num_slots;
+  Slots slots;
   int num_tokens;
-  int num_layers;
-  int page_size;
   int kv_heads;
 
   __device__ const Side& side() const { return sides[blockIdx.y]; }
@@ -50,11 +32,8 @@ struct Params {
     return {token, row % kv_heads, {0, token < num_tokens ? side().head_dim : 0}};
   }
 
-  __device__ CacheHead in_cache(TokenHead own) const {
-    const int64_t slot = own.token < num_tokens ? slots[own.token] : -1, index = layer[0];
-    if (slot < 0 || slot >= num_slots || index < 0 || index >= num_layers) return {};
-    const int64_t page = slot / page_size, position = slot - page * page_size;
-    return {true, side().cache.row(index, page, position, own.head),
-            side().scales.row(index, page, position, own.head)};
+  __device__ CacheHead<Code> in_cache(TokenHead own) const {
+    const int64_t slot = own.token < num_tokens ? slots.of_token[own.token] : -1;
+    return side().cache.head(slots.locate(slot), own.head);
   }
 };

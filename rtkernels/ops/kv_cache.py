@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from rtkernels.ops.cache_layout import (
     CacheLayout,
@@ -157,20 +157,81 @@ def _check_codes(cache: Cache, name: str) -> Spec:
     return Spec(shape, DType.uint8, name=name)
 
 
-def _check_caches(
-    op: "WriteKvCache | GatherKvCache", **sizes: int
-) -> tuple[CacheShape, CacheShape]:
-    if isinstance(op.k_cache, Spec) != isinstance(op.v_cache, Spec):
-        raise TypeError("only one of k_cache and v_cache is Quantized; expected both or neither")
-    keys, values = _check_codes(op.k_cache, "k_cache"), _check_codes(op.v_cache, "v_cache")
-    shapes = check_kv_caches(keys, values, op.layout, op.layer, dtype=None, **sizes)
-    for name, cache, shape in zip(
-        ("k_cache", "v_cache"), (op.k_cache, op.v_cache), shapes, strict=True
-    ):
-        _scaling(cache, op.layout, name)
-        if shape.head_dim > MAX_HEAD_DIM:
-            raise ValueError(f"{name} has heads of {shape.head_dim}; the limit is {MAX_HEAD_DIM}")
-    return shapes
+class CacheSide(NamedTuple):
+    """Keys or values as kvcache/cache_head.cuh takes them."""
+
+    elements: Spec | None
+    scales: Spec | None
+    code: DType | Element
+    scaling: Scaling
+
+    def params(self) -> dict[str, Spec | None]:
+        return dict(elements=self.elements, scales=self.scales)
+
+
+NO_SLOTS = dict(of_token=None, layer=None, count=0, num_layers=0, page_size=1)
+
+
+class Caches(NamedTuple):
+    """The arguments that every op on the slots of both caches has."""
+
+    k_cache: Cache
+    v_cache: Cache
+    slots: Spec
+    layout: CacheLayout
+    layer: Spec | int | None
+
+    def check(self, **sizes: int) -> tuple[CacheShape, CacheShape]:
+        if isinstance(self.k_cache, Spec) != isinstance(self.v_cache, Spec):
+            raise TypeError(
+                "only one of k_cache and v_cache is Quantized; expected both or neither"
+            )
+        caches = {"k_cache": self.k_cache, "v_cache": self.v_cache}
+        keys, values = (_check_codes(cache, name) for name, cache in caches.items())
+        shapes = check_kv_caches(keys, values, self.layout, self.layer, dtype=None, **sizes)
+        for (name, cache), shape in zip(caches.items(), shapes, strict=True):
+            _scaling(cache, self.layout, name)
+            if shape.head_dim > MAX_HEAD_DIM:
+                raise ValueError(
+                    f"{name} has heads of {shape.head_dim}; the limit is {MAX_HEAD_DIM}"
+                )
+        return shapes
+
+    def check_write(self, k: Spec, v: Spec) -> tuple[Spec, Spec, Spec | None, Spec | None]:
+        """Gives the arrays that are written: both caches' elements, then their scales."""
+        tokens, kv_heads, head_dim = k.require(FLOATS, ("tokens", "kv_heads", "head_dim")).shape
+        if isinstance(self.k_cache, Spec):
+            self.k_cache.require(k.dtype)
+        _, values = self.check(kv_heads=kv_heads, head_dim=head_dim)
+        v.require(k.dtype, (tokens, kv_heads, values.head_dim))
+        self.slots.require(INDICES, (tokens,))
+        k_scales, v_scales = map(self._written_scales, (self.k_cache, self.v_cache))
+        return _stored(self.k_cache), _stored(self.v_cache), k_scales, v_scales
+
+    def _written_scales(self, cache: Cache) -> Spec | None:
+        if isinstance(cache, Quantized) and _scaling(cache, self.layout) is Scaling.per_token:
+            return cache.scales
+        return None
+
+    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+        yield self.slots, None, self.slot_params()["count"] - 1
+        yield from layer_range(_stored(self.k_cache), self.layer)
+
+    def side(self, cache: Cache) -> CacheSide:
+        elements, scaling = cache_rows(_stored(cache), self.layout), _scaling(cache, self.layout)
+        if isinstance(cache, Spec):
+            return CacheSide(elements, None, cache.dtype, scaling)
+        scales = cache_rows(scale_grid(cache), self.layout)
+        return CacheSide(elements, scales, Element(cache.format.element), scaling)
+
+    def slot_params(self) -> dict[str, Any]:
+        layers, pages, page_size, _, _ = cache_rows(_stored(self.k_cache), self.layout).shape
+        sizes = dict(count=pages * page_size, num_layers=layers, page_size=page_size)
+        return dict(sizes, of_token=self.slots, layer=self.layer)
+
+
+def _caches_of(op: "WriteKvCache | GatherKvCache") -> Caches:
+    return Caches(op.k_cache, op.v_cache, op.slots, op.layout, op.layer)
 
 
 class WriteKvCache(Op):
@@ -183,24 +244,10 @@ class WriteKvCache(Op):
     layer: Spec | int | None
 
     def check(self) -> tuple[Spec, Spec, Spec | None, Spec | None]:
-        tokens, kv_heads, head_dim = self.k.require(
-            FLOATS, ("tokens", "kv_heads", "head_dim")
-        ).shape
-        if isinstance(self.k_cache, Spec):
-            self.k_cache.require(self.k.dtype)
-        _, values = _check_caches(self, kv_heads=kv_heads, head_dim=head_dim)
-        self.v.require(self.k.dtype, (tokens, kv_heads, values.head_dim))
-        self.slots.require(INDICES, (tokens,))
-        k_scales, v_scales = map(self._written_scales, (self.k_cache, self.v_cache))
-        return _stored(self.k_cache), _stored(self.v_cache), k_scales, v_scales
-
-    def _written_scales(self, cache: Cache) -> Spec | None:
-        if isinstance(cache, Quantized) and _scaling(cache, self.layout) is Scaling.per_token:
-            return cache.scales
-        return None
+        return _caches_of(self).check_write(self.k, self.v)
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
-        return _index_ranges(self)
+        return _caches_of(self).index_ranges()
 
     def plan(self, results: object, device: Device) -> Iterator[Launch]:
         return _launches("kvcache/write_kv_cache.cu", self, (self.k, self.v))
@@ -220,7 +267,7 @@ class GatherKvCache(Op):
     out: tuple[Spec, Spec] | None
 
     def check(self) -> tuple[Spec, ...]:
-        shapes = _check_caches(self)
+        shapes = _caches_of(self).check()
         (tokens,) = self.slots.require(INDICES, ("tokens",)).shape
         dtypes = (self.k_cache.dtype,) if isinstance(self.k_cache, Spec) else FLOATS
         if self.out is not None:
@@ -233,59 +280,47 @@ class GatherKvCache(Op):
         )
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
-        return _index_ranges(self)
+        return _caches_of(self).index_ranges()
 
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
         return _launches("kvcache/gather_kv_cache.cu", self, results)
-
-
-def _index_ranges(op: WriteKvCache | GatherKvCache) -> Iterator[tuple[Spec, int | None, int]]:
-    _, pages, page_size, _, _ = cache_rows(_stored(op.k_cache), op.layout).shape
-    yield op.slots, None, pages * page_size - 1
-    yield from layer_range(_stored(op.k_cache), op.layer)
 
 
 def _launches(
     file: str, op: WriteKvCache | GatherKvCache, tokens: Sequence[Spec]
 ) -> Iterator[Launch]:
     """Of a kernel on kvcache/heads.cuh: one for both sides, unless their formats differ."""
-    caches = (op.k_cache, op.v_cache)[: len(tokens)]
-    stored = [cache_rows(_stored(cache), op.layout) for cache in caches]
-    layers, pages, page_size, kv_heads, _ = stored[0].shape
+    caches, kv_heads = _caches_of(op), tokens[0].shape[1]
+    stored = [caches.side(cache) for cache in (op.k_cache, op.v_cache)[: len(tokens)]]
     if op.slots.size * kv_heads > MAX_HEADS:
         raise ValueError(f"slots has {op.slots.size} tokens; the limit is {MAX_HEADS // kv_heads}")
-    head_dims = [side.shape[-1] for side in stored]
-    vector = vector_size(math.gcd(*head_dims), *tokens, *stored)
+    head_dims = [heads.shape[-1] for heads in tokens]
+    vector = vector_size(math.gcd(*head_dims), *tokens, *[side.elements for side in stored])
     head_vectors = max(head_dims) // vector
     row_threads = min(next_power_of_2(ceil_div(head_vectors, THREAD_VECTORS)), WARP_SIZE)
 
     sides_by_kernel: dict[Kernel, list[object]] = {}
-    for cache, rows, heads in zip(caches, stored, tokens, strict=True):
+    for cache, heads in zip(stored, tokens, strict=True):
         kernel = Kernel(
             file,
             THREADS=THREADS,
             T=heads.dtype,
-            Code=rows.dtype if isinstance(cache, Spec) else Element(cache.format.element),
-            SCALING=_scaling(cache, op.layout),
+            Code=cache.code,
+            SCALING=cache.scaling,
             IS_MATRIX=True,
             ROW_THREADS=row_threads,
             VECTOR=vector,
             THREAD_VECTORS=ceil_div(head_vectors, row_threads),
         )
-        scales = None if isinstance(cache, Spec) else cache_rows(scale_grid(cache), op.layout)
-        side = dict(tokens=heads, cache=rows, scales=scales, head_dim=rows.shape[-1])
+        side = dict(tokens=heads, cache=cache.params(), head_dim=heads.shape[-1])
         sides_by_kernel.setdefault(kernel, []).append(side)
 
     blocks = ceil_div(op.slots.size * kv_heads, THREADS // row_threads)
     for kernel, sides in sides_by_kernel.items():
         params = dict(
             sides=(sides[0], sides[-1]),
-            slots=op.slots,
-            layer=op.layer,
-            num_slots=pages * page_size,
+            slots=caches.slot_params(),
             num_tokens=op.slots.size,
-            num_layers=layers,
-            page_size=page_size,
             kv_heads=kv_heads,
         )
         yield Launch(kernel, grid=(blocks, len(sides)), params=params)

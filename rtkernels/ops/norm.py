@@ -122,17 +122,21 @@ class AddRmsnorm(Op):
         return plan_result(self, self.x.shape, y, functools.partial(_kernel, self, self.residual))
 
 
+def check_factors(width: int, eps: float, weight_offset: float, *weights: Spec | None) -> None:
+    """The weights that are given must share a dtype."""
+    given = [weight for weight in weights if weight is not None]
+    for weight in given:
+        weight.require(FLOATS, (width,)).require(given[0].dtype)
+    if weight_offset and not given:
+        raise ValueError(f"weight_offset is {weight_offset}, but there is no weight to add it to")
+    if not eps >= 0:
+        raise ValueError(f"eps is {eps}; expected a number that is not negative")
+
+
 def _check(op: Rmsnorm | AddRmsnorm) -> Spec | Results:
     width = op.x.require(FLOATS, (..., "width")).shape[-1]
     check_width("x", width)
-    if op.weight is not None:
-        op.weight.require(FLOATS, (width,))
-    elif op.weight_offset:
-        raise ValueError(
-            f"weight_offset is {op.weight_offset}, but there is no weight to add it to"
-        )
-    if not op.eps >= 0:
-        raise ValueError(f"eps is {op.eps}; expected a number that is not negative")
+    check_factors(width, op.eps, op.weight_offset, op.weight)
     return check_result(op, op.x.shape)
 
 

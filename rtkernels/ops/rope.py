@@ -1,13 +1,12 @@
 """Rotary position embedding."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from rtkernels.ops.tiling import ceil_div, vector_size
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.ops.rope_angles import Angles
+from rtkernels.ops.tiling import ceil_div
+from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
 
 THREADS = 128
-MAX_VECTOR = 4  # 8 was up to 7% slower from 1 to 16,384 tokens on an H200
 
 
 def rope(
@@ -19,6 +18,9 @@ def rope(
     inv_freq: Array | None = None,
     magnitude: float = 1.0,
     interleaved: bool = False,
+    offsets: Array | None = None,
+    sections: Sequence[int] | None = None,
+    interleaved_sections: bool = False,
     out: tuple[Array, Array | None] | None = None,
 ) -> tuple[Array, Array | None]:
     """Rotate the first `rotary_dim` channels of each head, in pairs, by the token's position.
@@ -28,13 +30,20 @@ def rope(
     Args:
         q: `[tokens, heads, head_dim]`; float16, bfloat16 or float32.
         k: `[tokens, kv_heads, head_dim]` in the same dtype, or None.
-        positions: `[tokens]`, int32 or int64.
+        positions: `[tokens]`, int32 or int64; with `sections`, `[axes, tokens]`.
         cos_sin: `[positions, rotary_dim]`, cosines then sines, in any of those float dtypes. A
             token whose position is negative, or past the table's end, is not rotated.
         inv_freq: `[rotary_dim / 2]`, float32 or float64: radians per position, as from
             `rope_frequencies`. Angles are reduced in float64, so far positions lose nothing.
         magnitude: Multiplies the rotated channels; see `rope_magnitude`.
         interleaved: Pair neighbouring channels (GPT-J), not `i` and `i + rotary_dim / 2` (Llama).
+        offsets: `[tokens]`, int32 or int64, added to the positions. They pick among several tables
+            that are stacked in `cos_sin`.
+        sections: For multimodal rope (`mrope_section` in a config): how many pairs follow each of
+            up to four axes of `positions`, such as time, height and width. They add up to
+            `rotary_dim / 2`, and come one after another (Qwen2-VL).
+        interleaved_sections: The axes take turns instead (Qwen3-VL): pair `i` follows the axis
+            `a = i % axes` if `i // axes < sections[a]`, and otherwise the first.
         out: Where to write the two results; `(q, k)` works in place.
 
     Returns:
@@ -46,7 +55,8 @@ def rope(
         >>> q.round(3)
         array([[[-2.,  1.]]], dtype=float32)
     """
-    return Rope.call(q, k, positions, cos_sin, inv_freq, magnitude, interleaved, out)
+    angles = (cos_sin, inv_freq, magnitude, interleaved, offsets, sections, interleaved_sections)
+    return Rope.call(q, k, positions, *angles, out)
 
 
 class Rope(Op):
@@ -57,6 +67,9 @@ class Rope(Op):
     inv_freq: Spec | None
     magnitude: float
     interleaved: bool
+    offsets: Spec | None
+    sections: tuple[int, ...] | None
+    interleaved_sections: bool
     out: tuple[Spec, Spec | None] | None
 
     in_place = {"out[0]": "q", "out[1]": "k"}
@@ -64,13 +77,7 @@ class Rope(Op):
     def check(self) -> tuple[Spec, Spec | None]:
         q, k = self.q, self.k
         tokens, _, head_dim = q.require(FLOATS, ("tokens", "heads", "head_dim")).shape
-        self.positions.require(INDICES, (tokens,))
-        angles, rotary_dim = self._angles()
-        if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
-            raise ValueError(
-                f"{angles.name} has shape {list(angles.shape)}, so it rotates {rotary_dim}"
-                f" channels; expected an even number from 2 to the head size, {head_dim}"
-            )
+        Angles.of(self).check(tokens, head_dim)
         q_out, k_out = self.out or (None, None)
         if k is not None:
             k.require(q.dtype, (tokens, "kv_heads", head_dim))
@@ -78,54 +85,35 @@ class Rope(Op):
             raise ValueError("out[1] is an array, but k is None")
         return Spec.result(q.shape, q.dtype, q_out), k and Spec.result(k.shape, k.dtype, k_out)
 
-    def _angles(self) -> tuple[Spec, int]:
-        """The table or the frequencies, and how many channels they rotate."""
-        if self.cos_sin is not None and self.inv_freq is None:
-            self.cos_sin.require(FLOATS, ("positions", "rotary_dim"))
-            return self.cos_sin, self.cos_sin.shape[1]
-        if self.inv_freq is not None and self.cos_sin is None:
-            self.inv_freq.require((DType.float32, DType.float64), ("rotary_dim / 2",))
-            return self.inv_freq, 2 * self.inv_freq.shape[0]
-        given = "neither" if self.cos_sin is None else "both"
-        raise ValueError(f"rope takes exactly one of cos_sin and inv_freq; got {given}")
-
-    def index_ranges(self) -> Iterator[tuple[Spec, None, int]]:
-        if self.cos_sin is not None:
-            yield self.positions, None, self.cos_sin.shape[0] - 1
+    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+        return Angles.of(self).index_ranges()
 
     def plan(self, results: tuple[Spec, Spec | None], device: Device) -> Iterator[Launch]:
         tokens, q_heads, head_dim = self.q.shape
         k_heads = self.k.shape[1] if self.k else 0
-        angles, rotary_dim = self._angles()
-        run = math.gcd(rotary_dim // 2, head_dim, MAX_VECTOR)
-        vector = vector_size(run, self.q, self.k, *results, angles)
+        angles = Angles.of(self)
+        vector = angles.vector_size(self.q, self.k, *results)
         thread_heads = choose_thread_heads(tokens, q_heads + k_heads)
         kernel = Kernel(
             "rope/rope.cu",
             THREADS=THREADS,
             T=self.q.dtype,
-            Angle=angles.dtype,
-            HAS_TABLE=self.cos_sin is not None,
-            INTERLEAVED=self.interleaved,
             HEAD_DIM=head_dim,
-            ROTARY_DIM=rotary_dim,
             Q_HEADS=q_heads,
             K_HEADS=k_heads,
             VECTOR=vector,
             THREAD_HEADS=thread_heads,
+            **angles.constants(),
         )
         params = dict(
             q=self.q,
             k=self.k,
             q_out=results[0],
             k_out=results[1],
-            angles=angles,
-            positions=self.positions,
-            table_rows=angles.shape[0],
+            angles=angles.params(),
             num_tokens=tokens,
-            magnitude=self.magnitude,
         )
-        token_threads = ceil_div(q_heads + k_heads, thread_heads) * (rotary_dim // 2 // vector)
+        token_threads = ceil_div(q_heads + k_heads, thread_heads) * (angles.pairs // vector)
         yield Launch(kernel, grid=ceil_div(tokens * token_threads, THREADS), params=params)
 
 

@@ -87,6 +87,36 @@ def test_positions_outside_the_table_are_not_rotated(rng):
     assert_same_bits(turned[1], k)
 
 
+def test_offsets_pick_among_stacked_tables(rng):
+    q, cos_sin = normal(rng, (4, 3, 64), "float16"), table(32)
+    positions, offsets = device([3, 3, 24, 24], "int32"), device([0, 25, 25, 26])
+    y, _ = rk.rope(q, None, positions, cos_sin=cos_sin, offsets=offsets)
+    assert_close(y[:3], reference.rope(host(q)[:3], host(cos_sin)[[3, 28, 49]]), atol=ATOL)
+    assert_same_bits(y[3], q[3])
+
+
+@pytest.mark.parametrize(
+    ("sections", "in_turns", "has_table"),
+    [
+        ((16, 24, 24), False, True),
+        ((5, 0, 9, 2), False, False),
+        ((24, 20, 20), True, False),
+        ((11, 11, 10), True, True),
+    ],
+)
+def test_multimodal_sections(rng, sections, in_turns, has_table):
+    q, rotary_dim = normal(rng, (9, 3, 128), "bfloat16"), 2 * sum(sections)
+    positions = rng.integers(50, size=(9, len(sections)))
+    angles = dict(inv_freq=device(frequencies(rotary_dim)))
+    if has_table:
+        angles = dict(cos_sin=table(rotary_dim))
+    options = dict(sections=sections, interleaved_sections=in_turns)
+    y, _ = rk.rope(q, None, device(positions).T, **angles, **options)
+    rows = host(table(rotary_dim))[positions.T]
+    rows = reference.section_table(rows, sections, interleaved=in_turns)
+    assert_close(y, reference.rope(host(q), rows), atol=ATOL)
+
+
 def test_tokens_beyond_32_bit_offsets(rng):
     values, positions, cos_sin = rng.standard_normal((3, 1, 64)), device([1, 2, 3]), table(32)
     expected, _ = rk.rope(device(values, "float16"), None, positions, cos_sin=cos_sin)
@@ -110,6 +140,11 @@ def test_no_tokens():
         (lambda: {"k": poisoned((2, 1, 4), "float16")}, ValueError, r"\[2, kv_heads, 8\]"),
         (lambda: {"positions": device([0.0, 1.0])}, TypeError, "positions has dtype float64"),
         (lambda: {"positions": device([0])}, ValueError, r"positions has shape \[1\]"),
+        (lambda: {"offsets": device([0])}, ValueError, r"offsets has shape \[1\]"),
+        (lambda: {"sections": (2, 2)}, ValueError, r"positions .* expected \[2, 2\]"),
+        (lambda: {"sections": (2, 3)}, ValueError, "sections .* add up to rotary_dim / 2, 4"),
+        (lambda: {"sections": (5, -1)}, ValueError, "sections .* not negative"),
+        (lambda: {"interleaved_sections": True}, ValueError, "but sections is None"),
         (lambda: {"cos_sin": None}, ValueError, "exactly one of .* got neither"),
         (lambda: {"inv_freq": device([1.0])}, ValueError, "exactly one of .* got both"),
         (lambda: {"cos_sin": table(16)}, ValueError, "cos_sin .* rotates 16 channels"),

@@ -1,0 +1,119 @@
+// All that lies between a QKV projection and attention. Each head of q and k is RMS-normalized if
+// its side has a weight, and rotated. Then a head goes to its side's output and cache, if any.
+//
+// ROW_THREADS lanes hold a head, and take THREAD_HEADS adjacent ones of a token, so that they find
+// its angles and its slot once. All lanes of a warp work on the same heads, of different tokens.
+// Memory bounds the speed; with few tokens, the wait for a position and then for its table row.
+//
+// Constants: Weight, KCode, VCode (element types), K_SCALING, V_SCALING, HAS_NORM, HAS_CACHE,
+// HEAD_DIM, Q_HEADS, K_HEADS, V_HEADS, THREAD_HEADS, and those of the included files.
+
+#include "common/ptx/sync.cuh"
+#include "kvcache/cache_head.cuh"
+#include "norm/statistics.cuh"
+#include "rope/rotation.cuh"
+
+enum SideName { Q, K, V };
+
+constexpr int K_START = Q_HEADS / THREAD_HEADS;  // in groups of THREAD_HEADS heads
+constexpr int V_START = K_START + K_HEADS / THREAD_HEADS;
+constexpr int GROUPS = V_START + V_HEADS / THREAD_HEADS;
+constexpr int WARP_TOKENS = WARP_SIZE / ROW_THREADS;
+constexpr int ROTATIONS = ceil_div(PAIRS, ROW_THREADS* VECTOR);  // per lane
+
+using Stored = TypeIf<K_SCALING == Scaling::none, T, uint8_t>;
+
+struct Side {
+  Rows<const T> input;  // [tokens, heads, HEAD_DIM]
+  Rows<T> output;
+  const Weight* weight;
+  Cache<Stored> cache;
+};
+
+struct Params {
+  Side sides[3];
+  Angles<Angle> angles;
+  Slots slots;
+  int num_tokens;
+  float eps;
+  float weight_offset;
+};
+
+// A lane's vectors come in twos: the partners in a rotation, or neighbours past ROTARY_DIM.
+struct PairedColumns {
+  bool exist;
+
+  __device__ static int pair(int turn) {
+    return (turn * ROW_THREADS + threadIdx.x % ROW_THREADS) * VECTOR;
+  }
+  __device__ static bool rotates(int turn) { return ROTARY_DIM == TILE || pair(turn) < PAIRS; }
+
+  __device__ int operator[](int v) const {
+    const int first = pair(v / 2);
+    return rotates(v / 2) ? first_channel_of(first) + v % 2 * SECOND_VECTOR
+                          : 2 * first + v % 2 * VECTOR;
+  }
+  __device__ bool has(int v) const { return exist && (HEAD_DIM == TILE || (*this)[v] < HEAD_DIM); }
+};
+
+__device__ Tile<float> normalized(const Params& p, const Tile<float>& x,
+                                  const Tile<Weight>& weight) {
+  const float sum = reduce_lanes<ROW_THREADS>(sum_of_squares(x), Sum{});
+  return scaled(x, rsqrtf(sum * (1.0f / HEAD_DIM) + p.eps), weight, p.weight_offset);
+}
+
+__device__ void write_to_cache(SideName name, CacheHead<Stored> head, PairedColumns columns,
+                               const Tile<T>& tile) {
+  if (name == K || (is_same<KCode, VCode> && K_SCALING == V_SCALING)) {
+    store_head<KCode, K_SCALING>(head, columns, tile);
+  } else {
+    store_head<VCode, V_SCALING>(head, columns, tile);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    qk_norm_rope(const __grid_constant__ Params p) {
+  const uint32_t warp = blockIdx.x * (THREADS / WARP_SIZE) + threadIdx.x / WARP_SIZE;
+  const int group = warp % GROUPS;
+  const uint32_t own_token = warp / GROUPS * WARP_TOKENS + threadIdx.x % WARP_SIZE / ROW_THREADS;
+  const PairedColumns columns = {own_token < p.num_tokens};
+  const uint32_t token = columns.exist ? own_token : 0;  // spare lanes stay for the shuffles
+  const SideName name = group < K_START ? Q : group < V_START ? K : V;
+  const int first_head = (group - (name == Q ? 0 : name == K ? K_START : V_START)) * THREAD_HEADS;
+  const Side& side = p.sides[name];
+  const bool is_normalized = HAS_NORM && side.weight, is_cached = HAS_CACHE && name != Q;
+  const T* input = computed_once(side.input.row(token, first_head));
+  release_next_kernel();
+  wait_for_prior_kernel();
+
+  Tile<T> heads[THREAD_HEADS];
+#pragma unroll
+  for (int h = 0; h < THREAD_HEADS; ++h) {
+    heads[h] = load_tile(input + h * side.input.strides[1], columns);
+  }
+  const Tile<Weight> weight = load_tile(side.weight, PairedColumns{is_normalized});
+  const PendingInteger slot_index = p.slots.of_token.fetch(token, is_cached);
+  const Position position = p.angles.position_of(token);
+  Rotation rotations[ROTATIONS];
+#pragma unroll
+  for (int turn = 0; turn < ROTATIONS; ++turn) {
+    rotations[turn] = p.angles.at(position, columns.rotates(turn) ? columns.pair(turn) : 0);
+  }
+  const Slot slot = is_cached && columns.exist ? p.slots.locate(slot_index.get()) : Slot{};
+
+#pragma unroll
+  for (int h = 0; h < THREAD_HEADS; ++h) {
+    if (name != V) {
+      Tile<float> x = convert_tile<float>(heads[h]);
+      if (is_normalized) x = normalized(p, x, weight);
+#pragma unroll
+      for (int turn = 0; turn < ROTATIONS; ++turn) {
+        if (columns.rotates(turn))
+          rotations[turn].apply(x.vectors[2 * turn], x.vectors[2 * turn + 1]);
+      }
+      heads[h] = convert_tile<T>(x);
+    }
+    if (side.output) store_tile(side.output.row(token, first_head + h), columns, heads[h]);
+    if (is_cached) write_to_cache(name, side.cache.head(slot, first_head + h), columns, heads[h]);
+  }
+}
