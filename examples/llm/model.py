@@ -49,6 +49,7 @@ class Model:
     rope_magnitude: float = 1.0
     experts_per_token: int = 0
     renormalize: bool = False
+    batch_invariant: bool = False  # a request's logits then do not depend on its batch
 
     def forward(
         self,
@@ -72,9 +73,10 @@ class Model:
             seq_lens, cu_seqlens_q=cu_seqlens_q, num_tokens=None if cu_seqlens_q is None else count
         )
         slots = rk.kv_slots(cache.block_table, requests, positions, page_size=cache.keys.shape[2])
+        options = dict(cu_seqlens_q=cu_seqlens_q, batch_invariant=self.batch_invariant)
 
         def attend(x: Array, layer: Layer, k_cache: Array, v_cache: Array) -> Array:
-            qkv = rk.linear(x, layer.qkv, bias=layer.qkv_bias).reshape(count, -1, self.head_dim)
+            qkv = self.linear(x, layer.qkv, bias=layer.qkv_bias).reshape(count, -1, self.head_dim)
             q, k, v = qkv[:, :heads], qkv[:, heads:-kv_heads], qkv[:, -kv_heads:]
             if layer.q_norm is not None:
                 rk.rmsnorm(q, layer.q_norm, eps=self.eps, out=q)
@@ -83,10 +85,8 @@ class Model:
                 q, k, positions, inv_freq=self.inv_freq, magnitude=self.rope_magnitude, out=(q, k)
             )
             rk.write_kv_cache(k, v, k_cache, v_cache, slots)
-            x = rk.paged_attention(
-                q, k_cache, v_cache, cache.block_table, seq_lens, cu_seqlens_q=cu_seqlens_q
-            )
-            return rk.linear(x.reshape(count, -1), layer.output, bias=layer.output_bias)
+            x = rk.paged_attention(q, k_cache, v_cache, cache.block_table, seq_lens, **options)
+            return self.linear(x.reshape(count, -1), layer.output, bias=layer.output_bias)
 
         residual = rk.gather_rows(self.embedding, tokens)
         x = rk.rmsnorm(residual, self.layers[0].attention_norm, eps=self.eps)
@@ -99,12 +99,19 @@ class Model:
 
         if logit_rows is not None:
             x = rk.gather_rows(x, logit_rows)
-        return rk.linear(x, self.head, out_dtype="float32")
+        return self.linear(x, self.head, out_dtype="float32")
 
     def feed_forward(self, x: Array, layer: Layer) -> Array:
         if layer.router is None:
-            x = rk.linear(x, layer.gate_up, bias=layer.gate_up_bias, activation="silu", gated=True)
-            return rk.linear(x, layer.down, bias=layer.down_bias)
-        logits = rk.linear(x, layer.router, out_dtype="float32")
+            x = self.linear(
+                x, layer.gate_up, bias=layer.gate_up_bias, activation="silu", gated=True
+            )
+            return self.linear(x, layer.down, bias=layer.down_bias)
+        logits = self.linear(x, layer.router, out_dtype="float32")
         routing = rk.moe_route(logits, top_k=self.experts_per_token, renormalize=self.renormalize)
-        return rk.fused_moe(x, layer.gate_up, layer.down, *routing)
+        return rk.fused_moe(
+            x, layer.gate_up, layer.down, *routing, batch_invariant=self.batch_invariant
+        )
+
+    def linear(self, x: Array, weight: Weight, **options: Any) -> Array:
+        return rk.linear(x, weight, batch_invariant=self.batch_invariant, **options)
