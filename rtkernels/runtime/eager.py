@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from rtkernels.runtime import settings
 from rtkernels.runtime.index_check import check_indices
-from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import Framework, Runner, backend_for
-from rtkernels.runtime.spec import Array, Spec
+from rtkernels.runtime.plan import Call, Plan
+from rtkernels.runtime.plugins import HOST, Framework, Runner, backend_for
+from rtkernels.runtime.spec import Array, HostSpec, Spec, byte_span
 
 
 class EagerFramework(Framework):
@@ -40,12 +40,15 @@ class EagerFramework(Framework):
         allocators = [self.allocator(spec, call.device) for spec in plan.arrays[len(arrays) :]]
         launchers = [backend.launcher(step, plan.arrays) for step in plan.steps]
         current_stream, address_of = self.stream_getter(call.device), self.address
+        pinned = [] if call.device == HOST else _pinned_slots(plan)
         checks_indices = settings.check_indices()
         only_result = None if call.returns_tuple else call.result_slots[0]
 
         def run(arrays: list[Array], addresses: list[int]) -> Any:
             if hazards:
                 _refuse_overlap(call, hazards, addresses)
+            for slot, name, span in pinned:
+                addresses[slot] = backend.map_pinned(addresses[slot], span, name)
             stream = current_stream()
             if checks_indices:
                 check_indices(call, backend, addresses, stream)
@@ -58,6 +61,15 @@ class EagerFramework(Framework):
             return call.pick_results(arrays) if only_result is None else arrays[only_result]
 
         return run
+
+
+def _pinned_slots(plan: Plan) -> list[tuple[int, str, tuple[int, int]]]:
+    """The host arrays that a kernel points at. No key tells if they are pinned: each call asks."""
+    return [
+        (slot, spec.name, byte_span(spec))
+        for slot, spec in enumerate(plan.arrays)
+        if isinstance(spec, HostSpec) and spec.size and plan.points_at(slot)
+    ]
 
 
 def _refuse_broadcast_outputs(call: Call) -> None:

@@ -107,6 +107,7 @@ class Gpu:
         idle: list[_LaunchBuffers] = []  # a thread takes one for the time of its launch
         context, current_context = int(self._context), cupy.cuda.driver.ctxGetCurrent
         pointers, tensor_maps = step.params.pointers, step.params.tensor_maps
+        copies_arrays, copy_arrays = bool(step.params.copies), step.params.copy_arrays
         handle, launch_kernel = function.handle, driver.cuLaunchKernelEx
 
         def launch(addresses: Sequence[int], stream: int) -> None:
@@ -122,6 +123,8 @@ class Gpu:
             words = buffers.words
             for word, slot, offset in pointers:
                 words[word] = addresses[slot] + offset
+            if copies_arrays:
+                copy_arrays(words, addresses)
             if tensor_maps:
                 _put_tensor_maps(words, tensor_maps)
             answer = launch_kernel(buffers.config, handle, buffers.arguments_address, 0)
@@ -130,6 +133,19 @@ class Gpu:
                 checked(answer)
 
         return launch
+
+    def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
+        with self._as_current():
+            first, last = (
+                driver.cuMemHostGetDevicePointer(address + offset, 0)
+                for offset in (span[0], span[1] - 1)
+            )
+        if first[0] or last[0]:
+            raise ValueError(
+                f"{name} is in host memory that is not pinned; expected an array on the GPU, from"
+                " rk.serving.pinned_empty, or from torch with pin_memory=True"
+            )
+        return int(first[1]) - span[0]
 
     def read_bytes(self, address: int, count: int, stream: int) -> bytes | None:
         with self._as_current():

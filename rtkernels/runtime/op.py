@@ -34,6 +34,9 @@ class Op:
     call: ClassVar[Callable[..., Any]]
     in_place: ClassVar[Mapping[str, str]] = {}
 
+    # Fields whose arrays may stay in host memory. They follow a field that tells where to run.
+    _host_fields: ClassVar[tuple[str, ...]] = ()
+
     _name: ClassVar[str]
     _key: ClassVar[str]
     _fields: ClassVar[dict[str, Converter]]

@@ -4,6 +4,7 @@ The layout is read from the kernel's own source, so a value always has the width
 expects. All but the arrays' addresses is worked out once per plan.
 """
 
+import ctypes
 import dataclasses
 import functools
 import re
@@ -16,7 +17,7 @@ from rtkernels.runtime import source
 from rtkernels.runtime.dtypes import INDICES, DType
 from rtkernels.runtime.errors import CompileError
 from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
-from rtkernels.runtime.spec import Spec, locate
+from rtkernels.runtime.spec import FixedSpec, HostSpec, Spec, locate
 
 ROWS_LEADING_AXES = 4  # as in common/arrays.cuh
 TENSOR_MAP_BYTES = 128
@@ -110,6 +111,12 @@ def _require_contiguous_rows(spec: Spec) -> None:
         )
 
 
+def require_dense(spec: Spec) -> Spec:
+    if not spec.is_dense:
+        raise ValueError(f"{spec.name} has strides {list(spec.strides)}; it must be dense")
+    return spec
+
+
 def _rows_fields(spec: Spec | None) -> dict[str, object]:
     if spec is None:
         return {"data": None, "strides": (0,) * ROWS_LEADING_AXES}
@@ -150,6 +157,8 @@ class ParamsTemplate:
         self.data = bytearray(ctype.size)
         self.pointers: list[tuple[int, int, int]] = []  # 64-bit word, slot, bytes into the array
         self.tensor_maps: list[tuple[int, BoxLayout]] = []  # by the word that has their address
+        self.copies: list[tuple[int, int, int]] = []  # position, slot of a host array, its bytes
+        self.fixed: list[FixedSpec] = []
         self._slot_of = slot_of
         self._put_struct(ctype, launch.params, 0, "Params")
         del self._slot_of
@@ -162,6 +171,9 @@ class ParamsTemplate:
         for field, (field_type, offset, length) in ctype.fields.items():
             if length is None:
                 self._put(field_type, values[field], position + offset, name if adapt else field)
+                continue
+            if isinstance(values[field], HostSpec):
+                self._put_copy(values[field], position + offset, length * field_type.size)
                 continue
             if len(values[field]) != length:
                 raise ValueError(f"{field} takes {length} values; got {len(values[field])}")
@@ -187,17 +199,28 @@ class ParamsTemplate:
         if isinstance(value, _FirstElement):
             self._put_address(value.spec, position)
         elif isinstance(value, Spec):
-            if not value.is_dense:
-                raise ValueError(
-                    f"{value.name} has strides {list(value.strides)}; it must be dense"
-                )
-            self._put_address(value, position)
+            self._put_address(require_dense(value), position)
         elif value is not None:
             raise TypeError(f"{name} is {value!r}; expected an array or None")
 
     def _put_address(self, spec: Spec, position: int) -> None:
         base, offset = locate(spec)
-        self.pointers.append((position // _POINTER.size, self._slot_of(base), offset))
+        if isinstance(base, FixedSpec):
+            struct.pack_into("<Q", self.data, position, base.address + offset)
+            self.fixed.append(base)
+        else:
+            self.pointers.append((position // _POINTER.size, self._slot_of(base), offset))
+
+    def _put_copy(self, spec: HostSpec, position: int, capacity: int) -> None:
+        """An array in `Params` can be filled from one on the host, anew at each launch."""
+        count = require_dense(spec).size * spec.dtype.itemsize
+        if count > capacity:
+            raise ValueError(f"{spec.name} has {count} bytes; the limit is {capacity}")
+        self.copies.append((position, self._slot_of(spec), count))
+
+    def copy_arrays(self, words: "array[int]", addresses: Sequence[int]) -> None:
+        for position, slot, count in self.copies:
+            ctypes.memmove(words.buffer_info()[0] + position, addresses[slot], count)
 
     def new_words(self) -> "array[int]":
         """A copy as 64-bit words, for a launcher to put the addresses in."""

@@ -9,8 +9,8 @@ from rtkernels.runtime import tree
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.kernel import Launch
 from rtkernels.runtime.params import ParamsTemplate
-from rtkernels.runtime.plugins import HOST, Framework, Layout, Plugins
-from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec
+from rtkernels.runtime.plugins import DEFAULT_DEVICE, HOST, Framework, Layout, Plugins
+from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, HostSpec, Spec
 
 if TYPE_CHECKING:
     from rtkernels.runtime.op import Op
@@ -26,6 +26,10 @@ class Plan(NamedTuple):
 
     steps: list[Step]
     arrays: list[Spec]
+
+    def points_at(self, slot: int) -> bool:
+        """Whether any kernel is given the address of this array."""
+        return any(slot == used for step in self.steps for _, used, _ in step.params.pointers)
 
 
 class Call:
@@ -79,13 +83,14 @@ def check_call(
         if layout is None:
             is_numpy_scalar = type(value).__module__ == "numpy" and hasattr(value, "item")
             return value.item() if is_numpy_scalar else value
-        if devices and layout.device != devices[0]:
+        stays_on_host = _stays_on_host(op, name, layout)
+        if devices and layout.device != devices[0] and not stays_on_host:
             raise ValueError(
                 f"{name} is on {_device_name(layout.device)}, but {inputs[0].name} is on"
                 f" {_device_name(devices[0])}; a call's arrays must share a device"
             )
         arrays.append(value)
-        inputs.append(_to_spec(layout, name))
+        inputs.append(_to_spec(layout, name, HostSpec if stays_on_host else Spec))
         devices.append(layout.device)
         return inputs[-1]
 
@@ -104,15 +109,22 @@ def describe_call(op: type["Op"], arguments: Sequence[Any]) -> tuple[Framework, 
         framework = Plugins.framework_for(type(value))
         if framework is None:
             return None
-        if frameworks and framework is not frameworks[0][0]:
-            _require_mixable(framework, name, *frameworks[0])
+        layout = framework.describe(value)
+        if frameworks and framework is not (first := frameworks[0][0]):
+            is_only_an_address = first.takes_out and framework.takes_out
+            if not (is_only_an_address and _stays_on_host(op, name, layout)):
+                _require_mixable(framework, name, *frameworks[0])
         if re.match(r"out\b", name) and not framework.takes_out:
             raise TypeError(f"out cannot be given with {framework.name} arrays, which never change")
         frameworks.append((framework, name))
-        return framework.describe(value)
+        return layout
 
     call, arrays = check_call(op, arguments, describe)
     return frameworks[0][0], call, arrays
+
+
+def _stays_on_host(op: type["Op"], name: str, layout: Layout) -> bool:
+    return layout.device in (HOST, DEFAULT_DEVICE) and name.partition("[")[0] in op._host_fields
 
 
 def _require_mixable(other: Framework, name: str, first: Framework, first_name: str) -> None:
@@ -124,10 +136,10 @@ def _require_mixable(other: Framework, name: str, first: Framework, first_name: 
         )
 
 
-def _to_spec(layout: Layout, name: str) -> Spec:
+def _to_spec(layout: Layout, name: str, kind: type[Spec]) -> Spec:
     alignment = math.gcd(layout.address, MAX_ALIGNMENT)
     try:
-        spec = Spec(
+        spec = kind(
             layout.shape, layout.dtype, strides=layout.strides, alignment=alignment, name=name
         )
     except ValueError:

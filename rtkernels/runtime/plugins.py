@@ -89,6 +89,9 @@ class Backend(Protocol):
     def launcher(self, step: "Step", arrays: Sequence[Spec]) -> Launcher:
         """Make a step of a plan ready to launch."""
 
+    def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
+        """Where kernels see a host array, whose `byte_span` must be pinned."""
+
     def read_bytes(self, address: int, count: int, stream: int) -> bytes | None:
         """Memory as it stands after the stream's work, or None during a graph capture."""
 

@@ -121,6 +121,22 @@ class Spec:
         return self.view([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
 
+class HostSpec(Spec):
+    """An argument in host memory, in a call that may run on a GPU. See `Op._host_fields`."""
+
+    __slots__ = ()
+
+
+class FixedSpec(Spec):
+    """Memory at a known address that is no argument of the call, such as another process's."""
+
+    __slots__ = ("address",)
+
+    def __init__(self, address: int, shape: Sequence[int], dtype: DType | str) -> None:
+        super().__init__(shape, dtype, alignment=math.gcd(address, MAX_ALIGNMENT))
+        self.address = address
+
+
 def _shape_matches(shape: tuple[int, ...], pattern: ShapePattern) -> bool:
     if pattern and pattern[0] is ...:
         pattern = pattern[1:]

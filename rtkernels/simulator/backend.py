@@ -84,17 +84,18 @@ class Simulator:
         if step.launch.cluster > 1:
             raise DeviceError(f"{kernel.name} uses clusters, which the simulator does not have")
         run_thread = ctypes.cast(self.load(kernel).run_thread, ctypes.c_void_p)
-        spans = [byte_span(array) for array in arrays]
+        spans = [byte_span(array) for array in (*arrays, *step.params.fixed)]
+        fixed = [array.address for array in step.params.fixed]
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             require_enabled()
             words = step.params.new_words()
             for word, slot, offset in step.params.pointers:
                 words[word] = addresses[slot] + offset
+            step.params.copy_arrays(words, addresses)
             params = words.tobytes()
-            bounds = [
-                a + offset for a, span in zip(addresses, spans, strict=True) for offset in span
-            ]
+            starts = (*addresses, *fixed)
+            bounds = [a + offset for a, span in zip(starts, spans, strict=True) for offset in span]
             request = _LaunchRequest(
                 run_thread,
                 params,
@@ -111,6 +112,9 @@ class Simulator:
                 raise DeviceError(f"{kernel}: {fault.decode()}")
 
         return launch
+
+    def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
+        return address
 
     def read_bytes(self, address: int, count: int, stream: int) -> bytes:
         return ctypes.string_at(address, count)
