@@ -93,6 +93,8 @@ class _Program:
         self._call = call
         self._device = backend_for(call.device).device
         self._plan = call.plan(self._device)
+        if self._plan.steps != self._plan.kernel_steps:
+            raise TypeError(f"{self.__name__} cannot take JAX arrays; expected CuPy or torch ones")
         self._output_slots = [*call.written_slots, *range(len(call.inputs), len(self._plan.arrays))]
         self._checks_indices = settings.check_indices()
         self._launchers = functools.cache(self._make_launchers)
@@ -125,7 +127,7 @@ class _Program:
                 f"{self.__name__} was traced for {self._device.name} but runs on"
                 f" {backend.device.name}; trace it under jax.default_device"
             )
-        return [backend.launcher(step, self._plan.arrays) for step in self._plan.steps]
+        return self._plan.launchers(backend)
 
     def _launch(self, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         buffers = {**dict(enumerate(inputs)), **dict(zip(self._output_slots, outputs, strict=True))}

@@ -38,7 +38,7 @@ class EagerFramework(Framework):
         plan = call.plan(backend.device)
         hazards = list(_hazards(call))
         allocators = [self.allocator(spec, call.device) for spec in plan.arrays[len(arrays) :]]
-        launchers = [backend.launcher(step, plan.arrays) for step in plan.steps]
+        launchers = plan.launchers(backend)
         current_stream, address_of = self.stream_getter(call.device), self.address
         pinned = [] if call.device == HOST else _pinned_slots(plan)
         checks_indices = settings.check_indices()

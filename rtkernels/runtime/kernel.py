@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from rtkernels.runtime.dtypes import DType
@@ -90,6 +90,17 @@ class Launch:
                 f"the arrays are too large: {kernel.name} would need a grid of {self.grid} blocks,"
                 f" and the limit is {MAX_GRID}"
             )
+
+
+class HostWork(NamedTuple):
+    """In a plan, in place of a `Launch`: each call does `run(stream, *addresses of the arrays)`.
+
+    It is how another library's work gets on the stream. JAX, which replays a plan's launches
+    without Python, refuses it.
+    """
+
+    run: Callable[..., None]
+    arrays: tuple[Spec, ...] = ()
 
 
 class BoxLayout(NamedTuple):

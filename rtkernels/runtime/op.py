@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from rtkernels.runtime.annotations import Converter, converter_for
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.dispatch import entry_point
-from rtkernels.runtime.kernel import Launch
+from rtkernels.runtime.kernel import HostWork, Launch
 from rtkernels.runtime.plugins import Runner
 from rtkernels.runtime.spec import Spec
 
@@ -36,6 +36,8 @@ class Op:
 
     # Fields whose arrays may stay in host memory. They follow a field that tells where to run.
     _host_fields: ClassVar[tuple[str, ...]] = ()
+    # Whether to plan even for empty results, as a rank must that others wait for.
+    _runs_when_empty: ClassVar[bool] = False
 
     _name: ClassVar[str]
     _key: ClassVar[str]
@@ -62,7 +64,7 @@ class Op:
         """
         raise NotImplementedError
 
-    def plan(self, results: Any, device: Device, /) -> Iterable[Launch]:
+    def plan(self, results: Any, device: Device, /) -> Iterable[Launch | HostWork]:
         """The launches that compute `results`, in order. Not called if all results are empty."""
         raise NotImplementedError
 

@@ -7,10 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rtkernels.runtime import tree
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.kernel import Launch
-from rtkernels.runtime.params import ParamsTemplate
-from rtkernels.runtime.plugins import DEFAULT_DEVICE, HOST, Framework, Layout, Plugins
-from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, HostSpec, Spec
+from rtkernels.runtime.kernel import HostWork, Launch
+from rtkernels.runtime.params import ParamsTemplate, require_dense
+from rtkernels.runtime.plugins import (
+    DEFAULT_DEVICE,
+    HOST,
+    Backend,
+    Framework,
+    Launcher,
+    Layout,
+    Plugins,
+)
+from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, HostSpec, Spec, locate
 
 if TYPE_CHECKING:
     from rtkernels.runtime.op import Op
@@ -21,15 +29,35 @@ class Step(NamedTuple):
     params: ParamsTemplate
 
 
+class HostStep(NamedTuple):
+    """`HostWork`, with its arrays found."""
+
+    run: Callable[..., None]
+    places: list[tuple[int, int]]  # slot, bytes into the array
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        self.run(stream, *[addresses[slot] + offset for slot, offset in self.places])
+
+
 class Plan(NamedTuple):
     """A call's launches, and every array they touch: the call's own, then scratch."""
 
-    steps: list[Step]
+    steps: list[Step | HostStep]
     arrays: list[Spec]
+
+    @property
+    def kernel_steps(self) -> list[Step]:
+        return [step for step in self.steps if isinstance(step, Step)]
+
+    def launchers(self, backend: Backend) -> list[Launcher]:
+        return [
+            backend.launcher(step, self.arrays) if isinstance(step, Step) else step.launch
+            for step in self.steps
+        ]
 
     def points_at(self, slot: int) -> bool:
         """Whether any kernel is given the address of this array."""
-        return any(slot == used for step in self.steps for _, used, _ in step.params.pointers)
+        return any(slot == used for s in self.kernel_steps for _, used, _ in s.params.pointers)
 
 
 class Call:
@@ -56,7 +84,8 @@ class Call:
 
     def plan(self, device: Device) -> Plan:
         arrays = list(self.arrays)
-        if all(slot is None or arrays[slot].size == 0 for slot in self.result_slots):
+        is_empty = all(slot is None or arrays[slot].size == 0 for slot in self.result_slots)
+        if is_empty and not self.op._runs_when_empty:
             return Plan([], arrays)
 
         def slot_of(spec: Spec) -> int:
@@ -64,8 +93,14 @@ class Call:
                 arrays.append(spec)
             return arrays.index(spec)
 
-        launches = [launch for launch in self.op.plan(self.results, device) if all(launch.grid)]
-        return Plan([Step(launch, ParamsTemplate(launch, slot_of)) for launch in launches], arrays)
+        steps: list[Step | HostStep] = []
+        for work in list(self.op.plan(self.results, device)):
+            if isinstance(work, HostWork):
+                places = [locate(require_dense(spec)) for spec in work.arrays]
+                steps.append(HostStep(work.run, [(slot_of(base), at) for base, at in places]))
+            elif all(work.grid):
+                steps.append(Step(work, ParamsTemplate(work, slot_of)))
+        return Plan(steps, arrays)
 
 
 def check_call(
@@ -111,7 +146,7 @@ def describe_call(op: type["Op"], arguments: Sequence[Any]) -> tuple[Framework, 
             return None
         layout = framework.describe(value)
         if frameworks and framework is not (first := frameworks[0][0]):
-            is_only_an_address = first.takes_out and framework.takes_out
+            is_only_an_address = framework.name == "NumPy" and first.takes_out
             if not (is_only_an_address and _stays_on_host(op, name, layout)):
                 _require_mixable(framework, name, *frameworks[0])
         if re.match(r"out\b", name) and not framework.takes_out:

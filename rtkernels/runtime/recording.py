@@ -29,7 +29,7 @@ def record(
 
     def note_kernels(op: type[Op], arguments: tuple[Any, ...]) -> Any:
         framework, call, arrays = plan.describe_call(op, arguments)
-        steps = call.plan(device or backend_for(call.device).device).steps
+        steps = call.plan(device or backend_for(call.device).device).kernel_steps
         found.update({(call.device, step.launch.kernel): None for step in steps})
         return framework.skip(call, arrays)
 
