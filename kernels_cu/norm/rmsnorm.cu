@@ -11,9 +11,10 @@
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "common/row_output.cuh"
+#include "norm/row_input.cuh"
 
 struct Params {
-  Rows<const T> x;
+  Input input;
   Rows<T> residual;
   const Weight* weight;
   TileGrid grid;
@@ -53,10 +54,11 @@ __device__ Tile<T> normalized(const Tile<T>& x, float inverse_rms, const Tile<We
 extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_constant__ Params p) {
   Place place = p.grid.locate(blockIdx.x, 0);
   Columns& columns = place.columns;
-  const T* x = place.index.in(p.x);
+  const T* x = place.index.in(p.input.rows);
   T* residual = place.index.in(p.residual);
   release_next_kernel();
   wait_for_prior_kernel();
+  x = p.input.fetch(x, p.grid.width);
 
   Tile<T> tile;
   Tile<Weight> weight = {};

@@ -98,7 +98,7 @@ class Rmsnorm(Op):
         return _check(self)
 
     def plan(self, y: Spec | Results, device: Device) -> Iterator[Launch]:
-        return plan_result(self, self.x.shape, y, functools.partial(_kernel, self, None))
+        return plan_result(self, self.x.shape, y, functools.partial(rmsnorm_kernel, self, None))
 
 
 class AddRmsnorm(Op):
@@ -119,7 +119,9 @@ class AddRmsnorm(Op):
 
     def plan(self, results: tuple[Any, ...], device: Device) -> Iterator[Launch]:
         y = results[0] if self.quant is None else results[:-1]
-        return plan_result(self, self.x.shape, y, functools.partial(_kernel, self, self.residual))
+        return plan_result(
+            self, self.x.shape, y, functools.partial(rmsnorm_kernel, self, self.residual)
+        )
 
 
 def check_factors(width: int, eps: float, weight_offset: float, *weights: Spec | None) -> None:
@@ -140,7 +142,9 @@ def _check(op: Rmsnorm | AddRmsnorm) -> Spec | Results:
     return check_result(op, op.x.shape)
 
 
-def _kernel(op: Rmsnorm | AddRmsnorm, residual: Spec | None, output: RowOutput) -> TileKernel:
+def rmsnorm_kernel(
+    op: Rmsnorm | AddRmsnorm, residual: Spec | None, output: RowOutput
+) -> TileKernel:
     """The tiles do not depend on the number of rows, so neither does the order of a row's sum."""
     width = op.x.shape[-1]
     tiles = whole_row_tiles(width, output.vector_size(op.x, residual, op.weight))
@@ -152,7 +156,7 @@ def _kernel(op: Rmsnorm | AddRmsnorm, residual: Spec | None, output: RowOutput) 
         HAS_MANY_TILES=width > tiles.width,
     )
     params = dict(
-        x=ByRow(op.x),
+        input=dict(rows=ByRow(op.x)),
         residual=residual and ByRow(residual),
         weight=op.weight,
         eps=op.eps,
