@@ -54,7 +54,8 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         checked(driver.cuInit(0))
-        handle = checked(driver.cuDeviceGet(ordinal))
+        self.ordinal = ordinal
+        self.handle = handle = checked(driver.cuDeviceGet(ordinal))
         self.device = _query(handle)
         if self.device.capability < MIN_CAPABILITY:
             raise DeviceError(f"{self.device.name} is {self.device.target}; the kernels need sm_80")
@@ -62,19 +63,25 @@ class Gpu:
         self._functions = KernelCache(self.device.target, self._build)
 
     @contextlib.contextmanager
-    def _as_current(self) -> Iterator[None]:
+    def as_current(self) -> Iterator[None]:
         checked(driver.cuCtxPushCurrent(self._context))
         try:
             yield
         finally:
             driver.cuCtxPopCurrent()
 
+    def release(self, free: Callable[[Any], Any], resource: Any) -> None:
+        """Call a driver function that frees something, once no kernel can be using it."""
+        with self.as_current():
+            driver.cuCtxSynchronize()
+            free(resource)
+
     def load(self, kernel: Kernel) -> _Function:
         return self._functions(kernel)
 
     def _build(self, kernel: Kernel) -> _Function:
         facts = source.read(kernel)
-        with self._as_current():
+        with self.as_current():
             module = _compile(translation_unit(kernel), compile_options(self.device))
             try:
                 entry = module.get_function(kernel.name)
@@ -102,7 +109,7 @@ class Gpu:
         function = self.load(step.launch.kernel)
         if step.launch.cluster > MAX_PORTABLE_CLUSTER:
             allow = _FunctionAttribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            with self._as_current():
+            with self.as_current():
                 checked(driver.cuFuncSetAttribute(function.handle, allow, 1))
         idle: list[_LaunchBuffers] = []  # a thread takes one for the time of its launch
         context, current_context = int(self._context), cupy.cuda.driver.ctxGetCurrent
@@ -112,7 +119,7 @@ class Gpu:
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             if current_context() != context:
-                with self._as_current():
+                with self.as_current():
                     return launch(addresses, stream)
             try:
                 buffers = idle.pop()
@@ -135,7 +142,7 @@ class Gpu:
         return launch
 
     def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
-        with self._as_current():
+        with self.as_current():
             first, last = (
                 driver.cuMemHostGetDevicePointer(address + offset, 0)
                 for offset in (span[0], span[1] - 1)
@@ -148,7 +155,7 @@ class Gpu:
         return int(first[1]) - span[0]
 
     def read_bytes(self, address: int, count: int, stream: int) -> bytes | None:
-        with self._as_current():
+        with self.as_current():
             if is_capturing(stream):
                 return None
             copy = ctypes.create_string_buffer(count)
@@ -157,15 +164,15 @@ class Gpu:
         return copy.raw
 
     def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
-        with self._as_current():
+        with self.as_current():
             checked(driver.cuMemcpyDtoDAsync(destination, source, count, stream))
 
     def is_capturing(self, stream: int) -> bool:
-        with self._as_current():
+        with self.as_current():
             return is_capturing(stream)
 
     def time_us(self, work: Callable[[], object], stream: int) -> float:
-        with self._as_current(), contextlib.ExitStack() as cleanup:
+        with self.as_current(), contextlib.ExitStack() as cleanup:
             start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
             for event in (start, end):
                 cleanup.callback(driver.cuEventDestroy, event)
@@ -179,6 +186,10 @@ class Gpu:
 @functools.cache
 def numbered(ordinal: int) -> Gpu:
     return Gpu(ordinal)
+
+
+def current() -> Gpu:
+    return numbered(current_number())
 
 
 def current_number() -> int:
