@@ -29,7 +29,7 @@ from rtkernels.ops.formats import (
     Quantized,
 )
 from rtkernels.ops.hadamard import hadamard_transform
-from rtkernels.ops.indexing import gather_rows, pack_bits
+from rtkernels.ops.indexing import gather_rows, pack_bits, scatter_rows
 from rtkernels.ops.kv_cache import gather_kv_cache, write_kv_cache
 from rtkernels.ops.linear import batched_linear, linear, prepare_weight
 from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
@@ -108,6 +108,7 @@ __all__ = [
     "rope_magnitude",
     "sample",
     "scaled_add",
+    "scatter_rows",
     "serving",
     "sparse_attention",
     "swizzle_scales",

@@ -40,6 +40,25 @@ def test_gather_rows_from_nothing():
     assert not fetch(rk.gather_rows(poisoned((0, 4), "int32"), device([0, -1]))).any()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width", "shift"), [("bfloat16", 576, 0), ("float32", 9000, 0), ("float16", 64, 1)]
+)
+def test_scatter_rows_skips_and_leaves_the_rest(rng, dtype, width, shift):
+    values, before = rng.standard_normal((2, 6, width)).astype(dtype)
+    x, destination = Padded(values.shape, dtype).array, Padded(before.shape, dtype, shift=shift)
+    rows = device([5, -1, 0, 6, 2**32, 3])
+    rk.scatter_rows(assign(x, values), rows, assign(destination.array, before))
+    before[[5, 0, 3]] = values[[0, 2, 5]]
+    assert_same_bits(destination.array, device(before))
+    destination.assert_padding_untouched()
+
+
+def test_scatter_rows_beyond_32_bit_offsets(rng):
+    x = device(rng.standard_normal((1, 128)), "bfloat16")
+    with huge((2**25 + 1, 128), "bfloat16") as destination:
+        assert_same_bits(rk.scatter_rows(x, device([2**25], "int32"), destination)[-1:], x)
+
+
 @pytest.mark.parametrize("bit_order", ["little", "big"])
 @pytest.mark.parametrize(
     ("dtype", "shape"),
