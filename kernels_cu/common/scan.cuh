@@ -27,3 +27,27 @@ __device__ Value scan_block(Value value, Value* per_warp) {
   }
   return value;
 }
+
+template <int BLOCK_THREADS>
+struct ItemScan {
+  int64_t per_warp[BLOCK_THREADS / WARP_SIZE];
+  int64_t total;
+};
+
+// Calls `use(i, the sum of the amounts before it, amount(i))` for each of `count` items, and gives
+// the sum of all. The whole block must call it. It ends with a barrier, unless there is no item.
+template <int BLOCK_THREADS, typename Amount, typename Use>
+__device__ int64_t scan_items(ItemScan<BLOCK_THREADS>& shared, int64_t count, Amount amount,
+                              Use use) {
+  int64_t total = 0;
+  for (int64_t first = 0; first < count; first += BLOCK_THREADS) {
+    const int64_t item = first + threadIdx.x;
+    const int64_t own = item < count ? amount(item) : 0;
+    const int64_t end = total + scan_block<BLOCK_THREADS>(own, shared.per_warp);
+    if (item < count) use(item, end - own, own);
+    if (threadIdx.x == BLOCK_THREADS - 1) shared.total = end;
+    __syncthreads();
+    total = shared.total;
+  }
+  return total;
+}

@@ -14,8 +14,7 @@ struct Params {
 };
 
 struct Shared {
-  int64_t warp_sums[THREADS / WARP_SIZE];
-  int64_t total;
+  ItemScan<THREADS> scan;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -24,15 +23,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   release_next_kernel();
   wait_for_prior_kernel();
 
-  int64_t total = 0;
-  for (int64_t first = 0; first <= p.num_segments; first += THREADS) {
-    const int64_t segment = first + threadIdx.x;
-    const int64_t length = segment < p.num_segments ? p.starts[segment + 1] - p.starts[segment] : 0;
-    const int64_t bytes = ceil_div(max(length, int64_t(0)), 8);
-    const int64_t end = total + scan_block<THREADS>(bytes, shared.warp_sums);
-    if (segment <= p.num_segments) store_word(p.byte_starts + segment, Index(end - bytes));
-    if (threadIdx.x == THREADS - 1) shared.total = end;
-    __syncthreads();
-    total = shared.total;
-  }
+  const auto bytes = [&](int64_t segment) {
+    return ceil_div(max(p.starts[segment + 1] - p.starts[segment], int64_t(0)), 8);
+  };
+  const auto write_start = [&](int64_t segment, int64_t start, int64_t) {
+    store_word(p.byte_starts + segment, Index(start));
+  };
+  const int64_t total = scan_items(shared.scan, p.num_segments, bytes, write_start);
+  if (threadIdx.x == 0) write_start(p.num_segments, total, 0);
 }
