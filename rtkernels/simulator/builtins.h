@@ -56,6 +56,7 @@ inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline void __threadfence() {}
 inline void __threadfence_block() {}
+inline void __threadfence_system() {}
 
 template <typename A, typename B> constexpr auto min(A a, B b) { return b < a || a != a ? b : a; }
 template <typename A, typename B> constexpr auto max(A a, B b) { return b > a || a != a ? b : a; }

@@ -1,0 +1,48 @@
+// Puts prompts into slots, a block to each. A slot keeps the pages of the request before, for
+// schedule_step.cu to reuse or free. Latency bounds the speed.
+
+#include "common/arrays.cuh"
+#include "common/ptx/sync.cuh"
+#include "serving/batch.cuh"
+
+struct Params {
+  Batch batch;
+  Integers prompts;
+  Integers cu_seqlens;  // null for one prompt
+  Integers slots;
+  Integers ids;
+  Integers max_new_tokens;
+  int num_tokens;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    add_requests(const __grid_constant__ Params p) {
+  const Batch& batch = p.batch;
+  release_next_kernel();
+  wait_for_prior_kernel();
+
+  const int prompt = blockIdx.x;
+  const int64_t slot = p.slots[prompt];
+  if (slot < 0 || slot >= batch.num_slots) return;
+  const int start = within(p.cu_seqlens[prompt], 0, p.num_tokens);
+  const int end =
+      p.cu_seqlens.data ? within(p.cu_seqlens[prompt + 1], start, p.num_tokens) : p.num_tokens;
+  const bool fits = end - start < batch.longest;
+  const int length = fits ? end - start : 0;
+
+  for (int i = threadIdx.x; i < batch.max_len; i += THREADS) {
+    put(batch.tokens_of(slot), i, i < length ? int(p.prompts[start + i]) : NONE);
+  }
+  if (threadIdx.x > 0) return;
+
+  const int room = within(p.max_new_tokens[prompt], 0, batch.longest - length);
+  put(batch.status, slot, end == start ? EMPTY : !fits ? REFUSED : room > 0 ? RUNNING : AT_LIMIT);
+  put(batch.lengths, slot, length);
+  put(batch.prompt_lens, slot, length);
+  put(batch.max_lens, slot, length + room);
+  put(batch.cached_lens, slot, 0);
+  put(batch.ids, slot, int(p.ids[prompt]));
+  put(batch.num_published, slot, NONE);
+  put(batch.num_drafts, slot, 0);
+  put(batch.draft_limits, slot, batch.max_drafts);
+}
