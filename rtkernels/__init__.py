@@ -42,6 +42,7 @@ from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_parameters import rope_frequencies, rope_magnitude
 from rtkernels.ops.sampling import sample
 from rtkernels.ops.scaled_add import scaled_add
+from rtkernels.ops.convolution import causal_conv1d
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.errors import CompileError, DeviceError
@@ -103,6 +104,7 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "rmsnorm",
+    "causal_conv1d",
     "rope",
     "rope_frequencies",
     "rope_magnitude",

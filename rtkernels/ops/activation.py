@@ -23,6 +23,11 @@ class Activation(enum.StrEnum):
     clamped_swiglu = "clamped_swiglu"
 
 
+def check_ungated(activation: Activation | None) -> None:
+    if activation is Activation.clamped_swiglu:
+        raise ValueError("activation is 'clamped_swiglu', which only a [gate | up] pair can take")
+
+
 def gated_activation(
     x: Array,
     *,

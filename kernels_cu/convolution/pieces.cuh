@@ -1,0 +1,111 @@
+// What both kernels of the causal convolution share:
+//   y[t, c] = activation(bias[c] + sum over k of weight[c, k] * x[t - (WIDTH - 1) + k, c])
+//
+// Each request is cut into pieces of PIECE tokens, counted from its own start. A piece needs the
+// HISTORY inputs before it, and only a request's first piece finds them in the state.
+//
+// Constants: T, Weight (element types), WIDTH, PIECE, VECTOR (channels per thread), IS_RAGGED,
+// HAS_ACTIVATION, ACTIVATION.
+#pragma once
+
+#include "common/activation.cuh"
+#include "common/segments.cuh"
+#include "common/vector.cuh"
+
+constexpr int HISTORY = WIDTH - 1;
+static_assert(PIECE >= HISTORY);
+
+__device__ inline int clamp_index(int64_t index, int most) {
+  return index < 0 ? 0 : index > most ? most : index;
+}
+
+struct Piece {
+  int request;
+  int first;       // the request's first token in x
+  int length;      // of the request
+  int start, end;  // within the request
+  int64_t slot;
+  bool is_padding;
+};
+
+struct Batch {
+  Rows<const T> x;    // [requests, tokens, channels, 1]; if IS_RAGGED, the first stride is 0
+  Rows<T> y;          // likewise
+  Rows<T> histories;  // [pieces, HISTORY, channels]
+  Integers cu_seqlens;
+  Integers state_indices;
+  int64_t num_slots;
+  int requests;
+  int tokens;
+  int channels;
+  bool keeps_padding;
+
+  __device__ Piece locate(int index) const {
+    Piece piece = IS_RAGGED ? locate_ragged(index) : locate_batched(index);
+    piece.end = piece.start + min(PIECE, piece.length - piece.start);
+    piece.slot = piece.request < requests ? piece.request : -1;
+    if (state_indices.data && piece.slot >= 0) piece.slot = state_indices[piece.request];
+    piece.is_padding = piece.slot < 0 || piece.slot >= num_slots;
+    if (piece.is_padding && keeps_padding) piece.end = piece.start;
+    return piece;
+  }
+
+  __device__ Piece locate_batched(int index) const {
+    const uint32_t pieces = ceil_div(tokens, PIECE);
+    return {int(index / pieces), 0, tokens, int(index % pieces) * PIECE};
+  }
+
+  // The tokens past the last request count as one more. All first pieces come first. Then each
+  // multiple of PIECE in x stands for the next piece that starts at or after it in its request.
+  __device__ Piece locate_ragged(int index) const {
+    const int multiple = (index - requests) * PIECE;
+    const bool is_first = index <= requests;
+    const int request = is_first ? index : segment_of(cu_seqlens, requests + 1, multiple);
+    const int first = boundary(request), length = max(boundary(request + 1) - first, 0);
+    if (is_first) return {request, first, length, 0};
+    const int start = multiple > first ? ceil_div(multiple - first, PIECE) * PIECE : length;
+    return {request, first, length, start};
+  }
+
+  __device__ int boundary(int request) const {
+    return request > requests ? tokens : clamp_index(cu_seqlens[request], tokens);
+  }
+};
+
+using Channels = Vector<float, VECTOR>;
+
+struct Taps {
+  Channels weights[WIDTH];
+  Channels bias;
+
+  // `inputs` ends with the token's own.
+  __device__ Vector<T, VECTOR> apply(const Channels (&inputs)[WIDTH]) const {
+    Channels sums = bias;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+#pragma unroll
+      for (int k = 0; k < WIDTH; ++k) sums[i] = fmaf(weights[k][i], inputs[k][i], sums[i]);
+      if (HAS_ACTIVATION) sums[i] = activate<ACTIVATION>(sums[i]);
+    }
+    return from_floats<T>(sums);
+  }
+};
+
+struct Filter {
+  const Weight* weight;  // [channels, WIDTH]
+  const Weight* bias;
+
+  __device__ Taps taps(int channel) const {
+    Taps taps = {};
+#pragma unroll
+    for (int v = 0; v < WIDTH; ++v) {
+      const Channels values = to_floats(load<VECTOR>(weight + channel * WIDTH + v * VECTOR));
+#pragma unroll
+      for (int i = v * VECTOR; i < (v + 1) * VECTOR; ++i) {
+        taps.weights[i % WIDTH][i / WIDTH] = values[i % VECTOR];
+      }
+    }
+    if (bias) taps.bias = to_floats(load<VECTOR>(bias + channel));
+    return taps;
+  }
+};

@@ -1,0 +1,269 @@
+"""The short depthwise convolution of hybrid models."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rtkernels.ops.activation import Activation, check_ungated
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div, vector_size
+from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+
+THREADS = 128
+MAX_WIDTH = 16
+MAX_TOKENS = 2**30
+MAX_CHANNELS = 2**24
+MAX_STATE_ROWS = 2**16
+
+
+def causal_conv1d(
+    x: Array,
+    weight: Array,
+    states: Array | None = None,
+    state_indices: Array | None = None,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    cu_seqlens: Array | None = None,
+    has_initial_state: Array | bool = True,
+    num_accepted: Array | None = None,
+    ring_positions: Array | None = None,
+    channels_first: bool = False,
+    out: Array | None = None,
+) -> tuple[Array, Array | None]:
+    """Convolve each channel with a short filter of its own, carrying on from each request's state.
+
+    `y[t] = activation(bias + sum(weight[:, k] * x[t - (width - 1) + k] for k in range(width)))`.
+    A token's bits are the same however its request is divided among calls. No axis of `x`,
+    `states` or `out` need be contiguous.
+
+    Args:
+        x: `[tokens, channels]`, which is one request or with `cu_seqlens` many, or
+            `[requests, tokens, channels]`; float16, bfloat16 or float32. To decode, pass
+            `x[:, None]`. The limits are 2**30 tokens and 2**24 channels.
+        weight: `[channels, width]`, dense, in any of those dtypes. `width` is 1 to 16.
+        states: `[slots, rows, channels]` in the dtype of `x`, with `width - 1` rows or more: the
+            latest inputs, the newest last. Updated in place, except for a request without tokens.
+            None stands for zeros.
+        state_indices: `[requests]`, int32 or int64: each request's slot, by default its own
+            number. No two may be the same. A request whose slot is negative, or past the end, is
+            padding: it touches no state, and gives zeros or in `out` is left alone.
+        bias: `[channels]`, in the dtype of `weight`.
+        activation: As for `activation`; models use "silu".
+        cu_seqlens: `[requests + 1]`, int32 or int64, from 0: where each request's tokens start.
+            Tokens past the last entry are padding.
+        has_initial_state: A bool, or `[requests]` of them. Where it is False, the slot's old
+            contents count as zeros.
+        num_accepted: `[requests]`, for speculation with `width - 1 + drafts` rows: how many drafts
+            of the request's last call were accepted. The others are forgotten. This call's tokens
+            are one that is certain, then drafts. After a call without `num_accepted`, or with
+            more drafts than fit, pass `rows - (width - 1)`.
+        ring_positions: `[requests]`: how many tokens came before. The state is then a ring that
+            holds token `t` in row `t % rows`, so stepping back undoes up to `rows - (width - 1)`.
+        channels_first: Swaps the last two axes of `x`, `states` and the result.
+        out: Where to write the result; may be `x`.
+
+    Returns:
+        An array like `x`, and the updated states.
+
+    Example:
+        >>> x, weight = xp.asarray([[1.0], [2.0]], "float32"), xp.asarray([[10.0, 1.0]], "float32")
+        >>> y, states = rk.causal_conv1d(x, weight, xp.full((1, 1, 1), 5.0, "float32"))
+        >>> y.ravel().tolist(), states.ravel().tolist()
+        ([51.0, 12.0], [2.0])
+    """
+    return CausalConv1d.call(
+        *(x, weight, states, state_indices, bias, activation, cu_seqlens, has_initial_state),
+        *(num_accepted, ring_positions, channels_first, out),
+    )
+
+
+class Keeping(enum.Enum):
+    """As convolution/state.cuh explains."""
+
+    latest = enum.auto()
+    drafts = enum.auto()
+    ring = enum.auto()
+
+
+class Walk(NamedTuple):
+    """A thread, or `along_tokens` a warp, takes `piece` tokens, in `step` loads at a time."""
+
+    along_tokens: bool
+    vector: int
+    piece: int
+    step: int
+
+
+class CausalConv1d(Op):
+    x: Spec
+    weight: Spec
+    states: Spec | None
+    state_indices: Spec | None
+    bias: Spec | None
+    activation: Activation | None
+    cu_seqlens: Spec | None
+    has_initial_state: Spec | bool
+    num_accepted: Spec | None
+    ring_positions: Spec | None
+    channels_first: bool
+    out: Spec | None
+
+    in_place = {"out": "x"}
+
+    def check(self) -> tuple[Spec, Spec | None]:
+        channels, width = self.weight.require(FLOATS, ("channels", "width")).shape
+        if not 1 <= width <= MAX_WIDTH or channels > MAX_CHANNELS:
+            raise ValueError(
+                f"weight has shape {list(self.weight.shape)}; expected at most {MAX_CHANNELS}"
+                f" channels and a width from 1 to {MAX_WIDTH}"
+            )
+        is_batched = self.cu_seqlens is None and self.x.ndim > 2
+        self.x.require(FLOATS, ("requests",) * is_batched + self._in_order("tokens", channels))
+        if self.bias is not None:
+            self.bias.require(self.weight.dtype, (channels,))
+        check_ungated(self.activation)
+        if self.cu_seqlens is not None:
+            self.cu_seqlens.require(INDICES, ("requests + 1",))
+            if self.cu_seqlens.size == 0:
+                raise ValueError("cu_seqlens is empty; expected [requests + 1]")
+        self._check_states(channels, width)
+        return Spec.result(self.x.shape, self.x.dtype, self.out), self.states
+
+    def _in_order(self, rows: str, channels: int) -> tuple[int | str, ...]:
+        return (channels, rows) if self.channels_first else (rows, channels)
+
+    def _requests(self) -> int:
+        if self.cu_seqlens is not None:
+            return self.cu_seqlens.shape[0] - 1
+        return self.x.shape[0] if self.x.ndim > 2 else 1
+
+    def _check_states(self, channels: int, width: int) -> None:
+        requests = self._requests()
+        per_request = [self.state_indices, self.num_accepted, self.ring_positions]
+        given = [array.require(INDICES, (requests,)) for array in per_request if array is not None]
+        if isinstance(self.has_initial_state, Spec):
+            given.append(self.has_initial_state.require(DType.bool, (requests,)))
+        if self.states is None:
+            if given:
+                raise ValueError(f"{given[0].name} is given, but states is None")
+            return
+        if self.num_accepted is not None and self.ring_positions is not None:
+            raise ValueError("num_accepted and ring_positions are both given; expected one at most")
+        slots = requests if self.state_indices is None else "slots"
+        self.states.require(self.x.dtype, (slots, *self._in_order("rows", channels)))
+        rows = self.states.shape[2 if self.channels_first else 1]
+        if not width - 1 <= rows <= MAX_STATE_ROWS:
+            raise ValueError(f"states has {rows} rows; expected {width - 1} to {MAX_STATE_ROWS}")
+
+    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+        if self.cu_seqlens is not None:
+            yield self.cu_seqlens, 0, self._canonical(self.x).shape[1]
+        if self.states is not None:
+            slots, rows, _ = self._canonical(self.states).shape
+            if self.state_indices is not None:
+                yield self.state_indices, None, slots - 1
+            if self.num_accepted is not None:
+                yield self.num_accepted, None, rows - (self.weight.shape[1] - 1)
+
+    def _canonical(self, array: Spec) -> Spec:
+        """As `[requests or slots, tokens or rows, channels]`."""
+        if array.ndim == 2:
+            array = array.view((1, *array.shape), (0, *array.strides))
+        return array.permute(0, 2, 1) if self.channels_first else array
+
+    def plan(self, results: tuple[Spec, Spec | None], device: Device) -> Iterator[Launch]:
+        x, y = self._canonical(self.x), self._canonical(results[0])
+        states = self.states and self._canonical(self.states)
+        (_, tokens, channels), width, requests = x.shape, self.weight.shape[1], self._requests()
+        if tokens > MAX_TOKENS:
+            raise ValueError(f"x has {tokens} tokens; the limit is {MAX_TOKENS}")
+        walk = choose_walk(x, y, requests, self._vector_size(x, y, states), width)
+        pieces = requests * ceil_div(tokens, walk.piece)
+        if self.cu_seqlens is not None and tokens:
+            pieces = requests + ceil_div(tokens, walk.piece)
+        may_overwrite = self.out is not None and x.strides[1:] == y.strides[1:]
+        takes_two = walk.along_tokens or (may_overwrite and tokens > walk.piece)
+        histories = Spec((pieces, max(width - 1, 1), channels), x.dtype) if takes_two else None
+        batch = dict(
+            x=_any_strides(x),
+            y=_any_strides(y),
+            histories=_any_strides(histories),
+            cu_seqlens=self.cu_seqlens,
+            state_indices=self.state_indices,
+            num_slots=states.shape[0] if states else requests,
+            requests=requests,
+            tokens=tokens,
+            channels=channels,
+            keeps_padding=self.out is not None,
+        )
+        params = dict(batch=batch, filter=dict(weight=self.weight, bias=self.bias))
+
+        def launch(file: str, block_channels: int, own: dict[str, Any], **constants: Any) -> Launch:
+            kernel = Kernel(f"convolution/{file}", **self._constants(walk), **constants)
+            blocks = ceil_div(channels, block_channels)
+            return Launch(
+                kernel, grid=pieces * blocks, params=dict(params, channel_blocks=blocks, **own)
+            )
+
+        def along_channels(**passes: bool) -> Launch:
+            own = dict(states=self._state_params(states))
+            passes["IS_STATE_DENSE"] = states is None or states.strides[2] == 1
+            block_channels = THREADS * walk.vector
+            return launch(
+                "causal_conv1d.cu", block_channels, own, KEEPING=self._keeping(), **passes
+            )
+
+        yield along_channels(PREPARES=True, CONVOLVES=not takes_two)
+        if walk.along_tokens:
+            yield launch("convolve_along_tokens.cu", THREADS // WARP_SIZE, {})
+        elif takes_two:
+            yield along_channels(PREPARES=False, CONVOLVES=True)
+
+    def _vector_size(self, x: Spec, y: Spec, states: Spec | None) -> int:
+        if x.strides[2] != 1 or y.strides[2] != 1:
+            return 1
+        flat_weight = self.weight.view((self.weight.size,), (1,))
+        dense_states = states if states and states.strides[2] == 1 else None
+        return vector_size(x.shape[2], x, y, flat_weight, self.bias, dense_states)
+
+    def _constants(self, walk: Walk) -> dict[str, Any]:
+        return dict(
+            THREADS=THREADS,
+            T=self.x.dtype,
+            Weight=self.weight.dtype,
+            WIDTH=self.weight.shape[1],
+            IS_RAGGED=self.cu_seqlens is not None,
+            HAS_ACTIVATION=self.activation is not None,
+            ACTIVATION=self.activation or Activation.silu,
+            VECTOR=walk.vector,
+            PIECE=walk.piece,
+            STEP=walk.step,
+        )
+
+    def _keeping(self) -> Keeping:
+        if self.ring_positions is not None:
+            return Keeping.ring
+        return Keeping.latest if self.num_accepted is None else Keeping.drafts
+
+    def _state_params(self, states: Spec | None) -> dict[str, Any]:
+        flags = self.has_initial_state
+        return dict(
+            pool=_any_strides(states),
+            cursors=self.num_accepted or self.ring_positions,
+            has_initial_state=flags if isinstance(flags, Spec) else None,
+            are_all_fresh=flags is False,
+            rows=states.shape[1] if states else 0,
+        )
+
+
+def _any_strides(array: Spec | None) -> Spec | None:
+    """For a `Rows` field, whose own last axis must be contiguous."""
+    return array and array.view((*array.shape, 1), (*array.strides, 1))
+
+
+def choose_walk(x: Spec, y: Spec, requests: int, max_vector: int, width: int) -> Walk:
+    all_tokens = x.shape[0] * x.shape[1]
+    if x.strides[1] == y.strides[1] == 1 and all_tokens >= 16 * requests:
+        return Walk(True, 1, piece=2048, step=16)
+    vector = min(max_vector, 4 if width <= 4 else 2)
+    return Walk(False, vector, piece=64 if all_tokens > 2048 else 16, step=8)
