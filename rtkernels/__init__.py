@@ -4,7 +4,7 @@ The names in `__all__` are the public API. Everything in the subpackages is priv
 """
 
 from rtkernels import frameworks, serving, simulator, transformers
-from rtkernels.ops.activation import gated_activation
+from rtkernels.ops.activation import activation, gated_activation
 from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
 from rtkernels.ops.attention_variants import (
     cascade_attention,
@@ -15,6 +15,7 @@ from rtkernels.ops.attention_variants import (
     write_mla_cache,
 )
 from rtkernels.ops.checkpoints import import_weight
+from rtkernels.ops.convolution import causal_conv1d
 from rtkernels.ops.formats import (
     FP8_BLOCK,
     FP8_GROUP,
@@ -33,7 +34,14 @@ from rtkernels.ops.indexing import gather_rows, pack_bits, scatter_rows
 from rtkernels.ops.kv_cache import gather_kv_cache, write_kv_cache
 from rtkernels.ops.linear import batched_linear, linear, prepare_weight
 from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
-from rtkernels.ops.norm import add_rmsnorm, rmsnorm
+from rtkernels.ops.norm import (
+    add_layernorm,
+    add_rmsnorm,
+    gated_norm,
+    l2_normalize,
+    layernorm,
+    rmsnorm,
+)
 from rtkernels.ops.paging import kv_slots, paged_seq_lens, token_positions
 from rtkernels.ops.qk_norm_rope import qk_norm_rope
 from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
@@ -42,7 +50,6 @@ from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_parameters import rope_frequencies, rope_magnitude
 from rtkernels.ops.sampling import sample
 from rtkernels.ops.scaled_add import scaled_add
-from rtkernels.ops.convolution import causal_conv1d
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.errors import CompileError, DeviceError
@@ -73,16 +80,20 @@ __all__ = [
     "Op",
     "Quantized",
     "Spec",
+    "activation",
+    "add_layernorm",
     "add_rmsnorm",
     "attention",
     "autotune",
     "batched_linear",
     "cascade_attention",
+    "causal_conv1d",
     "concat_heads",
     "dequantize",
     "device_info",
     "fused_moe",
     "gated_activation",
+    "gated_norm",
     "gather_kv_cache",
     "gather_rows",
     "grouped_linear",
@@ -90,6 +101,8 @@ __all__ = [
     "import_weight",
     "indexer_select",
     "kv_slots",
+    "l2_normalize",
+    "layernorm",
     "linear",
     "merge_states",
     "mla_attention",
@@ -104,7 +117,6 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "rmsnorm",
-    "causal_conv1d",
     "rope",
     "rope_frequencies",
     "rope_magnitude",

@@ -1,13 +1,16 @@
-// y = activation(gate) * up, where each row of x is [gate | up].
+// y = activation(gate) * up, where each row of x is [gate | up], or unless IS_GATED just
+// y = activation(x). A bias is added to x first; with offsets, that of the row's expert.
 //
 // A block takes one tile of its rows, so that even a single row spreads over many SMs. Memory
 // bounds the speed.
 //
-// Constants: T (element type), ACTIVATION, and those of the included files.
+// Constants: T (element type), ACTIVATION, IS_GATED, HAS_BIAS, and those of the included files.
 
 #include "common/activation.cuh"
 #include "common/ptx/sync.cuh"
+#include "common/reduce.cuh"
 #include "common/row_output.cuh"
+#include "common/segments.cuh"
 #include "common/valid_tokens.cuh"
 
 struct Params {
@@ -15,7 +18,15 @@ struct Params {
   TileGrid grid;  // over y
   ValidTokens valid;
   Output output;
+  Rows<const T> bias;  // [experts, the width of x]
+  Integers offsets;
+  int experts;
 };
+
+__device__ Tile<float> biased(const Tile<T>& x, const T* bias, Columns columns) {
+  const Tile<float> values = convert_tile<float>(x);
+  return HAS_BIAS ? combine_tiles(values, load_tile(bias, columns), Sum{}) : values;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gated_activation(const __grid_constant__ Params p) {
@@ -26,7 +37,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   p.valid.mark(place);
   const Columns columns = place.to_read();
-  const Tile<T> gates = load_tile(gate, columns), ups = load_tile(gate + p.grid.width, columns);
-  const auto gated = [](float gate, float up) { return apply_gate<ACTIVATION>(gate, up); };
-  p.output.write(place, combine_tiles(gates, ups, gated));
+  const Tile<T> gates = load_tile(gate, columns),
+                ups = IS_GATED ? load_tile(gate + p.grid.width, columns) : gates;
+  const T* bias = p.bias.row(HAS_BIAS ? segment_of(p.offsets, p.experts, place.index.outer) : 0);
+  const auto apply = [&](float gate, float up) {
+    if (!IS_GATED) return place.is_padding ? 0.0f : activate<ACTIVATION>(gate);
+    return apply_gate<ACTIVATION>(gate, up);
+  };
+  const Tile<float> first = biased(gates, bias, columns);
+  const Tile<float> second = IS_GATED ? biased(ups, bias + p.grid.width, columns) : first;
+  p.output.write(place, convert_tile<T>(combine_tiles(first, second, apply)));
 }

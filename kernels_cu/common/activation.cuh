@@ -17,6 +17,10 @@ __device__ float activate(float x) {
   } else if constexpr (KIND == Kind::gelu) {
     constexpr float SQRT_HALF = 0.7071067811865476f;
     return 0.5f * x * (1.0f + erff(SQRT_HALF * x));
+  } else if constexpr (KIND == Kind::sigmoid) {
+    return sigmoid(x);
+  } else if constexpr (KIND == Kind::quick_gelu) {
+    return x * sigmoid(1.702f * x);
   } else if constexpr (KIND == Kind::clamped_swiglu) {
     x = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x;
     return x * sigmoid(1.702f * x);

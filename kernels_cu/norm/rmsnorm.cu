@@ -1,83 +1,137 @@
-// y = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along each row.
-// With ADD_RESIDUAL, x stands for residual + x, rounded to T, which also replaces the residual.
+// Every norm along a row:
+//   u = x + input_bias + residual      (rounded to T, and stored, if there is a residual)
+//   y = (u - mean) / sqrt(sum((u - mean)^2) / count + eps) * (weight + weight_offset) + bias
+// The mean is 0 unless the norm CENTERS. A gate's activation multiplies u or y, as GATING says.
 //
 // ROW_THREADS threads share a row: part of a warp for narrow rows, else the block. They hold one
 // tile of it in registers, so a row of up to TILE elements is read once and memory bounds the
-// speed. Of a wider row, all tiles but the last are read a second time.
+// speed. Of a wider row, all tiles but one are read again for each further pass.
 //
-// Constants: T, Weight (element types), HAS_WEIGHT, ADD_RESIDUAL, HAS_MANY_TILES, and those of the
-// included files.
+// Constants: T, Weight (element types), CENTERS, GATING, ACTIVATION, ADD_RESIDUAL, HAS_INPUT_BIAS,
+// HAS_WEIGHT, HAS_BIAS, HAS_MANY_TILES, KEEPS_RSTD, and those of the included files.
 
+#include "common/activation.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "common/row_output.cuh"
 #include "norm/row_input.cuh"
+#include "norm/statistics.cuh"
 
 struct Params {
   Input input;
   Rows<T> residual;
-  const Weight* weight;
+  Rows<const Weight> weight;  // may differ from row to row, as may the bias
   TileGrid grid;
+  float count;
   float eps;
   float weight_offset;
   Output output;
+  Rows<const Weight> bias;
+  Rows<const T> gate;
+  Rows<float> rstd;
+  const T* input_bias;
 };
 
 struct Shared {
-  float warp_sums[THREADS / WARP_SIZE];
+  float warp_sums[2][THREADS / WARP_SIZE];
 };
 
-__device__ Tile<T> add_into_residual(const Tile<T>& x, T* residual, Columns columns) {
-  const Tile<T> sums = combine_tiles(load_tile(residual, columns), x, Sum{});
-  store_tile(residual, columns, sums);
-  return sums;
-}
+// What a thread holds of one tile. All is loaded together, to wait for it at once.
+struct Held {
+  Tile<float> u;
+  Tile<Weight> weight, bias;
+  Tile<T> gate;
 
-__device__ float sum_of_squares(const Tile<T>& tile) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int v = 0; v < THREAD_VECTORS; ++v) {
-    const auto values = to_floats(tile.vectors[v]);
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) sum += values[i] * values[i];
+  __device__ Tile<float> gated(const Tile<float>& values) const {
+    return combine_tiles(values, gate,
+                         [](float x, float z) { return x * activate<ACTIVATION>(z); });
   }
-  return sum;
-}
 
-__device__ Tile<T> normalized(const Tile<T>& x, float inverse_rms, const Tile<Weight>& weight,
-                              float weight_offset) {
-  return combine_tiles(x, weight, [=](float value, float factor) {
-    return HAS_WEIGHT ? value * inverse_rms * (factor + weight_offset) : value * inverse_rms;
-  });
+  __device__ Tile<float> centered(float mean, Columns columns) const {
+    Tile<float> deviations = u;
+#pragma unroll
+    for (int v = 0; v < THREAD_VECTORS; ++v) {
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) deviations.vectors[v][i] -= columns.has(v) ? mean : 0.0f;
+    }
+    return deviations;
+  }
+
+  __device__ Tile<T> result(float mean, float rstd, float weight_offset, Columns columns) const {
+    Tile<float> y = CENTERS ? centered(mean, columns) : u;
+    y = scaled(y, rstd, weight, HAS_WEIGHT ? weight_offset : 1.0f);
+    if (HAS_BIAS) y = combine_tiles(y, bias, Sum{});
+    return convert_tile<T>(GATING == Gating::output ? gated(y) : y);
+  }
+};
+
+struct Row {
+  const T* x;
+  T* residual;
+  const T* input_bias;
+  const Weight* weight;
+  const Weight* bias;
+  const T* gate;
+
+  // On a later pass, the residual already holds u.
+  template <bool IS_FIRST_PASS>
+  __device__ Held read(Columns columns) const {
+    constexpr bool ADDS = IS_FIRST_PASS || !ADD_RESIDUAL;
+    Held held = {};
+    const Tile<T> inputs = load_tile(ADDS ? x : residual, columns);
+    if (HAS_WEIGHT) held.weight = load_tile(weight, columns);
+    if (HAS_BIAS) held.bias = load_tile(bias, columns);
+    if (GATING != Gating::none) held.gate = load_tile(gate, columns);
+    held.u = convert_tile<float>(inputs);
+    if (ADDS && HAS_INPUT_BIAS)
+      held.u = combine_tiles(held.u, load_tile(input_bias, columns), Sum{});
+    if (ADDS && ADD_RESIDUAL) {
+      const auto sums = convert_tile<T>(combine_tiles(held.u, load_tile(residual, columns), Sum{}));
+      store_tile(residual, columns, sums);
+      held.u = convert_tile<float>(sums);
+    }
+    if (GATING == Gating::input) held.u = held.gated(held.u);
+    return held;
+  }
+};
+
+__device__ float row_mean(float sum, float count, int turn) {
+  const auto per_warp = shared_memory<Shared>().warp_sums[turn];
+  return __fdividef(reduce_row<ROW_THREADS>(sum, Sum{}, per_warp), count);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_constant__ Params p) {
   Place place = p.grid.locate(blockIdx.x, 0);
   Columns& columns = place.columns;
-  const T* x = place.index.in(p.input.rows);
-  T* residual = place.index.in(p.residual);
+  const RowIndex index = place.index;
+  Row row = {index.in(p.input.rows), index.in(p.residual), p.input_bias,
+             index.in(p.weight),     index.in(p.bias),     index.in(p.gate)};
   release_next_kernel();
   wait_for_prior_kernel();
-  x = p.input.fetch(x, p.grid.width);
+  row.x = p.input.fetch(row.x, p.grid.width);
 
-  Tile<T> tile;
-  Tile<Weight> weight = {};
-  float sum = 0.0f;
+  Held held;
+  float sum = 0.0f, mean = 0.0f;
   for (;; columns.start += TILE) {
-    tile = load_tile(x, columns);
-    if (HAS_WEIGHT) weight = load_tile(p.weight, columns);  // early, to wait for both at once
-    if (ADD_RESIDUAL) tile = add_into_residual(tile, residual, columns);
-    sum += sum_of_squares(tile);
+    held = row.read<true>(columns);
+    sum += CENTERS ? sum_over(held.u, [](float u) { return u; }) : sum_of_squares(held.u);
     if (!HAS_MANY_TILES || columns.start + TILE >= p.grid.width) break;
   }
-  sum = reduce_row<ROW_THREADS>(sum, Sum{}, shared_memory<Shared>().warp_sums);
-  const float inverse_rms = rsqrtf(__fdividef(sum, p.grid.width) + p.eps);
+  if (CENTERS) {  // a second pass, since E[u^2] - E[u]^2 cancels where the mean is large
+    mean = row_mean(sum, p.count, 1);
+    sum = sum_of_squares(held.centered(mean, columns));
+    for (Columns c = {0, columns.end}; HAS_MANY_TILES && c.start < columns.start; c.start += TILE) {
+      sum += sum_of_squares(row.read<false>(c).centered(mean, c));
+    }
+  }
+  const float rstd = rsqrtf(row_mean(sum, p.count, 0) + p.eps);
+  if (KEEPS_RSTD && columns.end > 0 && threadIdx.x % ROW_THREADS == 0) {
+    store_word(index.in(p.rstd), rstd);
+  }
 
-  p.output.write(place, normalized(tile, inverse_rms, weight, p.weight_offset));
+  p.output.write(place, held.result(mean, rstd, p.weight_offset, columns));
   while (HAS_MANY_TILES && columns.start > 0) {
     columns.start -= TILE;
-    tile = load_tile(ADD_RESIDUAL ? residual : x, columns);
-    if (HAS_WEIGHT) weight = load_tile(p.weight, columns);
-    p.output.write(place, normalized(tile, inverse_rms, weight, p.weight_offset));
+    p.output.write(place, row.read<false>(columns).result(mean, rstd, p.weight_offset, columns));
   }
 }

@@ -1,7 +1,8 @@
-"""Gated activations."""
+"""Activations, gated and plain."""
 
 import enum
 from collections.abc import Iterator
+from typing import ClassVar
 
 from rtkernels.ops.formats import Format, Quantized
 from rtkernels.ops.quant.fusion import check_result, plan_result
@@ -9,7 +10,7 @@ from rtkernels.ops.quant.request import Results, as_quantized
 from rtkernels.ops.row_output import RowOutput, check_valid_tokens, valid_tokens_params
 from rtkernels.ops.row_tiles import TileKernel, check_width, spread_tiles, whole_row_tiles
 from rtkernels.ops.rows import ByRow
-from rtkernels.runtime import FLOATS, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, INDICES, Array, Device, Launch, Op, Spec
 
 THREAD_VECTORS = 1  # two were slower from 1 to 8,192 tokens on an H200
 
@@ -21,6 +22,8 @@ class Activation(enum.StrEnum):
     gelu = "gelu"
     gelu_tanh = "gelu_tanh"
     clamped_swiglu = "clamped_swiglu"
+    quick_gelu = "quick_gelu"
+    sigmoid = "sigmoid"
 
 
 def check_ungated(activation: Activation | None) -> None:
@@ -32,6 +35,8 @@ def gated_activation(
     x: Array,
     *,
     activation: str = "silu",
+    bias: Array | None = None,
+    offsets: Array | None = None,
     quant: Format | None = None,
     quant_scale: Array | float | None = None,
     valid_tokens: Array | int | None = None,
@@ -41,8 +46,10 @@ def gated_activation(
 
     Args:
         x: `[..., 2 * width]`; float16, bfloat16 or float32.
-        activation: "silu", "gelu" (exact, by erf), "gelu_tanh", or gpt-oss's "clamped_swiglu":
+        activation: As for `activation`, or gpt-oss's "clamped_swiglu":
             `g * sigmoid(1.702 * g) * (clip(up, -7, 7) + 1)`, where `g = min(gate, 7)`.
+        bias: As for `activation`, with the width of `x`.
+        offsets: As for `activation`.
         quant: A format to quantize the result to, as `quantize` would.
         quant_scale: The `scale` of `quantize`.
         valid_tokens: As for `quantize`. Rows of padding give zeros, or in `out` are left alone.
@@ -55,34 +62,88 @@ def gated_activation(
         >>> rk.gated_activation(xp.asarray([[0.0, 20.0, 5.0, 3.0]], "float32")).round(3)
         array([[ 0., 60.]], dtype=float32)
     """
-    y = GatedActivation.call(x, activation, quant, quant_scale, valid_tokens, out)
+    y = GatedActivation.call(x, activation, bias, offsets, quant, quant_scale, valid_tokens, out)
+    return y if quant is None else as_quantized(y, quant, out)
+
+
+def activation(
+    x: Array,
+    *,
+    activation: str = "silu",
+    bias: Array | None = None,
+    offsets: Array | None = None,
+    quant: Format | None = None,
+    quant_scale: Array | float | None = None,
+    valid_tokens: Array | int | None = None,
+    out: Array | Quantized | None = None,
+) -> Array:
+    """`activation(x + bias)`, element by element.
+
+    Args:
+        x: `[..., width]`; float16, bfloat16 or float32.
+        activation: "silu", "gelu" (exact, by erf), "gelu_tanh", "sigmoid", or "quick_gelu", which
+            is `x * sigmoid(1.702 * x)`.
+        bias: `[width]` in the dtype of `x`, or with `offsets` `[experts, width]`.
+        offsets: `[experts + 1]`, int32 or int64, for an `x` of `[rows, width]` that is sorted by
+            expert: where each expert's rows start. Rows past the last entry take the last bias.
+        quant: As for `gated_activation`.
+        quant_scale: Likewise.
+        valid_tokens: Likewise.
+        out: Where to write the result; may be `x`.
+
+    Returns:
+        An array like `x`, or with `quant` a `Quantized`.
+
+    Example:
+        >>> rk.activation(xp.asarray([0.0, 20.0], "float32"), activation="quick_gelu").round(3)
+        array([ 0., 20.], dtype=float32)
+    """
+    y = PlainActivation.call(x, activation, bias, offsets, quant, quant_scale, valid_tokens, out)
     return y if quant is None else as_quantized(y, quant, out)
 
 
 class GatedActivation(Op):
     x: Spec
     activation: Activation
+    bias: Spec | None
+    offsets: Spec | None
     quant: Format | None
     quant_scale: Spec | float | None
     valid_tokens: Spec | int | None
     out: Spec | Quantized | None
 
+    is_gated: ClassVar[bool] = True
+
     def check(self) -> Spec | Results:
-        both = self.x.require(FLOATS, (..., "2 * width")).shape[-1]
-        check_width("x", both)
-        if both % 2:
-            raise ValueError(f"x has rows of {both} elements; expected an even number")
+        width = self.x.require(FLOATS, (..., "2 * width" if self.is_gated else "width")).shape[-1]
+        check_width("x", width)
+        if not self.is_gated:
+            check_ungated(self.activation)
+        elif width % 2:
+            raise ValueError(f"x has rows of {width} elements; expected an even number")
+        self._check_bias(width)
         check_valid_tokens(self.valid_tokens, self.x)
         return check_result(self, self._shape())
 
+    def _check_bias(self, width: int) -> None:
+        if self.offsets is None:
+            if self.bias is not None:
+                self.bias.require(self.x.dtype, (width,))
+            return
+        if self.bias is None or self.bias.shape[:1] == (0,):
+            raise ValueError(f"offsets is given, but bias is {self.bias}; expected one per expert")
+        experts = self.bias.require(self.x.dtype, ("experts", width)).shape[0]
+        self.offsets.require(INDICES, (experts + 1,))
+        self.x.require(shape=("rows", width))
+
     def _shape(self) -> tuple[int, ...]:
-        return (*self.x.shape[:-1], self.x.shape[-1] // 2)
+        return (*self.x.shape[:-1], self.x.shape[-1] // 2) if self.is_gated else self.x.shape
 
     def plan(self, result: Spec | Results, device: Device) -> Iterator[Launch]:
         return plan_result(self, self._shape(), result, self._kernel, self.valid_tokens)
 
     def _kernel(self, output: RowOutput) -> TileKernel:
-        shape, vector = output.shape, output.vector_size(self.x)
+        shape, vector = output.shape, output.vector_size(self.x, self.bias)
         if output.needs_whole_rows:
             tiles = whole_row_tiles(shape[-1], vector)
         else:
@@ -90,8 +151,18 @@ class GatedActivation(Op):
         constants = dict(
             T=self.x.dtype,
             ACTIVATION=self.activation,
+            IS_GATED=self.is_gated,
+            HAS_BIAS=self.bias is not None,
             HAS_VALID_TOKENS=self.valid_tokens is not None,
         )
         valid = valid_tokens_params(self.valid_tokens, shape, keeps_padding=self.out is not None)
-        params = dict(x=ByRow(self.x), valid=valid)
+        experts = self.offsets.size - 1 if self.offsets else 1
+        params = dict(
+            x=ByRow(self.x), valid=valid, bias=self.bias, offsets=self.offsets, experts=experts
+        )
         return TileKernel("activation/gated_activation.cu", tiles, constants, params)
+
+
+class PlainActivation(GatedActivation):
+    in_place = {"out": "x"}
+    is_gated = False

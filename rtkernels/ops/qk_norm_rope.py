@@ -7,7 +7,7 @@ from typing import Any
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.kv_cache import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
-from rtkernels.ops.norm import check_factors
+from rtkernels.ops.normalize import check_factors
 from rtkernels.ops.rope_angles import Angles
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec

@@ -25,7 +25,7 @@ def assert_matches(y, x, activation="silu"):
     assert_close(y, reference.gated_activation(host(x), activation=activation), atol=atol)
 
 
-@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_matches_reference(rng, dtype, activation):
     x, out = normal(rng, (5, 2 * 2600), dtype, scale=3), poisoned((5, 2600), dtype)
@@ -33,7 +33,7 @@ def test_matches_reference(rng, dtype, activation):
     assert_matches(out, x, activation)
 
 
-@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
 def test_large_gates_stay_finite(activation):
     gate = np.resize([-3e30, -1e4, -100.0, 0.0, 100.0, 1e4, 3e30], 2600)
     x = device(np.concatenate([gate, np.ones(2600)]), "bfloat16")
@@ -43,6 +43,34 @@ def test_large_gates_stay_finite(activation):
 def test_clamped_swiglu(rng):
     x = normal(rng, (5, 2 * 2600), "bfloat16", scale=6)
     assert_matches(rk.gated_activation(x, activation="clamped_swiglu"), x, "clamped_swiglu")
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_plain_activation_in_place(rng, activation):
+    x = normal(rng, (5, 2601), "float32", scale=3)
+    expected, atol = reference.ACTIVATIONS[activation](host(x)), 3e-7 * np.abs(host(x))
+    assert rk.activation(x, activation=activation, out=x) is x
+    assert_close(x, expected, atol=atol)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_each_expert_has_its_bias(rng, gated):
+    x, bias = normal(rng, (14, 48), "float16"), normal(rng, (4, 48), "float16")
+    op = rk.gated_activation if gated else rk.activation
+    expected = reference.gated_activation if gated else reference.ACTIVATIONS["silu"]
+    y = op(x, bias=bias, offsets=device([0, 0, 3, 3, 12]))
+    assert_close(y, expected(host(x) + host(bias)[[1] * 3 + [3] * 11]))
+    assert_close(op(x, bias=bias[2]), expected(host(x) + host(bias)[2]))
+
+
+def test_padding_of_a_plain_activation_is_zero():
+    y = rk.activation(device([[0.0], [np.nan]], "float32"), activation="sigmoid", valid_tokens=1)
+    assert_close(y, [[0.5], [0.0]])
+
+
+def test_a_plain_activation_cannot_clamp_an_up_half():
+    with pytest.raises(ValueError, match="activation is 'clamped_swiglu'"):
+        rk.activation(poisoned((4, 8), "float16"), activation="clamped_swiglu")
 
 
 # At 3420 the second half starts off a 16-byte boundary.
@@ -78,6 +106,13 @@ def test_empty(shape, expected):
         (lambda: {"x": poisoned((4, 8), "int32")}, TypeError, "x has dtype int32"),
         (lambda: {"x": poisoned((8, 4), "float16").T}, ValueError, "x has strides"),
         (lambda: {"activation": "swish"}, ValueError, "activation is 'swish'; expected 'silu'"),
+        (lambda: {"bias": poisoned((4,), "float16")}, ValueError, r"bias .*expected \[8\]"),
+        (lambda: {"offsets": device([0, 4])}, ValueError, "offsets is given, but bias is None"),
+        (
+            lambda: {"bias": poisoned((2, 8), "float16"), "offsets": device([0, 4])},
+            ValueError,
+            r"offsets has shape \[2\]; expected \[3\]",
+        ),
         (lambda: {"out": poisoned((4, 8), "float16")}, ValueError, r"out .*expected \[4, 4\]"),
     ],
 )

@@ -11,7 +11,16 @@ def add_rmsnorm(rng, tokens):
     return Example(rk.add_rmsnorm, x, residual)
 
 
-EXAMPLES = [rmsnorm, add_rmsnorm]
+def gated_norm(rng, tokens):
+    arrays = random(rng, (tokens, 64)), random(rng, (tokens, 64)), random(rng, 64), random(rng, 64)
+    return Example(rk.gated_norm, *arrays, kind="layer", group_size=32)
+
+
+EXAMPLES = [rmsnorm, add_rmsnorm, gated_norm]
 
 _X = rk.Spec((64, 8192), "bfloat16")
-FULL_SIZE = [Example(rk.add_rmsnorm, _X, _X, rk.Spec((8192,), "bfloat16"))]
+_WEIGHT = rk.Spec((8192,), "bfloat16")
+FULL_SIZE = [
+    Example(rk.add_rmsnorm, _X, _X, _WEIGHT),
+    Example(rk.gated_norm, _X, _X, _WEIGHT, _WEIGHT, kind="layer", group_size=1024),
+]
