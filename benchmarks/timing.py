@@ -49,13 +49,17 @@ def input_sets(make_inputs: Callable[[], Sequence[Any]], moved_bytes: int) -> li
     return [make_inputs() for _ in range(min(wanted, MAX_INPUT_SETS))]
 
 
-def time_us(functions: Sequence[Callable[..., Any]], sets: Sequence[Sequence[Any]]) -> list[float]:
+def time_us(
+    functions: Sequence[Callable[..., Any]],
+    sets: Sequence[Sequence[Any]],
+    min_calls: int = MIN_CALLS_PER_GRAPH,
+) -> list[float]:
     """The median time of `function(*inputs)` for each function.
 
     Each is captured in a graph that goes through all sets. The graphs are replayed in turns, so
     that all see the same clocks, and L2 is flushed before each replay.
     """
-    calls = len(sets) * -(-MIN_CALLS_PER_GRAPH // len(sets))
+    calls = len(sets) * -(-min_calls // len(sets))
     graphs = [_capture(function, sets, calls) for function in functions]
     slowest = max(_replay_us(graph) for graph, _ in graphs)
     rounds = min(max(int(ROUNDS_BUDGET_US / slowest), MIN_ROUNDS), MAX_ROUNDS)

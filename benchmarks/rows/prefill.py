@@ -59,13 +59,19 @@ def dense_against_cudnn(batch: int, length: int, causal: bool = True, heads: Hea
     )
 
 
-def dense(batch: int, length: int, causal: bool = True, heads: Heads = LLAMA) -> Case:
+def flashinfer_ragged(batch: int, length: int, causal: bool = True, heads: Heads = LLAMA) -> Attend:
+    """FlashAttention 3, on requests that lie one after another."""
     offsets, (*sizes, dtype) = _offsets([length] * batch), heads
     ragged = peers.flashinfer().BatchPrefillWithRaggedKVCacheWrapper(_workspace(), backend="fa3")
     ragged.plan(offsets, offsets, *sizes, causal=causal, q_data_type=dtype)
+    return ragged.run
+
+
+def dense(batch: int, length: int, causal: bool = True, heads: Heads = LLAMA) -> Case:
+    ragged = flashinfer_ragged(batch, length, causal, heads)
 
     def flash_attention_3(*arrays: torch.Tensor) -> torch.Tensor:
-        return ragged.run(*(array.flatten(0, 1) for array in arrays))
+        return ragged(*(array.flatten(0, 1) for array in arrays))
 
     case = dense_against_cudnn(batch, length, causal, heads)
     return dataclasses.replace(case, baselines=[flash_attention_3, *case.baselines])
