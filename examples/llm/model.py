@@ -68,7 +68,7 @@ class Model:
             cu_seqlens_q: Where each request's tokens start. None is one token each.
             logit_rows: The tokens to give logits for; by default all.
         """
-        count, heads, kv_heads = len(tokens), self.heads, self.kv_heads
+        count = len(tokens)
         requests, positions = rk.token_positions(
             seq_lens, cu_seqlens_q=cu_seqlens_q, num_tokens=None if cu_seqlens_q is None else count
         )
@@ -77,14 +77,14 @@ class Model:
 
         def attend(x: Array, layer: Layer, k_cache: Array, v_cache: Array) -> Array:
             qkv = self.linear(x, layer.qkv, bias=layer.qkv_bias).reshape(count, -1, self.head_dim)
-            q, k, v = qkv[:, :heads], qkv[:, heads:-kv_heads], qkv[:, -kv_heads:]
-            if layer.q_norm is not None:
-                rk.rmsnorm(q, layer.q_norm, eps=self.eps, out=q)
-                rk.rmsnorm(k, layer.k_norm, eps=self.eps, out=k)
-            rk.rope(
-                q, k, positions, inv_freq=self.inv_freq, magnitude=self.rope_magnitude, out=(q, k)
+            q, k_cache, v_cache = rk.qk_norm_rope(
+                *(qkv, positions, k_cache, v_cache, slots),
+                q_weight=layer.q_norm,
+                k_weight=layer.k_norm,
+                eps=self.eps,
+                inv_freq=self.inv_freq,
+                magnitude=self.rope_magnitude,
             )
-            rk.write_kv_cache(k, v, k_cache, v_cache, slots)
             x = rk.paged_attention(q, k_cache, v_cache, cache.block_table, seq_lens, **options)
             return self.linear(x.reshape(count, -1), layer.output, bias=layer.output_bias)
 
