@@ -32,9 +32,12 @@ struct Tokens {
   }
 
   __device__ void read_step(Inputs (&step)[STEP], int start, int end) const {
+    const T* source = x + start * x_stride;
 #pragma unroll
     for (int t = 0; t < STEP; ++t) {
-      if (start + t < end) step[t] = read(start + t);
+      source = computed_once(source);
+      if (start + t < end) step[t] = load<VECTOR>(source);
+      source += x_stride;
     }
   }
 };

@@ -56,10 +56,24 @@ struct PairedColumns {
   __device__ bool has(int v) const { return exist && (HEAD_DIM == TILE || (*this)[v] < HEAD_DIM); }
 };
 
-__device__ Tile<float> normalized(const Params& p, const Tile<float>& x,
-                                  const Tile<Weight>& weight) {
-  const float sum = reduce_lanes<ROW_THREADS>(sum_of_squares(x), Sum{});
-  return scaled(x, rsqrtf(sum * (1.0f / HEAD_DIM) + p.eps), weight, p.weight_offset);
+// Without branches, so that the heads' reductions overlap.
+template <bool NORMALIZES>
+__device__ void transform(const Params& p, Tile<T> (&heads)[THREAD_HEADS],
+                          const Tile<Weight>& weight, const Rotation (&rotations)[ROTATIONS]) {
+#pragma unroll
+  for (int h = 0; h < THREAD_HEADS; ++h) {
+    Tile<float> x = convert_tile<float>(heads[h]);
+    if (NORMALIZES) {
+      const float sum = reduce_lanes<ROW_THREADS>(sum_of_squares(x), Sum{});
+      x = scaled(x, rsqrtf(sum * (1.0f / HEAD_DIM) + p.eps), weight, p.weight_offset);
+    }
+#pragma unroll
+    for (int turn = 0; turn < ROTATIONS; ++turn) {
+      if (!PairedColumns::rotates(turn)) break;
+      rotations[turn].apply(x.vectors[2 * turn], x.vectors[2 * turn + 1]);
+    }
+    heads[h] = convert_tile<T>(x);
+  }
 }
 
 __device__ void write_to_cache(SideName name, CacheHead<Stored> head, PairedColumns columns,
@@ -101,19 +115,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   const Slot slot = is_cached && columns.exist ? p.slots.locate(slot_index.get()) : Slot{};
 
+  if (is_normalized) {
+    transform<true>(p, heads, weight, rotations);
+  } else if (name != V) {
+    transform<false>(p, heads, weight, rotations);
+  }
+  if (side.output) {
+    T* output = side.output.row(token, first_head);
 #pragma unroll
-  for (int h = 0; h < THREAD_HEADS; ++h) {
-    if (name != V) {
-      Tile<float> x = convert_tile<float>(heads[h]);
-      if (is_normalized) x = normalized(p, x, weight);
-#pragma unroll
-      for (int turn = 0; turn < ROTATIONS; ++turn) {
-        if (columns.rotates(turn))
-          rotations[turn].apply(x.vectors[2 * turn], x.vectors[2 * turn + 1]);
-      }
-      heads[h] = convert_tile<T>(x);
+    for (int h = 0; h < THREAD_HEADS; ++h) {
+      store_tile(output + h * side.output.strides[1], columns, heads[h]);
     }
-    if (side.output) store_tile(side.output.row(token, first_head + h), columns, heads[h]);
-    if (is_cached) write_to_cache(name, side.cache.head(slot, first_head + h), columns, heads[h]);
+  }
+  if (is_cached) {
+#pragma unroll
+    for (int h = 0; h < THREAD_HEADS; ++h) {
+      write_to_cache(name, side.cache.head(slot, first_head + h), columns, heads[h]);
+    }
   }
 }

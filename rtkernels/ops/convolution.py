@@ -181,7 +181,7 @@ class CausalConv1d(Op):
         pieces = requests * ceil_div(tokens, walk.piece)
         if self.cu_seqlens is not None and tokens:
             pieces = requests + ceil_div(tokens, walk.piece)
-        may_overwrite = self.out is not None and x.strides[1:] == y.strides[1:]
+        may_overwrite = self.out is not None and x.strides[1] == y.strides[1]
         takes_two = walk.along_tokens or (may_overwrite and tokens > walk.piece)
         histories = Spec((pieces, max(width - 1, 1), channels), x.dtype) if takes_two else None
         batch = dict(

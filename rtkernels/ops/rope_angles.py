@@ -62,9 +62,8 @@ class Angles(NamedTuple):
             )
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
-        if self.cos_sin is not None:
-            for indices in filter(None, (self.positions, self.offsets)):
-                yield indices, None, self.cos_sin.shape[0] - 1
+        if self.cos_sin is not None and self.offsets is None:
+            yield self.positions, None, self.cos_sin.shape[0] - 1
 
     @property
     def pairs(self) -> int:
