@@ -77,6 +77,10 @@ def normal(rng, shape, dtype, scale=1.0):
     return device(rng.standard_normal(shape, np.float32) * scale, dtype)
 
 
+def ones(*shape, dtype="float16"):
+    return device(np.ones(shape), dtype)
+
+
 def poisoned(shape, dtype):
     """An array of NaNs (or -1s), to give as `out` or to hold padding."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize

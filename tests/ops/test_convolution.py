@@ -15,6 +15,7 @@ from tests.support import (
     host,
     huge,
     normal,
+    ones,
     poisoned,
 )
 
@@ -154,10 +155,6 @@ def test_tokens_and_slots_beyond_32_bit_offsets(rng):
         rk.causal_conv1d(x, weight, states, device([2]), has_initial_state=False, out=x)
         assert_same_bits(x, expected)
         assert_same_bits(states[2], device(values, "float16"))
-
-
-def ones(*shape, dtype="float16"):
-    return device(np.ones(shape), dtype)
 
 
 @pytest.mark.parametrize("shape", [(2, 0, 8), (0, 1, 8)])

@@ -14,6 +14,7 @@ from tests.support import (
     host,
     huge,
     normal,
+    ones,
     poisoned,
 )
 
@@ -109,10 +110,6 @@ def test_rows_beyond_32_bit_offsets(rng):
 def test_empty(shape):
     y, residual = rk.add_rmsnorm(poisoned(shape, "float16"), poisoned(shape, "float16"))
     assert (y.shape, y.dtype, residual.shape) == (shape, np.float16, shape)
-
-
-def ones(*shape, dtype="float16"):
-    return device(np.ones(shape), dtype)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.support import (
     fetch,
     host,
     normal,
+    ones,
     poisoned,
 )
 
@@ -99,10 +100,6 @@ def test_gated_norm_on_views(rng, kind, shape, group_size, norm_before_gate, act
     rk.gated_norm(x, gate.array, weight, bias, activation=activation, out=gate.array, **options)
     assert_close(gate.array, expected, atol=ATOL)
     gate.assert_padding_untouched()
-
-
-def ones(*shape, dtype="float16"):
-    return device(np.ones(shape), dtype)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.support import (
     host,
     huge,
     normal,
+    ones,
     poisoned,
 )
 
@@ -131,10 +132,6 @@ def test_tokens_and_pages_beyond_32_bit_offsets(rng):
         results = rk.qk_norm_rope(qkv, indices, *far, indices, cos_sin=table(64))
         for result, wanted in zip(results, expected, strict=True):
             assert_same_bits(result, wanted)
-
-
-def ones(*shape, dtype="float16"):
-    return device(np.ones(shape), dtype)
 
 
 NO_CACHES = dict(k_cache=None, v_cache=None, slots=None)
