@@ -48,7 +48,16 @@ from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
 from rtkernels.ops.quant.quantize import quantize
 from rtkernels.ops.rope import rope
 from rtkernels.ops.rope_parameters import rope_frequencies, rope_magnitude
-from rtkernels.ops.sampling import sample
+from rtkernels.ops.sampling import (
+    apply_penalties,
+    apply_token_bitmask,
+    filter_logits,
+    filter_probs,
+    sample,
+    softmax,
+    token_logprobs,
+    top_k,
+)
 from rtkernels.ops.scaled_add import scaled_add
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
@@ -83,6 +92,8 @@ __all__ = [
     "activation",
     "add_layernorm",
     "add_rmsnorm",
+    "apply_penalties",
+    "apply_token_bitmask",
     "attention",
     "autotune",
     "batched_linear",
@@ -91,6 +102,8 @@ __all__ = [
     "concat_heads",
     "dequantize",
     "device_info",
+    "filter_logits",
+    "filter_probs",
     "fused_moe",
     "gated_activation",
     "gated_norm",
@@ -124,9 +137,12 @@ __all__ = [
     "scaled_add",
     "scatter_rows",
     "serving",
+    "softmax",
     "sparse_attention",
     "swizzle_scales",
+    "token_logprobs",
     "token_positions",
+    "top_k",
     "transformers",
     "write_kv_cache",
     "write_mla_cache",

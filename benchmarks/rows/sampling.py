@@ -59,7 +59,41 @@ def top_p(batch: int, vocabulary: int = VOCABULARY) -> Case:
     )
 
 
+def softmax(batch: int) -> Case:
+    return Case(
+        make_inputs=lambda: (logits(batch),),
+        ours=partial(rk.softmax, temperature=0.7),
+        baselines=[partial(peers.flashinfer().sampling.softmax, temperature=0.7)],
+        read_bytes=4 * batch * VOCABULARY,
+        written_bytes=4 * batch * VOCABULARY,
+        tolerance=1e-4,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class UnsortedCase(Case):
+    """Each side lists the values in an order of its own."""
+
+    def verify(self) -> None:
+        (x,) = self.make_inputs()
+        values, indices = self.ours(x)
+        assert (indices.diff() > 0).all()
+        assert values.equal(x.gather(1, indices.long()))
+        assert values.sort().values.equal(self.baselines[0](x).values.sort().values)
+
+
+def top_k(batch: int, width: int, k: int) -> Case:
+    return UnsortedCase(
+        make_inputs=lambda: (randn(batch, width, dtype=torch.float32),),
+        ours=partial(rk.top_k, k=k, sorted=False),
+        baselines=[partial(torch.topk, k=k, sorted=False)],
+        read_bytes=4 * batch * width,
+    )
+
+
 ROWS = [
     *(Row(f"sample/topk-topp-b{b}", 4.0, partial(top_k_top_p, b)) for b in (1, 64, 256)),
     *(Row(f"sample/topp-b{b}", 1.4, partial(top_p, b)) for b in (1, 64, 256)),
+    Row("softmax/b64", 1.7, partial(softmax, 64)),
+    Row("top_k/64x65536", 4.0, partial(top_k, 64, 65536, 2048)),
 ]

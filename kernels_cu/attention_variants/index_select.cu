@@ -1,13 +1,8 @@
 // Lists the slots of each token's top_k keys, in the order of their positions. A block to a token.
-//
-// A radix selection finds the cut. Then each warp takes a stretch of the keys: it counts those
-// above the cut and at it, and with the earlier warps' counts it knows which to list, and where.
 
 #include "attention_variants/index_turn.cuh"
 #include "common/ptx/sync.cuh"
-#include "sampling/select.cuh"
-
-constexpr int WARPS = THREADS / WARP_SIZE;
+#include "sampling/list.cuh"
 
 struct Params {
   Turn turn;
@@ -15,62 +10,21 @@ struct Params {
   int32_t* counts;
 };
 
-struct Tally {
-  int above = 0;
-  int tied = 0;
-};
-
 struct Shared {
-  Selector<float> selector;
-  Tally tallies[WARPS];
+  Lister lister;
 };
 
-// Calls `visit(key, is_above, is_tied, tally of the keys before)` for each key of a warp's stretch.
-template <typename Visit>
-__device__ Tally walk(const float* scores, Span stretch, float cut, Tally tally, Visit visit) {
-  const uint32_t lane = threadIdx.x % WARP_SIZE, earlier = (1u << lane) - 1;
-#pragma unroll 4
-  for (int first = stretch.begin; first < stretch.end; first += WARP_SIZE) {
-    const int key = first + lane;
-    const float score = load_word<float>(scores + min(key, stretch.end - 1));
-    const bool is_above = key < stretch.end && score > cut;
-    const bool is_tied = key < stretch.end && score == cut;
-    const uint32_t above = __ballot_sync(FULL_WARP, is_above);
-    const uint32_t tied = __ballot_sync(FULL_WARP, is_tied);
-    visit(key, is_above, is_tied,
-          Tally{tally.above + __popc(above & earlier), tally.tied + __popc(tied & earlier)});
-    tally = {tally.above + __popc(above), tally.tied + __popc(tied)};
-  }
-  return tally;
-}
-
-// Writes the positions of the best `top_k` of `count` keys.
+// Writes the positions of the best `top_k` of `count` keys. The scores are padded to whole runs.
 __device__ void list_best(int32_t* positions, const float* scores, int count, int top_k) {
-  Shared& shared = shared_memory<Shared>();
-  const float cut = shared.selector.cut(top_k, -infinity(), infinity(), [&](float, auto visit) {
-#pragma unroll 4
-    for (int key = threadIdx.x; key < count; key += THREADS) visit(load_word<float>(scores + key));
-  });
-
-  const int warp = threadIdx.x / WARP_SIZE, size = ceil_div(count, THREADS) * WARP_SIZE;
-  const Span stretch = {warp * size, min((warp + 1) * size, count)};
-  const Tally own = walk(scores, stretch, cut, {}, [](auto...) {});
-  if (threadIdx.x % WARP_SIZE == 0) shared.tallies[warp] = own;
-  __syncthreads();
-  Tally start;
-  int ties_kept = top_k;
-  for (int i = 0; i < WARPS; ++i) {
-    const Tally other = shared.tallies[i];
-    ties_kept -= other.above;
-    if (i < warp) start = {start.above + other.above, start.tied + other.tied};
-  }
-  ties_kept = max(ties_kept, 0);
-  walk(scores, stretch, cut, start, [&](int key, bool is_above, bool is_tied, Tally before) {
-    const int place = before.above + min(before.tied, ties_kept);
-    const bool is_kept = is_above || (is_tied && before.tied < ties_kept);
-    if (is_kept && place < top_k) store_word(positions + place, key);
-  });
-  __syncthreads();
+  const auto run_at = [&](int index) {
+    Run run = load_run<RUN>(scores, index * RUN, count);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      if (run.first + i >= count) run.values[i] = -infinity();
+    }
+    return run;
+  };
+  shared_memory<Shared>().lister.list(positions, top_k, -infinity(), ceil_div(count, RUN), run_at);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -4,7 +4,7 @@
 #include "common/arrays.cuh"
 
 // Each op has its own, so two ops may be given the same seed and offset.
-enum class RandomStream : uint32_t { sample };
+enum class RandomStream : uint32_t { sample, verify };
 
 __device__ inline uint4 philox(uint4 counter, uint2 key) {
   constexpr uint64_t MULTIPLIER_0 = 0xD2511F53, MULTIPLIER_1 = 0xCD9E8D57;

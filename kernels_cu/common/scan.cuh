@@ -21,6 +21,11 @@ __device__ Value scan_block(Value value, Value* per_warp) {
   value = scan_lanes(value);
   if (threadIdx.x % WARP_SIZE == WARP_SIZE - 1) per_warp[threadIdx.x / WARP_SIZE] = value;
   __syncthreads();
+  if constexpr (is_same<Value, int> && BLOCK_THREADS > 8 * WARP_SIZE) {
+    const uint32_t lane = threadIdx.x % WARP_SIZE;
+    return value +
+           __reduce_add_sync(FULL_WARP, lane < threadIdx.x / WARP_SIZE ? per_warp[lane] : 0);
+  }
 #pragma unroll
   for (int warp = 0; warp < BLOCK_THREADS / WARP_SIZE - 1; ++warp) {
     if (warp < threadIdx.x / WARP_SIZE) value += per_warp[warp];

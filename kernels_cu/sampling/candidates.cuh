@@ -7,22 +7,12 @@
 #pragma once
 
 #include "common/reduce.cuh"
+#include "sampling/best.cuh"
 #include "sampling/distribution.cuh"
 #include "sampling/select.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int MAX_CHUNKS = THREADS * THREAD_CHUNKS;
-
-// The largest of some floats and where it stands. Of equal ones, the first.
-struct Best {
-  uint64_t bits = 0;
-
-  __device__ void offer(float value, int index) {
-    bits = max(bits, uint64_t(to_key(value)) << 32 | ~uint32_t(index));
-  }
-  __device__ float value() const { return from_key(bits >> 32); }
-  __device__ int index() const { return ~uint32_t(bits); }
-};
 
 // All threads of the block call each function together, and get the same result.
 class Candidates {
@@ -40,9 +30,12 @@ class Candidates {
   float top;      // the row's largest value
   int top_chunk;  // the first that holds it
 
-  __device__ Candidates(TokenRow row, Temperature temperature, const ChunkSummary* summaries,
-                        Storage& storage)
-      : row(row), temperature(temperature), storage(storage) {
+  __device__ Candidates(const Distributions& distributions, const ChunkSummary* summaries,
+                        int result, Storage& storage)
+      : row(distributions.row(result)),
+        temperature{distributions.temperature[result]},
+        storage(storage) {
+    summaries += int64_t(result) * distributions.num_chunks();
     Best best;
     for_own_chunks([&](int chunk, ChunkSummary& summary) {
       summary = {impossible(), 0.0f};
@@ -85,17 +78,28 @@ class Candidates {
   // The floor that leaves the k most likely candidates, and ties with the last.
   __device__ float top_k_cut(int k) {
     // At least k tokens reach the k-th largest of the chunks' tops, and only about k chunks do.
-    const float bound = storage.selector.cut(k, floor, top, [&](float, auto visit) {
-      for_own_chunks([&](int, ChunkSummary& summary) { visit(summary.top); });
+    const Cut bound = storage.selector.cut(k, floor, top, [&](float, auto visit) {
+      for_own_chunks([&](int, ChunkSummary& summary) { visit(to_key(summary.top), 1); });
     });
-    return storage.selector.cut(k, bound, top, [&](float least, auto visit) {
-      read_chunks_reaching(least, [&](const LaneValues& values, ChunkSummary*) {
-#pragma unroll
-        for (int i = 0; i < LANE_TOKENS; ++i) {
-          if (values[i] >= least) visit(cleaned(values[i]));
-        }
-      });
-    });
+    return cut_among_tokens(k, bound.value(), [](float) { return 1; });
+  }
+
+  // The floor that leaves the candidates than which less than `nucleus` of mass is more likely.
+  __device__ float nucleus_cut(float nucleus) {
+    const float total = mass();
+    if (!(nucleus < total)) return floor;
+    // The tokens under this weight have at most half of the mass that is to go.
+    const float bound = temperature.value_of(0.5f * (total - nucleus) / row.size, top);
+    // Sums of integers do not depend on the order of the atomics.
+    const float units = 0x1p30f / total;
+    return cut_among_tokens(
+        max(int(ceilf(nucleus * units)), 1), fmaxf(floor, fminf(bound, top)),
+        [&](float value) { return __float2int_rn(temperature.weight(value, top) * units); });
+  }
+
+  // The first of the most likely tokens.
+  __device__ int top_token() {
+    return best_token(top_chunk, [](int, float value) { return value; });
   }
 
   // The chunk of candidates with the highest `score(chunk, its mass)`.
@@ -161,6 +165,19 @@ class Candidates {
         }
       }
     }
+  }
+
+  template <typename Count>
+  __device__ float cut_among_tokens(int k, float bound, Count count_of) {
+    const Cut cut = storage.selector.cut(k, bound, top, [&](float least, auto visit) {
+      read_chunks_reaching(least, [&](const LaneValues& values, ChunkSummary*) {
+#pragma unroll
+        for (int i = 0; i < LANE_TOKENS; ++i) {
+          if (values[i] >= least) visit(to_key(cleaned(values[i])), count_of(values[i]));
+        }
+      });
+    });
+    return cut.value();
   }
 
   __device__ Best best_of_block(Best best) {

@@ -28,6 +28,13 @@ __device__ inline float cleaned(float value) {
 constexpr int LANE_TOKENS = CHUNK / WARP_SIZE;
 using LaneValues = Vector<float, LANE_TOKENS>;
 
+__device__ inline float largest(const LaneValues& values) {
+  float top = values[0];
+#pragma unroll
+  for (int i = 1; i < LANE_TOKENS; ++i) top = fmaxf(top, values[i]);
+  return top;
+}
+
 struct alignas(8) ChunkSummary {
   float top;   // the largest value
   float mass;  // relative to it

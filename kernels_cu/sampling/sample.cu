@@ -9,28 +9,18 @@
 
 #include "common/ptx/sync.cuh"
 #include "common/random.cuh"
-#include "sampling/candidates.cuh"
+#include "sampling/filters.cuh"
 
 struct Params {
   Distributions distributions;
   const ChunkSummary* summaries;  // [results, chunks]
   Rows<int32_t> tokens;           // [results, 1]
   Seeds seeds;
-  Integers top_k;
-  Floats top_p;
-  Floats min_p;
-  bool joint;
+  RowFilters filters;
 };
 
 struct Shared {
   Candidates::Storage candidates;
-};
-
-struct Filters {
-  int64_t top_k;
-  float top_p;
-  float min_p;
-  bool joint;
 };
 
 // A race: of weights that are each divided by an exponential random number, one comes out largest
@@ -62,24 +52,8 @@ __device__ int draw_from_nucleus(Candidates& candidates, const Random& random, f
 __device__ int choose_token(Candidates& candidates, Filters filters, const Random& random) {
   if (candidates.row.size == 0) return -1;
   if (candidates.top < LEAST_VALUE) return 0;
-  if (candidates.temperature.is_greedy()) {
-    return candidates.best_token(candidates.top_chunk, [](int, float value) { return value; });
-  }
-
-  float floor = LEAST_VALUE, nucleus = infinity();
-  if (filters.top_k > 0 && filters.top_k < candidates.row.size) {
-    floor = candidates.top_k_cut(filters.top_k);
-  }
-  if (filters.top_p < 1.0f) {
-    if (!filters.joint) candidates.raise_floor(floor);
-    nucleus = filters.top_p * candidates.mass();
-  }
-  if (filters.min_p > 0.0f) {
-    const float cut = candidates.temperature.value_of(filters.min_p, candidates.top);
-    floor = fmaxf(floor, fminf(cut, candidates.top));
-  }
-  candidates.raise_floor(floor);
-  return draw_from_nucleus(candidates, random, nucleus);
+  if (candidates.temperature.is_greedy()) return candidates.top_token();
+  return draw_from_nucleus(candidates, random, filters.apply_all_but_top_p(candidates));
 }
 
 // Two blocks to an SM, so that a batch of 256 runs in one wave.
@@ -88,11 +62,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) sample(const __grid_con
   release_next_kernel();
   wait_for_prior_kernel();
 
-  const Filters filters = {p.top_k[result], p.top_p[result], p.min_p[result], p.joint};
+  const Filters filters = p.filters[result];
   const Random random = p.seeds.for_row(result, RandomStream::sample);
-  Candidates candidates(p.distributions.row(result), {p.distributions.temperature[result]},
-                        p.summaries + int64_t(result) * p.distributions.num_chunks(),
-                        shared_memory<Shared>().candidates);
+  Candidates candidates(p.distributions, p.summaries, result, shared_memory<Shared>().candidates);
   const int32_t token = choose_token(candidates, filters, random);
   if (threadIdx.x == 0) store_word(p.tokens.row(result), token);
 }

@@ -9,6 +9,13 @@ __device__ inline float next_above(float value) {
   return value == 0.0f ? 0x1p-126f : from_key(to_key(value) + 1);
 }
 
+struct Cut {
+  uint32_t key;
+  int ties;  // with this many of the values that have the key, those above it make k
+
+  __device__ float value() const { return from_key(key); }
+};
+
 // Lives in shared memory. All THREADS threads call its functions together.
 template <typename Element>
 class Selector {
@@ -17,25 +24,25 @@ class Selector {
   // Values are floats that Element can hold, none above `top`. Those below `floor` do not count,
   // and if fewer than k do, the cut is `floor`.
   //
-  // `for_each(least, visit)` calls `visit(value)` in some thread for each value from `least` up,
-  // and for any others it likes. Each round counts the values in BINS equal ranges of keys, and
-  // narrows to the range that holds the k-th.
+  // `for_each(least, visit)` calls `visit(key, times that it counts)` in some thread for each
+  // value from `least` up, and for any others it likes. Each round counts the values in BINS equal
+  // ranges of keys, and narrows to the range that holds the k-th.
   template <typename ForEach>
-  __device__ float cut(int k, float floor, float top, ForEach for_each) {
+  __device__ Cut cut(int k, float floor, float top, ForEach for_each) {
     uint32_t low = to_key(floor), span = to_key(top) - low;
     for (;;) {
       const int shift = max(__clz(BINS - 1) - __clz(span), 0);
       clear();
-      for_each(from_key(low), [&](float value) {
-        const uint32_t distance = to_key(value) - low;
-        if (distance <= span) atomicAdd(&counts[BINS - 1 - (distance >> shift)], 1);
+      for_each(from_key(low), [&](uint32_t key, int times) {
+        const uint32_t distance = key - low;
+        if (distance <= span) atomicAdd(&counts[BINS - 1 - (distance >> shift)], times);
       });
       const Bin bin = find_bin(k);
       const uint32_t skipped = uint32_t(BINS - 1 - bin.index) << shift;
       low += skipped;
       span = min(span - skipped, (1u << shift) - 1);
       k -= bin.count_before;
-      if (bin.count <= k || shift <= UNUSED_BITS) return from_key(low);
+      if (bin.count <= k || shift <= UNUSED_BITS) return {low, k};
     }
   }
 
@@ -68,11 +75,11 @@ class Selector {
 #pragma unroll
     for (int i = 0; i < THREAD_BINS; ++i) own += counts[first + i];
     int before = scan_block<THREADS>(own, warp_counts) - own;
-#pragma unroll
-    for (int i = 0; i < THREAD_BINS; ++i) {
-      const int index = first + i, count = counts[index];
-      if (before < k && (before + count >= k || index == BINS - 1)) found = {index, count, before};
-      before += count;
+    if (before < k && (before + own >= k || threadIdx.x == THREADS - 1)) {
+      int index = first;
+      while (index < first + THREAD_BINS - 1 && before + counts[index] < k)
+        before += counts[index++];
+      found = {index, counts[index], before};
     }
     __syncthreads();
     return found;

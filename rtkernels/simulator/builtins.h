@@ -209,6 +209,12 @@ inline unsigned __reduce_max_sync(unsigned mask, unsigned value,
   });
 }
 
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value,
+                                  simulator::Site site = simulator::Site::here()) {
+  return simulator::fold(mask, value, site,
+                         [](auto& own, unsigned other, int) { own.result += other; });
+}
+
 inline void __syncwarp(unsigned mask = simulator::ALL_LANES,
                        simulator::Site site = simulator::Site::here()) {
   __ballot_sync(mask, false, site);

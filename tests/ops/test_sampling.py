@@ -112,23 +112,23 @@ def spread(values, fill=-np.inf):
     return row, places
 
 
-@pytest.mark.parametrize(
-    ("values", "options", "kept"),
-    [
-        ([5, 4, 4, 4, 0], {"top_k": 2}, 4),
-        ([5, 4, 4, 4, 0], {"top_p": 0.5}, 4),
-        ([5, 4, 4, 4, 0], {"top_k": 2, "top_p": 0.5, "joint": True}, 4),
-        ([5, 5, 4, 4, 0], {"top_p": 0.0}, 2),
-        ([5, 5, 4, 4, 0], {"min_p": 1.0}, 2),
-        ([1, 0.0, -0.0, -1], {"top_k": 2}, 3),
-        ([0.5, 0.0, -0.0, -0.1], {"top_p": 0.3}, 1),
-        ([1, 1, 1], {"top_k": 500}, 3),
-        ([np.inf, np.inf, 7], {"top_p": 0.9}, 2),
-        ([0.5, 0.25, 0.25], {"input": "probs", "top_p": 0.5}, 1),
-        ([0.5, 0.25, 0.125], {"input": "probs", "min_p": 0.5}, 2),
-        ([8, 4, np.nan, -1], {"input": "probs"}, 2),
-    ],
-)
+TIES = [
+    ([5, 4, 4, 4, 0], {"top_k": 2}, 4),
+    ([5, 4, 4, 4, 0], {"top_p": 0.5}, 4),
+    ([5, 4, 4, 4, 0], {"top_k": 2, "top_p": 0.5, "joint": True}, 4),
+    ([5, 5, 4, 4, 0], {"top_p": 0.0}, 2),
+    ([5, 5, 4, 4, 0], {"min_p": 1.0}, 2),
+    ([1, 0.0, -0.0, -1], {"top_k": 2}, 3),
+    ([0.5, 0.0, -0.0, -0.1], {"top_p": 0.3}, 1),
+    ([1, 1, 1], {"top_k": 500}, 3),
+    ([np.inf, np.inf, 7], {"top_p": 0.9}, 2),
+    ([0.5, 0.25, 0.25], {"input": "probs", "top_p": 0.5}, 1),
+    ([0.5, 0.25, 0.125], {"input": "probs", "min_p": 0.5}, 2),
+    ([8, 4, np.nan, -1], {"input": "probs"}, 2),
+]
+
+
+@pytest.mark.parametrize(("values", "options", "kept"), TIES)
 def test_ties_at_a_cut_all_stay(values, options, kept):
     row, places = spread(values, 0.0 if "input" in options else -np.inf)
     assert set(draw(device(row, "bfloat16"), 200, **options)) == set(places[:kept])

@@ -22,6 +22,23 @@ def distribution(
     return weights * keep / (weights * keep).sum()
 
 
+def top_k(x, k):
+    """The columns of each row's k largest values, the largest first and then the earliest."""
+    return np.argsort(-np.fmax(x, -np.inf), axis=1, kind="stable")[:, :k]
+
+
+def penalized(logits, prompt, generated, *, repetition, frequency, presence, banned_words=()):
+    """One row, given its request's tokens as lists."""
+    logits, history = logits.copy(), [*prompt, *generated]
+    for token in set(history) & set(range(logits.size)):
+        logits[token] *= 1 / repetition if logits[token] > 0 else repetition
+        logits[token] -= frequency * generated.count(token) + presence * (token in generated)
+    for *start, last in banned_words:
+        if not start or history[-len(start) :] == start:
+            logits[last] = -np.inf
+    return logits
+
+
 def philox(counter, key):
     """Philox 4x32-10, on Python ints."""
     (c0, c1, c2, c3), (k0, k1) = counter, key

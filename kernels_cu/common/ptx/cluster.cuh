@@ -19,6 +19,14 @@ __device__ inline uint32_t cluster_address(const void* shared, uint32_t rank) {
   return address;
 }
 
+// `address` comes from cluster_address. That block must have started.
+__device__ inline void store_cluster(uint32_t address, float2 value) {
+  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};"
+               :
+               : "r"(address), "f"(value.x), "f"(value.y)
+               : "memory");
+}
+
 // Every thread of the cluster that has not ended takes part. Arriving publishes its writes.
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 

@@ -10,6 +10,7 @@ from rtkernels.ops.attention.views import elements_as_rows
 from rtkernels.ops.attention_variants.calls import cache_as_one_head, declare
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
+from rtkernels.ops.sampling.selection import RUN
 from rtkernels.ops.tiling import ceil_div, round_up, vector_size
 from rtkernels.runtime import FLOATS, HALVES, Array, Device, Kernel, Launch, Op, Spec
 
@@ -125,7 +126,7 @@ class IndexerSelect(Op):
         tokens, heads, head_dim = self.q.shape
         capacity = max(problem.keys.max_entries * problem.page_size, 1)
         turn_tokens = min(MAX_SCRATCH_SCORES // capacity, tokens)
-        scores = Spec((turn_tokens, capacity), "float32")
+        scores = Spec((turn_tokens, round_up(capacity, RUN)), "float32")
         constants: dict[str, Any] = dict(problem.constants(), headers=problem.headers)
         score = Kernel(
             "attention_variants/index_scores.cu",

@@ -1,0 +1,95 @@
+"""Drawing tokens from logits or probabilities."""
+
+from collections.abc import Iterator
+
+from rtkernels.ops.attention.views import elements_as_rows
+from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
+from rtkernels.ops.sampling.options import check_filters, check_seeds, filters, seeds
+from rtkernels.runtime import INDICES, Array, Device, DType, Launch, Op, Spec
+
+
+def sample(
+    x: Array,
+    *,
+    seed: int | Array,
+    offset: int | Array,
+    input: str = "logits",
+    temperature: float | Array = 1.0,
+    top_k: int | Array = 0,
+    top_p: float | Array = 1.0,
+    min_p: float | Array = 0.0,
+    joint: bool = False,
+    rows: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Draw one token from each row, after temperature, top-k, top-p and min-p in that order.
+
+    The seed, offset, temperature and filters are each a number, a 0-d array or an array with one
+    value per result (int32 or int64; float32). In arrays, a temperature below 0 counts as 0, and
+    a filter past its range as the nearest end of it.
+
+    Tokens that tie at a filter's cut all stay, and so does the most likely one. NaN counts as
+    impossible, and a row with no possible token gives token 0. A result never depends on the
+    other rows.
+
+    Args:
+        x: `[batch, vocabulary]`; float16, bfloat16 or float32. Up to 2,097,152 tokens.
+        seed: Any 64 bits. One seed for all gives each result its own random numbers. With a seed
+            per result, a result's numbers do not depend on its place in the batch.
+        offset: Which of the seed's draws this is; add 1 for each step. Under graph capture, and
+            for the quickest calls, keep it in an array.
+        input: "logits", or "probs" for probabilities, which need not sum to 1.
+        temperature: Divides the logits. 0 gives the first of the most likely tokens.
+        top_k: Keep the tokens that fewer than `top_k` are more likely than. 0 keeps all.
+        top_p: Keep the most likely tokens, up to the one with which they reach this probability.
+        min_p: Keep the tokens that are at least `min_p` times as likely as the most likely.
+        joint: Measure `top_p` on the whole distribution, not on what `top_k` left.
+        rows: `[results]`, the row of `x` to draw each result from; by default one from each.
+            A negative entry gives -1.
+        out: Where to write the result.
+
+    Returns:
+        `[results]` token ids, int32.
+
+    Example:
+        >>> logits = xp.asarray([[0.0, 9.0, 1.0], [5.0, 0.0, 4.0]], "float32")
+        >>> rk.sample(logits, seed=7, offset=0, top_k=2, top_p=0.5)
+        array([1, 0], dtype=int32)
+    """
+    return Sample.call(x, seed, offset, input, temperature, top_k, top_p, min_p, joint, rows, out)
+
+
+class Sample(Op):
+    x: Spec
+    seed: Spec | int
+    offset: Spec | int
+    input: Input
+    temperature: Spec | float
+    top_k: Spec | int
+    top_p: Spec | float
+    min_p: Spec | float
+    joint: bool
+    rows: Spec | None
+    out: Spec | None
+
+    def check(self) -> Spec:
+        results, _ = check_rows(self.x, "batch")
+        if self.rows is not None:
+            (results,) = self.rows.require(INDICES, ("results",)).shape
+        check_seeds(self.seed, self.offset, results)
+        check_filters(self, results)
+        return Spec.result((results,), DType.int32, self.out)
+
+    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int | None]]:
+        if self.rows is not None:
+            yield self.rows, None, self.x.shape[0] - 1
+
+    def plan(self, tokens: Spec, device: Device) -> Iterator[Launch]:
+        chunked = ChunkedRows(self.x, self.input, self.temperature, self.rows)
+        yield chunked.summarize()
+        yield chunked.block_per_row(
+            "sampling/sample.cu",
+            tokens=elements_as_rows(tokens),
+            seeds=seeds(self.seed, self.offset),
+            filters=filters(self),
+        )

@@ -1,0 +1,60 @@
+"""Options that are a number, or an array with one value for all rows or one for each."""
+
+import math
+from typing import Any, Protocol
+
+from rtkernels.runtime import INDICES, DType, Spec
+
+MAX_INT64 = 2**63 - 1
+
+
+def check_option(
+    name: str, value: Spec | float, rows: int, dtypes: Any, least: float, greatest: float
+) -> None:
+    """The range holds for a number. What an array holds is the kernel's to clamp."""
+    if isinstance(value, Spec):
+        value.require(dtypes, (rows,) if value.ndim else ())
+    elif not least <= value <= greatest:
+        raise ValueError(f"{name} is {value}; expected {least} to {greatest}")
+
+
+def check_seeds(seed: Spec | int | None, offset: Spec | int | None, rows: int) -> None:
+    for name, value in (("seed", seed), ("offset", offset)):
+        if value is None:
+            raise TypeError(f"{name} is None; expected an int or an array, to draw tokens with")
+        check_option(name, value, rows, INDICES, -(2**63), 2**64 - 1)
+
+
+def seeds(seed: Spec | int | None, offset: Spec | int | None) -> dict[str, object]:
+    """The `Seeds` of common/random.cuh."""
+
+    def signed(value: Spec | int | None) -> Spec | int | None:
+        return value - 2**64 if isinstance(value, int) and value > MAX_INT64 else value
+
+    is_per_row = isinstance(seed, Spec) and seed.ndim == 1
+    return dict(seed=signed(seed), offset=signed(offset), is_per_row=is_per_row)
+
+
+class HasFilters(Protocol):
+    @property
+    def temperature(self) -> Spec | float: ...
+    @property
+    def top_k(self) -> Spec | int: ...
+    @property
+    def top_p(self) -> Spec | float: ...
+    @property
+    def min_p(self) -> Spec | float: ...
+    @property
+    def joint(self) -> bool: ...
+
+
+def check_filters(op: HasFilters, rows: int) -> None:
+    check_option("temperature", op.temperature, rows, DType.float32, 0, math.inf)
+    check_option("top_k", op.top_k, rows, INDICES, 0, MAX_INT64)
+    check_option("top_p", op.top_p, rows, DType.float32, 0, 1)
+    check_option("min_p", op.min_p, rows, DType.float32, 0, 1)
+
+
+def filters(op: HasFilters) -> dict[str, object]:
+    """The `RowFilters` of sampling/filters.cuh."""
+    return dict(top_k=op.top_k, top_p=op.top_p, min_p=op.min_p, joint=op.joint)
