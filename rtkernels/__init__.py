@@ -59,6 +59,12 @@ from rtkernels.ops.sampling import (
     top_k,
 )
 from rtkernels.ops.scaled_add import scaled_add
+from rtkernels.ops.speculative import (
+    build_draft_tree,
+    verify_draft,
+    verify_draft_candidates,
+    verify_draft_tree,
+)
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.errors import CompileError, DeviceError
@@ -97,6 +103,7 @@ __all__ = [
     "attention",
     "autotune",
     "batched_linear",
+    "build_draft_tree",
     "cascade_attention",
     "causal_conv1d",
     "concat_heads",
@@ -144,6 +151,9 @@ __all__ = [
     "token_positions",
     "top_k",
     "transformers",
+    "verify_draft",
+    "verify_draft_candidates",
+    "verify_draft_tree",
     "write_kv_cache",
     "write_mla_cache",
 ]

@@ -1,0 +1,40 @@
+// Draws each request's final token from its residual: first a chunk, then a token in it. One warp
+// takes a request; latency bounds it.
+//
+// Constants: those of sampling/distribution.cuh.
+
+#include "common/ptx/sync.cuh"
+#include "speculative/pick.cuh"
+#include "speculative/residual.cuh"
+
+struct Params {
+  Residuals residuals;
+  Rows<const float> masses;  // [batch, chunks]
+  Coins coins;
+  const int32_t* num_accepted;
+  Rows<int32_t> tokens;
+};
+
+struct Shared {
+  float weights[CHUNK];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) draw_final(const __grid_constant__ Params p) {
+  float* weights = shared_memory<Shared>().weights;
+  const int request = blockIdx.x;
+  release_next_kernel();
+  wait_for_prior_kernel();
+
+  const Residual residual = p.residuals[request];
+  const int place = load_word<int32_t>(p.num_accepted + request);
+  const Pick chunk = pick(p.residuals.num_chunks(), p.coins.for_chunk(request),
+                          [&](int i) { return load_word<float>(p.masses.row(request) + i); });
+  const LaneValues own = residual.weights(chunk.index);
+#pragma unroll
+  for (int i = 0; i < LANE_TOKENS; ++i) weights[TokenRow::token_at(0, i)] = own[i];
+  __syncwarp();
+  const Pick token =
+      pick(CHUNK, p.coins.for_token(request, chunk.fraction), [&](int i) { return weights[i]; });
+  if (threadIdx.x == 0)
+    store_word(p.tokens.row(request) + place, chunk.index * CHUNK + token.index);
+}

@@ -1,0 +1,55 @@
+"""The token that follows the accepted drafts, for chains and trees alike.
+
+A walk over the draft reads single probabilities, and leaves where it stopped. Only that row is then
+read whole.
+"""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from rtkernels.ops.attention.views import elements_as_rows
+from rtkernels.ops.sampling.chunks import Chunking, Input
+from rtkernels.ops.sampling.options import check_seeds, seeds
+from rtkernels.ops.tiling import WARP_SIZE, round_up
+from rtkernels.runtime import DType, Kernel, Launch, Spec
+
+MAX_DRAFTS = 1024
+STOP_WORDS = 2  # as in speculative/stop.cuh
+
+Seed: TypeAlias = Spec | int | None
+Uniforms: TypeAlias = tuple[Spec, Spec] | None
+
+
+def check_randomness(seed: Seed, offset: Seed, uniforms: Uniforms, drafts: Spec) -> None:
+    if uniforms is None:
+        check_seeds(seed, offset, drafts.shape[0])
+    elif seed is not None or offset is not None:
+        raise ValueError("uniforms is given; expected seed and offset to be None then")
+    else:
+        uniforms[0].require(DType.float32, drafts.shape)
+        uniforms[1].require(DType.float32, drafts.shape[:1])
+
+
+def coins(seed: Seed, offset: Seed, uniforms: Uniforms) -> dict[str, object]:
+    """The `Coins` of speculative/stop.cuh."""
+    given, final = uniforms or (None, None)
+    return dict(
+        seeds=seeds(seed, offset), given=given and elements_as_rows(given), given_final=final
+    )
+
+
+def new_stops(batch: int, max_rejected: int) -> Spec:
+    return Spec((batch, STOP_WORDS + round_up(max_rejected, STOP_WORDS)), DType.int32)
+
+
+def draw_final(target: Spec, draft: Spec | None, stops: Spec, **params: object) -> Iterator[Launch]:
+    """`params` are the coins, and the tokens and their count as the walk left them."""
+    batch, _, vocabulary = target.shape
+    chunking = Chunking(target, Input.probs, batch, beside=draft)
+    shared = dict(
+        residuals=dict(target=target, draft=draft, stops=stops, vocabulary=vocabulary),
+        masses=Spec((batch, chunking.chunks), DType.float32),
+    )
+    yield chunking.spread("speculative/weigh_residual.cu", shared)
+    kernel = Kernel("speculative/draw_final.cu", THREADS=WARP_SIZE, **chunking.constants)
+    yield Launch(kernel, grid=batch, params={**shared, **params})
