@@ -61,7 +61,7 @@ class Torch(EagerFramework):
 
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
         run = super().bind(call, arrays)
-        if not any(array.requires_grad for array in arrays):
+        if not any(map(_is_tracked, arrays)):
             return run
         num_inputs = len(arrays)
 
@@ -124,9 +124,14 @@ class _RefuseBackward(torch.autograd.Function):
         return None, None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
+def _is_tracked(array: Array) -> bool:
+    """An argument that stays on the host may be NumPy's."""
+    return isinstance(array, torch.Tensor) and array.requires_grad
+
+
 def refuse_backward(op_name: str, results: Any, inputs: Sequence[Array]) -> Any:
     """Results that raise in a backward pass, which would otherwise lose gradients silently."""
-    tracked = [tensor for tensor in inputs if tensor.requires_grad]
+    tracked = list(filter(_is_tracked, inputs))
     if not tracked or not torch.is_grad_enabled():
         return results
 

@@ -11,6 +11,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.runtime.recording import record
+from rtkernels.runtime.spec import HostSpec
 from tests.conformance.guards import intercepted, run_guarded
 from tests.conformance.support import Case, assert_identical, over_examples
 from tests.support import ON_GPU, assign, device, fetch, huge, xp
@@ -119,11 +120,27 @@ def test_rows_beyond_32_bit_offsets(make):
                 assert_refused_or_as_usual(case, index, assign(far.view(array.dtype), array))
 
 
+def may_stay_on_host(case, arrays):
+    """The indices of the arguments that are taken from any framework's host memory."""
+    found = set()
+
+    def note(framework, call, given):
+        found.update(id(a) for a, s in zip(given, call.inputs, strict=True) if type(s) is HostSpec)
+        return framework.skip(call, given)
+
+    with intercepted(note):
+        case(*arrays)
+    return {index for index, array in enumerate(arrays) if id(array) in found}
+
+
 @over_examples
 def test_an_array_from_elsewhere_is_refused_with_nothing_changed(make):
     case = Case(make)
     arrays = [device(array) for array in case.arrays]
-    for index, array in enumerate(case.arrays if len(arrays) > 1 else []):
+    spared = may_stay_on_host(case, arrays) if len(arrays) > 1 else {0}
+    for index, array in enumerate(case.arrays):
+        if index in spared:
+            continue
         stranger = array.copy() if ON_GPU else to_torch(array)
         with pytest.raises((TypeError, ValueError), match=r"framework|device|host"):
             case(*with_entry(arrays, index, stranger))
