@@ -78,7 +78,7 @@ class Candidates {
   // The floor that leaves the k most likely candidates, and ties with the last.
   __device__ float top_k_cut(int k) {
     // At least k tokens reach the k-th largest of the chunks' tops, and only about k chunks do.
-    const Cut bound = storage.selector.cut(k, floor, top, [&](float, auto visit) {
+    const Cut bound = storage.selector.cut(k, floor, top, [&](float, float, auto visit) {
       for_own_chunks([&](int, ChunkSummary& summary) { visit(to_key(summary.top), 1); });
     });
     return cut_among_tokens(k, bound.value(), [](float) { return 1; });
@@ -169,11 +169,12 @@ class Candidates {
 
   template <typename Count>
   __device__ float cut_among_tokens(int k, float bound, Count count_of) {
-    const Cut cut = storage.selector.cut(k, bound, top, [&](float least, auto visit) {
+    const Cut cut = storage.selector.cut(k, bound, top, [&](float least, float most, auto visit) {
       read_chunks_reaching(least, [&](const LaneValues& values, ChunkSummary*) {
 #pragma unroll
         for (int i = 0; i < LANE_TOKENS; ++i) {
-          if (values[i] >= least) visit(to_key(cleaned(values[i])), count_of(values[i]));
+          const float value = fminf(values[i], GREATEST_VALUE);
+          if (values[i] >= least && value <= most) visit(to_key(value), count_of(value));
         }
       });
     });

@@ -29,7 +29,7 @@ class Lister {
       for (int sweep = HELD_SWEEPS; sweep * THREADS < num_runs; ++sweep) visit(keys_of(sweep));
     };
 
-    const Cut cut = selector.cut(k, floor, infinity(), [&](float, auto visit) {
+    const Cut cut = selector.cut(k, floor, infinity(), [&](float, float, auto visit) {
       for_each_sweep([&](const Keys& run) {
 #pragma unroll
         for (int i = 0; i < RUN; ++i) visit(run.keys[i], 1);

@@ -24,16 +24,16 @@ class Selector {
   // Values are floats that Element can hold, none above `top`. Those below `floor` do not count,
   // and if fewer than k do, the cut is `floor`.
   //
-  // `for_each(least, visit)` calls `visit(key, times that it counts)` in some thread for each
-  // value from `least` up, and for any others it likes. Each round counts the values in BINS equal
-  // ranges of keys, and narrows to the range that holds the k-th.
+  // `for_each(least, most, visit)` calls `visit(key, times that it counts)` in some thread for each
+  // value from `least` to `most`, and for any others it likes. Each round counts the values in BINS
+  // equal ranges of keys, and narrows to the range that holds the k-th.
   template <typename ForEach>
   __device__ Cut cut(int k, float floor, float top, ForEach for_each) {
     uint32_t low = to_key(floor), span = to_key(top) - low;
     for (;;) {
       const int shift = max(__clz(BINS - 1) - __clz(span), 0);
       clear();
-      for_each(from_key(low), [&](uint32_t key, int times) {
+      for_each(from_key(low), from_key(low + span), [&](uint32_t key, int times) {
         const uint32_t distance = key - low;
         if (distance <= span) atomicAdd(&counts[BINS - 1 - (distance >> shift)], times);
       });

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rtkernels.ops.attention.views import elements_as_rows
 from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
-from rtkernels.ops.sampling.options import check_filters, check_seeds, filters, seeds
+from rtkernels.ops.sampling.options import Filters, check_seeds, seeds
 from rtkernels.runtime import INDICES, Array, Device, DType, Launch, Op, Spec
 
 
@@ -56,19 +56,14 @@ def sample(
         >>> rk.sample(logits, seed=7, offset=0, top_k=2, top_p=0.5)
         array([1, 0], dtype=int32)
     """
-    return Sample.call(x, seed, offset, input, temperature, top_k, top_p, min_p, joint, rows, out)
+    return Sample.call(temperature, top_k, top_p, min_p, joint, x, seed, offset, input, rows, out)
 
 
-class Sample(Op):
+class Sample(Op, Filters):
     x: Spec
     seed: Spec | int
     offset: Spec | int
     input: Input
-    temperature: Spec | float
-    top_k: Spec | int
-    top_p: Spec | float
-    min_p: Spec | float
-    joint: bool
     rows: Spec | None
     out: Spec | None
 
@@ -77,7 +72,7 @@ class Sample(Op):
         if self.rows is not None:
             (results,) = self.rows.require(INDICES, ("results",)).shape
         check_seeds(self.seed, self.offset, results)
-        check_filters(self, results)
+        self.check_filters(results)
         return Spec.result((results,), DType.int32, self.out)
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int | None]]:
@@ -91,5 +86,5 @@ class Sample(Op):
             "sampling/sample.cu",
             tokens=elements_as_rows(tokens),
             seeds=seeds(self.seed, self.offset),
-            filters=filters(self),
+            filters=self.row_filters(),
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
-from rtkernels.ops.sampling.options import check_filters, filters
+from rtkernels.ops.sampling.options import Filters
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
 
@@ -57,7 +57,7 @@ def filter_logits(
         >>> rk.filter_logits(xp.asarray([[1.0, 3.0, 2.0]], "float32"), temperature=0.5, top_k=2)
         array([[-inf,   6.,   4.]], dtype=float32)
     """
-    return FilterLogits.call(logits, temperature, top_k, top_p, min_p, joint, out)
+    return FilterLogits.call(temperature, top_k, top_p, min_p, joint, logits, out)
 
 
 def filter_probs(
@@ -89,7 +89,7 @@ def filter_probs(
         >>> rk.filter_probs(xp.asarray([[0.25, 0.125, 0.5, 0.25]], "float32"), top_k=2)
         array([[0.25, 0.  , 0.5 , 0.25]], dtype=float32)
     """
-    return FilterProbs.call(probs, input, temperature, top_k, top_p, min_p, joint, out)
+    return FilterProbs.call(temperature, top_k, top_p, min_p, joint, probs, input, out)
 
 
 class Softmax(Op):
@@ -100,7 +100,7 @@ class Softmax(Op):
     in_place = {"out": "logits"}
 
     def _unfiltered(self) -> "FilterProbs":
-        return FilterProbs(self.logits, Input.logits, self.temperature, 0, 1, 0, False, self.out)
+        return FilterProbs(self.temperature, 0, 1, 0, False, self.logits, Input.logits, self.out)
 
     def check(self) -> Spec:
         return self._unfiltered().check()
@@ -119,13 +119,8 @@ class Softmax(Op):
         )
 
 
-class FilterLogits(Op):
+class FilterLogits(Op, Filters):
     logits: Spec
-    temperature: Spec | float
-    top_k: Spec | int
-    top_p: Spec | float
-    min_p: Spec | float
-    joint: bool
     out: Spec | None
 
     in_place = {"out": "logits"}
@@ -137,14 +132,9 @@ class FilterLogits(Op):
         return _plan(self, self.logits, Input.logits, logits, Input.logits)
 
 
-class FilterProbs(Op):
+class FilterProbs(Op, Filters):
     probs: Spec
     input: Input
-    temperature: Spec | float
-    top_k: Spec | int
-    top_p: Spec | float
-    min_p: Spec | float
-    joint: bool
     out: Spec | None
 
     in_place = {"out": "probs"}
@@ -158,17 +148,15 @@ class FilterProbs(Op):
 
 def _check(op: FilterLogits | FilterProbs, x: Spec) -> Spec:
     batch, _ = check_rows(x, "batch")
-    check_filters(op, batch)
+    op.check_filters(batch)
     return Spec.result(x.shape, DType.float32, op.out)
 
 
-def _plan(
-    op: FilterLogits | FilterProbs, x: Spec, input: Input, out: Spec, output: Input
-) -> Iterator[Launch]:
+def _plan(op: Filters, x: Spec, input: Input, out: Spec, output: Input) -> Iterator[Launch]:
     chunked = ChunkedRows(x, input, op.temperature, out=out)
     cuts = Spec((chunked.results, 4), DType.float32)
     yield chunked.summarize()
-    yield chunked.block_per_row("sampling/find_cut.cu", filters=filters(op), cuts=cuts)
+    yield chunked.block_per_row("sampling/find_cut.cu", filters=op.row_filters(), cuts=cuts)
     params = dict(distributions=chunked.distributions, cuts=cuts, out=out)
     yield chunked.spread("sampling/write_filtered.cu", params, WRITES_PROBS=output is Input.probs)
 

@@ -1,7 +1,8 @@
 """Options that are a number, or an array with one value for all rows or one for each."""
 
+import dataclasses
 import math
-from typing import Any, Protocol
+from typing import Any
 
 from rtkernels.runtime import INDICES, DType, Spec
 
@@ -35,26 +36,22 @@ def seeds(seed: Spec | int | None, offset: Spec | int | None) -> dict[str, objec
     return dict(seed=signed(seed), offset=signed(offset), is_per_row=is_per_row)
 
 
-class HasFilters(Protocol):
-    @property
-    def temperature(self) -> Spec | float: ...
-    @property
-    def top_k(self) -> Spec | int: ...
-    @property
-    def top_p(self) -> Spec | float: ...
-    @property
-    def min_p(self) -> Spec | float: ...
-    @property
-    def joint(self) -> bool: ...
+@dataclasses.dataclass(frozen=True, eq=False)
+class Filters:
+    """The first fields of each declaration that filters."""
 
+    temperature: Spec | float
+    top_k: Spec | int
+    top_p: Spec | float
+    min_p: Spec | float
+    joint: bool
 
-def check_filters(op: HasFilters, rows: int) -> None:
-    check_option("temperature", op.temperature, rows, DType.float32, 0, math.inf)
-    check_option("top_k", op.top_k, rows, INDICES, 0, MAX_INT64)
-    check_option("top_p", op.top_p, rows, DType.float32, 0, 1)
-    check_option("min_p", op.min_p, rows, DType.float32, 0, 1)
+    def check_filters(self, rows: int) -> None:
+        check_option("temperature", self.temperature, rows, DType.float32, 0, math.inf)
+        check_option("top_k", self.top_k, rows, INDICES, 0, MAX_INT64)
+        check_option("top_p", self.top_p, rows, DType.float32, 0, 1)
+        check_option("min_p", self.min_p, rows, DType.float32, 0, 1)
 
-
-def filters(op: HasFilters) -> dict[str, object]:
-    """The `RowFilters` of sampling/filters.cuh."""
-    return dict(top_k=op.top_k, top_p=op.top_p, min_p=op.min_p, joint=op.joint)
+    def row_filters(self) -> dict[str, object]:
+        """The `RowFilters` of sampling/filters.cuh."""
+        return dict(top_k=self.top_k, top_p=self.top_p, min_p=self.min_p, joint=self.joint)
