@@ -10,6 +10,7 @@
 // Further constants: Q_VECTOR and KV_VECTOR (elements per load).
 #pragma once
 
+#include "attention/rotation.cuh"
 #include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tiles.cuh"
@@ -45,6 +46,7 @@ struct Inputs {
   Stage stages[STAGES];
   float k_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
   float v_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
+  Rotation rotation;
 };
 
 struct Results {
@@ -173,6 +175,33 @@ __device__ void multiply_keys(Scores& scores, Queries& queries, Keys& keys, Warp
   }
 }
 
+// `multiply_keys` for keys that are stored unrotated, of which the warp's first is `first_key`.
+__device__ void multiply_turned_keys(Scores& scores, Inputs& inputs, int stage, WarpPlace warp,
+                                     int first_key) {
+#pragma unroll 1
+  for (int index = 0; index < PAIRS / FRAGMENT; ++index) {
+    const int columns[2] = {Rotation::fragment_column(index, 0),
+                            Rotation::fragment_column(index, 1)};
+    uint32_t q[2][4], k[2][4];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) inputs.q.read<T, false>(q[i], warp.row, columns[i]);
+#pragma unroll
+    for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        inputs.stages[stage].k.read<T, false>(k[i], warp.key + key, columns[i]);
+      inputs.rotation.turn_keys(k, index, first_key + key);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        mma_m16n8k16<T>(scores[key / 8], q[i], k[i][0], k[i][2]);
+        mma_m16n8k16<T>(scores[key / 8 + 1], q[i], k[i][1], k[i][3]);
+      }
+    }
+  }
+  constexpr float RESTORE = 1 / (ROTATED_SCALE * ROTATED_SCALE);
+  scale_rows(scores, {RESTORE, RESTORE});
+}
+
 __device__ void add_weighted_values(Values& values, const Scores& weights, Stage& stage,
                                     WarpPlace warp) {
 #pragma unroll
@@ -262,8 +291,15 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
   Softmax softmax;
   if (piece.is_first && warp.key_warp == 0) softmax.start_with_sinks(p, rows);
   Values values = {};
+  if constexpr (HAS_ROPE) inputs.rotation.read(p.rope_inv_freq);
   cp_async_wait<STAGES>();
   __syncthreads();  // the queries have arrived
+  if constexpr (HAS_ROPE) {
+    inputs.rotation.turn_queries(inputs.q, piece.tile.num_rows, [&](int row) {
+      return piece.request.position(p.output.place(piece.tile, kv_head, row).token);
+    });
+    __syncthreads();
+  }
 
   for (uint32_t step = 0; step < piece.key_tiles.size(); ++step) {
     const int stage = step % STAGES;
@@ -273,7 +309,11 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
     sync_stage();
     if (warp.row < piece.tile.num_rows && (keys & seen_by_any).size() > 0) {
       Scores scores = {};
-      multiply_keys<KEY_COLUMNS>(scores, inputs.q, inputs.stages[stage].k, warp);
+      if constexpr (HAS_ROPE) {
+        multiply_turned_keys(scores, inputs, stage, warp, first_key);
+      } else {
+        multiply_keys<KEY_COLUMNS>(scores, inputs.q, inputs.stages[stage].k, warp);
+      }
       if constexpr (HAS_LATENT)
         multiply_keys<VALUE_COLUMNS>(scores, inputs.latent_q, inputs.stages[stage].v, warp);
       if (HAS_KEY_SCALES) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);

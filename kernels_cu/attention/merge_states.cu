@@ -13,6 +13,8 @@ struct Params {
   Rows<const float> lses[8];  // each [part, token, head, 1]
   Rows<T> out;
   Rows<float> lse;
+  Rows<const uint8_t> mask;  // [token, 1], or null
+  float log_base;            // what makes the log-sum-exps natural
   int num_parts;
   int num_tokens;
   int num_heads;
@@ -26,6 +28,19 @@ __device__ State<VECTOR> load_part(const Params& p, uint32_t part, uint32_t toke
           load_word<float>(p.lses[array].row(part, token, head))};
 }
 
+__device__ State<VECTOR> merge_parts(const Params& p, uint32_t token, uint32_t head, int column) {
+  State<VECTOR> merged;
+  for (int part = 0; part < p.num_parts; part += 2) {
+    State<VECTOR> states[3] = {merged, load_part(p, part, token, head, column)};
+    if (part + 1 < p.num_parts) states[2] = load_part(p, part + 1, token, head, column);
+    states[1].lse *= p.log_base;
+    states[2].lse *= p.log_base;
+    merged = merge(states);
+  }
+  merged.lse /= p.log_base;
+  return merged;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     merge_states(const __grid_constant__ Params p) {
   const uint32_t row = blockIdx.x * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
@@ -37,12 +52,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   State<VECTOR> merged;
   for (int column = first_column; column < end; column += ROW_THREADS * VECTOR) {
-    merged = {};
-    for (int part = 0; part < p.num_parts; part += 2) {
-      State<VECTOR> states[3] = {merged, load_part(p, part, token, head, column)};
-      if (part + 1 < p.num_parts) states[2] = load_part(p, part + 1, token, head, column);
-      merged = merge(states);
-    }
+    const bool is_copied = p.mask && p.num_parts > 0 && !load_word<uint8_t>(p.mask.row(token));
+    merged = is_copied ? load_part(p, 0, token, head, column) : merge_parts(p, token, head, column);
     store(p.out.row(token, head) + column, from_floats<T>(merged.values));
   }
   __syncwarp();  // `lse` may be one of `lses`, which the row's other lanes read

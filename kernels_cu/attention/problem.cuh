@@ -5,7 +5,8 @@
 // last query's is the last key. Whatever is read from an index array is clamped into range.
 //
 // Constants: Query and Cached (element types of q, and of k and v), HEAD_DIM, IS_PAGED,
-// MaskElement, HAS_LATENT (scores are q . k + latent_q . v), HAS_RUNS (see `find_in_runs`).
+// MaskElement, Frequency, HAS_LATENT (scores are q . k + latent_q . v), HAS_RUNS (see
+// `find_in_runs`).
 #pragma once
 
 #include "attention/hooks.cuh"
@@ -108,6 +109,7 @@ struct Problem {
   int mask_columns;
   bool masks_new_keys;  // column 0 is the first query's key
   HookArguments hook_arguments;
+  const Frequency* rope_inv_freq;  // [HEAD_DIM / 2], or null
 
   __device__ Request request(int index) const {
     Span queries = tokens.clamped(index, max_tokens);

@@ -27,6 +27,8 @@ def attention(
     mask_new_keys: bool = False,
     score_hook: Hook | None = None,
     mask_hook: Hook | None = None,
+    rope_inv_freq: Array | None = None,
+    rope_interleaved: bool = False,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     batch_invariant: bool = False,
@@ -68,6 +70,9 @@ def attention(
             leaves earlier keys alone, as draft trees need.
         score_hook: CUDA that gives a new score.
         mask_hook: CUDA that says whether a query sees a key.
+        rope_inv_freq: `[head_dim / 2]`, as `rope`'s `inv_freq`: rotate `q` and `k` by position as
+            they are read. `head_dim` is then a multiple of 32. Calling `rope` first is faster.
+        rope_interleaved: As `rope`'s `interleaved`.
         max_seqlen_q: A hint: the most queries that a request has. It never affects correctness.
         max_seqlen_k: The same for keys.
         batch_invariant: A token's bits do not depend on the batch, padding, hints or how its
@@ -88,7 +93,8 @@ def attention(
     return Attention.call(
         *(q, causal, scale, window, softcap, sinks, alibi_slopes, mask, mask_new_keys),
         *(score_hook, mask_hook, max_seqlen_q, max_seqlen_k, batch_invariant, return_lse),
-        *(out_dtype, out, cu_seqlens_q, k, v, cu_seqlens_k, kv_start, kv_end),
+        *(out_dtype, out, cu_seqlens_q, rope_inv_freq, rope_interleaved),
+        *(k, v, cu_seqlens_k, kv_start, kv_end),
     )
 
 
@@ -113,6 +119,8 @@ def paged_attention(
     mask_new_keys: bool = False,
     score_hook: Hook | None = None,
     mask_hook: Hook | None = None,
+    rope_inv_freq: Array | None = None,
+    rope_interleaved: bool = False,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     batch_invariant: bool = False,
@@ -148,6 +156,6 @@ def paged_attention(
     return PagedAttention.call(
         *(q, causal, scale, window, softcap, sinks, alibi_slopes, mask, mask_new_keys),
         *(score_hook, mask_hook, max_seqlen_q, max_seqlen_k, batch_invariant, return_lse),
-        *(out_dtype, out, cu_seqlens_q, k_cache, v_cache, block_table, seq_lens),
-        *(page_indptr, layout, layer),
+        *(out_dtype, out, cu_seqlens_q, rope_inv_freq, rope_interleaved),
+        *(k_cache, v_cache, block_table, seq_lens, page_indptr, layout, layer),
     )

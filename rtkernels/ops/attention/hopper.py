@@ -45,6 +45,8 @@ class Tiles:
 
 def suits(problem: Problem) -> bool:
     """Whether this kernel can take the call, and should."""
+    if problem.options.rope_inv_freq is not None:
+        return False
     dtype = element_of(problem.keys.k)
     if element_of(problem.options.q) != dtype or problem.has_key_scales:
         return False

@@ -1,5 +1,6 @@
 """Joins attention results over disjoint sets of keys."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from rtkernels.ops.attention.views import broadcast_to, elements_as_rows
@@ -15,6 +16,8 @@ def merge_states(
     outs: Array | Sequence[Array],
     lses: Array | Sequence[Array],
     *,
+    lse_base: float = math.e,
+    mask: Array | None = None,
     out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """The attention over all keys, from results over disjoint parts of them.
@@ -25,7 +28,9 @@ def merge_states(
     Args:
         outs: `[parts, tokens, heads, head_dim]`, or a list of up to 8 arrays without the first
             axis; float16, bfloat16 or float32.
-        lses: Their natural log-sum-exps, float32 `[parts, tokens, heads]` or a list likewise.
+        lses: Their log-sum-exps, float32 `[parts, tokens, heads]` or a list likewise.
+        lse_base: Of the logarithms, in `lses` and in the result; FlashInfer's are to base 2.
+        mask: bool `[tokens]`. A token marked False gets a copy of the first part.
         out: Where to write the two results; may be the first arrays of the two lists.
 
     Returns:
@@ -38,12 +43,14 @@ def merge_states(
         >>> out.round(3), xp.exp(lse).round(3)
         (array([[[2.]]], dtype=float32), array([[4.]], dtype=float32))
     """
-    return MergeStates.call(outs, lses, out)
+    return MergeStates.call(outs, lses, lse_base, mask, out)
 
 
 class MergeStates(Op):
     outs: Spec | tuple[Spec, ...]
     lses: Spec | tuple[Spec, ...]
+    lse_base: float
+    mask: Spec | None
     out: tuple[Spec, Spec] | None
 
     in_place = {"out[0]": "outs[0]", "out[1]": "lses[0]"}
@@ -62,6 +69,10 @@ class MergeStates(Op):
             raise ValueError(
                 f"{first.name} is {first}; expected at most {MAX_ROWS} rows of 1 to {MAX_ROWS // 2}"
             )
+        if not 1 < self.lse_base < math.inf:
+            raise ValueError(f"lse_base is {self.lse_base}; expected a finite number above 1")
+        if self.mask is not None:
+            self.mask.require("bool", (tokens,))
         out, lse = self.out or (None, None)
         return (
             Spec.result((tokens, heads, width), first.dtype, out),
@@ -88,6 +99,8 @@ class MergeStates(Op):
             lses=[*map(elements_as_rows, lses), *unused],
             out=out,
             lse=elements_as_rows(lse),
+            mask=self.mask and elements_as_rows(self.mask),
+            log_base=math.log(self.lse_base),
             num_parts=sum(array.shape[0] for array in outs),
             num_tokens=tokens,
             num_heads=heads,

@@ -12,6 +12,7 @@ from rtkernels.runtime.spec import one_of
 MAX_HEAD_DIM = 512
 MAX_KV_HEADS = 65535
 MAX_LENGTH = 2**29  # as in attention/problem.cuh
+ROPE_CHANNELS = 32  # that rotation.cuh turns at once
 MASK_DTYPES = (DType.bool, DType.uint8, *FLOATS)
 
 Results: TypeAlias = Spec | tuple[Spec, Spec]
@@ -39,6 +40,8 @@ class Options:
     out_dtype: DType | None
     out: Spec | None
     cu_seqlens_q: Spec | None
+    rope_inv_freq: Spec | None
+    rope_interleaved: bool
 
     def check_queries(self) -> Spec:
         q = check_operand(self.q, "q")
@@ -60,6 +63,7 @@ class Options:
             raise ValueError(f"q has {tokens} tokens; with these heads the limit is {limit}")
         self._check_numbers()
         self._check_mask()
+        self._check_rope(k)
         for per_head in filter(None, (self.sinks, self.alibi_slopes)):
             per_head.require("float32", (heads,))
         check_hook(self.score_hook, "score_hook")
@@ -92,6 +96,18 @@ class Options:
         for name, hint in ("max_seqlen_q", self.max_seqlen_q), ("max_seqlen_k", self.max_seqlen_k):
             if hint is not None and hint < 0:
                 raise ValueError(f"{name} is {hint}; expected a number that is not negative")
+
+    def _check_rope(self, k: Spec) -> None:
+        if self.rope_inv_freq is None:
+            if self.rope_interleaved:
+                raise ValueError("rope_interleaved is True, but there is no rope_inv_freq")
+        elif k.shape[-1] % ROPE_CHANNELS:
+            raise ValueError(
+                f"{k.name} has heads of {k.shape[-1]}; with rope_inv_freq, expected a multiple of"
+                f" {ROPE_CHANNELS}"
+            )
+        else:
+            self.rope_inv_freq.require((DType.float32, DType.float64), (k.shape[-1] // 2,))
 
     def _check_mask(self) -> None:
         if self.mask is None:

@@ -141,13 +141,14 @@ class Problem:
         return dict(T=self.out.dtype, VALUE_DIM=self.value_dim, OUT_VECTOR=vector)
 
     def constants(self) -> dict[str, Any]:
-        """For problem.cuh, scores.cuh and softmax.cuh."""
+        """For problem.cuh, scores.cuh, softmax.cuh and rotation.cuh."""
         options = self.options
         return dict(
             self.output_constants(),
             Query=element_of(options.q),
             Cached=element_of(self.keys.k),
             MaskElement=options.mask.dtype if options.mask else DType.bool,
+            Frequency=options.rope_inv_freq.dtype if options.rope_inv_freq else DType.float32,
             HEAD_DIM=self.head_dim,
             IS_PAGED=self.is_paged,
             HAS_LATENT=self.latent_q is not None,
@@ -156,6 +157,8 @@ class Problem:
             HAS_ALIBI=options.alibi_slopes is not None,
             HAS_MASK=options.mask is not None,
             HAS_KEY_SCALES=self.has_key_scales,
+            HAS_ROPE=options.rope_inv_freq is not None,
+            ROPE_INTERLEAVED=options.rope_interleaved,
         )
 
     def output_params(self) -> dict[str, object]:
@@ -202,6 +205,7 @@ class Problem:
             mask_columns=min(mask_columns(options.mask), UNBOUNDED) if options.mask else 0,
             masks_new_keys=options.mask_new_keys,
             hook_arguments=hooks.params(options.score_hook, options.mask_hook),
+            rope_inv_freq=options.rope_inv_freq,
         )
 
     def _mask_rows(self, mask: Spec) -> Spec:

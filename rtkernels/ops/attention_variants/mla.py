@@ -38,6 +38,8 @@ def mla_attention(
     sinks: Array | None = None,
     mask: Array | None = None,
     mask_new_keys: bool = False,
+    rope_inv_freq: Array | None = None,
+    rope_interleaved: bool = False,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     batch_invariant: bool = False,
@@ -53,7 +55,7 @@ def mla_attention(
     Args:
         q_nope: `[batch, heads, latent_dim]`, one query per request; `[tokens, heads, latent_dim]`
             with `cu_seqlens_q`; or `[batch, tokens, heads, latent_dim]`. float16 or bfloat16.
-        q_pe: Likewise with `pe_dim`, already rotated.
+        q_pe: Likewise with `pe_dim`, already rotated unless there is `rope_inv_freq`.
         cache: `[pages, page_size, latent_dim + pe_dim]`, or with `pe_cache` only the latents. The
             joined form may be `Quantized` to e4m3, e5m2 or int8, with positive float32 scales per
             tensor, layer or token.
@@ -76,7 +78,7 @@ def mla_attention(
     return MlaAttention.call(
         *(q_nope, q_pe, cache, block_table, seq_lens, scale, pe_cache, cu_seqlens_q, page_indptr),
         *(causal, layer, window, softcap, sinks, mask, mask_new_keys, max_seqlen_q, max_seqlen_k),
-        *(batch_invariant, return_lse, out),
+        *(batch_invariant, return_lse, out, rope_inv_freq, rope_interleaved),
     )
 
 
@@ -118,6 +120,8 @@ class MlaAttention(Op):
     batch_invariant: bool
     return_lse: bool
     out: Spec | None
+    rope_inv_freq: Spec | None
+    rope_interleaved: bool
 
     def check(self) -> Results:
         self.q_nope.require(HALVES, (..., "tokens", "heads", "latent_dim"))
@@ -145,6 +149,7 @@ class MlaAttention(Op):
         problem = self._as_paged().problem(results, latent_q=self.q_nope)
         if problem.num_requests == 0:
             return []
-        kernel = mla_hopper if device.hopper and mla_hopper.suits(problem) else portable
+        is_hoppers = device.hopper and self.rope_inv_freq is None and mla_hopper.suits(problem)
+        kernel = mla_hopper if is_hoppers else portable
         launches: Iterable[Launch] = kernel.launches(problem, device)
         return launches

@@ -50,6 +50,12 @@ FULL_SIZE = [
     ),
     Example(rk.paged_attention, rk.Spec((64, 32, 128), "bfloat16"), *_PAGES),
     Example(
+        rk.paged_attention,
+        rk.Spec((64, 32, 128), "bfloat16"),
+        *_PAGES,
+        rope_inv_freq=rk.Spec((64,), "float64"),
+    ),
+    Example(
         rk.merge_states, rk.Spec((2, 64, 32, 128), "bfloat16"), rk.Spec((2, 64, 32), "float32")
     ),
 ]

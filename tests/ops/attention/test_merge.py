@@ -51,6 +51,18 @@ def test_empty_parts_change_nothing(rng, empty):
     assert (host(lse[1]) == -np.inf).all()
 
 
+def test_base_2_with_a_mask(rng):
+    outs, lses = normal(rng, (3, 6, 3, 128), "bfloat16"), normal(rng, (3, 6, 3), "float32", 4)
+    out, lse = rk.merge_states(outs, lses, lse_base=2, mask=device([True, False] * 3))
+    expected, expected_lse = reference.merge_states(host(outs), host(lses) * np.log(2))
+    assert_close(out[::2], expected[::2], atol=2e-5)
+    assert_close(lse[::2], expected_lse[::2] / np.log(2), atol=1e-5)
+    assert_same_bits(out[1::2], outs[0, 1::2])
+    assert_same_bits(lse[1::2], lses[0, 1::2])
+    with pytest.raises(ValueError, match="lse_base is 1"):
+        rk.merge_states(outs, lses, lse_base=1)
+
+
 def test_attention_in_two_parts_is_attention_over_all(rng):
     batch = Batch(rng, [(3, 200)])
     parts = [
