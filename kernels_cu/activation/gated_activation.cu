@@ -4,7 +4,8 @@
 // A block takes one tile of its rows, so that even a single row spreads over many SMs. Memory
 // bounds the speed.
 //
-// Constants: T (element type), ACTIVATION, IS_GATED, HAS_BIAS, and those of the included files.
+// Constants: T (element type), ACTIVATION, IS_GATED, HAS_BIAS, HAS_SWIGLU (constants other than
+// gpt-oss's), and those of the included files.
 
 #include "common/activation.cuh"
 #include "common/ptx/sync.cuh"
@@ -17,6 +18,9 @@ struct Params {
   Rows<const T> x;
   TileGrid grid;  // over y
   ValidTokens valid;
+  Floats alpha;  // of clamped_swiglu, for each row of a matrix
+  Floats beta;
+  Floats limit;
   Output output;
   Rows<const T> bias;  // [experts, the width of x]
   Integers offsets;
@@ -40,9 +44,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Tile<T> gates = load_tile(gate, columns),
                 ups = IS_GATED ? load_tile(gate + p.grid.width, columns) : gates;
   const T* bias = p.bias.row(HAS_BIAS ? segment_of(p.offsets, p.experts, place.index.outer) : 0);
+  Swiglu swiglu;
+  if (HAS_SWIGLU && columns.has(0)) {
+    const uint32_t row = place.index.outer;
+    swiglu = {p.alpha[row], p.beta[row], p.limit[row]};
+  }
   const auto apply = [&](float gate, float up) {
     if (!IS_GATED) return place.is_padding ? 0.0f : activate<ACTIVATION>(gate);
-    return apply_gate<ACTIVATION>(gate, up);
+    return apply_gate<ACTIVATION>(gate, up, swiglu);
   };
   const Tile<float> first = biased(gates, bias, columns);
   const Tile<float> second = IS_GATED ? biased(ups, bias + p.grid.width, columns) : first;

@@ -4,13 +4,18 @@
 #include "common/ptx/approximate.cuh"
 #include "common/types.cuh"
 
-constexpr float SWIGLU_LIMIT = 7.0f;  // as in gpt-oss
+// The constants of clamped_swiglu, by default gpt-oss's.
+struct Swiglu {
+  float alpha = 1.702f;
+  float beta = 1.0f;
+  float limit = 7.0f;
+};
 
 __device__ inline float sigmoid(float x) { return rcp_approx(1.0f + exp2_approx(-LOG2_E * x)); }
 
 // KIND is a member of the Python enum Activation (ops/activation.py), passed as a constant.
 template <auto KIND>
-__device__ float activate(float x) {
+__device__ float activate(float x, Swiglu swiglu = {}) {
   using Kind = decltype(KIND);
   if constexpr (KIND == Kind::silu) {
     return x * sigmoid(x);
@@ -22,8 +27,8 @@ __device__ float activate(float x) {
   } else if constexpr (KIND == Kind::quick_gelu) {
     return x * sigmoid(1.702f * x);
   } else if constexpr (KIND == Kind::clamped_swiglu) {
-    x = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x;
-    return x * sigmoid(1.702f * x);
+    x = x > swiglu.limit ? swiglu.limit : x;
+    return x * sigmoid(swiglu.alpha * x);
   } else {
     static_assert(KIND == Kind::gelu_tanh);
     // (1 + tanh(u)) / 2 = sigmoid(2 u), which loses nothing to cancellation where u is negative.
@@ -33,9 +38,9 @@ __device__ float activate(float x) {
 }
 
 template <auto KIND>
-__device__ float apply_gate(float gate, float up) {
+__device__ float apply_gate(float gate, float up, Swiglu swiglu = {}) {
   if constexpr (KIND == decltype(KIND)::clamped_swiglu) {
-    up = (fabsf(up) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, up) : up) + 1.0f;
+    up = (fabsf(up) > swiglu.limit ? copysignf(swiglu.limit, up) : up) + swiglu.beta;
   }
-  return activate<KIND>(gate) * up;
+  return activate<KIND>(gate, swiglu) * up;
 }

@@ -37,6 +37,7 @@ def gated_activation(
     activation: str = "silu",
     bias: Array | None = None,
     offsets: Array | None = None,
+    swiglu: tuple[Array | float, Array | float, Array | float] | None = None,
     quant: Format | None = None,
     quant_scale: Array | float | None = None,
     valid_tokens: Array | int | None = None,
@@ -50,6 +51,8 @@ def gated_activation(
             `g * sigmoid(1.702 * g) * (clip(up, -7, 7) + 1)`, where `g = min(gate, 7)`.
         bias: As for `activation`, with the width of `x`.
         offsets: As for `activation`.
+        swiglu: `(alpha, beta, limit)` in place of that formula's 1.702, 1 and 7. Each is a number,
+            or for an `x` of `[tokens, 2 * width]` float32 `[tokens]`.
         quant: A format to quantize the result to, as `quantize` would.
         quant_scale: The `scale` of `quantize`.
         valid_tokens: As for `quantize`. Rows of padding give zeros, or in `out` are left alone.
@@ -62,7 +65,9 @@ def gated_activation(
         >>> rk.gated_activation(xp.asarray([[0.0, 20.0, 5.0, 3.0]], "float32")).round(3)
         array([[ 0., 60.]], dtype=float32)
     """
-    y = GatedActivation.call(x, activation, bias, offsets, quant, quant_scale, valid_tokens, out)
+    y = GatedActivation.call(
+        x, activation, bias, offsets, swiglu, quant, quant_scale, valid_tokens, out
+    )
     return y if quant is None else as_quantized(y, quant, out)
 
 
@@ -98,7 +103,9 @@ def activation(
         >>> rk.activation(xp.asarray([0.0, 20.0], "float32"), activation="quick_gelu").round(3)
         array([ 0., 20.], dtype=float32)
     """
-    y = PlainActivation.call(x, activation, bias, offsets, quant, quant_scale, valid_tokens, out)
+    y = PlainActivation.call(
+        x, activation, bias, offsets, None, quant, quant_scale, valid_tokens, out
+    )
     return y if quant is None else as_quantized(y, quant, out)
 
 
@@ -107,6 +114,7 @@ class GatedActivation(Op):
     activation: Activation
     bias: Spec | None
     offsets: Spec | None
+    swiglu: tuple[Spec | float, Spec | float, Spec | float] | None
     quant: Format | None
     quant_scale: Spec | float | None
     valid_tokens: Spec | int | None
@@ -122,6 +130,12 @@ class GatedActivation(Op):
         elif width % 2:
             raise ValueError(f"x has rows of {width} elements; expected an even number")
         self._check_bias(width)
+        if self.swiglu is not None and self.activation != Activation.clamped_swiglu:
+            raise ValueError(f"swiglu is given with {self.activation}; expected clamped_swiglu")
+        for constant in self.swiglu or ():
+            if isinstance(constant, Spec):
+                tokens, _ = self.x.require(shape=("tokens", "2 * width")).shape
+                constant.require("float32", (tokens,))
         check_valid_tokens(self.valid_tokens, self.x)
         return check_result(self, self._shape())
 
@@ -151,14 +165,23 @@ class GatedActivation(Op):
         constants = dict(
             T=self.x.dtype,
             ACTIVATION=self.activation,
+            HAS_SWIGLU=self.swiglu is not None,
             IS_GATED=self.is_gated,
             HAS_BIAS=self.bias is not None,
             HAS_VALID_TOKENS=self.valid_tokens is not None,
         )
         valid = valid_tokens_params(self.valid_tokens, shape, keeps_padding=self.out is not None)
         experts = self.offsets.size - 1 if self.offsets else 1
+        alpha, beta, limit = self.swiglu or (0.0, 0.0, 0.0)
         params = dict(
-            x=ByRow(self.x), valid=valid, bias=self.bias, offsets=self.offsets, experts=experts
+            x=ByRow(self.x),
+            valid=valid,
+            alpha=alpha,
+            beta=beta,
+            limit=limit,
+            bias=self.bias,
+            offsets=self.offsets,
+            experts=experts,
         )
         return TileKernel("activation/gated_activation.cu", tiles, constants, params)
 

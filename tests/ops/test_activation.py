@@ -33,6 +33,19 @@ def test_matches_reference(rng, dtype, activation):
     assert_matches(out, x, activation)
 
 
+def test_swiglu_constants_for_each_row(rng):
+    x = normal(rng, (5, 48), "bfloat16", scale=3)
+    alpha, limit = (device(rng.uniform(0.5, 4, 5), "float32") for _ in range(2))
+    y = rk.gated_activation(x, activation="clamped_swiglu", swiglu=(alpha, 0.25, limit))
+    swiglu = host(alpha)[:, None], 0.25, host(limit)[:, None]
+    expected = reference.gated_activation(host(x), activation="clamped_swiglu", swiglu=swiglu)
+    assert_close(y, expected, atol=1e-5)
+    with pytest.raises(ValueError, match="swiglu is given with silu"):
+        rk.gated_activation(x, swiglu=(1.0, 0.0, 1.0))
+    with pytest.raises(ValueError, match=r"swiglu\[0\] has shape"):
+        rk.gated_activation(x, activation="clamped_swiglu", swiglu=(alpha[:4], 0.0, 1.0))
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
 def test_large_gates_stay_finite(activation):
     gate = np.resize([-3e30, -1e4, -100.0, 0.0, 100.0, 1e4, 3e30], 2600)

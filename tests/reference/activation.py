@@ -10,9 +10,10 @@ ACTIVATIONS = {
 }
 
 
-def gated_activation(x, *, activation="silu"):
+def gated_activation(x, *, activation="silu", swiglu=(1.702, 1, 7)):
     gate, up = np.split(x, 2, axis=-1)
     if activation == "clamped_swiglu":
-        gate = np.minimum(gate, 7)
-        return gate * expit(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+        alpha, beta, limit = swiglu
+        gate = np.minimum(gate, limit)
+        return gate * expit(alpha * gate) * (np.clip(up, -limit, limit) + beta)
     return ACTIVATIONS[activation](gate) * up
