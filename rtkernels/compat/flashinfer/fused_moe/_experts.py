@@ -1,0 +1,102 @@
+"""A layer of experts: `rk.fused_moe` where that fits, and otherwise its steps one by one."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rtkernels as rk
+from rtkernels.compat.flashinfer._layouts import unshuffled
+
+SWIGLU_DEFAULTS = 1.0, 0.0, math.inf
+FP8_EXPERT = rk.Format("e4m3", (-1, -1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """The experts on this device.
+
+    Attributes:
+        up_gate: `[experts, 2 * inner, hidden]`, up before gate; a tensor or a `Quantized`.
+        swiglu: Alpha, beta and limit, each None or one per expert.
+        is_interleaved: The rows of `up_gate` and its bias instead alternate between up and gate.
+        shuffle_block: After that, both weights' rows are shuffled in blocks of so many, or 0.
+        input_quant: What each product's input is quantized to, unless it is already.
+    """
+
+    up_gate: Any
+    down: Any
+    first_id: int
+    up_gate_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    activation: str = "silu"
+    swiglu: tuple[Tensor | None, ...] = (None, None, None)
+    is_interleaved: bool = False
+    shuffle_block: int = 0
+    input_quant: rk.Format | None = None
+
+    @property
+    def has_swiglu(self) -> bool:
+        return any(constant is not None for constant in self.swiglu)
+
+    def run(self, x: Any, weights: Tensor | None, ids: Tensor, out: Tensor) -> Tensor:
+        if not (self.has_swiglu or self.is_interleaved or self.shuffle_block):
+            return rk.fused_moe(
+                x,
+                self.up_gate,
+                self.down,
+                weights,
+                ids,
+                activation=self.activation,
+                input_quant=self.input_quant,
+                expert_offset=self.first_id,
+                gate_up_bias=self.up_gate_bias,
+                down_bias=self.down_bias,
+                up_first=True,
+                out=out,
+            )
+        y, rows = self.by_choice(x, ids, out.dtype)
+        return rk.moe_combine(y, weights, rows, out=out)
+
+    def by_choice(self, x: Any, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """A row for each choice of an expert here, and each choice's row or -1."""
+        order = rk.moe_sort(ids, num_experts=self.down.shape[0], expert_offset=self.first_id)
+        x = _gather(self._quantized(x), order.tokens)
+        both = self._product(x, self.up_gate, self.up_gate_bias, order.offsets, dtype)
+        halves = (
+            both.unflatten(1, (-1, 2)).mT if self.is_interleaved else both.unflatten(1, (2, -1))
+        )
+        inner = self._activate(halves.flip(1).flatten(1), order.block_experts)
+        y = self._product(self._quantized(inner), self.down, self.down_bias, order.offsets, dtype)
+        return y, order.rows
+
+    def _quantized(self, x: Any) -> Any:
+        if self.input_quant is None or isinstance(x, rk.Quantized):
+            return x
+        return rk.quantize(x, self.input_quant)
+
+    def _product(
+        self, x: Any, weights: Any, bias: Tensor | None, offsets: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        y = rk.grouped_linear(x, weights, offsets, bias=bias, out_dtype=dtype)
+        return unshuffled(y, self.shuffle_block) if self.shuffle_block else y
+
+    def _activate(self, gate_up: Tensor, row_experts: Tensor) -> Tensor:
+        if not self.has_swiglu:
+            return rk.gated_activation(gate_up, activation=self.activation)
+        alpha, beta, limit = (
+            default if given is None else rk.gather_rows(given[:, None], row_experts)[:, 0]
+            for given, default in zip(self.swiglu, SWIGLU_DEFAULTS, strict=True)
+        )
+        return rk.gated_activation(
+            gate_up, activation="clamped_swiglu", swiglu=(alpha, beta, limit)
+        )
+
+
+def _gather(x: Any, tokens: Tensor) -> Any:
+    if not isinstance(x, rk.Quantized):
+        return rk.gather_rows(x, tokens)
+    scales = x.scales if x.scales.ndim == 0 else rk.gather_rows(x.scales.contiguous(), tokens)
+    return rk.Quantized(rk.gather_rows(x.values, tokens), scales, x.format)

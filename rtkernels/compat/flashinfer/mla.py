@@ -1,0 +1,83 @@
+"""Latent attention in its absorbed form."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rtkernels as rk
+from rtkernels.compat.flashinfer._scores import Scores, attend
+from rtkernels.compat.flashinfer._wrappers import Wrapper, refuse_profiler
+
+CUTLASS_SCALE = (128 + 64) ** -0.5  # that backend has no plan, and assumes DeepSeek's heads
+
+
+class BatchMLAPagedAttentionWrapper(Wrapper):
+    """`rk.mla_attention` for packed queries, over caches of `[pages, page_size, width]`."""
+
+    def __init__(
+        self,
+        float_workspace_buffer: Tensor,
+        use_cuda_graph: bool = False,
+        qo_indptr: Tensor | None = None,
+        kv_indptr: Tensor | None = None,
+        kv_indices: Tensor | None = None,
+        kv_len_arr: Tensor | None = None,
+        backend: str = "auto",
+    ) -> None:
+        buffers = dict(
+            qo_indptr=qo_indptr, kv_indptr=kv_indptr, kv_indices=kv_indices, seq_lens=kv_len_arr
+        )
+        super().__init__(float_workspace_buffer.device, "NHD", use_cuda_graph, **buffers)
+        self._backend = backend
+
+    def plan(
+        self,
+        qo_indptr: Tensor,
+        kv_indptr: Tensor,
+        kv_indices: Tensor,
+        kv_len_arr: Tensor,
+        num_heads: int,
+        head_dim_ckv: int,
+        head_dim_kpe: int,
+        page_size: int,
+        causal: bool,
+        sm_scale: float,
+        q_data_type: torch.dtype,
+        kv_data_type: torch.dtype,
+        use_profiler: bool = False,
+    ) -> None:
+        """Keep a step's page table and options, for every layer's `run`."""
+        refuse_profiler(use_profiler)
+        arrays = dict(qo_indptr=qo_indptr, kv_indptr=kv_indptr, kv_indices=kv_indices)
+        self._keep(
+            Scores(sm_scale=sm_scale, causal=causal), kv_len_arr, page_size=page_size, **arrays
+        )
+
+    def run(
+        self,
+        q_nope: Tensor,
+        q_pe: Tensor,
+        ckv_cache: Tensor,
+        kpe_cache: Tensor,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        profiler_buffer: Tensor | None = None,
+        kv_len: Tensor | None = None,
+        page_table: Tensor | None = None,
+    ) -> Any:
+        """The "cutlass" backend decodes by `kv_len` and a dense `page_table`, without a plan."""
+        arrays = q_nope, q_pe, ckv_cache
+        options: dict[str, Any] = dict(pe_cache=kpe_cache, out=out, lse=lse, return_lse=return_lse)
+        if self._backend == "cutlass":
+            return attend(
+                rk.mla_attention, *arrays, page_table, kv_len, scale=CUTLASS_SCALE, **options
+            )
+        return self._run_paged(
+            rk.mla_attention,
+            *arrays,
+            page_size=ckv_cache.shape[1],
+            **options,
+            **self._options(q_pe),
+        )

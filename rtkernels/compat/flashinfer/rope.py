@@ -1,0 +1,215 @@
+"""Rotary embeddings of `[tokens, heads, head_dim]`, all by `rk.rope`."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+import rtkernels as rk
+from rtkernels.compat.flashinfer._tensors import frequencies
+
+
+def _positions(q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
+    """Rows outside the requests get 0, which turns nothing."""
+    _, positions = rk.token_positions(
+        offsets + indptr.diff(), cu_seqlens_q=indptr, num_tokens=len(q)
+    )
+    return positions.clamp_(min=0)
+
+
+def _plain(q: Tensor, rotary_dim: int | None, scale: float, theta: float) -> Tensor:
+    return frequencies(rotary_dim or q.shape[-1], theta, scale, q.device)
+
+
+def _llama31(q: Tensor, rotary_dim: int | None, *settings: float) -> Tensor:
+    return _llama31_frequencies(rotary_dim or q.shape[-1], q.device, *settings)
+
+
+@functools.cache
+def _llama31_frequencies(
+    rotary_dim: int,
+    device: torch.device,
+    scale: float,
+    theta: float,
+    low: float,
+    high: float,
+    context: int,
+) -> Tensor:
+    scaling = dict(
+        rope_type="llama3",
+        factor=scale,
+        low_freq_factor=low,
+        high_freq_factor=high,
+        original_max_position_embeddings=context,
+    )
+    return torch.tensor(
+        rk.rope_frequencies(rotary_dim, theta=theta, scaling=scaling), device=device
+    )
+
+
+def apply_rope(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> tuple[Tensor, Tensor]:
+    """Rotated copies, with token j of request i at position `offsets[i] + j`."""
+    inv_freq = _plain(q, rotary_dim, rope_scale, rope_theta)
+    return rk.rope(q, k, _positions(q, indptr, offsets), inv_freq=inv_freq, interleaved=interleave)
+
+
+def apply_rope_inplace(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> None:
+    """`apply_rope`, written to `q` and `k`."""
+    inv_freq = _plain(q, rotary_dim, rope_scale, rope_theta)
+    rk.rope(
+        q, k, _positions(q, indptr, offsets), inv_freq=inv_freq, interleaved=interleave, out=(q, k)
+    )
+
+
+def apply_rope_pos_ids(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> tuple[Tensor, Tensor]:
+    """Rotated copies, with a position for each token."""
+    inv_freq = _plain(q, rotary_dim, rope_scale, rope_theta)
+    return rk.rope(q, k, pos_ids, inv_freq=inv_freq, interleaved=interleave)
+
+
+def apply_rope_pos_ids_inplace(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 1,
+    rope_theta: float = 1e4,
+) -> None:
+    """`apply_rope_pos_ids`, written to `q` and `k`."""
+    inv_freq = _plain(q, rotary_dim, rope_scale, rope_theta)
+    rk.rope(q, k, pos_ids, inv_freq=inv_freq, interleaved=interleave, out=(q, k))
+
+
+def apply_llama31_rope(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> tuple[Tensor, Tensor]:
+    """`apply_rope` with Llama 3.1's frequencies."""
+    settings = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    inv_freq = _llama31(q, rotary_dim, *settings)
+    return rk.rope(q, k, _positions(q, indptr, offsets), inv_freq=inv_freq, interleaved=interleave)
+
+
+def apply_llama31_rope_inplace(
+    q: Tensor,
+    k: Tensor,
+    indptr: Tensor,
+    offsets: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> None:
+    """`apply_llama31_rope`, written to `q` and `k`."""
+    settings = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    inv_freq = _llama31(q, rotary_dim, *settings)
+    rk.rope(
+        q, k, _positions(q, indptr, offsets), inv_freq=inv_freq, interleaved=interleave, out=(q, k)
+    )
+
+
+def apply_llama31_rope_pos_ids(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> tuple[Tensor, Tensor]:
+    """`apply_rope_pos_ids` with Llama 3.1's frequencies."""
+    settings = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    inv_freq = _llama31(q, rotary_dim, *settings)
+    return rk.rope(q, k, pos_ids, inv_freq=inv_freq, interleaved=interleave)
+
+
+def apply_llama31_rope_pos_ids_inplace(
+    q: Tensor,
+    k: Tensor,
+    pos_ids: Tensor,
+    rotary_dim: int | None = None,
+    interleave: bool = False,
+    rope_scale: float = 8,
+    rope_theta: float = 5e5,
+    low_freq_factor: float = 1,
+    high_freq_factor: float = 4,
+    old_context_len: int = 8192,
+) -> None:
+    """`apply_llama31_rope_pos_ids`, written to `q` and `k`."""
+    settings = rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len
+    inv_freq = _llama31(q, rotary_dim, *settings)
+    rk.rope(q, k, pos_ids, inv_freq=inv_freq, interleaved=interleave, out=(q, k))
+
+
+def apply_rope_with_cos_sin_cache(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Rotated copies of `[tokens, heads * head_size]`, by a table of cosines and then sines."""
+    heads = _heads(query, head_size), _heads(key, head_size)
+    q, k = rk.rope(*heads, positions, cos_sin=cos_sin_cache, interleaved=not is_neox)
+    assert k is not None
+    return q.view(query.shape), k.view(key.shape)
+
+
+def apply_rope_with_cos_sin_cache_inplace(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool = True,
+) -> None:
+    """`apply_rope_with_cos_sin_cache`, written to `query` and `key`."""
+    heads = _heads(query, head_size), _heads(key, head_size)
+    rk.rope(*heads, positions, cos_sin=cos_sin_cache, interleaved=not is_neox, out=heads)
+
+
+def _heads(x: Tensor, head_size: int) -> Tensor:
+    return x.view(len(x), x.shape[1:].numel() // head_size, head_size)
