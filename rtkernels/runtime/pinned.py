@@ -9,7 +9,7 @@ from typing import Any
 from rtkernels.runtime import settings
 
 
-def allocate(num_bytes: int) -> "ctypes.Array[Any]":
+def allocate(num_bytes: int) -> Any:
     """Uninitialised bytes, which every GPU sees at their own address until they are collected."""
     num_bytes = max(num_bytes, 1)
     if settings.simulate():

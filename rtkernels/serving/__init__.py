@@ -2,12 +2,18 @@
 
 from rtkernels.serving.drafts import advance_draft, begin_draft, ngram_draft
 from rtkernels.serving.modality import modality_rows
+from rtkernels.serving.partitions import PartitionStream, partition_streams
+from rtkernels.serving.pinned import pinned_empty, upload_small
 from rtkernels.serving.requests import add_requests, new_batch
+from rtkernels.serving.signals import LayerSignal
 from rtkernels.serving.state import Batch, Status, Step
 from rtkernels.serving.steps import advance_batch, schedule_step
+from rtkernels.serving.transfer import transfer_kv, transfer_kv_by_address
 
 __all__ = [
     "Batch",
+    "LayerSignal",
+    "PartitionStream",
     "Status",
     "Step",
     "add_requests",
@@ -17,5 +23,10 @@ __all__ = [
     "modality_rows",
     "new_batch",
     "ngram_draft",
+    "partition_streams",
+    "pinned_empty",
     "schedule_step",
+    "transfer_kv",
+    "transfer_kv_by_address",
+    "upload_small",
 ]

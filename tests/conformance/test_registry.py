@@ -13,6 +13,14 @@ from tests.conformance.guards import intercepted
 from tests.conformance.support import EXAMPLES, Case, assert_identical, over_examples
 from tests.support import ON_GPU, device, fetch, xp
 
+# These need other ranks, or memory that is no array of the call's framework.
+OPS_WITH_OWN_TESTS = (
+    "rtkernels.comm.",
+    "rtkernels.serving.pinned.",
+    "rtkernels.serving.signals.",
+    "rtkernels.serving.transfer.TransferKvByAddress",
+)
+
 
 def ops_called_by(case):
     called = set()
@@ -28,6 +36,7 @@ def ops_called_by(case):
 
 def test_every_op_has_an_example():
     ours = {op for key, op in REGISTRY.items() if key.startswith("rtkernels.")}
+    ours -= {op for key, op in REGISTRY.items() if key.startswith(OPS_WITH_OWN_TESTS)}
     assert ours - set().union(*(ops_called_by(Case(make)) for make in EXAMPLES)) == set()
 
 
