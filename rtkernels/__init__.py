@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Everything in the subpackages is private.
 """
 
-from rtkernels import frameworks, serving, simulator, transformers
+from rtkernels import comm, frameworks, serving, simulator, transformers
 from rtkernels.ops.activation import activation, gated_activation
 from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
 from rtkernels.ops.attention_variants import (
@@ -106,6 +106,7 @@ __all__ = [
     "build_draft_tree",
     "cascade_attention",
     "causal_conv1d",
+    "comm",
     "concat_heads",
     "dequantize",
     "device_info",

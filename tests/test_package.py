@@ -14,6 +14,7 @@ ALLOWED_IMPORTS = {
     "frameworks": {"runtime"},
     "simulator": {"runtime"},
     "ops": {"runtime"},
+    "comm": {"runtime", "ops"},
     "serving": {"runtime", "ops"},
     "tools": {"runtime", ""},
     "compat": {"", "comm", "serving"},

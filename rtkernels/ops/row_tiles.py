@@ -60,6 +60,7 @@ class TileKernel:
 
     Attributes:
         loops: Whether a block goes through all tiles of its rows, instead of taking one.
+        headers: As for `Kernel`.
     """
 
     file: str
@@ -67,13 +68,14 @@ class TileKernel:
     constants: Mapping[str, Any]
     params: Mapping[str, Any]
     loops: bool = False
+    headers: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def launch(self, shape: Sequence[int], headers: Mapping[str, str] | None = None) -> Launch:
         tiles, width = self.tiles, shape[-1]
         kernel = Kernel(
             self.file,
             THREADS=tiles.threads,
-            headers=headers,
+            headers={**self.headers, **(headers or {})},
             ROW_THREADS=tiles.row_threads,
             VECTOR=tiles.vector,
             THREAD_VECTORS=tiles.thread_vectors,

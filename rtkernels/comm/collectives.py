@@ -1,0 +1,98 @@
+"""The declarations of the plain collectives, and the choice of their engine."""
+
+import math
+from collections.abc import Iterator
+
+from rtkernels.comm.group import BOX_BYTES, LANES, THREADS, Group, Kind
+from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div, round_up
+from rtkernels.runtime import FLOATS, Device, Launch, Op, Spec
+from rtkernels.runtime.device import MIB
+from rtkernels.runtime.kernel import HostWork
+
+# Neither is measured; benchmarks/collectives.py shows where they lie on a machine.
+MAX_PEER_BYTES = 8 * MIB  # above it, NCCL's pipelined rings and switch reductions should win
+ROUND_BYTES = MIB  # what NVLink carries in the few microseconds that one more round takes
+
+
+class AllReduce(Op):
+    x: Spec
+    group: str
+    batch_invariant: bool
+    out: Spec | None
+
+    in_place = {"out": "x"}
+
+    def check(self) -> Spec:
+        check_invariance(Group.named(self.group), self.batch_invariant)
+        return Spec.result(self.x.shape, self.x.require(FLOATS).dtype, self.out)
+
+    def plan(self, y: Spec, device: Device) -> Iterator[Launch | HostWork]:
+        group = Group.named(self.group)
+        yield group.guard(device)
+        yield collective(group, Kind.all_reduce, self.x, y, batch_invariant=self.batch_invariant)
+
+
+class Redistribute(Op):
+    """The collectives that cut the first axis into a part per rank, or join such parts."""
+
+    x: Spec
+    group: str
+    kind: Kind
+    batch_invariant: bool
+    out: Spec | None
+
+    def check(self) -> Spec:
+        group, x = Group.named(self.group), self.x
+        check_invariance(group, self.batch_invariant)
+        rows, *others = x.require(shape=(..., "rows")).shape
+        if self.kind is Kind.all_gather:
+            rows = rows * group.size
+        elif rows % group.size:
+            raise ValueError(f"x has {rows} rows; expected a multiple of the {group.size} ranks")
+        elif self.kind is Kind.reduce_scatter:
+            x.require(FLOATS)
+            rows = rows // group.size
+        return Spec.result((rows, *others), x.dtype, self.out)
+
+    def plan(self, y: Spec, device: Device) -> Iterator[Launch | HostWork]:
+        group = Group.named(self.group)
+        yield group.guard(device)
+        yield collective(group, self.kind, self.x, y, batch_invariant=self.batch_invariant)
+
+
+def check_invariance(group: Group, batch_invariant: bool) -> None:
+    if batch_invariant and not group.workspaces:
+        raise ValueError(
+            "batch_invariant is True, but this communicator has only NCCL, whose order of addition"
+            " depends on the size"
+        )
+
+
+def takes_two_shots(ranks: int, num_bytes: int) -> bool:
+    """A rank sends `ranks - 1` times its data in one shot, and `2 * (ranks - 1) / ranks` in two."""
+    return num_bytes * (ranks - 1) * (ranks - 2) / ranks > ROUND_BYTES
+
+
+def collective(
+    group: Group, kind: Kind, x: Spec, y: Spec, *, batch_invariant: bool = False
+) -> Launch | HostWork:
+    """All ranks must choose alike, so only the vectors depend on more than shapes and dtypes."""
+    itemsize = x.dtype.itemsize
+    whole = max(x.size, y.size)
+    count = whole if kind is Kind.all_reduce else whole // group.size
+    prefers_peers = whole * itemsize <= MAX_PEER_BYTES or batch_invariant
+    if group.nccl and not (group.workspaces and prefers_peers):
+        return group.nccl.work(kind, x, y, count)
+    two_shots = kind is Kind.all_reduce and takes_two_shots(group.size, count * itemsize)
+    piece = _piece_bytes(count * itemsize, boxes=group.size if two_shots else 1) // itemsize
+    vector = math.gcd(count * itemsize, x.alignment, y.alignment) // itemsize
+    kernel = group.kernel(
+        "comm/collective.cu", T=x.dtype, VECTOR=vector, KIND=kind, TWO_SHOTS=two_shots
+    )
+    params = dict(peers=group.peers(kind, x.dtype, count), x=x, y=y, count=count, piece=piece)
+    return Launch(kernel, grid=min(ceil_div(count, piece), LANES), params=params)
+
+
+def _piece_bytes(num_bytes: int, boxes: int) -> int:
+    """Spreads the work over the lanes, as long as each thread keeps a vector to move."""
+    return min(round_up(ceil_div(num_bytes, LANES), THREADS * VECTOR_BYTES), boxes * BOX_BYTES)
