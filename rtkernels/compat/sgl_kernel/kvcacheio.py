@@ -1,0 +1,194 @@
+"""Copies of cache rows of `item_size` bytes, to and from pinned memory.
+
+In the names, `pf` is a page-first pool, whose rows of all layers take `layout_dim` bytes together,
+and `lf` a pool per layer. A `*_layers` argument holds those pools' addresses.
+"""
+
+import torch
+
+import rtkernels as rk
+
+BLOCK_WARPS = 16  # of our kernel
+
+
+def _max_blocks(block_quota: int, num_warps_per_block: int) -> int:
+    return -(-block_quota * num_warps_per_block // BLOCK_WARPS)
+
+
+def _rows(pool: torch.Tensor, *row_shape: int) -> torch.Tensor:
+    return pool.view(-1).view(torch.uint8).view(-1, *row_shape)
+
+
+def _layer_addresses(pool: torch.Tensor, like: torch.Tensor, item_size: int) -> torch.Tensor:
+    """Where each layer of a page-first pool starts."""
+    if like.is_cuda and not (pool.is_cuda or pool.is_pinned()):
+        raise ValueError("a page-first pool is in host memory that is not pinned")
+    start = pool.data_ptr()
+    return torch.arange(start, start + len(like) * item_size, item_size, device=like.device)
+
+
+def _first_layers(addresses: torch.Tensor, num_layers: int) -> torch.Tensor:
+    if not 0 <= num_layers <= len(addresses):
+        raise ValueError(f"num_layers is {num_layers}, but there are {len(addresses)} addresses")
+    return addresses[:num_layers]
+
+
+def copy_to_gpu_no_ce(input: torch.Tensor, output: torch.Tensor) -> None:
+    """Upload up to 4,000 bytes without the copy engine."""
+    rk.serving.upload_small(input, output)
+
+
+def transfer_kv_per_layer_mla(
+    src: torch.Tensor,
+    dst: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    item_size: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`dst[dst_indices] = src[src_indices]`."""
+    pools = _rows(src, item_size), _rows(dst, item_size)
+    max_blocks = _max_blocks(block_quota, num_warps_per_block)
+    rk.serving.transfer_kv(*pools, src_indices, dst_indices, max_blocks=max_blocks)
+
+
+def transfer_kv_per_layer_mla_pf_lf(
+    src: torch.Tensor,
+    dst: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    layer_id: int,
+    item_size: int,
+    src_layout_dim: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`dst[dst_indices] = src[src_indices, layer_id]`."""
+    rk.serving.transfer_kv(
+        _rows(src, src_layout_dim // item_size, item_size),
+        _rows(dst, item_size),
+        src_indices,
+        dst_indices,
+        src_layout="page_first",
+        layer=layer_id,
+        max_blocks=_max_blocks(block_quota, num_warps_per_block),
+    )
+
+
+def transfer_kv_all_layer_mla(
+    src_layers: torch.Tensor,
+    dst_layers: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    item_size: int,
+    num_layers: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`dst[layer][dst_indices] = src[layer][src_indices]` for each layer."""
+    rk.serving.transfer_kv_by_address(
+        _first_layers(src_layers, num_layers),
+        _first_layers(dst_layers, num_layers),
+        src_indices,
+        dst_indices,
+        page_bytes=item_size,
+        max_blocks=_max_blocks(block_quota, num_warps_per_block),
+    )
+
+
+def transfer_kv_all_layer_mla_lf_pf(
+    src_layers: torch.Tensor,
+    dst: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    item_size: int,
+    dst_layout_dim: int,
+    num_layers: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`dst[dst_indices, layer] = src[layer][src_indices]` for each layer."""
+    sources = _first_layers(src_layers, num_layers)
+    rk.serving.transfer_kv_by_address(
+        sources,
+        _layer_addresses(dst, sources, item_size),
+        src_indices,
+        dst_indices,
+        page_bytes=item_size,
+        dst_stride=dst_layout_dim,
+        max_blocks=_max_blocks(block_quota, num_warps_per_block),
+    )
+
+
+def transfer_kv_per_layer(
+    src_k: torch.Tensor,
+    dst_k: torch.Tensor,
+    src_v: torch.Tensor,
+    dst_v: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    item_size: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`transfer_kv_per_layer_mla` for keys, and for values."""
+    shared = src_indices, dst_indices, item_size, block_quota, num_warps_per_block
+    transfer_kv_per_layer_mla(src_k, dst_k, *shared)
+    transfer_kv_per_layer_mla(src_v, dst_v, *shared)
+
+
+def transfer_kv_per_layer_pf_lf(
+    src_k: torch.Tensor,
+    dst_k: torch.Tensor,
+    src_v: torch.Tensor,
+    dst_v: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    layer_id: int,
+    item_size: int,
+    src_layout_dim: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`transfer_kv_per_layer_mla_pf_lf` for keys, and for values."""
+    sizes = layer_id, item_size, src_layout_dim, block_quota, num_warps_per_block
+    transfer_kv_per_layer_mla_pf_lf(src_k, dst_k, src_indices, dst_indices, *sizes)
+    transfer_kv_per_layer_mla_pf_lf(src_v, dst_v, src_indices, dst_indices, *sizes)
+
+
+def transfer_kv_all_layer(
+    src_k_layers: torch.Tensor,
+    dst_k_layers: torch.Tensor,
+    src_v_layers: torch.Tensor,
+    dst_v_layers: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    item_size: int,
+    num_layers: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`transfer_kv_all_layer_mla` for keys, and for values."""
+    shared = src_indices, dst_indices, item_size, num_layers, block_quota, num_warps_per_block
+    transfer_kv_all_layer_mla(src_k_layers, dst_k_layers, *shared)
+    transfer_kv_all_layer_mla(src_v_layers, dst_v_layers, *shared)
+
+
+def transfer_kv_all_layer_lf_pf(
+    src_k_layers: torch.Tensor,
+    dst_k: torch.Tensor,
+    src_v_layers: torch.Tensor,
+    dst_v: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    item_size: int,
+    dst_layout_dim: int,
+    num_layers: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`transfer_kv_all_layer_mla_lf_pf` for keys, and for values."""
+    sizes = item_size, dst_layout_dim, num_layers, block_quota, num_warps_per_block
+    transfer_kv_all_layer_mla_lf_pf(src_k_layers, dst_k, src_indices, dst_indices, *sizes)
+    transfer_kv_all_layer_mla_lf_pf(src_v_layers, dst_v, src_indices, dst_indices, *sizes)

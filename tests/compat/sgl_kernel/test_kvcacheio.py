@@ -1,0 +1,98 @@
+import pytest
+import torch
+
+import rtkernels as rk
+from rtkernels.compat import sgl_kernel
+from rtkernels.compat.sgl_kernel import kvcacheio
+from tests.compat.support import DEVICE, normal, tensor
+from tests.support import ON_GPU
+
+LAYERS, ROWS, ITEM_SIZE = 3, 10, 2 * 8 * 2
+SRC, DST = [7, 0, 3], [1, 9, 2]
+over_forms = pytest.mark.parametrize("form", ["", "_mla"])
+
+
+def pools(rng, form, *leading, on_host):
+    """Those of keys and values, or the one of latents."""
+    made = [normal(rng, *leading, 2, 8) for _ in range(1 if form else 2)]
+    return [pool.cpu().pin_memory() if on_host and ON_GPU else pool for pool in made]
+
+
+def transfer(name, sources, destinations, *options):
+    paired = [pool for pair in zip(sources, destinations, strict=True) for pool in pair]
+    getattr(kvcacheio, name)(*paired, tensor(SRC), tensor(DST), *options)
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def addresses(pools):
+    return [tensor([layer.data_ptr() for layer in pool], torch.uint64) for pool in pools]
+
+
+def after_transfer(src, dst):
+    """For pools whose first axis is that of rows."""
+    expected = dst.cpu().clone()
+    expected[DST] = src.cpu()[SRC]
+    return expected
+
+
+@over_forms
+@pytest.mark.parametrize("layer", [None, 2])
+def test_one_layer_from_the_host(rng, form, layer):
+    src = pools(rng, form, ROWS, *([LAYERS] if layer else []), on_host=True)
+    dst = pools(rng, form, ROWS, on_host=False)
+    expected = [
+        after_transfer(s[:, layer] if layer else s, d) for s, d in zip(src, dst, strict=True)
+    ]
+    if layer:
+        transfer(
+            f"transfer_kv_per_layer{form}_pf_lf", src, dst, layer, ITEM_SIZE, LAYERS * ITEM_SIZE
+        )
+    else:
+        transfer(f"transfer_kv_per_layer{form}", src, dst, ITEM_SIZE, 1, 4)
+    assert all(got.cpu().equal(wanted) for got, wanted in zip(dst, expected, strict=True))
+
+
+@pytest.mark.gpu
+@over_forms
+@pytest.mark.parametrize("is_page_first", [False, True])
+def test_all_layers_to_the_host(rng, form, is_page_first):
+    src = pools(rng, form, LAYERS, ROWS, on_host=False)
+    dst = pools(rng, form, *((ROWS, LAYERS) if is_page_first else (LAYERS, ROWS)), on_host=True)
+    by_row = dst if is_page_first else [pool.transpose(0, 1) for pool in dst]
+    expected = [after_transfer(s.transpose(0, 1), d) for s, d in zip(src, by_row, strict=True)]
+    if is_page_first:
+        sizes = ITEM_SIZE, LAYERS * ITEM_SIZE, LAYERS
+        transfer(f"transfer_kv_all_layer{form}_lf_pf", addresses(src), dst, *sizes)
+    else:
+        transfer(f"transfer_kv_all_layer{form}", addresses(src), addresses(dst), ITEM_SIZE, LAYERS)
+    assert all(got.equal(wanted) for got, wanted in zip(by_row, expected, strict=True))
+
+
+def test_more_layers_than_addresses_are_refused():
+    table = tensor([4096])
+    with pytest.raises(ValueError, match="num_layers is 2"):
+        sgl_kernel.transfer_kv_all_layer_mla(table, table, tensor(SRC), tensor(DST), ITEM_SIZE, 2)
+
+
+def test_copy_to_gpu_no_ce():
+    values, out = torch.arange(72, dtype=torch.int32), torch.zeros(72, dtype=torch.int32).to(DEVICE)
+    sgl_kernel.copy_to_gpu_no_ce(values, out)
+    assert out.cpu().equal(values)
+
+
+def test_get_sm_available():
+    expected = torch.cuda.get_device_properties().multi_processor_count if ON_GPU else 8
+    assert sgl_kernel.get_sm_available() == expected
+
+
+@pytest.mark.gpu
+def test_streams_of_green_contexts_run_torch_and_ours(rng):
+    x = normal(rng, 64, 512)
+    expected = rk.rmsnorm(x + 1)
+    streams = sgl_kernel.create_greenctx_stream_by_value(16, 32)
+    assert streams[0].cuda_stream != streams[1].cuda_stream
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            assert rk.rmsnorm(x + 1).equal(expected)
