@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import tempfile
 from typing import Protocol
 
 from rtkernels.runtime import Device, settings
@@ -81,8 +82,7 @@ class _HostMemory:
         self.device = backend_for(HOST).device
 
     def allocate(self, num_bytes: int, cleanup: contextlib.ExitStack) -> tuple[int, str]:
-        descriptor = os.memfd_create("rtkernels")
-        cleanup.callback(os.close, descriptor)
+        descriptor = cleanup.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
         os.ftruncate(descriptor, num_bytes)
         handle = f"{os.getpid()} {descriptor}"
         return self.open(handle, num_bytes, cleanup), handle

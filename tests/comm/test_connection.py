@@ -141,7 +141,7 @@ def test_a_rank_that_never_comes():
 def resources():
     """Open files, and mappings of the simulator's workspaces."""
     gc.collect()
-    return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("memfd:rtk")
+    return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("(deleted)")
 
 
 def is_mapped(address):
