@@ -1,6 +1,7 @@
 """What an engine keeps between steps, and what passes between the host and the GPU."""
 
 from rtkernels.serving.drafts import advance_draft, begin_draft, ngram_draft
+from rtkernels.serving.mailbox import TokenReader, Update, publish_tokens
 from rtkernels.serving.modality import modality_rows
 from rtkernels.serving.partitions import PartitionStream, partition_streams
 from rtkernels.serving.pinned import pinned_empty, upload_small
@@ -16,6 +17,8 @@ __all__ = [
     "PartitionStream",
     "Status",
     "Step",
+    "TokenReader",
+    "Update",
     "add_requests",
     "advance_batch",
     "advance_draft",
@@ -25,6 +28,7 @@ __all__ = [
     "ngram_draft",
     "partition_streams",
     "pinned_empty",
+    "publish_tokens",
     "schedule_step",
     "transfer_kv",
     "transfer_kv_by_address",

@@ -68,3 +68,15 @@ def test_drafts_do_not_change_seeded_samples(rng):
     (plain, steps), (drafted, fewer_steps) = (generate(logits, n, draw) for n in (0, 3))
     assert drafted == plain
     assert fewer_steps < steps
+
+
+def test_verify_draft_takes_and_gives_what_the_batch_has():
+    def draw(batch, step, probs):
+        probs = probs.reshape(*step.output_rows.shape, -1)
+        return rk.verify_draft(batch.drafts, probs, num_drafts=batch.num_drafts, seed=0, offset=0)[
+            0
+        ]
+
+    texts, steps = generate(device(np.roll(np.eye(4), 1, axis=1), "float32"), 3, draw)
+    assert texts[0] == [position % 4 for position in range(1, 32)]
+    assert steps < 15

@@ -68,6 +68,13 @@ def advance_draft(rng, tokens):
     return Example(rk.serving.advance_draft, batch, step, integers(rng, 3, batch.lengths.shape))
 
 
+def publish_tokens(rng, tokens):
+    batch = decoding_batch(rng, tokens)
+    batch.num_published[:] -= 1
+    mailbox = np.zeros((len(batch.tokens), MAX_LEN + 2), "int32")
+    return Example(rk.serving.publish_tokens, batch, mailbox)
+
+
 def modality_rows(rng, tokens):
     return Example(rk.serving.modality_rows, integers(rng, 2, tokens))
 
@@ -80,6 +87,7 @@ EXAMPLES = [
     ngram_draft,
     begin_draft,
     advance_draft,
+    publish_tokens,
     modality_rows,
 ]
 
@@ -95,5 +103,6 @@ FULL_SIZE = [
     Example(rk.serving.ngram_draft, _BATCH),
     Example(rk.serving.begin_draft, _BATCH, _STEP),
     Example(rk.serving.advance_draft, _BATCH, _STEP, _TOKENS),
+    Example(rk.serving.publish_tokens, _BATCH, rk.Spec((256, 32770), "int32")),
     Example(rk.serving.modality_rows, _TOKENS),
 ]

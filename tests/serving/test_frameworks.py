@@ -1,4 +1,4 @@
-"""A whole step as one traced function, whose ops all update the same batch."""
+"""A whole step in torch and JAX, where several ops update the same batch."""
 
 import jax
 import jax.numpy as jnp
@@ -34,3 +34,14 @@ def test_a_traced_step(convert, trace):
         batch = step(batch)
     assert batch.tokens[1].tolist() == [position % 3 for position in range(13)]
     assert batch.num_free.tolist() == [4]
+
+
+def test_a_batch_of_tensors_publishes_to_a_numpy_mailbox():
+    pages, prompt = (to_torch(np.arange(size)) for size in (4, 3))
+    batch = rk.serving.new_batch(pages, slots=1, max_len=8, page_size=4)
+    batch = rk.serving.add_requests(batch, prompt, slots=0, ids=7, max_new_tokens=9)
+    mailbox = rk.serving.pinned_empty((1, 10), "int32")
+    reader = rk.serving.TokenReader(mailbox)
+    batch, _ = rk.serving.publish_tokens(run_step(batch), mailbox)
+    assert batch.num_published.tolist() == [1]
+    assert reader.poll() == [(7, 0, [0], rk.serving.Status.RUNNING)]

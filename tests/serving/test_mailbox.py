@@ -1,0 +1,92 @@
+import collections
+import threading
+
+import numpy as np
+import pytest
+
+import rtkernels as rk
+from rtkernels.serving import Status, TokenReader, publish_tokens
+from tests.serving.support import add, answers, batch_of, decoding
+from tests.support import ON_GPU, device, xp
+
+
+def mailbox_for(batch):
+    slots, max_len = batch.tokens.shape
+    mailbox = rk.serving.pinned_empty((slots, max_len + 2), "int32")
+    mailbox[...] = 0x7777777
+    return mailbox, TokenReader(mailbox)
+
+
+def wait():
+    if ON_GPU:
+        xp.cuda.get_current_stream().synchronize()
+
+
+def run_step(batch, mailbox, tokens):
+    batch, step = rk.serving.schedule_step(batch, max_tokens=256)
+    publish_tokens(rk.serving.advance_batch(batch, step, tokens), mailbox)
+
+
+def test_each_token_and_each_end_comes_once():
+    batch = batch_of([[1], [2], [], [3] * 40], max_new_tokens=[9, 2, 9, 9])
+    mailbox, reader = mailbox_for(batch)
+
+    def news_after(*steps):
+        for tokens in steps:
+            run_step(batch, mailbox, device(tokens))
+        wait()
+        return reader.poll()
+
+    running, at_limit = Status.RUNNING, Status.AT_LIMIT
+    assert news_after() == []
+    first = [(0, 0, [4], running), (1, 1, [5], running), (3, 3, [], Status.REFUSED)]
+    assert news_after([4, 5, 0, 0]) == first
+    assert news_after() == []
+    assert news_after([6] * 4, [7] * 4) == [(0, 0, [6, 7], running), (1, 1, [6], at_limit)]
+    add(batch, [[], [8]], slots=[0, 1], ids=[0, 41], max_new_tokens=2)
+    assert news_after([1] * 4, [2] * 4, [3] * 4) == [(41, 1, [1, 2], at_limit)]
+
+
+def test_many_accepted_drafts_come_together():
+    batch = decoding([[1]], [range(70)], max_len=99)
+    mailbox, reader = mailbox_for(batch)
+    run_step(batch, mailbox, device([range(71)]))
+    wait()
+    assert [update.tokens for update in reader.poll()] == answers(batch) == [list(range(71))]
+
+
+def test_a_reader_that_races_the_steps_never_mixes_requests():
+    slots, rounds, steps = 64, 40 if ON_GPU else 4, 12
+    batch = batch_of([[]] * slots, pages=4 * slots)
+    mailbox, reader = mailbox_for(batch)
+
+    def serve():
+        for ids in np.arange(rounds * slots).reshape(rounds, slots):
+            add(batch, [[1]] * slots, range(slots), ids, max_new_tokens=steps)
+            for tokens in device(ids * steps + np.arange(steps)[:, None]):
+                run_step(batch, mailbox, tokens)
+        wait()
+
+    received, server, was_alive = (
+        collections.defaultdict(list),
+        threading.Thread(target=serve),
+        True,
+    )
+    server.start()
+    while was_alive:
+        was_alive = server.is_alive()
+        for update in reader.poll():
+            received[update.id] += update.tokens
+        server.join(1e-4)
+    for id, tokens in received.items():
+        assert tokens == list(range(id * steps, id * steps + len(tokens)))
+    assert [len(received[rounds * slots - 1 - slot]) for slot in range(slots)] == [steps] * slots
+
+
+def test_wrong_mailboxes():
+    with pytest.raises(ValueError, match=r"mailbox has shape \[1, 32\]; expected \[1, 34\]"):
+        publish_tokens(batch_of([[1]]), rk.serving.pinned_empty((1, 32), "int32"))
+    with pytest.raises(TypeError, match="mailbox has dtype int64"):
+        TokenReader(np.zeros((1, 34), "int64"))
+    with pytest.raises(ValueError, match=r"mailbox has shape \[34\]"):
+        TokenReader(np.zeros(34, "int32"))
