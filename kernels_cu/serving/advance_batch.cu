@@ -89,6 +89,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __syncwarp();  // every lane has read the request
   if (threadIdx.x % WARP_SIZE > 0) return;
 
+  for (int rejected = outcome.length; rejected < request.length + num_drafts; ++rejected) {
+    put(batch.tokens_of(slot), rejected, NONE);
+  }
   put(batch.lengths, slot, outcome.length);
   put(batch.cached_lens, slot, min(span.end, outcome.length - 1));
   put(batch.status, slot, outcome.status);

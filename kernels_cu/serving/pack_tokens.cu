@@ -17,9 +17,10 @@ __device__ void fill_row(const Batch& batch, const Step& step, int row) {
   const int slot = segment_of(step.cu_seqlens_q, batch.num_slots, row);
   const Span span = step.span(slot);
   const int position = span.start + (row - span.first_row), length = batch.request(slot).length;
-  const int token = position < length ? get(batch.tokens_of(slot), position)
-                                      : get(batch.drafts_of(slot), position - length);
-  step.put_row(row, batch, slot, position, token);
+  int* const history = batch.tokens_of(slot);
+  // Drafts join the history for this step, so that penalties see those before each row.
+  if (position >= length) put(history, position, get(batch.drafts_of(slot), position - length));
+  step.put_row(row, batch, slot, position, get(history, position));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -45,8 +45,8 @@ class Batch(Bundle):
     JAX. An array is `[slots]` unless another shape is given, and -1 stands for nothing.
 
     Attributes:
-        tokens: `[slots, max_len]`: the prompt, then the answer.
-        lengths: How many tokens there are.
+        tokens: `[slots, max_len]`: the prompt, the answer and, during a step, its drafts.
+        lengths: How many tokens there are, without the drafts.
         prompt_lens: How many of them are the prompt.
         max_lens: The length at which the request ends.
         cached_lens: How many tokens are in the cache. A request that decodes lacks only its last.

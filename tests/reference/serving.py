@@ -59,13 +59,13 @@ def schedule_step(b, max_tokens, reserve_pages=0):
 
     rows, output_rows = [], np.full((len(counts), b.drafts.shape[1] + 1), -1)
     for slot, length in enumerate(b.lengths):
-        text = [*b.tokens[slot, :length], *b.drafts[slot]]
+        b.tokens[slot, length : length + b.num_drafts[slot]] = b.drafts[slot, : b.num_drafts[slot]]
         for position in range(b.cached_lens[slot], seq_lens[slot]):
             if position >= length - 1:
                 output_rows[slot, position - length + 1] = len(rows)
             page, offset = divmod(position, b.page_size)
             kv_slot = b.block_table[slot, page] * b.page_size + offset
-            rows.append((text[position], slot, position, kv_slot))
+            rows.append((b.tokens[slot, position], slot, position, kv_slot))
     columns = np.array(rows + [(-1,) * 4] * (max_tokens - len(rows))).T
     return SimpleNamespace(
         **dict(zip(("tokens", "requests", "positions", "kv_slots"), columns, strict=True)),

@@ -58,11 +58,12 @@ def generate(logits, max_drafts, draw):
     return answers(batch), steps
 
 
-def test_drafts_do_not_change_seeded_samples(rng):
+def test_drafts_do_not_change_seeded_samples_under_penalties(rng):
     def draw(batch, step, logits):
         rows = fetch(step.output_rows)
-        seed, offset = (device(fetch(a)[rows.ravel()]) for a in (step.requests, step.positions))
-        return rk.sample(logits, seed=seed, offset=offset).reshape(rows.shape)
+        slots, places = (device(fetch(a)[rows.ravel()]) for a in (step.requests, step.positions))
+        rk.apply_penalties(logits, batch.tokens, requests=slots, lengths=places + 1, frequency=0.2)
+        return rk.sample(logits, seed=slots, offset=places).reshape(rows.shape)
 
     logits = device(2 * np.eye(4) + rng.random((4, 4)), "float32")
     (plain, steps), (drafted, fewer_steps) = (generate(logits, n, draw) for n in (0, 3))

@@ -99,6 +99,7 @@ def test_tokens_count_as_far_as_they_confirm_the_drafts():
     assert answers(batch) == [[5, 6, 7, 8], [5, 9], [5, 6], [], [5, 6]]
     assert batch.cached_lens.tolist() == [5, 3, 3, 1, 3]
     assert batch.num_drafts.tolist() == [0] * 5
+    assert (fetch(batch.tokens) >= 0).sum(1).tolist() == batch.lengths.tolist()
 
 
 def test_a_step_counts_once():
