@@ -12,6 +12,8 @@
 
 // A tally is how often the token was generated, and these flags.
 constexpr uint32_t IN_PROMPT = 1u << 30, BANNED = 1u << 31;
+constexpr int ANY_TOKEN = 0x7FFFFFFF;
+constexpr int IN_FLIGHT = 8;  // loads of each thread
 
 struct Params {
   Rows<T> logits;
@@ -49,20 +51,32 @@ struct Slice {
   __device__ void flag(int64_t token, uint32_t flag) const {
     if (holds(token)) atomicOr(&tallies[token - first], flag);
   }
+
+  __device__ void count(int64_t token) const {
+    if (holds(token)) atomicAdd(&tallies[token - first], 1u);
+  }
 };
 
 // Returns the position after the last token.
 __device__ int tally_history(const Params& p, int request, int length, int64_t prompt_length,
                              const Slice& slice) {
   int end = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < length; i += THREADS) {
-    const int64_t token = p.history(request, i);
-    if (token >= 0) end = i + 1;
-    if (i < prompt_length) {
-      slice.flag(token, IN_PROMPT);
-    } else if (slice.holds(token)) {
-      atomicAdd(&slice.tallies[token - slice.first], 1u);
+  for (int first = threadIdx.x; first < length; first += IN_FLIGHT * THREADS) {
+    int tokens[IN_FLIGHT];
+#pragma unroll
+    for (int t = 0; t < IN_FLIGHT; ++t) {
+      tokens[t] = p.history.index_below(ANY_TOKEN, request, min(first + t * THREADS, length - 1));
+    }
+#pragma unroll
+    for (int t = 0; t < IN_FLIGHT; ++t) {
+      const int position = first + t * THREADS;
+      if (position >= length || tokens[t] < 0) continue;
+      end = position + 1;
+      if (position < prompt_length) {
+        slice.flag(tokens[t], IN_PROMPT);
+      } else {
+        slice.count(tokens[t]);
+      }
     }
   }
   return reduce_row<THREADS>(end, Max{}, shared_memory<Shared>().warp_ends);
@@ -92,12 +106,31 @@ struct Penalties {
   }
 };
 
+__device__ void update_logits(T* logits, const Slice& slice, Penalties penalties) {
+  static_assert(SLICE % (IN_FLIGHT * THREADS) == 0);
+  for (int first = threadIdx.x; first < slice.size; first += IN_FLIGHT * THREADS) {
+    uint32_t tallies[IN_FLIGHT];
+    T loaded[IN_FLIGHT] = {};
+#pragma unroll
+    for (int t = 0; t < IN_FLIGHT; ++t) {
+      tallies[t] = slice.tallies[first + t * THREADS];
+      if (tallies[t]) loaded[t] = load_word<T>(logits + first + t * THREADS);
+    }
+#pragma unroll
+    for (int t = 0; t < IN_FLIGHT; ++t) {
+      if (!tallies[t]) continue;
+      const float logit = penalties.apply(to_float(loaded[t]), tallies[t]);
+      store_word(logits + first + t * THREADS, from_float<T>(logit));
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     apply_penalties(const __grid_constant__ Params p) {
   const uint32_t row_blocks = ceil_div(p.vocabulary, SLICE);
   const int row = blockIdx.x / row_blocks, first = blockIdx.x % row_blocks * SLICE;
   const Slice slice = {first, min(p.vocabulary - first, SLICE), shared_memory<Shared>().tallies};
-  for (int i = threadIdx.x; i < slice.size; i += THREADS) slice.tallies[i] = 0;
+  for (int i = threadIdx.x; i < SLICE; i += THREADS) slice.tallies[i] = 0;
   __syncthreads();
   release_next_kernel();
   wait_for_prior_kernel();
@@ -118,12 +151,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
   __syncthreads();
-
-  T* logits = p.logits.row(row) + first;
-  for (int i = threadIdx.x; i < slice.size; i += THREADS) {
-    if (const uint32_t tally = slice.tallies[i]) {
-      const float logit = to_float(load_word<T>(logits + i));
-      store_word(logits + i, from_float<T>(penalties.apply(logit, tally)));
-    }
-  }
+  update_logits(p.logits.row(row) + first, slice, penalties);
 }

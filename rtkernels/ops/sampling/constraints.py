@@ -11,9 +11,8 @@ from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op,
 
 MAX_HISTORY = 2**24
 MAX_PENALTY = 1e30
-THREADS = 256
-WORD_BITS = 32
-SLICE = 8192
+BITMASK_THREADS, WORD_BITS = 256, 32
+PENALTY_THREADS, SLICE = 512, 8192
 
 
 def apply_token_bitmask(logits: Array, bitmask: Array, *, rows: Array | None = None) -> Array:
@@ -114,9 +113,12 @@ class ApplyTokenBitmask(Op):
         count = logits.shape[0] if self.rows is None else self.rows.size
         yield Launch(
             Kernel(
-                "sampling/apply_token_bitmask.cu", THREADS=THREADS, T=logits.dtype, VECTOR=vector
+                "sampling/apply_token_bitmask.cu",
+                THREADS=BITMASK_THREADS,
+                T=logits.dtype,
+                VECTOR=vector,
             ),
-            grid=count * ceil_div(width, THREADS * vector),
+            grid=count * ceil_div(width, BITMASK_THREADS * vector),
             params=dict(vars(self), num_rows=self._num_rows(), width=width),
         )
 
@@ -187,5 +189,7 @@ class ApplyPenalties(Op):
             word_length=word_length,
             has_lengths=self.lengths is not None,
         )
-        kernel = Kernel("sampling/apply_penalties.cu", THREADS=THREADS, T=logits.dtype, SLICE=SLICE)
+        kernel = Kernel(
+            "sampling/apply_penalties.cu", THREADS=PENALTY_THREADS, T=logits.dtype, SLICE=SLICE
+        )
         yield Launch(kernel, grid=batch * ceil_div(vocabulary, SLICE), params=params)

@@ -119,8 +119,8 @@ RUN = 8  # as in sampling/run.cuh
 TOPS_THREADS = 256
 SELECT_THREADS = (128, 1024)
 SHORT_LIST = 2048
-MIN_GROUPED_WIDTH = 8193  # on an H100, groups broke even at 8192 and saved 4 µs at 16,384
-SORT_THREADS, SORT_TILE = 512, 2048
+MAX_UNGROUPED_WIDTH = 16384  # where groups break even on an H100; at 128,256 they save 37 µs
+SORT_THREADS, SORT_TILE = 256, 512  # the best of 256 to 2048 on an H100, by 2%
 MERGE_THREADS = 256
 
 
@@ -134,7 +134,7 @@ def choose_group_shift(width: int, k: int) -> int | None:
         return width // (RUN << shift) + k * (RUN << shift)
 
     shift = min(range(WARP_SIZE.bit_length()), key=values)
-    return shift if width >= MIN_GROUPED_WIDTH and values(shift) < width else None
+    return shift if width > MAX_UNGROUPED_WIDTH and values(shift) < width else None
 
 
 def _into(entries: Spec) -> dict[str, Any]:
