@@ -13,6 +13,19 @@ struct Swiglu {
 
 __device__ inline float sigmoid(float x) { return rcp_approx(1.0f + exp2_approx(-LOG2_E * x)); }
 
+// (1 + erf(x / sqrt 2)) / 2 to within 2e-7, at half the cost of erff. The polynomial is a minimax
+// fit of the tail's base-2 logarithm, weighted by the tail, and falls all the way to -inf.
+__device__ inline float normal_cdf(float x) {
+  constexpr float COEFFICIENTS[] = {-9.86941586e-07f, 1.74701436e-05f, -8.60522487e-05f,
+                                    -0.000362813269f, 0.00732997851f,  -0.0526561029f,
+                                    -0.459165037f,    -1.15110898f,    -1.0f};
+  float logarithm = COEFFICIENTS[0];
+#pragma unroll
+  for (int i = 1; i < 9; ++i) logarithm = fmaf(logarithm, fabsf(x), COEFFICIENTS[i]);
+  const float tail = exp2_approx(logarithm);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
 // KIND is a member of the Python enum Activation (ops/activation.py), passed as a constant.
 template <auto KIND>
 __device__ float activate(float x, Swiglu swiglu = {}) {
@@ -20,8 +33,7 @@ __device__ float activate(float x, Swiglu swiglu = {}) {
   if constexpr (KIND == Kind::silu) {
     return x * sigmoid(x);
   } else if constexpr (KIND == Kind::gelu) {
-    constexpr float SQRT_HALF = 0.7071067811865476f;
-    return 0.5f * x * (1.0f + erff(SQRT_HALF * x));
+    return x * normal_cdf(x);
   } else if constexpr (KIND == Kind::sigmoid) {
     return sigmoid(x);
   } else if constexpr (KIND == Kind::quick_gelu) {

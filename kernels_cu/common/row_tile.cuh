@@ -70,6 +70,15 @@ __device__ void store_tile(Element* row, Where columns, const Tile<Element>& til
   }
 }
 
+// Safe before wait_for_prior_kernel.
+template <typename Element, typename Where>
+__device__ void prefetch_tile(const Element* row, Where columns) {
+#pragma unroll
+  for (int v = 0; v < THREAD_VECTORS; ++v) {
+    if (columns.has(v)) prefetch_l2(row + columns[v]);
+  }
+}
+
 template <typename To, typename Element>
 __device__ Tile<To> convert_tile(const Tile<Element>& tile) {
   Tile<To> converted;

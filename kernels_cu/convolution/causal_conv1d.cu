@@ -1,17 +1,21 @@
 // The causal convolution of pieces.cuh, with lanes along the channels.
 //
-// A thread walks through one piece of VECTOR channels, with STEP tokens' loads in flight and the
-// last WIDTH inputs in registers. The thread of a request's first piece also updates its state.
-// Memory bounds the speed.
+// A thread loads a run of RUN tokens of VECTOR channels at once, with the inputs before them, and a
+// block has the RUNS runs of a piece. The thread of a request's first run also updates its state.
+// Memory bounds the speed. Threads that looped over longer runs were slower, though they read less.
 //
 // In place, a piece would overwrite the next one's history. There the work takes two launches: one
 // that only PREPARES, which saves each piece's history and updates the states, and one that only
 // CONVOLVES.
 //
-// Constants: PREPARES, CONVOLVES, STEP, and those of state.cuh.
+// Constants: PREPARES, CONVOLVES, RUNS, and those of state.cuh.
 
 #include "common/ptx/sync.cuh"
 #include "convolution/state.cuh"
+
+constexpr int RUN = CONVOLVES ? PIECE / RUNS : 1;
+constexpr int RUN_THREADS = THREADS / RUNS;
+static_assert(RUNS == 1 || RUN >= HISTORY);
 
 struct Params {
   Batch batch;
@@ -20,88 +24,81 @@ struct Params {
   uint32_t channel_blocks;
 };
 
-// One thread's channels of a request.
-struct Tokens {
-  const T* x;
-  T* y;
-  int64_t x_stride, y_stride;
+// One thread's inputs: those before its run, then its own.
+struct Window {
+  Inputs inputs[HISTORY + RUN];
 
-  __device__ Inputs read(int token) const { return load<VECTOR>(x + token * x_stride); }
-  __device__ void write(int token, const Inputs& values) const {
-    store(y + token * y_stride, values);
+  // Fills `count` of the COUNT entries from FIRST on.
+  template <int FIRST, int COUNT>
+  __device__ void read(const T* source, int64_t stride, int count = COUNT) {
+#pragma unroll
+    for (int t = 0; t < COUNT; ++t) {
+      source = computed_once(source);
+      if (t < count) inputs[FIRST + t] = load<VECTOR>(source);
+      source += stride;
+    }
   }
 
-  __device__ void read_step(Inputs (&step)[STEP], int start, int end) const {
-    const T* source = x + start * x_stride;
+  __device__ void convolve(const Taps& taps, T* y, int64_t stride, int count) const {
+    Channels values[HISTORY + RUN];
 #pragma unroll
-    for (int t = 0; t < STEP; ++t) {
-      source = computed_once(source);
-      if (start + t < end) step[t] = load<VECTOR>(source);
-      source += x_stride;
+    for (int t = 0; t < HISTORY + RUN; ++t) {
+      if (t >= HISTORY + count) break;
+      values[t] = to_floats(inputs[t]);
+      if (t < HISTORY) continue;
+      store(y, from_floats<T>(taps.apply(values + t - HISTORY)));
+      y = computed_once(y + stride);  // or the compiler splits the stores
     }
   }
 };
 
-// `step` holds the piece's first tokens, and `history` the inputs before them.
-__device__ void convolve(const Tokens& tokens, const Piece& piece, const Taps& taps,
-                         const Inputs (&history)[WIDTH], Inputs (&step)[STEP]) {
-  Channels window[WIDTH];
+// `x` is the request's first token. Only a piece's first run may need more than `x` holds.
+__device__ void read_history(const Params& p, Window& window, const Piece& piece, int start,
+                             const T* x, int channel) {
+  const Batch& batch = p.batch;
+  if (!PREPARES && start == piece.start) {
+    window.read<0, HISTORY>(batch.histories.row(piece.index, 0, channel), batch.channels);
+  } else if (start > 0) {
+    window.read<0, HISTORY>(x + (start - HISTORY) * batch.x.strides[1], batch.x.strides[1]);
+  } else if (p.states.rows > 0) {
+    const State state = p.states.of(piece, channel);
 #pragma unroll
-  for (int k = 0; k < HISTORY; ++k) window[k] = to_floats(history[k]);
-#pragma unroll 1
-  for (int start = piece.start; start < piece.end; start += STEP) {
-#pragma unroll
-    for (int t = 0; t < STEP; ++t) {
-      if (start + t >= piece.end) return;
-      window[HISTORY] = to_floats(step[t]);
-      tokens.write(start + t, taps.apply(window));
-#pragma unroll
-      for (int k = 0; k < HISTORY; ++k) window[k] = window[k + 1];
-    }
-    tokens.read_step(step, start + STEP, piece.end);
+    for (int k = 0; k < HISTORY; ++k) window.inputs[k] = state.earlier(k - HISTORY);
+    state.append(x, batch.x.strides[1], piece.length);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     causal_conv1d(const __grid_constant__ Params p) {
   const Batch& batch = p.batch;
-  const int index = blockIdx.x / p.channel_blocks;
-  const int channel = (blockIdx.x % p.channel_blocks * THREADS + threadIdx.x) * VECTOR;
+  const int channel =
+      (blockIdx.x % p.channel_blocks * RUN_THREADS + threadIdx.x % RUN_THREADS) * VECTOR;
   release_next_kernel();
   wait_for_prior_kernel();
-  if (channel >= batch.channels) return;
 
-  const Taps taps = CONVOLVES ? p.filter.taps(channel) : Taps{};
-  const Piece piece = batch.locate(index);
-  if (piece.start >= piece.end) return;
-  const Tokens tokens = {batch.x.row(piece.request, piece.first, channel),
-                         batch.y.row(piece.request, piece.first, channel), batch.x.strides[1],
-                         batch.y.strides[1]};
-  if (piece.is_padding) {
-    for (int token = piece.start; CONVOLVES && token < piece.end; ++token) tokens.write(token, {});
-    return;
+  const Taps taps = CONVOLVES && channel < batch.channels ? p.filter.taps(channel) : Taps{};
+  const Piece piece = batch.locate(blockIdx.x / p.channel_blocks);
+  const int start = piece.start + threadIdx.x / RUN_THREADS * RUN;
+  const int count = channel < batch.channels ? min(piece.end - start, RUN) : 0;
+  Window window = {};
+  if (count > 0 && !piece.is_padding) {
+    const T* x = batch.x.row(piece.request, piece.first, channel);
+    const int64_t stride = batch.x.strides[1];
+    if (CONVOLVES) window.read<HISTORY, RUN>(x + start * stride, stride, count);
+    read_history(p, window, piece, start, x, channel);
   }
+  if (RUNS > 1) __syncthreads();  // in place, a run overwrites the next one's history
+  if (count <= 0) return;
 
-  Inputs step[STEP], history[WIDTH] = {};
-  if (CONVOLVES) tokens.read_step(step, piece.start, piece.end);
-  if (!PREPARES) {
+  T* y = batch.y.row(piece.request, piece.first + start, channel);
+  if (!CONVOLVES) {
 #pragma unroll
     for (int k = 0; k < HISTORY; ++k)
-      history[k] = load<VECTOR>(batch.histories.row(index, k, channel));
-  } else if (piece.start > 0) {
-#pragma unroll
-    for (int k = 0; k < HISTORY; ++k) history[k] = tokens.read(piece.start - HISTORY + k);
-  } else if (p.states.rows > 0) {
-    const State state = p.states.of(piece, channel);
-#pragma unroll
-    for (int k = 0; k < HISTORY; ++k) history[k] = state.earlier(k - HISTORY);
-    state.append(tokens.x, tokens.x_stride, piece.length);
-  }
-
-  if (CONVOLVES) {
-    convolve(tokens, piece, taps, history, step);
+      store(batch.histories.row(piece.index, k, channel), window.inputs[k]);
+  } else if (piece.is_padding) {
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) store(y + t * batch.y.strides[1], Inputs{});
   } else {
-#pragma unroll
-    for (int k = 0; k < HISTORY; ++k) store(batch.histories.row(index, k, channel), history[k]);
+    window.convolve(taps, y, batch.y.strides[1], count);
   }
 }

@@ -2,7 +2,8 @@
 //   y[t, c] = activation(bias[c] + sum over k of weight[c, k] * x[t - (WIDTH - 1) + k, c])
 //
 // Each request is cut into pieces of PIECE tokens, counted from its own start. A piece needs the
-// HISTORY inputs before it, and only a request's first piece finds them in the state.
+// HISTORY inputs before it, and only a request's first piece finds them in the state: PIECE
+// is at least HISTORY, unless no request is longer than it.
 //
 // Constants: T, Weight (element types), WIDTH, PIECE, VECTOR (channels per thread), IS_RAGGED,
 // HAS_ACTIVATION, ACTIVATION.
@@ -13,7 +14,6 @@
 #include "common/vector.cuh"
 
 constexpr int HISTORY = WIDTH - 1;
-static_assert(PIECE >= HISTORY);
 
 __device__ inline int clamp_index(int64_t index, int most) {
   return index < 0 ? 0 : index > most ? most : index;
@@ -24,6 +24,7 @@ struct Piece {
   int first;       // the request's first token in x
   int length;      // of the request
   int start, end;  // within the request
+  int index;
   int64_t slot;
   bool is_padding;
 };
@@ -42,6 +43,7 @@ struct Batch {
 
   __device__ Piece locate(int index) const {
     Piece piece = IS_RAGGED ? locate_ragged(index) : locate_batched(index);
+    piece.index = index;
     piece.end = piece.start + min(PIECE, piece.length - piece.start);
     piece.slot = piece.request < requests ? piece.request : -1;
     if (state_indices.data && piece.slot >= 0) piece.slot = state_indices[piece.request];
@@ -78,8 +80,8 @@ struct Taps {
   Channels weights[WIDTH];
   Channels bias;
 
-  // `inputs` ends with the token's own.
-  __device__ Vector<T, VECTOR> apply(const Channels (&inputs)[WIDTH]) const {
+  // Of WIDTH inputs, the last being the token's own.
+  __device__ Channels apply(const Channels* inputs) const {
     Channels sums = bias;
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
@@ -87,7 +89,7 @@ struct Taps {
       for (int k = 0; k < WIDTH; ++k) sums[i] = fmaf(weights[k][i], inputs[k][i], sums[i]);
       if (HAS_ACTIVATION) sums[i] = activate<ACTIVATION>(sums[i]);
     }
-    return from_floats<T>(sums);
+    return sums;
   }
 };
 

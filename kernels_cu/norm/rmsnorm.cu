@@ -79,6 +79,7 @@ struct Row {
     constexpr bool ADDS = IS_FIRST_PASS || !ADD_RESIDUAL;
     Held held = {};
     const Tile<T> inputs = load_tile(ADDS ? x : residual, columns);
+    const Tile<T> earlier = ADDS && ADD_RESIDUAL ? load_tile(residual, columns) : Tile<T>{};
     if (HAS_WEIGHT) held.weight = load_tile(weight, columns);
     if (HAS_BIAS) held.bias = load_tile(bias, columns);
     if (GATING != Gating::none) held.gate = load_tile(gate, columns);
@@ -86,7 +87,7 @@ struct Row {
     if (ADDS && HAS_INPUT_BIAS)
       held.u = combine_tiles(held.u, load_tile(input_bias, columns), Sum{});
     if (ADDS && ADD_RESIDUAL) {
-      const auto sums = convert_tile<T>(combine_tiles(held.u, load_tile(residual, columns), Sum{}));
+      const auto sums = convert_tile<T>(combine_tiles(held.u, earlier, Sum{}));
       store_tile(residual, columns, sums);
       held.u = convert_tile<float>(sums);
     }
@@ -107,6 +108,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_const
   Row row = {index.in(p.input.rows), index.in(p.residual), p.input_bias,
              index.in(p.weight),     index.in(p.bias),     index.in(p.gate)};
   release_next_kernel();
+  if (HAS_WEIGHT && blockIdx.x == 0)
+    prefetch_tile(row.weight, columns);  // unlike x, it is not in L2
   wait_for_prior_kernel();
   row.x = p.input.fetch(row.x, p.grid.width);
 

@@ -98,6 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const bool is_normalized = HAS_NORM && side.weight, is_cached = HAS_CACHE && name != Q;
   const T* input = computed_once(side.input.row(token, first_head));
   release_next_kernel();
+  prefetch_tile(side.weight, PairedColumns{is_normalized && own_token == 0});
   wait_for_prior_kernel();
 
   Tile<T> heads[THREAD_HEADS];

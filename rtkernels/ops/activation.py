@@ -13,6 +13,7 @@ from rtkernels.ops.rows import ByRow
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, Launch, Op, Spec
 
 THREAD_VECTORS = 1  # two were slower from 1 to 8,192 tokens on an H200
+MASKED_THREAD_VECTORS = 4  # padding costs less; with half of the rows, two took 8% longer there
 
 
 class Activation(enum.StrEnum):
@@ -160,6 +161,8 @@ class GatedActivation(Op):
         shape, vector = output.shape, output.vector_size(self.x, self.bias)
         if output.needs_whole_rows:
             tiles = whole_row_tiles(shape[-1], vector)
+        elif self.valid_tokens is not None:
+            tiles = spread_tiles(shape[-1], vector, MASKED_THREAD_VECTORS)
         else:
             tiles = spread_tiles(shape[-1], vector, THREAD_VECTORS)
         constants = dict(

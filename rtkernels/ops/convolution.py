@@ -1,11 +1,12 @@
 """The short depthwise convolution of hybrid models."""
 
 import enum
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rtkernels.ops.activation import Activation, check_ungated
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
@@ -85,13 +86,16 @@ class Keeping(enum.Enum):
     ring = enum.auto()
 
 
-class Walk(NamedTuple):
-    """A thread, or `along_tokens` a warp, takes `piece` tokens, in `step` loads at a time."""
+class Tiles(NamedTuple):
+    """A thread takes `run` tokens of `vector` channels at a time.
+
+    A `piece` of a request goes to a block, or `along_tokens` to a warp for each channel.
+    """
 
     along_tokens: bool
     vector: int
+    run: int
     piece: int
-    step: int
 
 
 class CausalConv1d(Op):
@@ -177,12 +181,13 @@ class CausalConv1d(Op):
         (_, tokens, channels), width, requests = x.shape, self.weight.shape[1], self._requests()
         if tokens > MAX_TOKENS:
             raise ValueError(f"x has {tokens} tokens; the limit is {MAX_TOKENS}")
-        walk = choose_walk(x, y, requests, self._vector_size(x, y, states), width)
-        pieces = requests * ceil_div(tokens, walk.piece)
-        if self.cu_seqlens is not None and tokens:
-            pieces = requests + ceil_div(tokens, walk.piece)
         may_overwrite = self.out is not None and x.strides[1] == y.strides[1]
-        takes_two = walk.along_tokens or (may_overwrite and tokens > walk.piece)
+        vector = self._vector_size(x, y, states)
+        tiles = choose_tiles(x, y, requests, width, vector, may_overwrite=may_overwrite)
+        pieces = requests * ceil_div(tokens, tiles.piece)
+        if self.cu_seqlens is not None and tokens:
+            pieces = requests + ceil_div(tokens, tiles.piece)
+        takes_two = tiles.along_tokens or (may_overwrite and tokens > tiles.piece)
         histories = Spec((pieces, max(width - 1, 1), channels), x.dtype) if takes_two else None
         batch = dict(
             x=_any_strides(x),
@@ -199,25 +204,30 @@ class CausalConv1d(Op):
         params = dict(batch=batch, filter=dict(weight=self.weight, bias=self.bias))
 
         def launch(file: str, block_channels: int, own: dict[str, Any], **constants: Any) -> Launch:
-            kernel = Kernel(f"convolution/{file}", **self._constants(walk), **constants)
+            kernel = Kernel(f"convolution/{file}", **self._constants(tiles), **constants)
             blocks = ceil_div(channels, block_channels)
             return Launch(
                 kernel, grid=pieces * blocks, params=dict(params, channel_blocks=blocks, **own)
             )
 
-        def along_channels(**passes: bool) -> Launch:
-            own = dict(states=self._state_params(states))
-            passes["IS_STATE_DENSE"] = states is None or states.strides[2] == 1
-            block_channels = THREADS * walk.vector
+        def along_channels(*, prepares: bool, convolves: bool) -> Launch:
+            runs = tiles.piece // tiles.run if convolves else 1
             return launch(
-                "causal_conv1d.cu", block_channels, own, KEEPING=self._keeping(), **passes
+                "causal_conv1d.cu",
+                THREADS // runs * tiles.vector,
+                dict(states=self._state_params(states)),
+                PREPARES=prepares,
+                CONVOLVES=convolves,
+                RUNS=runs,
+                KEEPING=self._keeping(),
+                IS_STATE_DENSE=states is None or states.strides[2] == 1,
             )
 
-        yield along_channels(PREPARES=True, CONVOLVES=not takes_two)
-        if walk.along_tokens:
-            yield launch("convolve_along_tokens.cu", THREADS // WARP_SIZE, {})
+        yield along_channels(prepares=True, convolves=not takes_two)
+        if tiles.along_tokens:
+            yield launch("convolve_along_tokens.cu", THREADS // WARP_SIZE, {}, RUN=tiles.run)
         elif takes_two:
-            yield along_channels(PREPARES=False, CONVOLVES=True)
+            yield along_channels(prepares=False, convolves=True)
 
     def _vector_size(self, x: Spec, y: Spec, states: Spec | None) -> int:
         if x.strides[2] != 1 or y.strides[2] != 1:
@@ -226,7 +236,7 @@ class CausalConv1d(Op):
         dense_states = states if states and states.strides[2] == 1 else None
         return vector_size(x.shape[2], x, y, flat_weight, self.bias, dense_states)
 
-    def _constants(self, walk: Walk) -> dict[str, Any]:
+    def _constants(self, tiles: Tiles) -> dict[str, Any]:
         return dict(
             THREADS=THREADS,
             T=self.x.dtype,
@@ -235,9 +245,8 @@ class CausalConv1d(Op):
             IS_RAGGED=self.cu_seqlens is not None,
             HAS_ACTIVATION=self.activation is not None,
             ACTIVATION=self.activation or Activation.silu,
-            VECTOR=walk.vector,
-            PIECE=walk.piece,
-            STEP=walk.step,
+            VECTOR=tiles.vector,
+            PIECE=tiles.piece,
         )
 
     def _keeping(self) -> Keeping:
@@ -261,9 +270,24 @@ def _any_strides(array: Spec | None) -> Spec | None:
     return array and array.view((*array.shape, 1), (*array.strides, 1))
 
 
-def choose_walk(x: Spec, y: Spec, requests: int, max_vector: int, width: int) -> Walk:
-    all_tokens = x.shape[0] * x.shape[1]
-    if x.strides[1] == y.strides[1] == 1 and all_tokens >= 16 * requests:
-        return Walk(True, 1, piece=2048, step=16)
+def choose_tiles(
+    x: Spec, y: Spec, requests: int, width: int, max_vector: int, *, may_overwrite: bool
+) -> Tiles:
+    tokens, all_tokens = x.shape[1], x.shape[0] * x.shape[1]
+    is_long = all_tokens >= 32 * requests
+    if is_long and x.strides[1] == y.strides[1] == 1:
+        run = _aligned_alike(x, y)
+        return Tiles(True, 1, run, piece=(1024 if run > 2 else 512) - 16)
     vector = min(max_vector, 4 if width <= 4 else 2)
-    return Walk(False, vector, piece=64 if all_tokens > 2048 else 16, step=8)
+    if tokens == 1:
+        return Tiles(False, vector, run=1, piece=1)
+    if all_tokens <= 4 * requests and width <= 4:
+        return Tiles(False, vector, run=4, piece=4)
+    return Tiles(False, vector, run=16, piece=64 if is_long and may_overwrite else 16)
+
+
+def _aligned_alike(x: Spec, y: Spec) -> int:
+    """The most elements that a vector can have, if it is to be aligned in both or in neither."""
+    itemsize = x.dtype.itemsize
+    drifts = [(a - b) * itemsize for a, b in zip(x.strides, y.strides, strict=True)]
+    return math.gcd(VECTOR_BYTES, x.alignment, y.alignment, *drifts) // itemsize

@@ -15,8 +15,6 @@ from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
 THREADS = 128
 MAX_HEAD_DIM = 1024
 MAX_HEADS = 2**31 - 1  # of all tokens together
-FEW_HEADS = 256 * 48
-MAX_THREAD_HEADS = 4
 
 
 def qk_norm_rope(
@@ -240,7 +238,10 @@ class QkNormRope(Op):
 
 
 def choose_thread_heads(tokens: int, counts: Sequence[int]) -> int:
-    """Few tokens want many threads, and many want few reads of the table."""
-    if tokens * sum(counts) <= FEW_HEADS:
-        return 1
-    return max(n for n in range(1, MAX_THREAD_HEADS + 1) if math.gcd(*counts) % n == 0)
+    """Few tokens want many threads, and many want few reads of the table.
+
+    With 48 heads on an H100, one a thread was quickest at 64 tokens, two at 256 and four at 1,024.
+    """
+    all_heads = tokens * sum(counts)
+    most = 1 if all_heads <= 128 * 48 else 2 if all_heads <= 512 * 48 else 4
+    return max(n for n in range(1, most + 1) if math.gcd(*counts) % n == 0)

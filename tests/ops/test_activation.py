@@ -53,6 +53,12 @@ def test_large_gates_stay_finite(activation):
     assert_close(rk.gated_activation(x, activation=activation), np.maximum(host(x)[:2600], 0))
 
 
+def test_gelu_at_every_magnitude():
+    x = device(np.append(np.linspace(-12, 12, 2597), [np.nan, np.inf, 1e-20, -1e20]), "float32")
+    expected, atol = reference.ACTIVATIONS["gelu"](host(x)), 2e-7 * np.minimum(np.abs(host(x)), 5)
+    assert_close(rk.activation(x, activation="gelu"), expected, atol=atol)
+
+
 def test_clamped_swiglu(rng):
     x = normal(rng, (5, 2 * 2600), "bfloat16", scale=6)
     assert_matches(rk.gated_activation(x, activation="clamped_swiglu"), x, "clamped_swiglu")

@@ -43,7 +43,7 @@ def expected_results(x, weight, states, bounds, slots, has_initial_state, paddin
         ("float32", "float32", 6, 16, 15, 70, False),
         ("float32", "float16", 8, 1, 0, 70, False),
         ("bfloat16", "bfloat16", 6, 4, 3, 4500, True),
-        ("float32", "float32", 5, 2, 4, 70, True),
+        ("float32", "float32", 5, 7, 8, 300, True),
     ],
 )
 def test_ragged_requests_match_reference(
@@ -78,7 +78,7 @@ def test_ragged_requests_match_reference(
     np.testing.assert_array_equal(host(states), stored(expected[1]))
 
 
-@pytest.mark.parametrize("shape", [(3, 50, 24), (50, 24), (3, 1, 24)])
+@pytest.mark.parametrize("shape", [(3, 50, 24), (50, 24), (3, 3, 24), (3, 1, 24)])
 def test_batched_without_states(rng, shape):
     x, weight = normal(rng, shape, "float16"), normal(rng, (24, 4), "float16")
     y, no_states = rk.causal_conv1d(x, weight)
@@ -145,6 +145,16 @@ def test_views_with_any_strides_and_alignment(rng, shift):
     ):
         assert_same_bits(view.array, expected)
         view.assert_padding_untouched()
+
+
+@pytest.mark.parametrize("shift", [0, 1, 2])
+def test_channels_first_into_rows_that_are_aligned_otherwise(rng, shift):
+    x, weight = normal(rng, (2, 5, 1100), "float16"), normal(rng, (5, 4), "float16")
+    out = Padded(x.shape, "float16", shift=shift)
+    rk.causal_conv1d(x, weight, channels_first=True, out=out.array)
+    expected = [reference.causal_conv1d(request.T, host(weight)).T for request in host(x)]
+    assert_close(out.array, expected, atol=ATOL)
+    out.assert_padding_untouched()
 
 
 def test_tokens_and_slots_beyond_32_bit_offsets(rng):

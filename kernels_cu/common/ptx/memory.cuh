@@ -67,9 +67,9 @@ __device__ inline uint32_t computed_once(uint32_t value) {
 
 // Likewise for a pointer into global memory.
 template <typename Element>
-__device__ const Element* computed_once(const Element* pointer) {
+__device__ Element* computed_once(Element* pointer) {
   const void* address = pointer;
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
-  return static_cast<const Element*>(address);
+  return static_cast<Element*>(const_cast<void*>(address));
 }
