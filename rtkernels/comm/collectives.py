@@ -82,7 +82,7 @@ def collective(
     count = whole if kind is Kind.all_reduce else whole // group.size
     prefers_peers = whole * itemsize <= MAX_PEER_BYTES or batch_invariant
     if group.nccl and not (group.workspaces and prefers_peers):
-        return group.nccl.work(kind, x, y, count)
+        return group.nccl_work(kind, x, y, count)
     two_shots = kind is Kind.all_reduce and takes_two_shots(group.size, count * itemsize)
     piece = _piece_bytes(count * itemsize, boxes=group.size if two_shots else 1) // itemsize
     vector = math.gcd(count * itemsize, x.alignment, y.alignment) // itemsize

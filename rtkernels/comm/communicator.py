@@ -99,7 +99,8 @@ class Communicator:
         return cls.__new__(cls)._connect(timeout, Connection.join_by_workspaces, *arguments)
 
     def _connect(self, timeout: float, join: Callable[..., Group], *arguments: object) -> Self:
-        self._connection = connection = Connection(timeout)
+        connection = Connection(timeout)
+        # Only the finalizer holds the connection, so all of it goes on closing.
         self._abandon = weakref.finalize(self, connection.close, waits_for_others=False)
         try:
             group = join(connection, *arguments)
@@ -233,9 +234,10 @@ class Communicator:
         Raises:
             CommError: After freeing, if a collective has failed or a rank does not close in time.
         """
-        if self._abandon.detach():
+        if pending := self._abandon.detach():
+            _, close_connection, _, _ = pending
             group = Group.named(self._group)
-            self._connection.close(waits_for_others=True)
+            close_connection(waits_for_others=True)
             group.check()
 
     def __enter__(self) -> Self:

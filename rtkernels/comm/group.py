@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rtkernels.runtime import Device, DType, Kernel
+from rtkernels.runtime import Device, DType, Kernel, Spec
 from rtkernels.runtime.device import KIB
 from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.kernel import HostWork
@@ -121,6 +121,16 @@ class Group:
             raise ValueError("the arrays are not on the device that the communicator was made on")
         name = self.name
         return HostWork(lambda stream: Group.named(name).check())
+
+    def nccl_work(self, kind: Kind, x: Spec, y: Spec, count: int) -> HostWork:
+        name, dtype = self.name, x.dtype
+
+        def run(stream: int, *addresses: int) -> None:
+            nccl = Group.named(name).nccl
+            assert nccl is not None
+            nccl.run(kind, dtype, count, stream, *addresses)
+
+        return HostWork(run, (x, y))
 
     def constants(self) -> dict[str, Any]:
         return dict(RANKS=self.size, LANES=LANES, BOX_BYTES=BOX_BYTES, HEADER_BYTES=HEADER_BYTES)

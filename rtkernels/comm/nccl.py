@@ -1,7 +1,6 @@
 """NCCL, through CuPy, with a watchdog that ends a collective that others never join."""
 
 import ctypes
-import functools
 import threading
 import time
 from typing import Any
@@ -10,9 +9,8 @@ import numpy as np
 from cupy.cuda import nccl
 
 from rtkernels.comm.group import CommError, Failure, Kind, Status
-from rtkernels.runtime import DType, Spec, gpu
+from rtkernels.runtime import DType, gpu
 from rtkernels.runtime.cuda import checked, cupy, driver, is_capturing
-from rtkernels.runtime.kernel import HostWork
 
 POLL_SECONDS = 0.05
 MESSAGE_BYTES = 512  # more than ranks tell each other while they connect
@@ -47,22 +45,19 @@ class Nccl:
         self._watchdog = threading.Thread(target=self._watch, name="rtkernels NCCL", daemon=True)
         self._watchdog.start()
 
-    def work(self, kind: Kind, x: Spec, y: Spec, count: int) -> HostWork:
-        """`count` is as in comm/collective.cu."""
-        return HostWork(functools.partial(self._run, kind, x.dtype, count), (x, y))
-
     def gather_bytes(self, message: bytes) -> list[bytes]:
         """Each rank's message, padded with spaces."""
         own = cupy.asarray(np.frombuffer(message.ljust(MESSAGE_BYTES), "uint8"))
         everyone = cupy.empty((self._size, MESSAGE_BYTES), "uint8")
         stream = cupy.cuda.get_current_stream().ptr
-        self._run(Kind.all_gather, DType.uint8, own.size, stream, own.data.ptr, everyone.data.ptr)
+        self.run(Kind.all_gather, DType.uint8, own.size, stream, own.data.ptr, everyone.data.ptr)
         messages = [row.tobytes() for row in everyone.get()]
         if self._status.failure:
             raise CommError("a rank died, or did not answer in time")
         return messages
 
-    def _run(self, kind: Kind, dtype: DType, count: int, stream: int, x: int, y: int) -> None:
+    def run(self, kind: Kind, dtype: DType, count: int, stream: int, x: int, y: int) -> None:
+        """Give a collective to the stream. `count` is as in comm/collective.cu."""
         is_running = ctypes.addressof(self._status) + Status.nccl_is_running.offset
         with self._card.as_current():
             self._was_captured |= is_capturing(stream)

@@ -3,13 +3,15 @@
 import gc
 import os
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.comm import CommError, Communicator, connection, workspaces
+from rtkernels.comm import CommError, Communicator, workspaces
+from rtkernels.comm.group import Group
 from tests.support import ON_GPU, host, xp
 
 ENGINES = ["peer", pytest.param("nccl", marks=pytest.mark.gpu)]
@@ -30,7 +32,7 @@ def impatient(gather, engine="peer", *, warm=True):
     comm = Communicator(gather.branch("comm"), engine=engine, timeout=PATIENCE)
     if warm:
         assert (host(comm.all_reduce(ones())) == gather.size).all()
-    group = connection.Group.named(comm._group)
+    group = Group.named(comm._group)
     group.timeout = TIMEOUT
     if group.nccl:
         group.nccl._timeout = TIMEOUT
@@ -155,7 +157,9 @@ def open_and_close(gather, engine):
     for _ in range(3):
         with Communicator(gather, engine=engine) as comm:
             assert (host(comm.all_reduce(ones())) == 2).all()
-            addresses = connection.Group.named(comm._group).workspaces
+            addresses = Group.named(comm._group).workspaces
+            status = weakref.ref(Group.named(comm._group).status)
+        assert status() is None
         assert not (ON_GPU and any(map(is_mapped, addresses)))
         counts.append((*resources(), threading.active_count()))
     comm.close()

@@ -6,8 +6,8 @@ import rtkernels as rk
 
 
 def create_greenctx_stream_by_value(
-    SM_a: int,  # noqa: N803
-    SM_b: int,  # noqa: N803
+    SM_a: int,
+    SM_b: int,
     device_id: int | None = None,
 ) -> tuple[torch.cuda.ExternalStream, torch.cuda.ExternalStream]:
     """Two streams on separate sets of about so many SMs. They last as long as the process."""
