@@ -1,22 +1,20 @@
 // The causal convolution of pieces.cuh where a channel's tokens are adjacent. It follows a launch
 // of causal_conv1d.cu that has saved the histories and updated the states.
 //
-// A warp takes one piece of one channel. Each lane loads a run of RUN tokens for each of TURNS
-// turns, and gets the inputs before it from its neighbours. A piece may start anywhere, so runs are
-// counted from the aligned address before it, and those at its edges go by the element. x and y are
-// aligned alike. Memory bounds the speed.
+// A warp takes one piece of WARP_CHANNELS channels, one after another. A piece may start anywhere.
+// Its body is made of aligned runs of RUN tokens, which a lane loads with the HALO tokens before
+// them. The few tokens before and after the body go one to a lane. x and y are aligned alike.
 //
-// Constants: RUN, and those of pieces.cuh, where VECTOR is 1.
+// Constants: RUN, WARP_CHANNELS, and those of pieces.cuh, where VECTOR is 1.
 
 #include "common/ptx/sync.cuh"
 #include "convolution/pieces.cuh"
 
-constexpr int WARPS = THREADS / WARP_SIZE;
+constexpr int BLOCK_CHANNELS = THREADS / WARP_SIZE * WARP_CHANNELS;
+constexpr int HALO = HISTORY <= 4 ? 4 : 16;
 constexpr int TURN = WARP_SIZE * RUN;
-constexpr int TURNS = ceil_div(PIECE + RUN - 1, TURN);
-static_assert(VECTOR == 1 && HISTORY <= WARP_SIZE);
-
-using Run = Vector<T, RUN>;
+constexpr int TURNS = ceil_div(PIECE, TURN);
+static_assert(VECTOR == 1 && HISTORY <= HALO && HALO + 2 * RUN <= WARP_SIZE);
 
 struct Params {
   Batch batch;
@@ -24,96 +22,80 @@ struct Params {
   uint32_t channel_blocks;
 };
 
-// One channel of a piece. Tokens are counted from its start.
-struct Tokens {
-  const T* x;
-  T* y;
-  const T* history_end;
-  int history_stride;
-  int count;
+struct Run {
+  Vector<T, HALO> before;
+  Vector<T, RUN> own;
 
-  __device__ bool holds_run(int first) const { return first >= 0 && first + RUN <= count; }
-
-  __device__ Run read_by_element(int first) const {
-    Run run = {};
+  __device__ Vector<T, RUN> convolved(const Taps& taps) const {
+    const auto halo = to_floats(before);
+    Vector<float, RUN> values = to_floats(own);
+    Channels inputs[HISTORY + RUN];
+#pragma unroll
+    for (int k = 0; k < HISTORY; ++k) inputs[k][0] = halo[HALO - HISTORY + k];
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-      const int token = first + i;
-      const T* source = token < 0 ? history_end + token * history_stride : x + token;
-      if (token >= -HISTORY && token < count) run[i] = load<1>(source)[0];
+      inputs[HISTORY + i][0] = values[i];
+      values[i] = taps.apply(inputs + i)[0];
     }
-    return run;
-  }
-
-  __device__ void write(int first, const Run& run) const {
-    if (holds_run(first)) {
-      store(y + first, run);
-    } else if (first < count) {
-#pragma unroll
-      for (int i = 0; i < RUN; ++i) {
-        if (first + i >= 0 && first + i < count) store_word(y + first + i, run[i]);
-      }
-    }
+    return from_floats<T>(values);
   }
 };
 
-// `before` is the lane's run of the turn before. The whole warp must call it.
-__device__ Run convolve(const Taps& taps, const Run& before, const Run& run) {
-  const int lane = threadIdx.x % WARP_SIZE;
-  const auto previous = to_floats(before), current = to_floats(run);
-  Channels inputs[HISTORY + RUN];
-#pragma unroll
-  for (int back = 1; back <= HISTORY; ++back) {
-    const int lanes = ceil_div(back, RUN), i = lanes * RUN - back;
-    const float passed = lane + lanes < WARP_SIZE ? current[i] : previous[i];
-    inputs[HISTORY - back][0] = __shfl_sync(FULL_WARP, passed, lane - lanes);
+// The whole warp must call it.
+__device__ void convolve(const Params& p, const Piece& piece, int channel) {
+  const Batch& batch = p.batch;
+  const int lane = threadIdx.x % WARP_SIZE, count = piece.end - piece.start;
+  const T* x = computed_once(batch.x.row(piece.request, 0, channel) + piece.first + piece.start);
+  T* y = computed_once(batch.y.row(piece.request, 0, channel) + piece.first + piece.start);
+  if (piece.is_padding) {
+#pragma unroll 1
+    for (int token = lane; token < count; token += WARP_SIZE) store_word(y + token, T{});
+    return;
   }
-  Vector<float, RUN> results;
+  const int body_start = min(HALO + int(uint32_t(batch.x.data - x - HALO) % RUN), count);
+  const int body_end = count - uint32_t(count - body_start) % RUN;
+  const int first = body_start + lane * RUN;
+  const int single = lane < body_start ? lane : body_end + lane - body_start;
+
+  Run runs[TURNS];
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) {
-    inputs[HISTORY + i][0] = current[i];
-    results[i] = taps.apply(inputs + i)[0];
+  for (int turn = 0; turn < TURNS; ++turn) {
+    const T* source = x + first + turn * TURN;
+    if (first + turn * TURN >= body_end) continue;
+    runs[turn] = {load_in_pieces<HALO, RUN>(source - HALO), load<RUN>(source)};
   }
-  return from_floats<T>(results);
+  const T* history = computed_once(batch.histories.row(piece.index, 0, channel));
+  Vector<T, 1> window[WIDTH] = {};
+#pragma unroll
+  for (int k = 0; k < WIDTH; ++k) {
+    const int row = single + k;  // of the history, or past it of x
+    const T* source = row < HISTORY ? history + uint32_t(row * batch.channels) : x + row - HISTORY;
+    if (single < count) window[k] = load<1>(source);
+  }
+  const Taps taps = p.filter.taps(channel);
+  __syncwarp();  // in place, a lane overwrites what the next one reads
+
+#pragma unroll
+  for (int turn = 0; turn < TURNS; ++turn) {
+    if (first + turn * TURN < body_end) store(y + first + turn * TURN, runs[turn].convolved(taps));
+  }
+  Channels inputs[WIDTH];
+#pragma unroll
+  for (int k = 0; k < WIDTH; ++k) inputs[k] = to_floats(window[k]);
+  if (single < count) store(y + single, from_floats<T>(taps.apply(inputs)));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     convolve_along_tokens(const __grid_constant__ Params p) {
-  const Batch& batch = p.batch;
-  const int channel = blockIdx.x % p.channel_blocks * WARPS + threadIdx.x / WARP_SIZE;
+  const int first =
+      blockIdx.x % p.channel_blocks * BLOCK_CHANNELS + threadIdx.x / WARP_SIZE * WARP_CHANNELS;
   release_next_kernel();
   wait_for_prior_kernel();
-  if (channel >= batch.channels) return;
 
-  const Taps taps = p.filter.taps(channel);
-  const Piece piece = batch.locate(blockIdx.x / p.channel_blocks);
+  const Piece piece = p.batch.locate(blockIdx.x / p.channel_blocks);
   if (piece.start >= piece.end) return;
-  const Tokens tokens = {batch.x.row(piece.request, 0, channel) + piece.first + piece.start,
-                         batch.y.row(piece.request, 0, channel) + piece.first + piece.start,
-                         batch.histories.row(piece.index, HISTORY, channel), batch.channels,
-                         piece.end - piece.start};
-  const int shift = uint32_t(tokens.x - batch.x.data) % RUN;
-  const int first = threadIdx.x % WARP_SIZE * RUN - shift;
-  if (piece.is_padding) {
-    for (int token = first; token < tokens.count; token += TURN) tokens.write(token, {});
-    return;
-  }
-
-  Run runs[1 + TURNS] = {};
-#pragma unroll
-  for (int turn = 0; turn < TURNS; ++turn) {
-    const int token = first + turn * TURN;
-    if (tokens.holds_run(token)) runs[1 + turn] = load<RUN>(tokens.x + token);
-  }
-#pragma unroll
-  for (int turn = -1; turn < TURNS; ++turn) {
-    const int token = first + turn * TURN;
-    const bool is_needed = token + RUN > -HISTORY && token < tokens.count;
-    if (is_needed && !tokens.holds_run(token)) runs[1 + turn] = tokens.read_by_element(token);
-  }
-#pragma unroll
-  for (int turn = 0; turn < TURNS; ++turn) {
-    if (turn * TURN - shift >= tokens.count) break;
-    tokens.write(first + turn * TURN, convolve(taps, runs[turn], runs[1 + turn]));
+#pragma unroll 1
+  for (int channel = first; channel < min(first + WARP_CHANNELS, p.batch.channels); ++channel) {
+    convolve(p, piece, channel);
   }
 }

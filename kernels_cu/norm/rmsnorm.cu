@@ -36,7 +36,7 @@ struct Shared {
   float warp_sums[2][THREADS / WARP_SIZE];
 };
 
-// What a thread holds of one tile. All is loaded together, to wait for it at once.
+// What a thread holds of one tile. It is loaded together, to wait for all at once.
 struct Held {
   Tile<float> u;
   Tile<Weight> weight, bias;
@@ -73,6 +73,12 @@ struct Row {
   const Weight* bias;
   const T* gate;
 
+  // Those of a norm that centers are read last, to keep fewer registers through its two sums.
+  __device__ void read_factors(Held& held, Columns columns) const {
+    if (HAS_WEIGHT) held.weight = load_tile(weight, columns);
+    if (HAS_BIAS) held.bias = load_tile(bias, columns);
+  }
+
   // On a later pass, the residual already holds u.
   template <bool IS_FIRST_PASS>
   __device__ Held read(Columns columns) const {
@@ -80,8 +86,7 @@ struct Row {
     Held held = {};
     const Tile<T> inputs = load_tile(ADDS ? x : residual, columns);
     const Tile<T> earlier = ADDS && ADD_RESIDUAL ? load_tile(residual, columns) : Tile<T>{};
-    if (HAS_WEIGHT) held.weight = load_tile(weight, columns);
-    if (HAS_BIAS) held.bias = load_tile(bias, columns);
+    if (!CENTERS) read_factors(held, columns);
     if (GATING != Gating::none) held.gate = load_tile(gate, columns);
     held.u = convert_tile<float>(inputs);
     if (ADDS && HAS_INPUT_BIAS)
@@ -108,8 +113,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_const
   Row row = {index.in(p.input.rows), index.in(p.residual), p.input_bias,
              index.in(p.weight),     index.in(p.bias),     index.in(p.gate)};
   release_next_kernel();
-  if (HAS_WEIGHT && blockIdx.x == 0)
-    prefetch_tile(row.weight, columns);  // unlike x, it is not in L2
+  if (blockIdx.x == 0) {  // unlike x, these are seldom in L2
+    if (HAS_WEIGHT) prefetch_tile(row.weight, columns);
+    if (HAS_BIAS) prefetch_tile(row.bias, columns);
+  }
   wait_for_prior_kernel();
   row.x = p.input.fetch(row.x, p.grid.width);
 
@@ -132,9 +139,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_const
     store_word(index.in(p.rstd), rstd);
   }
 
-  p.output.write(place, held.result(mean, rstd, p.weight_offset, columns));
-  while (HAS_MANY_TILES && columns.start > 0) {
+  for (;; held = row.read<false>(columns)) {
+    if (CENTERS) row.read_factors(held, columns);
+    p.output.write(place, held.result(mean, rstd, p.weight_offset, columns));
+    if (!HAS_MANY_TILES || columns.start == 0) break;
     columns.start -= TILE;
-    p.output.write(place, row.read<false>(columns).result(mean, rstd, p.weight_offset, columns));
   }
 }

@@ -10,6 +10,7 @@ from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
+WARP_CHANNELS = 2
 MAX_WIDTH = 16
 MAX_TOKENS = 2**30
 MAX_CHANNELS = 2**24
@@ -225,7 +226,13 @@ class CausalConv1d(Op):
 
         yield along_channels(prepares=True, convolves=not takes_two)
         if tiles.along_tokens:
-            yield launch("convolve_along_tokens.cu", THREADS // WARP_SIZE, {}, RUN=tiles.run)
+            yield launch(
+                "convolve_along_tokens.cu",
+                THREADS // WARP_SIZE * WARP_CHANNELS,
+                {},
+                RUN=tiles.run,
+                WARP_CHANNELS=WARP_CHANNELS,
+            )
         elif takes_two:
             yield along_channels(prepares=False, convolves=True)
 
@@ -273,11 +280,16 @@ def _any_strides(array: Spec | None) -> Spec | None:
 def choose_tiles(
     x: Spec, y: Spec, requests: int, width: int, max_vector: int, *, may_overwrite: bool
 ) -> Tiles:
+    """Measured on an H100 with 16,384 tokens of 8,192 channels.
+
+    Runs of 16 tokens took 8% less than runs of 64. In place, four runs to a piece spare most of the
+    saving of histories.
+    """
     tokens, all_tokens = x.shape[1], x.shape[0] * x.shape[1]
     is_long = all_tokens >= 32 * requests
     if is_long and x.strides[1] == y.strides[1] == 1:
         run = _aligned_alike(x, y)
-        return Tiles(True, 1, run, piece=(1024 if run > 2 else 512) - 16)
+        return Tiles(True, 1, run, piece=128 * run)
     vector = min(max_vector, 4 if width <= 4 else 2)
     if tokens == 1:
         return Tiles(False, vector, run=1, piece=1)

@@ -13,6 +13,11 @@ from rtkernels.ops.rows import ByRow
 from rtkernels.runtime import FLOATS, Device, DType, Launch, Op, Spec
 
 
+# A wider layer norm takes four loads a thread, so that more rows wait out its two sums at once. On
+# an H100, 16384 x 8192 then took 10% less, and one such row 17% more.
+NARROW_LAYER_WIDTH = 4096
+
+
 class NormKind(enum.StrEnum):
     rms = "rms"
     layer = "layer"
@@ -107,9 +112,9 @@ class Normalize(Op):
         """The tiles do not depend on the number of rows, so neither does the order of a sum."""
         width = output.shape[-1]
         arrays = {name: getattr(self, name) for name in ("residual", "weight", "bias", "gate")}
-        tiles = whole_row_tiles(
-            width, output.vector_size(self.x, *arrays.values(), self.input_bias)
-        )
+        vector = output.vector_size(self.x, *arrays.values(), self.input_bias)
+        is_wide_layer = self.kind is NormKind.layer and width > NARROW_LAYER_WIDTH
+        tiles = whole_row_tiles(width, vector, 4 if is_wide_layer else 2)
         gating = Gating.output if self.norm_before_gate else Gating.input
         constants = dict(
             T=self.x.dtype,

@@ -33,10 +33,10 @@ class RowTiles:
         return self.row_threads * self.thread_vectors * self.vector
 
 
-def whole_row_tiles(width: int, vector: int) -> RowTiles:
-    """For a block to a row: two loads a thread while threads last, then more."""
+def whole_row_tiles(width: int, vector: int, thread_vectors: int = 2) -> RowTiles:
+    """For a block to a row: so many loads a thread while threads last, then more."""
     row_vectors = width // vector
-    row_threads = min(_threads_for(ceil_div(row_vectors, 2)), MAX_BLOCK_THREADS)
+    row_threads = min(_threads_for(ceil_div(row_vectors, thread_vectors)), MAX_BLOCK_THREADS)
     return RowTiles(
         row_threads, min(ceil_div(row_vectors, row_threads), MAX_THREAD_VECTORS), vector
     )
