@@ -168,7 +168,7 @@ MIN_WARP_CHUNKS, MAX_WARP_CHUNKS = 4, 20
 def choose_cluster(chunks: int) -> dict[str, Any] | None:
     """The tiles with which a cluster holds a row in its registers, if one can.
 
-    Small blocks leave the most registers to the rows: for 64 rows of 128,256 on an H100, 128
+    Small blocks leave the most registers to the rows: for 64 rows of 128,256 on an H200, 128
     threads took 20.6 µs, 256 took 22.1 and 1024 took 31.8.
     """
     for threads in (128, 256):

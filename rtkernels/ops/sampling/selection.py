@@ -119,8 +119,8 @@ RUN = 8  # as in sampling/run.cuh
 TOPS_THREADS = 256
 SELECT_THREADS = (128, 1024)
 SHORT_LIST = 2048
-MAX_UNGROUPED_WIDTH = 16384  # where groups break even on an H100; at 128,256 they save 37 µs
-SORT_THREADS, SORT_TILE = 256, 512  # the best of 256 to 2048 on an H100, by 2%
+MAX_UNGROUPED_WIDTH = 16384  # where groups break even on an H200
+SORT_THREADS, SORT_TILE = 256, 512  # the best of 256 to 2048 on an H200, by 2%
 MERGE_THREADS = 256
 
 
