@@ -33,6 +33,9 @@ from rtkernels.ops.hadamard import hadamard_transform
 from rtkernels.ops.indexing import gather_rows, pack_bits, scatter_rows
 from rtkernels.ops.kv_cache import gather_kv_cache, write_kv_cache
 from rtkernels.ops.linear import batched_linear, linear, prepare_weight
+from rtkernels.ops.linear_attention.gates import gated_delta_gates
+from rtkernels.ops.linear_attention.projection import split_gated_projection
+from rtkernels.ops.linear_attention.rules import gated_delta_rule, linear_attention
 from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
 from rtkernels.ops.norm import (
     add_layernorm,
@@ -114,6 +117,8 @@ __all__ = [
     "filter_probs",
     "fused_moe",
     "gated_activation",
+    "gated_delta_gates",
+    "gated_delta_rule",
     "gated_norm",
     "gather_kv_cache",
     "gather_rows",
@@ -125,6 +130,7 @@ __all__ = [
     "l2_normalize",
     "layernorm",
     "linear",
+    "linear_attention",
     "merge_states",
     "mla_attention",
     "moe_combine",
@@ -147,6 +153,7 @@ __all__ = [
     "serving",
     "softmax",
     "sparse_attention",
+    "split_gated_projection",
     "swizzle_scales",
     "token_logprobs",
     "token_positions",

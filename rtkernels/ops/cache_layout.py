@@ -37,11 +37,16 @@ def check_cache(
     axes = (*(() if layer is None else ("layers",)), "pages", *page, "head_dim")
     cache.require(dtype, [sizes.get(axis, axis) for axis in axes])
     shape = CacheShape(**{"layers": 1, **dict(zip(axes, cache.shape, strict=True))})
+    check_layer(cache, layer)
+    return shape
+
+
+def check_layer(cache: Spec, layer: Spec | int | None) -> None:
+    """Raise unless `layer` is None or can index the first axis of `cache`."""
     if isinstance(layer, Spec):
         layer.require(INDICES, (1,) if layer.ndim else ())
-    elif layer is not None and not 0 <= layer < shape.layers:
-        raise ValueError(f"layer is {layer}; {cache.name} has the layers 0 to {shape.layers - 1}")
-    return shape
+    elif layer is not None and not 0 <= layer < cache.shape[0]:
+        raise ValueError(f"layer is {layer}; {cache.name} has the layers 0 to {cache.shape[0] - 1}")
 
 
 def check_kv_caches(

@@ -5,17 +5,10 @@
 #pragma once
 
 #include "common/ptx/warpgroup.cuh"
+#include "common/swizzle.cuh"
 
 constexpr int WGMMA_M = 64;
 constexpr int WGMMA_K_BYTES = 32;
-
-// Operands lie in shared memory in panels: rows of SWIZZLE bytes (32, 64 or 128) without gaps,
-// aligned to eight rows, with each row's 16-byte chunks permuted as the copy engine does it.
-// This gives the place of a row's byte within its panel.
-template <int SWIZZLE = 128>
-__device__ constexpr uint32_t swizzled_offset(uint32_t row, uint32_t byte) {
-  return row * SWIZZLE + (byte ^ (row * SWIZZLE / 128 % (SWIZZLE / 16) * 16));
-}
 
 struct MatrixDescriptor {
   uint32_t low, high;
