@@ -11,8 +11,8 @@ from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op,
 from rtkernels.runtime.spec import HostSpec
 
 THREADS = 512
-DEPTH = 4
-HOST_LINK_BLOCKS = 8  # an H100's PCIe 5 link is full from 4 on; with 2 it reads 35% slower
+DEPTH = 8
+HOST_LINK_BLOCKS = 8  # 4 fill an H100's PCIe 5 link with 32 KB pages; small pages need more
 BLOCKS_PER_MULTIPROCESSOR = 4
 MAX_POOLS = 16
 MAX_BLOCKS = 2**20
