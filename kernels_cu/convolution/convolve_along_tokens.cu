@@ -1,16 +1,15 @@
 // The causal convolution of pieces.cuh where a channel's tokens are adjacent. It follows a launch
 // of causal_conv1d.cu that has saved the histories and updated the states.
 //
-// A warp takes one piece of WARP_CHANNELS channels, one after another. A piece may start anywhere.
+// A warp takes one piece of one channel, and the next warp the next piece. It may start anywhere.
 // Its body is made of aligned runs of RUN tokens, which a lane loads with the HALO tokens before
 // them. The few tokens before and after the body go one to a lane. x and y are aligned alike.
 //
-// Constants: RUN, WARP_CHANNELS, and those of pieces.cuh, where VECTOR is 1.
+// Constants: RUN, and those of pieces.cuh, where VECTOR is 1.
 
 #include "common/ptx/sync.cuh"
 #include "convolution/pieces.cuh"
 
-constexpr int BLOCK_CHANNELS = THREADS / WARP_SIZE * WARP_CHANNELS;
 constexpr int HALO = HISTORY <= 4 ? 4 : 16;
 constexpr int TURN = WARP_SIZE * RUN;
 constexpr int TURNS = ceil_div(PIECE, TURN);
@@ -19,7 +18,7 @@ static_assert(VECTOR == 1 && HISTORY <= HALO && HALO + 2 * RUN <= WARP_SIZE);
 struct Params {
   Batch batch;
   Filter filter;
-  uint32_t channel_blocks;
+  uint32_t pieces;
 };
 
 struct Run {
@@ -87,15 +86,12 @@ __device__ void convolve(const Params& p, const Piece& piece, int channel) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     convolve_along_tokens(const __grid_constant__ Params p) {
-  const int first =
-      blockIdx.x % p.channel_blocks * BLOCK_CHANNELS + threadIdx.x / WARP_SIZE * WARP_CHANNELS;
+  const uint64_t warp = uint64_t(blockIdx.x) * (THREADS / WARP_SIZE) + threadIdx.x / WARP_SIZE;
+  const int channel = warp / p.pieces;
   release_next_kernel();
   wait_for_prior_kernel();
+  if (channel >= p.batch.channels) return;
 
-  const Piece piece = p.batch.locate(blockIdx.x / p.channel_blocks);
-  if (piece.start >= piece.end) return;
-#pragma unroll 1
-  for (int channel = first; channel < min(first + WARP_CHANNELS, p.batch.channels); ++channel) {
-    convolve(p, piece, channel);
-  }
+  const Piece piece = p.batch.locate(warp - uint64_t(channel) * p.pieces);
+  if (piece.start < piece.end) convolve(p, piece, channel);
 }

@@ -25,7 +25,7 @@ struct Piece {
   int length;      // of the request
   int start, end;  // within the request
   int index;
-  int64_t slot;
+  int64_t layer, slot;
   bool is_padding;
 };
 
@@ -35,7 +35,9 @@ struct Batch {
   Rows<T> histories;  // [pieces, HISTORY, channels]
   Integers cu_seqlens;
   Integers state_indices;
+  Integers layer;
   int64_t num_slots;
+  int num_layers;
   int requests;
   int tokens;
   int channels;
@@ -47,7 +49,9 @@ struct Batch {
     piece.end = piece.start + min(PIECE, piece.length - piece.start);
     piece.slot = piece.request < requests ? piece.request : -1;
     if (state_indices.data && piece.slot >= 0) piece.slot = state_indices[piece.request];
-    piece.is_padding = piece.slot < 0 || piece.slot >= num_slots;
+    piece.layer = layer[0];
+    piece.is_padding =
+        piece.slot < 0 || piece.slot >= num_slots || piece.layer < 0 || piece.layer >= num_layers;
     if (piece.is_padding && keeps_padding) piece.end = piece.start;
     return piece;
   }

@@ -59,7 +59,7 @@ struct State {
 };
 
 struct States {
-  Rows<T> pool;  // [slots, rows, channels, 1]
+  Rows<T> pool;  // [layers, slots, rows, channels, 1]
   Integers cursors;
   const uint8_t* has_initial_state;
   bool are_all_fresh;
@@ -71,7 +71,11 @@ struct States {
     if (KEEPING == Keeping::ring) cursor = cursors[piece.request] % rows;
     const bool is_fresh =
         has_initial_state ? !load_word<uint8_t>(has_initial_state + piece.request) : are_all_fresh;
-    return {
-        pool.row(piece.slot, 0, channel), pool.strides[1], pool.strides[2], rows, cursor, is_fresh};
+    return {pool.row(piece.layer, piece.slot, 0, channel),
+            pool.strides[2],
+            pool.strides[3],
+            rows,
+            cursor,
+            is_fresh};
   }
 };

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rtkernels.ops.activation import Activation, check_ungated
+from rtkernels.ops.cache_layout import check_layer, layer_range
 from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
-WARP_CHANNELS = 2
 MAX_WIDTH = 16
 MAX_TOKENS = 2**30
 MAX_CHANNELS = 2**24
@@ -30,6 +30,7 @@ def causal_conv1d(
     num_accepted: Array | None = None,
     ring_positions: Array | None = None,
     channels_first: bool = False,
+    layer: int | Array | None = None,
     out: Array | None = None,
 ) -> tuple[Array, Array | None]:
     """Convolve each channel with a short filter of its own, carrying on from each request's state.
@@ -62,6 +63,7 @@ def causal_conv1d(
         ring_positions: `[requests]`: how many tokens came before. The state is then a ring that
             holds token `t` in row `t % rows`, so stepping back undoes up to `rows - (width - 1)`.
         channels_first: Swaps the last two axes of `x`, `states` and the result.
+        layer: An int or a device scalar that indexes one more leading axis of `states`.
         out: Where to write the result; may be `x`.
 
     Returns:
@@ -75,7 +77,7 @@ def causal_conv1d(
     """
     return CausalConv1d.call(
         *(x, weight, states, state_indices, bias, activation, cu_seqlens, has_initial_state),
-        *(num_accepted, ring_positions, channels_first, out),
+        *(num_accepted, ring_positions, channels_first, layer, out),
     )
 
 
@@ -111,6 +113,7 @@ class CausalConv1d(Op):
     num_accepted: Spec | None
     ring_positions: Spec | None
     channels_first: bool
+    layer: Spec | int | None
     out: Spec | None
 
     in_place = {"out": "x"}
@@ -149,14 +152,17 @@ class CausalConv1d(Op):
         if isinstance(self.has_initial_state, Spec):
             given.append(self.has_initial_state.require(DType.bool, (requests,)))
         if self.states is None:
-            if given:
-                raise ValueError(f"{given[0].name} is given, but states is None")
+            if given or self.layer is not None:
+                name = given[0].name if given else "layer"
+                raise ValueError(f"{name} is given, but states is None")
             return
         if self.num_accepted is not None and self.ring_positions is not None:
             raise ValueError("num_accepted and ring_positions are both given; expected one at most")
         slots = requests if self.state_indices is None else "slots"
-        self.states.require(self.x.dtype, (slots, *self._in_order("rows", channels)))
-        rows = self.states.shape[2 if self.channels_first else 1]
+        layers = () if self.layer is None else ("layers",)
+        self.states.require(self.x.dtype, (*layers, slots, *self._in_order("rows", channels)))
+        check_layer(self.states, self.layer)
+        rows = self.states.shape[-1 if self.channels_first else -2]
         if not width - 1 <= rows <= MAX_STATE_ROWS:
             raise ValueError(f"states has {rows} rows; expected {width - 1} to {MAX_STATE_ROWS}")
 
@@ -164,21 +170,22 @@ class CausalConv1d(Op):
         if self.cu_seqlens is not None:
             yield self.cu_seqlens, 0, self._canonical(self.x).shape[1]
         if self.states is not None:
-            slots, rows, _ = self._canonical(self.states).shape
+            _, slots, rows, _ = self._canonical(self.states, 4).shape
+            yield from layer_range(self.states, self.layer)
             if self.state_indices is not None:
                 yield self.state_indices, None, slots - 1
             if self.num_accepted is not None:
                 yield self.num_accepted, None, rows - (self.weight.shape[1] - 1)
 
-    def _canonical(self, array: Spec) -> Spec:
-        """As `[requests or slots, tokens or rows, channels]`."""
-        if array.ndim == 2:
+    def _canonical(self, array: Spec, ndim: int = 3) -> Spec:
+        """As `[requests, tokens, channels]`, or `[layers, slots, rows, channels]`."""
+        if array.ndim < ndim:
             array = array.view((1, *array.shape), (0, *array.strides))
-        return array.permute(0, 2, 1) if self.channels_first else array
+        return array.permute(*range(ndim - 2), -1, -2) if self.channels_first else array
 
     def plan(self, results: tuple[Spec, Spec | None], device: Device) -> Iterator[Launch]:
         x, y = self._canonical(self.x), self._canonical(results[0])
-        states = self.states and self._canonical(self.states)
+        states = self.states and self._canonical(self.states, 4)
         (_, tokens, channels), width, requests = x.shape, self.weight.shape[1], self._requests()
         if tokens > MAX_TOKENS:
             raise ValueError(f"x has {tokens} tokens; the limit is {MAX_TOKENS}")
@@ -196,7 +203,9 @@ class CausalConv1d(Op):
             histories=_any_strides(histories),
             cu_seqlens=self.cu_seqlens,
             state_indices=self.state_indices,
-            num_slots=states.shape[0] if states else requests,
+            num_slots=states.shape[1] if states else requests,
+            layer=self.layer,
+            num_layers=states.shape[0] if states else 1,
             requests=requests,
             tokens=tokens,
             channels=channels,
@@ -204,35 +213,27 @@ class CausalConv1d(Op):
         )
         params = dict(batch=batch, filter=dict(weight=self.weight, bias=self.bias))
 
-        def launch(file: str, block_channels: int, own: dict[str, Any], **constants: Any) -> Launch:
-            kernel = Kernel(f"convolution/{file}", **self._constants(tiles), **constants)
-            blocks = ceil_div(channels, block_channels)
-            return Launch(
-                kernel, grid=pieces * blocks, params=dict(params, channel_blocks=blocks, **own)
-            )
-
         def along_channels(*, prepares: bool, convolves: bool) -> Launch:
             runs = tiles.piece // tiles.run if convolves else 1
-            return launch(
-                "causal_conv1d.cu",
-                THREADS // runs * tiles.vector,
-                dict(states=self._state_params(states)),
+            kernel = Kernel(
+                "convolution/causal_conv1d.cu",
                 PREPARES=prepares,
                 CONVOLVES=convolves,
                 RUNS=runs,
                 KEEPING=self._keeping(),
-                IS_STATE_DENSE=states is None or states.strides[2] == 1,
+                IS_STATE_DENSE=states is None or states.strides[3] == 1,
+                **self._constants(tiles),
             )
+            blocks = ceil_div(channels, THREADS // runs * tiles.vector)
+            own = dict(states=self._state_params(states), channel_blocks=blocks)
+            return Launch(kernel, grid=pieces * blocks, params=params | own)
 
         yield along_channels(prepares=True, convolves=not takes_two)
         if tiles.along_tokens:
-            yield launch(
-                "convolve_along_tokens.cu",
-                THREADS // WARP_SIZE * WARP_CHANNELS,
-                {},
-                RUN=tiles.run,
-                WARP_CHANNELS=WARP_CHANNELS,
-            )
+            file = "convolution/convolve_along_tokens.cu"
+            kernel = Kernel(file, RUN=tiles.run, **self._constants(tiles))
+            blocks = ceil_div(pieces * channels, THREADS // WARP_SIZE)
+            yield Launch(kernel, grid=blocks, params=dict(params, pieces=pieces))
         elif takes_two:
             yield along_channels(prepares=False, convolves=True)
 
@@ -240,7 +241,7 @@ class CausalConv1d(Op):
         if x.strides[2] != 1 or y.strides[2] != 1:
             return 1
         flat_weight = self.weight.view((self.weight.size,), (1,))
-        dense_states = states if states and states.strides[2] == 1 else None
+        dense_states = states if states and states.strides[3] == 1 else None
         return vector_size(x.shape[2], x, y, flat_weight, self.bias, dense_states)
 
     def _constants(self, tiles: Tiles) -> dict[str, Any]:
@@ -268,7 +269,7 @@ class CausalConv1d(Op):
             cursors=self.num_accepted or self.ring_positions,
             has_initial_state=flags if isinstance(flags, Spec) else None,
             are_all_fresh=flags is False,
-            rows=states.shape[1] if states else 0,
+            rows=states.shape[2] if states else 0,
         )
 
 

@@ -12,7 +12,6 @@ from rtkernels.ops.row_tiles import TileKernel, check_width, whole_row_tiles
 from rtkernels.ops.rows import ByRow
 from rtkernels.runtime import FLOATS, Device, DType, Launch, Op, Spec
 
-
 # A wider layer norm takes four loads a thread, so that more rows wait out its two sums at once. On
 # an H100, 16384 x 8192 then took 10% less, and one such row 17% more.
 NARROW_LAYER_WIDTH = 4096

@@ -126,6 +126,18 @@ def test_rejected_drafts_are_forgotten(rng, option):
             kept[request] = np.concatenate([kept[request], taken])
 
 
+def test_layer_picks_among_pools(rng):
+    x, weight = normal(rng, (2, 1, 24), "float16"), normal(rng, (24, 4), "float16")
+    pools = normal(rng, (3, 2, 3, 24), "float16")
+    expected = device(fetch(pools))
+    for layer in (2, device(1), device([1], "int32")):
+        y, _ = rk.causal_conv1d(x, weight, pools, layer=layer)
+        pool = expected[layer if isinstance(layer, int) else 1]
+        assert_same_bits(y, rk.causal_conv1d(x, weight, pool)[0])
+    assert not host(rk.causal_conv1d(x, weight, pools, layer=device(3))[0]).any()
+    assert_same_bits(pools, expected)
+
+
 def test_a_ring_holds_each_token_at_its_position(rng):
     x, states = normal(rng, (1, 3, 8), "float32"), normal(rng, (1, 5, 8), "float32")
     expected = host(states)
@@ -188,6 +200,11 @@ def test_no_tokens_change_nothing(shape):
         (lambda: {"states": None, "state_indices": device([0, 1])}, ValueError, "states is None"),
         (lambda: {"state_indices": device([0])}, ValueError, r"state_indices has shape \[1\]"),
         (lambda: {"has_initial_state": device([0, 1])}, TypeError, "int64; expected bool"),
+        (
+            lambda: {"states": ones(2, 2, 3, 8), "layer": 2},
+            ValueError,
+            "states has the layers 0 to 1",
+        ),
         (lambda: {"activation": "clamped_swiglu"}, ValueError, "clamped_swiglu"),
         (
             lambda: {"num_accepted": device([0, 0]), "ring_positions": device([0, 0])},
