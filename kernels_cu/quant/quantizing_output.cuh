@@ -30,11 +30,13 @@ struct Scaling {
 
 // What all blocks of a row share.
 struct RowLimits {
+  float min_abs;
   float max_abs;
   Divisor global_scale;
 
   __device__ Range bounded(Range range) const {
-    return {fminf(range.above, max_abs), HAS_ZEROS ? fminf(range.below, max_abs) : 0.0f};
+    const float above = fmaxf(range.above, min_abs);
+    return {fminf(above, max_abs), HAS_ZEROS ? fminf(range.below, max_abs) : 0.0f};
   }
 };
 
@@ -58,10 +60,11 @@ struct Output {
   PerBlock<const int8_t> given_zeros;
   PerBlock<const float> ranges;
   const float* whole_range;  // if the global scale is not given
+  float min_abs;
   Floats max_abs;
 
   __device__ RowLimits settle_row(const Place& place) const {
-    RowLimits limits = {max_abs[0], {1.0f, 1.0f}};
+    RowLimits limits = {min_abs, max_abs[0], {1.0f, 1.0f}};
     if (!HAS_GLOBAL_SCALE || !place.columns.has(0)) return limits;
     constexpr float STEPS = CODE_RANGE * LARGEST_CODE<float8_e4m3fn>;
     const float scale =

@@ -112,6 +112,7 @@ def test_the_reference_swizzles_as_the_layout_is_defined():
         (rk.NVFP4, lambda rng: {"scale": 0.001}),
         (rk.NVFP4, lambda rng: {"scale": device([0.1, 0.003], "float32")}),
         (rk.FP8_ROW, lambda rng: {"max_abs": 1.5}),
+        (rk.FP8_ROW, lambda rng: {"min_abs": 2.5}),
         (rk.NVFP4, lambda rng: {"max_abs": device(1.5, "float32")}),
         (
             ASYMMETRIC_INT4,
@@ -283,6 +284,8 @@ def fp8(format=rk.FP8_GROUP, **wrong):
             ValueError,
             "scale is per expert",
         ),
+        (lambda: {"min_abs": -1.0}, ValueError, "min_abs is -1.0"),
+        (lambda: {"scale": 1.0, "min_abs": 1.0}, ValueError, "min_abs bounds"),
         (lambda: {"max_abs": -1.0}, ValueError, "max_abs is -1.0"),
         (lambda: {"smoothing": floats(4, 256)}, ValueError, r"smoothing .*expected \[256\]"),
         (lambda: {"valid_tokens": device([1, 2])}, ValueError, r"valid_tokens has shape \[2\]"),

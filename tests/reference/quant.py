@@ -121,10 +121,10 @@ def round_scales(scales, dtype):
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def quantize(x, format, *, scale=None, zeros=None, max_abs=np.inf):
+def quantize(x, format, *, scale=None, zeros=None, min_abs=0, max_abs=np.inf):
     x, info = np.asarray(x, np.float32), code_info(format.element)
     smallest, largest = np.float32(info.min), np.float32(info.max)
-    high = np.fmin(np.fmax(per_block(np.fmax, x, format), 0), np.float32(max_abs))
+    high = np.fmin(np.fmax(per_block(np.fmax, x, format), np.float32(min_abs)), np.float32(max_abs))
     low = np.fmax(np.fmin(per_block(np.fmin, x, format), 0), np.float32(-max_abs))
     steps = largest - smallest if format.zero_point else largest
     spans = high - low if format.zero_point else np.maximum(high, -low)

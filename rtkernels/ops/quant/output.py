@@ -148,6 +148,7 @@ class QuantizingOutput(RowOutput):
             given_zeros=blocks.stored(request.zeros, request.format, shape),
             ranges=blocks.per_block(self._ranges),
             whole_range=self._whole_range,
+            min_abs=request.min_abs or 0.0,
             max_abs=math.inf if request.max_abs is None else request.max_abs,
         )
 

@@ -30,6 +30,7 @@ def quantize(
     *,
     scale: Array | float | None = None,
     zeros: Array | None = None,
+    min_abs: float | None = None,
     max_abs: Array | float | None = None,
     smoothing: Array | None = None,
     valid_tokens: Array | int | None = None,
@@ -48,6 +49,7 @@ def quantize(
         scale: A static scale: a number, a device scalar, or one per block. For a format with e4m3
             scales, such as NVFP4, it is the global scale instead: float32, one or one per matrix.
         zeros: int8, one per block: the zero points that go with a static `scale`.
+        min_abs: A floor for the scales: each is measured as if its block also held this value.
         max_abs: A number or float32 device scalar. Larger magnitudes do not raise a scale further.
         smoothing: `[width]` factors to multiply `x` by first, or `[experts, width]`.
         valid_tokens: How many indices of the first axis are real, an int or device scalar; or for
@@ -66,7 +68,7 @@ def quantize(
         >>> q.values.tolist(), q.scales.tolist()
         ([[127, -2, 2]], [[2.0]])
     """
-    arguments = scale, zeros, max_abs, smoothing, valid_tokens, offsets, rows, out
+    arguments = scale, zeros, min_abs, max_abs, smoothing, valid_tokens, offsets, rows, out
     return as_quantized(Quantize.call(x, format, *arguments), format, out)
 
 
@@ -75,6 +77,7 @@ class Quantize(Op):
     format: Format
     scale: Spec | float | None
     zeros: Spec | None
+    min_abs: float | None
     max_abs: Spec | float | None
     smoothing: Spec | None
     valid_tokens: Spec | int | None
@@ -106,7 +109,7 @@ class Quantize(Op):
     def _request(self) -> Request:
         shape = (*self.rows.shape, self.x.shape[-1]) if self.rows else self.x.shape
         experts = self.offsets.shape[0] - 1 if self.offsets else None
-        return Request(shape, self.format, self.scale, self.zeros, self.max_abs, experts)
+        return Request(shape, self.format, self.scale, self.zeros, self.max_abs, experts, self.min_abs)
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
         if self.rows is not None:

@@ -38,6 +38,7 @@ class Request(NamedTuple):
     zeros: Spec | None = None
     max_abs: Spec | float | None = None
     experts: int | None = None
+    min_abs: float | None = None
 
     def check(self, out: Spec | Quantized | None, scale_name: str = "scale") -> Results:
         element = Element(self.format.element)
@@ -49,7 +50,7 @@ class Request(NamedTuple):
             raise ValueError(f"rows of {width} {element} codes do not fill whole bytes")
         self._check_scale(scale_name)
         self._check_zeros()
-        self._check_max_abs()
+        self._check_bounds()
         if out is not None:
             return self._check_out(out)
         grid = scales_shape(self.format, self.shape)
@@ -104,9 +105,11 @@ class Request(NamedTuple):
         else:
             raise ValueError("zeros needs a format with zero_point=True, and the blocks' scale")
 
-    def _check_max_abs(self) -> None:
-        if self.max_abs is not None and self.gives_block_scales:
-            raise ValueError("max_abs bounds a scale that is measured, but scale is given")
+    def _check_bounds(self) -> None:
+        for name, bound in [("min_abs", self.min_abs), ("max_abs", self.max_abs)]:
+            if bound is not None and self.gives_block_scales:
+                raise ValueError(f"{name} bounds a scale that is measured, but scale is given")
+        _require_positive(self.min_abs, "min_abs")
         if isinstance(self.max_abs, Spec):
             self.max_abs.require(DType.float32, (1,) if self.max_abs.ndim else ())
         else:
