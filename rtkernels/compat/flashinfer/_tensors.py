@@ -35,6 +35,10 @@ def tokens_first(x: Tensor, kv_layout: str) -> Tensor:
     return x if check_layout(kv_layout) == "NHD" else x.transpose(-3, -2)
 
 
+def split_heads(x: Tensor, head_size: int) -> Tensor:
+    return x.view(len(x), x.shape[1:].numel() // head_size, head_size)
+
+
 def split_cache(cache: PagedCache, kv_layout: str) -> list[Tensor]:
     """The K and V caches, each in NHD. Pages of one token may come without that axis."""
     halves = cache.unbind(1) if isinstance(cache, Tensor) else cache

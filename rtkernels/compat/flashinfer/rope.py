@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._tensors import frequencies
+from rtkernels.compat.flashinfer._tensors import frequencies, split_heads
 
 
 def _positions(q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ def apply_rope_with_cos_sin_cache(
     is_neox: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Rotated copies of `[tokens, heads * head_size]`, by a table of cosines and then sines."""
-    heads = _heads(query, head_size), _heads(key, head_size)
+    heads = split_heads(query, head_size), split_heads(key, head_size)
     q, k = rk.rope(*heads, positions, cos_sin=cos_sin_cache, interleaved=not is_neox)
     assert k is not None
     return q.view(query.shape), k.view(key.shape)
@@ -207,9 +207,5 @@ def apply_rope_with_cos_sin_cache_inplace(
     is_neox: bool = True,
 ) -> None:
     """`apply_rope_with_cos_sin_cache`, written to `query` and `key`."""
-    heads = _heads(query, head_size), _heads(key, head_size)
+    heads = split_heads(query, head_size), split_heads(key, head_size)
     rk.rope(*heads, positions, cos_sin=cos_sin_cache, interleaved=not is_neox, out=heads)
-
-
-def _heads(x: Tensor, head_size: int) -> Tensor:
-    return x.view(len(x), x.shape[1:].numel() // head_size, head_size)

@@ -109,7 +109,9 @@ class Quantize(Op):
     def _request(self) -> Request:
         shape = (*self.rows.shape, self.x.shape[-1]) if self.rows else self.x.shape
         experts = self.offsets.shape[0] - 1 if self.offsets else None
-        return Request(shape, self.format, self.scale, self.zeros, self.max_abs, experts, self.min_abs)
+        return Request(
+            shape, self.format, self.scale, self.zeros, self.max_abs, experts, self.min_abs
+        )
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
         if self.rows is not None:

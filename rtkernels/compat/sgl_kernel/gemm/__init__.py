@@ -1,0 +1,55 @@
+"""Matrix products, and quantizing for them."""
+
+from rtkernels.compat.sgl_kernel.gemm._products import (
+    bmm_fp8,
+    cutlass_scaled_fp4_mm,
+    dsv3_fused_a_gemm,
+    dsv3_router_gemm,
+    fp8_blockwise_scaled_mm,
+    fp8_scaled_mm,
+    int8_scaled_mm,
+)
+from rtkernels.compat.sgl_kernel.gemm._quantization import (
+    scaled_fp4_experts_quant,
+    scaled_fp4_grouped_quant,
+    scaled_fp4_quant,
+    sgl_per_tensor_quant_fp8,
+    sgl_per_token_group_quant_fp8,
+    sgl_per_token_group_quant_int8,
+    sgl_per_token_quant_fp8,
+    shuffle_rows,
+    silu_and_mul_scaled_fp4_grouped_quant,
+)
+from rtkernels.compat.sgl_kernel.gemm._weight_only import (
+    awq_dequantize,
+    gptq_gemm,
+    gptq_marlin_gemm,
+    gptq_shuffle,
+    qserve_w4a8_per_chn_gemm,
+    qserve_w4a8_per_group_gemm,
+)
+
+__all__ = [
+    "awq_dequantize",
+    "bmm_fp8",
+    "cutlass_scaled_fp4_mm",
+    "dsv3_fused_a_gemm",
+    "dsv3_router_gemm",
+    "fp8_blockwise_scaled_mm",
+    "fp8_scaled_mm",
+    "gptq_gemm",
+    "gptq_marlin_gemm",
+    "gptq_shuffle",
+    "int8_scaled_mm",
+    "qserve_w4a8_per_chn_gemm",
+    "qserve_w4a8_per_group_gemm",
+    "scaled_fp4_experts_quant",
+    "scaled_fp4_grouped_quant",
+    "scaled_fp4_quant",
+    "sgl_per_tensor_quant_fp8",
+    "sgl_per_token_group_quant_fp8",
+    "sgl_per_token_group_quant_int8",
+    "sgl_per_token_quant_fp8",
+    "shuffle_rows",
+    "silu_and_mul_scaled_fp4_grouped_quant",
+]
