@@ -1,5 +1,5 @@
 // The Hopper core's producer: one thread, which has the copy engine fill the stages.
-// Peers load B once between them: each multicasts a slice of its rows.
+// Peers load what they share once between them: each multicasts a slice of its rows.
 #pragma once
 
 #include "common/ptx/tma.cuh"
@@ -7,7 +7,6 @@
 
 // H100, 128 tokens after a norm: 22.9 us with a ring's worth, 22.5 with none, 22.1 with these.
 constexpr int PREFETCH_STEPS = 3;
-constexpr int SLICE_ROWS = B_ROWS / PEERS;
 
 // The index of a box's first element.
 template <int AXES>
@@ -17,13 +16,13 @@ struct Corner {
 
 // x is mapped as [batch, token, column].
 __device__ inline Corner<3> x_corner(const Tile& tile, int step) {
-  const int row = WEIGHTS_ARE_A ? peer_index() * SLICE_ROWS : 0;
+  const int row = feature_peer() * (TILE_TOKENS / PEERS);
   return {tile.batch, tile.first_token + row, step * STEP_DEPTH};
 }
 
 // Weights are [batch, feature, column], or if gated [batch, output / 8, gate or up, 8, column].
 __device__ inline auto weight_corner(const Tile& tile, int step) {
-  const int row = WEIGHTS_ARE_A ? 0 : peer_index() * SLICE_ROWS;
+  const int row = token_peer() * (TILE_FEATURES / PEERS);
   const int output = tile.first_output + row / OUTPUT_FEATURES;
   const int column = step * (WEIGHT_STEP_BYTES / sizeof(WeightFormat::Stored));
   if constexpr (GATED) {
@@ -33,12 +32,12 @@ __device__ inline auto weight_corner(const Tile& tile, int step) {
   }
 }
 
-template <bool IS_B, int AXES>
-__device__ void load_operand(uint8_t* rows, const TensorMap& map, const Corner<AXES>& corner,
-                             Mbarrier& filled, Evict evict) {
-  if constexpr (IS_B && PEERS > 1) {
-    uint8_t* slice = rows + peer_index() * SLICE_ROWS * X_STEP_BYTES;
-    tma_multicast(slice, map, corner.at, filled, (1 << PEERS) - 1);
+template <int SHARERS, int BYTES, int AXES>
+__device__ void load_operand(uint8_t (&rows)[BYTES], const TensorMap& map,
+                             const Corner<AXES>& corner, Mbarrier& filled, Evict evict) {
+  if constexpr (SHARERS > 1) {
+    uint8_t* slice = rows + peer_index() * (BYTES / SHARERS);
+    tma_multicast(slice, map, corner.at, filled, (1 << SHARERS) - 1, evict);
   } else {
     tma_load(rows, map, corner.at, filled, evict);
   }
@@ -67,10 +66,9 @@ struct Producer {
       Stage& stage = shared().stages[slot.stage];
       Mbarrier& filled = shared().stage_ring.acquire(slot);
       filled.arrive_expecting(x_rows * X_STEP_BYTES + TILE_FEATURES * WEIGHT_STEP_BYTES);
-      load_operand<!WEIGHTS_ARE_A>(stage.weights, weights, weight_corner(tile, step), filled,
-                                   evict);
+      load_operand<TOKEN_PEERS>(stage.weights, weights, weight_corner(tile, step), filled, evict);
       if (!GATHERS)
-        load_operand<WEIGHTS_ARE_A>(stage.x, x, x_corner(tile, step), filled, Evict::normal);
+        load_operand<FEATURE_PEERS>(stage.x, x, x_corner(tile, step), filled, Evict::normal);
       slot.advance();
     }
   }

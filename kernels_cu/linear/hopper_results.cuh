@@ -6,24 +6,27 @@
 #include "linear/hopper_shared.cuh"
 
 // Adds up a warp's sums from all splits, in a fixed order, in one of their blocks. Says whether
-// that is this block. A cluster that splits has a single tile.
+// that is this block.
 __device__ inline bool add_splits(Sums& sums, int warp) {
-  Inbox& inbox = shared().inboxes[warp / SPLITS];
+  Inbox& inbox = reinterpret_cast<Inbox*>(shared().stages)[warp / SPLITS];
+  Mbarrier& filled = shared().inbox_filled[warp / SPLITS];
   const auto sum = [&](int i) -> Sum& { return sums[i / THREAD_SUMS][i % THREAD_SUMS]; };
   const int split = split_index(), owner = warp % SPLITS;
+  cluster_arrive_relaxed();  // The other roles count as arrived once they have ended.
+  cluster_wait();
   if (owner != split) {
 #pragma unroll
     for (int q = 0; q < THREAD_QUADS; ++q) {
       Quad quad;
 #pragma unroll
       for (int i = 0; i < 4; ++i) quad[i] = sum(4 * q + i);
-      store_to_peer(&inbox.sums[split - (split > owner)][q][lane_index()], quad.words[0],
-                    inbox.landed, owner);
+      store_async(&inbox.sums[split - (split > owner)][q][lane_index()], owner, quad.words[0],
+                  filled);
     }
     return false;
   }
-  if (elect_one()) inbox.landed.arrive_expecting(sizeof(inbox.sums));
-  inbox.landed.wait(0);
+  if (elect_one()) filled.arrive_expecting(sizeof(inbox.sums));
+  filled.wait(0);
 #pragma unroll
   for (int other = 0; other < SPLITS - 1; ++other) {
 #pragma unroll
@@ -166,10 +169,7 @@ struct Writer {
   Slot<1> factor_slot;
 
   __device__ void write(Sums& sums, const Tile& tile, Stage& kept) {
-    if constexpr (SPLITS > 1) {
-      if (STAGE_PANELS > 0) sync_consumers();
-      if (!add_splits(sums, warp)) return;
-    }
+    if (SPLITS > 1 && !add_splits(sums, warp)) return;
     if (HAS_FACTORS) shared().factor_ring.wait_filled(factor_slot);
     if constexpr (STORES_PANELS) {
       store_panels<Out>(sums, problem, tile, out, kept, warp);

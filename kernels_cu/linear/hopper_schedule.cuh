@@ -13,7 +13,8 @@ struct Schedule {
   uint32_t band_height;
   uint32_t weight_batches;
   uint32_t steps;
-  int last_first_token;  // The copy engine is slow past an array's end, so the last tile overlaps.
+  int last_first_token;  // The copy engine is slow past an array's end, so the last tiles overlap.
+  int last_first_output;
   Groups groups;
 
   __device__ Tile tile(uint32_t index, uint32_t token_tiles) const {
@@ -25,8 +26,8 @@ struct Schedule {
     const uint32_t row = band * band_height + in_band % height;
     const uint32_t column = band % 2 ? feature_tiles - 1 - in_band / height : in_band / height;
     const RowTile rows = GROUPED ? listed_rows(row) : counted_rows(batch, row);
-    const int first_output =
-        (WEIGHTS_ARE_A ? column * PEERS + peer_index() : column) * TILE_OUTPUTS;
+    const int own_column = column * FEATURE_PEERS + feature_peer();
+    const int first_output = min(own_column * TILE_OUTPUTS, last_first_output);
     const int first_step = steps * split_index() / SPLITS;
     const int own_steps = steps * (split_index() + 1) / SPLITS - first_step;
     return {rows.batch, rows.weight_batch, rows.first_token, first_output,
@@ -34,14 +35,14 @@ struct Schedule {
   }
 
   __device__ RowTile counted_rows(uint32_t batch, uint32_t row) const {
-    const int first_token = (WEIGHTS_ARE_A ? row : row * PEERS + peer_index()) * TILE_TOKENS;
+    const int first_token = (row * TOKEN_PEERS + token_peer()) * TILE_TOKENS;
     return {int(min(batch, weight_batches - 1)), int(batch), min(first_token, last_first_token)};
   }
 
   // An entry of the list serves a cluster.
   __device__ RowTile listed_rows(uint32_t row) const {
     RowTile rows = groups.tile(row);
-    const int peers_rows = WEIGHTS_ARE_A ? 0 : min(peer_index() * TILE_TOKENS, rows.tokens);
+    const int peers_rows = min(token_peer() * TILE_TOKENS, rows.tokens);
     rows.first_token += peers_rows;
     rows.tokens = min(rows.tokens - peers_rows, TILE_TOKENS);
     return rows;
@@ -49,17 +50,24 @@ struct Schedule {
 
   // Listed tiles differ in cost. Clusters that took them in turns would drift apart, and no longer
   // share a group's matrix in L2. So the first block's producer draws a number for all the rest.
-  __device__ uint32_t draw(Slot<DEALS>& slot, bool is_producer) const {
-    Mbarrier& dealt = shared().dealt[slot.stage];
+  __device__ uint32_t draw(Slot<DEALS>& slot, uint32_t end, bool is_producer) const {
+    Pipeline<DEALS>& ring = shared().deal_ring;
     uint32_t& deal = shared().deals[slot.stage];
     if (is_producer && peer_index() == 0) {
+      Mbarrier& filled = ring.acquire(slot);
       deal = gridDim.x / CLUSTER + atomicAdd(groups.num_drawn, 1);
-      for (int peer = 1; peer < PEERS; ++peer) dealt.deliver_to(peer, deal, deal);
-      dealt.arrive();
+      for (int peer = 1; peer < PEERS; ++peer) filled.deliver_to(peer, deal, deal);
+      filled.arrive();
     }
-    dealt.wait(slot.parity);
+    ring.wait_filled(slot);
+    const uint32_t index = deal;
+    if (peer_index() == 0) {
+      ring.release(slot);
+    } else if (index < end) {  // After the last tile, the first block may have ended.
+      ring.release_to(slot, 0);
+    }
     slot.advance();
-    return deal;
+    return index;
   }
 
   template <typename Visit>
@@ -69,7 +77,7 @@ struct Schedule {
     Slot<DEALS> slot = {};
     for (uint32_t index = blockIdx.x / CLUSTER; index < end;) {
       visit(tile(index, rows));
-      index = GROUPED ? draw(slot, is_producer) : index + gridDim.x / CLUSTER;
+      index = GROUPED ? draw(slot, end, is_producer) : index + gridDim.x / CLUSTER;
     }
   }
 };

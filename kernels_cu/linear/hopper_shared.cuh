@@ -51,14 +51,14 @@ struct Chunk {
   GroupWords groups[HAS_CHUNKS ? CHUNK_GROUPS : 1];
 };
 
-// Each warp's sums are totalled in one of the blocks that split the depth. The others send theirs.
+// Each warp's sums are totalled in one of the blocks that split the depth. The others send theirs
+// to its first stages, which it no longer needs: a cluster that splits has a single tile.
 using Quad = Vector<Sum, 4>;
 constexpr int THREAD_QUADS = SPLITS > 1 ? A_BLOCKS * THREAD_SUMS / 4 : 1;
 struct Inbox {
-  Quad sums[SPLITS > 1 ? SPLITS - 1 : 1][THREAD_QUADS][SPLITS > 1 ? WARP_SIZE : 1];
-  Mbarrier landed;
+  Quad sums[SPLITS > 1 ? SPLITS - 1 : 1][THREAD_QUADS][WARP_SIZE];
 };
-constexpr int INBOXES = SPLITS > 1 ? ceil_div(CONSUMER_WARPS, SPLITS) : 1;
+constexpr int INBOXES = ceil_div(CONSUMER_WARPS, SPLITS);
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
@@ -73,40 +73,42 @@ constexpr int PANELS_THAT_STAGE_FITS = sizeof(Stage) / PANEL_SET_BYTES;
 constexpr int FEWEST_SPARE_PANELS = WARP_PANELS - smaller(WARP_PANELS, PANELS_THAT_STAGE_FITS);
 
 constexpr int MAX_STAGES = 12;
-// No warp is ever as many tiles behind the producer, so a deal needs no release.
-constexpr int DEALS = GROUPED ? MAX_STAGES + 4 : 1;
-constexpr int BARRIER_BYTES =
-    320 + DEALS * (sizeof(Mbarrier) + sizeof(uint32_t));  // with the gaps between members
-constexpr int FREE_BYTES = SHARED_BYTES / 1024 * 1024 - sizeof(TileFactors) -
-                           CHUNKS * sizeof(Chunk) - INBOXES * sizeof(Inbox) - BARRIER_BYTES;
+constexpr int DEALS = 4;  // tiles of a grouped product that may be drawn and not yet begun
+constexpr int BARRIER_BYTES = 384 + sizeof(Pipeline<DEALS>) + DEALS * sizeof(uint32_t);  // and gaps
+constexpr int FREE_BYTES =
+    SHARED_BYTES / 1024 * 1024 - sizeof(TileFactors) - CHUNKS * sizeof(Chunk) - BARRIER_BYTES;
 constexpr int STAGES =
     smaller((FREE_BYTES - FEWEST_SPARE_PANELS * PANEL_SET_BYTES) / sizeof(Stage), MAX_STAGES);
 constexpr int SPARE_PANELS =
     smaller((FREE_BYTES - STAGES * sizeof(Stage)) / PANEL_SET_BYTES, WARP_PANELS);
 constexpr int STAGE_PANELS = WARP_PANELS - SPARE_PANELS;
 
+constexpr bool HAS_HELPERS = HAS_FACTORS || GATHERS;
+constexpr int WORKING_THREADS = CONSUMER_WARPS * WARP_SIZE + 1 + (HAS_HELPERS ? HELPERS : 0);
+
 struct Shared {
   Stage stages[STAGES];
   alignas(1024) uint8_t spare_panels[at_least_one(SPARE_PANELS * PANEL_SET_BYTES)];
   TileFactors factors;
-  Inbox inboxes[INBOXES];
   Chunk chunks[CHUNKS];
   Pipeline<STAGES> stage_ring;
   Pipeline<CHUNKS> chunk_ring;
   Pipeline<1> factor_ring;
-  Mbarrier dealt[DEALS];
+  Mbarrier inbox_filled[INBOXES];
+  Pipeline<DEALS> deal_ring;
   uint32_t deals[DEALS];  // the numbers of the cluster's next tiles
 
   __device__ void init_barriers() {
-    for (int deal = 0; GROUPED && deal < DEALS; ++deal) dealt[deal].init(1);
     stage_ring.init(GATHERS ? 1 + HELPERS : 1, CONSUMER_WARPS * PEERS);
-    for (int i = 0; SPLITS > 1 && i < INBOXES; ++i) inboxes[i].landed.init(1);
+    for (int i = 0; SPLITS > 1 && i < INBOXES; ++i) inbox_filled[i].init(1);
     // Every thread arrives for itself: racecheck cannot follow one lane's arrival for its warp.
     chunk_ring.init(HELPERS, CONSUMER_WARPS * WARP_SIZE);
     factor_ring.init(HELPERS, CONSUMER_WARPS * WARP_SIZE);
+    if (GROUPED) deal_ring.init(1, PEERS * WORKING_THREADS);
   }
 };
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(SPLITS == 1 || INBOXES * sizeof(Inbox) <= (STAGES - 1) * sizeof(Stage));
 
 __device__ inline Shared& shared() { return shared_memory<Shared>(); }

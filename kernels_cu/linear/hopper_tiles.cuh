@@ -5,11 +5,11 @@
 // is B, which they share. Weights are A where they are decoded in registers, or where tokens are
 // few. If gated, a tile's features are eight gates and their eight ups in turns.
 //
-// A cluster is either PEERS blocks with adjacent tiles along A, which share B too, or SPLITS blocks
-// with one tile and a part of the depth each.
+// A cluster is either PEERS blocks with adjacent tiles, which share their weights or if SHARES_X
+// their tokens, or SPLITS blocks with one tile and a part of the depth each.
 //
-// Constants: CONSUMERS, A_BLOCKS (per consumer), B_ROWS, WEIGHTS_ARE_A, PEERS, SPLITS, Sum (type),
-// GROUPED, GATHERS (see linear/groups.cuh).
+// Constants: CONSUMERS, A_BLOCKS (per consumer), B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS,
+// Sum (type), GROUPED, GATHERS (see linear/groups.cuh).
 #pragma once
 
 #include "common/ptx/cluster.cuh"
@@ -33,9 +33,12 @@ constexpr int WEIGHT_STEP_BYTES = STEP_DEPTH * WeightFormat::BITS / 8;
 constexpr int STEP_PRODUCTS = X_STEP_BYTES / WGMMA_K_BYTES;
 
 constexpr int CLUSTER = PEERS * SPLITS;
+constexpr int TOKEN_PEERS = SHARES_X ? 1 : PEERS, FEATURE_PEERS = PEERS / TOKEN_PEERS;
 static_assert(PEERS == 1 || SPLITS == 1);
 
 __device__ inline int peer_index() { return PEERS > 1 ? cluster_rank() : 0; }
+__device__ inline int token_peer() { return SHARES_X ? 0 : peer_index(); }
+__device__ inline int feature_peer() { return SHARES_X ? peer_index() : 0; }
 __device__ inline int split_index() { return SPLITS > 1 ? cluster_rank() : 0; }
 
 // A block's work: `steps` steps, from `first_step` on, towards one tile of the result.

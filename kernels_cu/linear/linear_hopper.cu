@@ -44,7 +44,7 @@ __device__ inline void consume(const Params& p, int warp) {
     if constexpr (METHOD == Method::direct) sum_directly(sums, consumer, tile.steps);
     if constexpr (METHOD == Method::promoted) sum_promoting(sums, consumer, tile.steps);
     if constexpr (METHOD == Method::decoded) sum_decoding(sums, consumer, tile.steps);
-    writer.write(sums, tile, shared().stages[consumer.held]);
+    writer.write(sums, tile, shared().stages[SPLITS > 1 ? STAGES - 1 : consumer.held]);
   });
   consumer.release_held();
   tma_store_wait<0>();
@@ -77,8 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if constexpr (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
     if (warp > PRODUCER_WARP) {
       Helper helper = {p.problem, int(threadIdx.x) - (PRODUCER_WARP + 1) * WARP_SIZE};
-      if (HAS_FACTORS || GATHERS)
-        p.schedule.for_each_tile([&](const Tile& tile) { helper.load(tile); });
+      if (HAS_HELPERS) p.schedule.for_each_tile([&](const Tile& tile) { helper.load(tile); });
       if (GATHERS) {  // their arrivals are still owed
         cp_async_commit();
         cp_async_wait<0>();

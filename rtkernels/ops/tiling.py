@@ -39,3 +39,13 @@ def divisor(value: int) -> dict[str, int]:
     """The fields of an `IndexDivisor` (common/divisor.cuh), exact for dividends below 2**31."""
     shift = (value - 1).bit_length()
     return {"value": value, "multiplier": (2**shift - value) * 2**32 // value + 1, "shift": shift}
+
+
+def count_clusters(size: int, multiprocessors: int) -> int:
+    """How many clusters with a block on each SM run at once.
+
+    A cluster lies within one of eight groups of SMs. Of an H100's 132, clusters of three fill 117,
+    of four 120, and of eight at least 112.
+    """
+    share = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 8: 0.85}[size]
+    return max(int(share * multiprocessors) // size, 1)

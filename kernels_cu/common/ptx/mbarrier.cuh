@@ -100,17 +100,6 @@ __device__ void store_async(void* shared, uint32_t rank, Word word, Mbarrier& la
   }
 }
 
-// Stores 16 bytes where the block of this rank has `shared`. They count towards its `landed`.
-__device__ inline void store_to_peer(void* shared, uint4 word, const Mbarrier& landed,
-                                     uint32_t rank) {
-  asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-      :
-      : "r"(cluster_address(shared, rank)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w),
-        "r"(landed.at(rank).address)
-      : "memory");
-}
-
 // Shows this thread's new barriers to the copy engine and to the cluster.
 __device__ inline void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

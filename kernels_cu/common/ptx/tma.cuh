@@ -39,7 +39,7 @@ __device__ void tma_prefetch(const TensorMap& map, const int (&at)[AXES]) {
 
 #define TMA_TO_SHARED ".shared::cluster.global.mbarrier::complete_tx::bytes"
 #define TMA_LOAD TMA_TO_SHARED ".L2::cache_hint"
-#define TMA_MULTICAST TMA_TO_SHARED ".multicast::cluster"
+#define TMA_MULTICAST TMA_TO_SHARED ".multicast::cluster.L2::cache_hint"
 
 // The whole box's bytes count towards `landed`, even the zeros from outside the array.
 template <int AXES>
@@ -74,42 +74,24 @@ __device__ void tma_load(void* shared, const TensorMap& map, const int (&at)[AXE
 // Loads to the same place, and counts towards the same barrier, in each block whose bit is set.
 template <int AXES>
 __device__ void tma_multicast(void* shared, const TensorMap& map, const int (&at)[AXES],
-                              Mbarrier& landed, uint16_t ranks) {
+                              Mbarrier& landed, uint16_t ranks, Evict evict = Evict::normal) {
   const uint32_t to = shared_address(shared), barrier = shared_address(&landed);
-  if constexpr (AXES == 2) {
-    asm volatile("cp.async.bulk.tensor.2d" TMA_MULTICAST
-                 " [%0], [%1, {%4, %5}], [%2], %3;" ::"r"(to),
-                 "l"(&map), "r"(barrier), "h"(ranks), "r"(at[1]), "r"(at[0])
-                 : "memory");
-  } else if constexpr (AXES == 3) {
-    asm volatile("cp.async.bulk.tensor.3d" TMA_MULTICAST
-                 " [%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(to),
-                 "l"(&map), "r"(barrier), "h"(ranks), "r"(at[2]), "r"(at[1]), "r"(at[0])
-                 : "memory");
-  } else if constexpr (AXES == 4) {
-    asm volatile("cp.async.bulk.tensor.4d" TMA_MULTICAST
-                 " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(to),
-                 "l"(&map), "r"(barrier), "h"(ranks), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0])
+  const uint64_t hint = uint64_t(evict);
+  if constexpr (AXES == 3) {
+    asm volatile("cp.async.bulk.tensor.3d" TMA_MULTICAST " [%0], [%1, {%5, %6, %7}], [%2], %3, %4;"
+                 :
+                 : "r"(to), "l"(&map), "r"(barrier), "h"(ranks), "l"(hint), "r"(at[2]), "r"(at[1]),
+                   "r"(at[0])
                  : "memory");
   } else {
     static_assert(AXES == 5);
     asm volatile("cp.async.bulk.tensor.5d" TMA_MULTICAST
-                 " [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(to),
-                 "l"(&map), "r"(barrier), "h"(ranks), "r"(at[4]), "r"(at[3]), "r"(at[2]),
-                 "r"(at[1]), "r"(at[0])
+                 " [%0], [%1, {%5, %6, %7, %8, %9}], [%2], %3, %4;"
+                 :
+                 : "r"(to), "l"(&map), "r"(barrier), "h"(ranks), "l"(hint), "r"(at[4]), "r"(at[3]),
+                   "r"(at[2]), "r"(at[1]), "r"(at[0])
                  : "memory");
   }
-}
-
-// The same with a hint for L2, for the five axes of a paged cache.
-__device__ inline void tma_multicast(void* shared, const TensorMap& map, const int (&at)[5],
-                                     Mbarrier& landed, uint16_t ranks, Evict evict) {
-  const uint32_t to = shared_address(shared), barrier = shared_address(&landed);
-  asm volatile("cp.async.bulk.tensor.5d" TMA_MULTICAST
-               ".L2::cache_hint [%0], [%1, {%5, %6, %7, %8, %9}], [%2], %3, %4;" ::"r"(to),
-               "l"(&map), "r"(barrier), "h"(ranks), "l"(uint64_t(evict)), "r"(at[4]), "r"(at[3]),
-               "r"(at[2]), "r"(at[1]), "r"(at[0])
-               : "memory");
 }
 
 // Joins this thread's open group of stores. The box's writers call fence_async_shared first.

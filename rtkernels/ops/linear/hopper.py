@@ -42,6 +42,7 @@ class Tiles:
     weights_are_a: bool = False
     peers: int = 1
     splits: int = 1
+    shares_x: bool = False
 
     @property
     def a_rows(self) -> int:
@@ -54,12 +55,12 @@ class Tiles:
     @property
     def token_peers(self) -> int:
         """Blocks that load the weights between them."""
-        return 1 if self.weights_are_a else self.peers
+        return 1 if self.shares_x else self.peers
 
     @property
     def feature_peers(self) -> int:
         """Blocks that load x between them."""
-        return self.peers if self.weights_are_a else 1
+        return self.peers if self.shares_x else 1
 
     @property
     def cluster(self) -> int:
@@ -92,6 +93,7 @@ class Tiles:
             weight_batches=problem.weight.values.shape[0],
             steps=count_steps(problem),
             last_first_token=max(problem.tokens - self.tokens, 0),
+            last_first_output=self._last_first_output(problem),
             groups=groups_params(groups),
         )
         kernel = Kernel(
@@ -133,10 +135,17 @@ class Tiles:
             B_ROWS=self.b_rows,
             WEIGHTS_ARE_A=self.weights_are_a,
             PEERS=self.peers,
+            SHARES_X=self.shares_x,
             SPLITS=self.splits,
             PANEL_TOKENS=panel_tokens,
             PANEL_OUTPUTS=panel_outputs,
         )
+
+    def _last_first_output(self, problem: Problem) -> int:
+        """A tile must not straddle blocks of scales, and stores whole vectors."""
+        if (problem.x.element and problem.weight.group) or problem.outputs % GATE_GROUP:
+            return problem.outputs
+        return max(problem.outputs - self.features // (2 if problem.gated else 1), 0)
 
     def _x_map(self, problem: Problem) -> TensorMap:
         """A box that reaches past the last token takes longer than a full one."""

@@ -2,47 +2,55 @@
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
-from rtkernels.ops.linear.hopper import Method, Tiles, count_steps, method_for
+from rtkernels.ops.linear.hopper import GATE_GROUP, Method, Tiles, count_steps, method_for
 from rtkernels.ops.linear.problem import Problem
-from rtkernels.ops.tiling import ceil_div, round_up
+from rtkernels.ops.tiling import ceil_div, count_clusters, round_up
 from rtkernels.runtime import Device
 
 MIN_TOKENS = 17
 TOKEN_GRAIN = 32  # every tile is a multiple of it
 MIN_SPLIT_STEPS = 4
-MAX_SPLIT_TILE = 128 * 128  # the sums that splits exchange take shared memory from the stages
 MAX_CONFIGS = 6  # for autotune to try
 
 # Tokens, features, and whether the weights are A.
 _SHAPES = {
     Method.direct: [
-        *((128, features, False) for features in (256, 192, 128, 96, 64, 48, 32)),
+        *((128, features, False) for features in (256, 224, 192, 160, 128, 96, 64, 48, 32)),
         *((64, features, False) for features in (256, 128, 96, 64, 48, 32)),
-        (256, 64, True),
+        *((tokens, 128, True) for tokens in (224, 192, 160, 96)),
+        *((tokens, 64, True) for tokens in (256, 224, 160)),
     ],
     Method.promoted: [
         (256, 128, False),
         *((tokens, features, False) for tokens in (128, 64) for features in (128, 96, 64, 32)),
     ],
     Method.decoded: [
-        (256, 128, True),
+        *((tokens, 128, True) for tokens in (256, 224, 160)),
         *((tokens, features, True) for tokens in (128, 64, 32) for features in (128, 64)),
     ],
 }
-_CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 4)]  # peers and splits
+_CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 3), (1, 4)]  # peers and splits
 
-# Fitted to 35 products of Llama's shapes and 32 to 2048 tokens on an H200. On an H100, up to 256
-# tokens, the first choice was within 9% of the best of the first few.
+# Fitted to 110 products of 33 to 2048 tokens, on an H100 and an H200. The first choice is 2% slower
+# than the best on average.
 PRODUCTS_PER_CYCLE = 32  # pairs of rows, of one step each
-ROW_LOAD_CYCLES = 1.5
-MULTICAST_SHARE = 0.8
-STEP_CYCLES = 65
+STEP_CYCLES = 88
+TOKEN_LOAD_CYCLES = 0.42
+FEATURE_LOAD_CYCLES = 0.79
+MULTICAST_LOADS = 0.78  # a factor, like the next two
+SPLIT_LOADS = 1.41  # whose neighbours read nothing in common
+CROWDED_LOADS = 2.33  # when both SMs of a pair are at work
+MEMORY_BYTES_PER_CYCLE = 2000
 DECODE_CYCLES = 300
-STORE_CYCLES = 0.02  # per result
-EXCHANGE_CYCLES = 0.3  # per result, between splits
-QUAD_CLUSTER_SHARE = 0.91  # of the SMs: 30 clusters of four fit on 132
+FEATURE_DECODE_CYCLES = 1.5
+TILE_CYCLES = 1050
+STORE_CYCLES = 0.08  # per result
+TRANSPOSED_STORE_CYCLES = 0.12
+EXCHANGE_CYCLES = 0.24  # per result that a split sends
+ODD_TILE_HANDICAP = 1.03  # so that fewer kernels are compiled, where little would be gained
 
 
 class _Size(NamedTuple):
@@ -50,20 +58,24 @@ class _Size(NamedTuple):
     tokens: int
     features: int
     steps: int
+    weight_bytes: int
 
 
-def configs(problem: Problem, device: Device, *, may_split: bool = True) -> list[Tiles]:
+def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> list[Tiles]:
     """The legal tiles, the one that is expected to be fastest first."""
     method = method_for(problem) if device.hopper and problem.tokens >= MIN_TOKENS else None
     # Unsplit 16-bit sums have the bits of the portable core's, which takes the fewest tokens.
     if method is None or (problem.batch_invariant and problem.weight.element):
         return []
     tokens = round_up(problem.tokens, TOKEN_GRAIN)
-    size = _Size(problem.batches, tokens, problem.features, count_steps(problem))
+    weight_bytes = problem.batches * problem.features * problem.weight.row_bytes
+    size = _Size(problem.batches, tokens, problem.features, count_steps(problem), weight_bytes)
     legal = (
         tiles
         for tiles in _ranked(method, size, device.multiprocessors)
-        if (tiles.splits == 1 or (may_split and not problem.batch_invariant))
+        if (tiles.splits == 1 or not (is_grouped or problem.batch_invariant))
+        # An odd height pays off only where it fits the tokens, which in groups vary.
+        and (not is_grouped or tiles.tokens.bit_count() == 1 or tiles.tokens >= tokens)
         and (method != Method.promoted or _has_one_weight_scale(tiles, problem))
     )
     return list(itertools.islice(legal, MAX_CONFIGS))
@@ -80,28 +92,48 @@ def _has_one_weight_scale(tiles: Tiles, problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(method: Method, size: _Size, multiprocessors: int) -> list[Tiles]:
-    every = (Tiles(*shape, *cluster) for shape in _SHAPES[method] for cluster in _CLUSTERS)
+    # Sharing x gains nothing, unless it is most of what is loaded.
+    shares_x = method == Method.decoded
+    every = (
+        Tiles(*shape, peers, splits, shares_x and peers > 1)
+        for shape in _SHAPES[method]
+        for peers, splits in _CLUSTERS
+    )
     legal = (
         tiles
         for tiles in every
-        if (tiles.peers == 1 or tiles.b_rows % (16 * tiles.peers) == 0)
-        and (tiles.splits == 1 or tiles.tokens * tiles.features <= MAX_SPLIT_TILE)
+        if tiles.features % (2 * GATE_GROUP * tiles.token_peers) == 0
+        # The copy engine is slow past the last token, which a shared box cannot avoid.
+        and (not tiles.shares_x or tiles.tokens < size.tokens)
         and (tiles.splits == 1 or size.steps >= MIN_SPLIT_STEPS * tiles.splits)
     )
     return sorted(legal, key=lambda tiles: _cycles(tiles, method, size, multiprocessors))
 
 
-def _cycles(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> float:
-    multiplying = tiles.tokens * tiles.features / PRODUCTS_PER_CYCLE
-    rows = tiles.a_rows + tiles.b_rows * (MULTICAST_SHARE if tiles.peers > 1 else 1)
-    loading = STEP_CYCLES + ROW_LOAD_CYCLES * rows
-    if method == Method.decoded:
-        loading = DECODE_CYCLES + ROW_LOAD_CYCLES * tiles.features
-    step = (multiplying**5 + loading**5) ** 0.2  # a maximum, but either still counts near it
+def _soft_max(a: float, b: float) -> float:
+    """A maximum, but either still counts near it."""
+    return float((a**5 + b**5) ** 0.2)
 
-    result_cycles = STORE_CYCLES + (EXCHANGE_CYCLES if tiles.splits > 1 else 0)
-    tile = size.steps / tiles.splits * step + tiles.tokens * tiles.features * result_cycles
-    usable = multiprocessors * (QUAD_CLUSTER_SHARE if tiles.cluster > 2 else 1)
-    token_tiles, feature_tiles = tiles.counts(size.tokens, size.features)
-    waves = ceil_div(size.batches * token_tiles * feature_tiles, int(usable) // tiles.cluster)
-    return float(waves * tile)
+
+def _step_cycles(tiles: Tiles, method: Method, size: _Size, is_crowded: bool) -> float:
+    multiplying = tiles.tokens * tiles.features / PRODUCTS_PER_CYCLE
+    if method == Method.decoded:
+        decoding = DECODE_CYCLES + FEATURE_DECODE_CYCLES * tiles.features
+        return _soft_max(multiplying, decoding)
+    loads = FEATURE_LOAD_CYCLES * tiles.features * (MULTICAST_LOADS if tiles.peers > 1 else 1)
+    loads += TOKEN_LOAD_CYCLES * min(tiles.tokens, size.tokens)
+    loads *= (SPLIT_LOADS if tiles.splits > 1 else 1) * (CROWDED_LOADS if is_crowded else 1)
+    return _soft_max(multiplying, STEP_CYCLES + loads)
+
+
+def _cycles(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> float:
+    count = size.batches * math.prod(tiles.counts(size.tokens, size.features))
+    waves = ceil_div(count, count_clusters(tiles.cluster, multiprocessors))
+    is_crowded = 2 * count * tiles.cluster > waves * multiprocessors
+    steps = waves * size.steps / tiles.splits * _step_cycles(tiles, method, size, is_crowded)
+    result_cycles = TRANSPOSED_STORE_CYCLES if tiles.weights_are_a else STORE_CYCLES
+    result_cycles += EXCHANGE_CYCLES * (1 - 1 / tiles.splits)
+    finishing = waves * (TILE_CYCLES + tiles.tokens * tiles.features * result_cycles)
+    if (tiles.tokens * tiles.features).bit_count() > 1:
+        steps *= ODD_TILE_HANDICAP
+    return _soft_max(steps, size.weight_bytes / MEMORY_BYTES_PER_CYCLE) + finishing

@@ -83,7 +83,7 @@ def choose_tiles(
     """The first of `linear`'s choices that a grouped product can use."""
     row_bytes = problem.x.values.strides[1] * problem.x.values.dtype.itemsize
     if not gathers or row_bytes < MAX_GATHERED_STRIDE_BYTES:
-        for tiles in hopper_choice.configs(_as_batched(problem, load), device, may_split=False):
+        for tiles in hopper_choice.configs(_as_batched(problem, load), device, is_grouped=True):
             if not (gathers and tiles.feature_peers > 1):
                 return tiles
     return portable_tiles(problem, load, device)

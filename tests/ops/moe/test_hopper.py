@@ -20,7 +20,7 @@ def _forced(monkeypatch, tiles):
 
 
 @pytest.mark.parametrize(
-    "tiles", [Tiles(128, 256, peers=2), Tiles(256, 64, weights_are_a=True)], ids=str
+    "tiles", [Tiles(128, 256, peers=2), Tiles(160, 64, weights_are_a=True, peers=2)], ids=str
 )
 def test_gathered_groups_of_every_size(rng, tiles):
     layer = Layer(rng, 700, hidden=328, inner=136)
