@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import torch
@@ -5,7 +6,15 @@ import torch
 import rtkernels as rk
 from benchmarks import peers
 from benchmarks.harness import Case, Row, randn
-from benchmarks.rows.decode import HEAD_DIM, HEADS, KV_HEADS, PAGE_SIZE, WORKSPACE_BYTES, Pages
+from benchmarks.rows.decode import (
+    HEAD_DIM,
+    HEADS,
+    KV_HEADS,
+    PAGE_SIZE,
+    WORKSPACE_BYTES,
+    Pages,
+    with_fp8_caches,
+)
 
 LATENT_DIM, PE_DIM, MLA_PAGE_SIZE, MLA_SCALE = 512, 64, 64, 192**-0.5
 
@@ -18,11 +27,15 @@ def _steps(count: int, step: int = 1) -> torch.Tensor:
     return torch.arange(count + 1, dtype=torch.int32, device="cuda") * step
 
 
+def _mla_pages(batch: int, keys: int) -> tuple[torch.Tensor, torch.Tensor]:
+    pages = torch.randperm(batch * keys // MLA_PAGE_SIZE, dtype=torch.int32, device="cuda")
+    return pages.view(batch, -1), torch.full((batch,), keys, dtype=torch.int32, device="cuda")
+
+
 def mla(heads: int, batch: int = 64, keys: int = 4096) -> Case:
     """FlashInfer's plan is made on the host beforehand, and is not timed."""
     width = keys // MLA_PAGE_SIZE
-    table = torch.randperm(batch * width, dtype=torch.int32, device="cuda").view(batch, width)
-    seq_lens = torch.full((batch,), keys, dtype=torch.int32, device="cuda")
+    table, seq_lens = _mla_pages(batch, keys)
     wrapper = peers.flashinfer().mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
     lists = _steps(batch), _steps(batch, width), table.flatten(), seq_lens
     sizes = heads, LATENT_DIM, PE_DIM, MLA_PAGE_SIZE
@@ -44,6 +57,19 @@ def mla(heads: int, batch: int = 64, keys: int = 4096) -> Case:
         flops=2 * batch * heads * keys * (2 * LATENT_DIM + PE_DIM),
         tolerance=0.04,
     )
+
+
+def fp8_mla(heads: int, batch: int, keys: int) -> Case:
+    """A joined cache, since only that can be quantized."""
+    split = mla(heads, batch, keys)
+    table, seq_lens = _mla_pages(batch, keys)
+
+    def make_inputs() -> tuple[torch.Tensor, ...]:
+        q_nope, q_pe, *caches = split.make_inputs()
+        return q_nope, q_pe, torch.cat(caches, dim=-1)
+
+    ours = partial(rk.mla_attention, block_table=table, seq_lens=seq_lens, scale=MLA_SCALE)
+    return with_fp8_caches(dataclasses.replace(split, make_inputs=make_inputs, ours=ours), 1)
 
 
 def cascade(batch: int = 64, shared_keys: int = 16384, own_keys: int = 256) -> Case:

@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,6 +72,26 @@ def decode(lengths: Sequence[int], heads: Heads = LLAMA) -> Case:
         ours=lambda *qkv: rk.paged_attention(*qkv, pages.table, pages.seq_lens),
         baselines=[flashinfer_decode(pages)],
         read_bytes=2 * 2 * sum(lengths) * heads.kv * heads.dim,
+    )
+
+
+def with_fp8_caches(case: Case, num_caches: int) -> Case:
+    """With the last inputs rounded to e4m3, against our own kernel on their 16-bit values."""
+    scale = torch.ones(1, device="cuda")
+
+    def make_inputs() -> tuple[list[Any], list[Any]]:
+        inputs = case.make_inputs()
+        others = inputs[:-num_caches]
+        codes = [cache.to(torch.float8_e4m3fn) for cache in inputs[-num_caches:]]
+        quantized = [rk.Quantized(cache, scale, rk.FP8_TENSOR) for cache in codes]
+        return [*others, *quantized], [*others, *(cache.bfloat16() for cache in codes)]
+
+    return dataclasses.replace(
+        case,
+        make_inputs=make_inputs,
+        ours=lambda quantized, _: case.ours(*quantized),
+        baselines=[lambda _, plain: case.ours(*plain)],
+        read_bytes=case.read_bytes // 2,
     )
 
 

@@ -75,6 +75,10 @@ def _decode(batch: int, keys: int, heads: Heads) -> Case:
     return decode.decode([keys - keys * i // (2 * batch) for i in range(batch)], heads)
 
 
+def _prefill_over_fp8(batch: int, queries: int, keys: int) -> Case:
+    return decode.with_fp8_caches(prefill.appended(batch, queries, keys), 2)
+
+
 def _row_ops() -> Iterator[Row]:
     shapes = [(3, 2048), (7, 5120), (33, 7168), (200, 3584), (3000, 2880), (9000, 896)]
     for case in (norm.rmsnorm, norm.add_rmsnorm):
@@ -117,8 +121,12 @@ def _attention() -> Iterator[Row]:
         yield from _rows(
             f"paged-prefill/{name}", prefill.appended, shapes, heads=heads, backends=backends
         )
+    yield from _rows(
+        "paged-prefill/fp8-cache", _prefill_over_fp8, [(3, 200, 5000), (3, 3000, 3000)]
+    )
     shapes = [(3, 8192), (7, 1024), (33, 3072), (200, 512)]
     yield from _rows("mla", attention_variants.mla, _products((16, 64, 128), shapes))
+    yield from _rows("mla/fp8-cache", attention_variants.fp8_mla, _products((16, 128), shapes[2:]))
 
 
 def _experts() -> Iterator[Row]:

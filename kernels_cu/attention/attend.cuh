@@ -31,10 +31,6 @@ constexpr bool IS_DECODE = KEY_WARPS > 1;
 // What weights and values are multiplied as. Codes widen to float16 in the fewest instructions.
 using Weight = TypeIf<WIDENS && !HAS_KEY_SCALES, float16, T>;
 
-// Weights are multiplied by their value's scale before they are rounded to T. Near the greatest
-// code, this boost keeps the products clear of float16's subnormals.
-constexpr float WEIGHT_BOOST = !HAS_KEY_SCALES ? 1 : is_same<Cached, float8_e5m2> ? 4096 : 64;
-
 struct Stage {
   SharedTile<Cached, TILE_KEYS, KEY_COLUMNS> k;
   SharedTile<Cached, TILE_KEYS, VALUE_COLUMNS> v;
@@ -218,14 +214,6 @@ __device__ void add_weighted_values(Values& values, const Scores& weights, Stage
       mma_m16n8k16<Weight>(values[column / 8], packed, v[0], v[1]);
       mma_m16n8k16<Weight>(values[column / 8 + 1], packed, v[2], v[3]);
     }
-  }
-}
-
-__device__ void scale_keys(Scores& scores, const float* scales, float boost) {
-#pragma unroll
-  for (int block = 0; block < WARP_KEYS / 8; ++block) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) scores[block][i] *= scales[key_in_tile(block, i)] * boost;
   }
 }
 

@@ -20,7 +20,11 @@ __device__ void init_barriers(Shared& shared) {
   shared.piece_wanted.init(1);
   shared.untransposed.init();
   shared.q_pipeline.init(WARP_SIZE, CONSUMER_WARPS * WARP_SIZE);
-  shared.k_pipeline.init(1, CONSUMER_WARPS);
+  for (int stage = 0; WIDENS && stage < KV_STAGES; ++stage) {
+    shared.k_landed[stage].init(1);
+    shared.v_landed[stage].init(1);
+  }
+  shared.k_pipeline.init(WIDENS ? VALUE_WARPS : 1, CONSUMER_WARPS);
   shared.v_pipeline.init(VALUE_WARPS, CONSUMER_WARPS);
 }
 

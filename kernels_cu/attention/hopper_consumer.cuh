@@ -181,7 +181,7 @@ class Consumer {
   // sum, and ends at once, holds it behind half of them, which is best: 4 to 8% on an H100.
   // FP8 has none, and there the loop costs 8%.
   __device__ void await_values() {
-    if (!IS_FP8)
+    if (!MULTIPLIES_FP8)
       shared.v_pipeline.wait_filled({v_slot.stage, v_slot.parity ^ (softmax.sum[0] < 0)});
     wgmma_wait<0>();
     release(shared.v_pipeline, v_slot);
@@ -209,5 +209,5 @@ class Consumer {
   Softmax softmax;
   uint32_t queries[KEY_STEPS][4];
   Scores scores;
-  WeightedValues<Query> values;
+  WeightedValues<Weight> values;
 };

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/hopper_layout.cuh"
+#include "common/codes.cuh"
 #include "common/ptx/async_copy.cuh"
 #include "common/ptx/mma.cuh"
 
@@ -53,18 +54,22 @@ struct TileCopier {
   const TensorMap& map;
   int first_row;
 
-  // Fills the ring's next buffer. The table is read before the wait for it.
+  // Fills the ring's next buffer.
   template <typename Tile, int STAGES>
   __device__ void copy(const KeyTile& keys, Tile (&ring)[STAGES], Pipeline<STAGES>& pipeline,
-                       Slot<STAGES>& slot) const {
+                       Slot<STAGES> slot) const {
+    copy(keys, ring[slot.stage], [&]() -> Mbarrier& { return pipeline.acquire(slot); });
+  }
+
+  // `acquire` waits for the buffer, after the table is read, and gives the barrier to report on.
+  template <typename Tile, typename Acquire>
+  __device__ void copy(const KeyTile& keys, Tile& tile, Acquire acquire) const {
     const int first_key = keys.first_key + first_row;
-    const auto acquire = [&]() -> Mbarrier& { return pipeline.acquire(slot); };
     if (BOX_KEYS > 0 && keys.readable.covers({first_key, first_key + KEYS})) {
-      copy_boxes(keys, first_key, ring[slot.stage], acquire);
+      copy_boxes(keys, first_key, tile, acquire);
     } else {
-      gather(keys, first_key, ring[slot.stage], acquire);
+      gather(keys, first_key, tile, acquire);
     }
-    slot.advance();
   }
 
   template <typename Tile, typename Acquire>
@@ -146,6 +151,36 @@ __device__ inline void transpose_values(ValueOperand& to, const ValuePanels* rin
     if (ahead < COUNT) {
       const uint8_t* chunk = ring->bytes + (row ^ ahead / RUNS * CHUNK_BYTES);
       ldmatrix_transposed(pairs[ahead], chunk + ahead % RUNS * WARP_SIZE * PANEL_BYTES);
+    }
+  }
+}
+
+// The first panels of a tile of 16-bit rows, as they hold the rows' 8-bit codes.
+template <int ROW_BYTES>
+__device__ auto& codes_of(Panels<TILE_KEYS, ROW_BYTES>& tile) {
+  return reinterpret_cast<Panels<TILE_KEYS, ROW_BYTES / 2>&>(tile);
+}
+
+// Widens the codes of a warp's keys in place, eight rows at a time. Eight lanes take a row, and
+// each makes a chunk of every panel. Half a warp has rows four apart, which lie in different banks.
+template <typename As, typename Code, int ROW_BYTES>
+__device__ void widen_rows(Panels<TILE_KEYS, ROW_BYTES>& tile, int first_key) {
+  using Tile = Panels<TILE_KEYS, ROW_BYTES>;
+  constexpr int CHUNKS = 2 * Tile::COUNT;
+  const int lane = lane_index(), first_row = lane / 8 % 2 * 4 + lane / 16;
+  const auto row = [&](int i) { return first_row + i % 2 * 2; };
+  const auto byte = [&](int i) { return i / 2 * PANEL_BYTES + lane % 8 * CHUNK_BYTES; };
+#pragma unroll 2
+  for (int key = first_key; key < first_key + VALUE_WARP_KEYS; key += 8) {
+    Vector<uint32_t, 2> codes[CHUNKS];
+#pragma unroll
+    for (int i = 0; i < CHUNKS; ++i) {
+      codes[i].words[0] = load_word<uint2>(tile.at(row(i), byte(i) / 2) + key * PANEL_BYTES);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < CHUNKS; ++i) {
+      store_word(tile.at(row(i), byte(i)) + key * PANEL_BYTES, widen_eight<As, Code>(codes[i]));
     }
   }
 }

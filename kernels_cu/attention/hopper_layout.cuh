@@ -22,9 +22,14 @@ constexpr int VALUE_BYTES = VALUE_DIM * sizeof(Query);
 constexpr int VALUE_COLUMNS = ceil_div(VALUE_BYTES, PANEL_BYTES) * PANEL_BYTES / sizeof(Query);
 
 // wgmma takes an 8-bit operand only with its rows along the sum, so FP8 values are transposed.
-constexpr bool IS_FP8 = sizeof(Query) == 1;
-static_assert(!IS_FP8 || TILE_KEYS == PANEL_BYTES);
+constexpr bool MULTIPLIES_FP8 = sizeof(Query) == 1;
+static_assert(!MULTIPLIES_FP8 || TILE_KEYS == PANEL_BYTES);
 constexpr int TRANSPOSED_ROWS = VALUE_COLUMNS + 8;  // the last ones hold 1
+
+// 8-bit keys and values for a 16-bit q land in their stage as they are, and are widened there.
+constexpr bool WIDENS = sizeof(Cached) < sizeof(Query);
+// What weights and values are multiplied as. Codes widen to float16 in the fewest instructions.
+using Weight = TypeIf<WIDENS, float16, Query>;
 
 // More than the producers can be ahead of the consumers, so a piece's place needs no release.
 constexpr int PIECES_KEPT = 8;
@@ -58,7 +63,8 @@ struct Panels {
 using QueryPanels = Panels<TILE_ROWS, KEY_BYTES>;
 using KeyPanels = Panels<TILE_KEYS, KEY_BYTES>;
 using ValuePanels = Panels<TILE_KEYS, VALUE_BYTES>;
-using ValueOperand = Panels<IS_FP8 ? TRANSPOSED_ROWS : TILE_KEYS, IS_FP8 ? TILE_KEYS : VALUE_BYTES>;
+using ValueOperand =
+    Panels<MULTIPLIES_FP8 ? TRANSPOSED_ROWS : TILE_KEYS, MULTIPLIES_FP8 ? TILE_KEYS : VALUE_BYTES>;
 
 // FP8 values as they arrive.
 template <bool>
@@ -82,7 +88,7 @@ struct Shared {
   KeyPanels k[KV_STAGES];
   ValueOperand v[KV_STAGES];
   uint8_t results[CONSUMER_WARPS][8 * VALUE_COLUMNS * sizeof(T)];
-  Untransposed<IS_FP8> untransposed;
+  Untransposed<MULTIPLIES_FP8> untransposed;
   alignas(16) uint64_t gathered_rows[WARPGROUP_SIZE];  // their addresses
   HeadPiece pieces[PIECES_KEPT];
   Pipeline<PIECES_KEPT> piece_pipeline;  // to the warps that copy keys and values
@@ -90,6 +96,8 @@ struct Shared {
   Pipeline<Q_STAGES> q_pipeline;  // a filled stage also announces the next piece
   Pipeline<KV_STAGES> k_pipeline;
   Pipeline<KV_STAGES> v_pipeline;
+  Mbarrier k_landed[KV_STAGES];  // and is yet to be widened
+  Mbarrier v_landed[KV_STAGES];
 };
 
 __device__ inline int lane_index() { return threadIdx.x % WARP_SIZE; }

@@ -1,5 +1,6 @@
 // The Hopper kernel's first warpgroup. One warp draws pieces and copies their queries, one copies
-// keys, and two copy values. In FP8 the second copies both, and the other two transpose the values.
+// keys, and two copy values. If those have 8 bits, the second copies both, and the other two
+// transpose the values for a product in FP8, or else widen keys and values.
 #pragma once
 
 #include "attention/hopper_copies.cuh"
@@ -63,26 +64,61 @@ __device__ void for_each_key_tile(const Problem& p, Visit visit) {
   }
 }
 
+template <typename Tile>
+__device__ void copy_codes(const TileCopier<TILE_KEYS>& copier, const KeyTile& keys,
+                           Tile (&ring)[KV_STAGES], Pipeline<KV_STAGES>& pipeline,
+                           Mbarrier (&landed)[KV_STAGES], Slot<KV_STAGES> slot) {
+  copier.copy(keys, codes_of(ring[slot.stage]), [&]() -> Mbarrier& {
+    pipeline.acquire(slot);
+    return landed[slot.stage];
+  });
+}
+
 template <typename Staging>
 __device__ void copy_keys(const Params& params, Staging& staging) {
   const Problem& p = params.problem;
   Shared& shared = shared_memory<Shared>();
   const TileCopier<TILE_KEYS> k_copier = {p, p.k, params.k_map}, v_copier = {p, p.v, params.v_map};
-  Slot<KV_STAGES> k_slot = {}, v_slot = {};
+  Slot<KV_STAGES> slot = {};
   for_each_key_tile(p, [&](const KeyTile& keys, bool wants_next_piece) {
     if (wants_next_piece && lane_index() == 0) shared.piece_wanted.arrive();
-    k_copier.copy(keys, shared.k, shared.k_pipeline, k_slot);
-    if constexpr (Staging::IS_USED) v_copier.copy(keys, staging.v, staging.pipeline, v_slot);
+    if constexpr (WIDENS) {
+      copy_codes(k_copier, keys, shared.k, shared.k_pipeline, shared.k_landed, slot);
+      copy_codes(v_copier, keys, shared.v, shared.v_pipeline, shared.v_landed, slot);
+    } else {
+      k_copier.copy(keys, shared.k, shared.k_pipeline, slot);
+    }
+    if constexpr (Staging::IS_USED) v_copier.copy(keys, staging.v, staging.pipeline, slot);
+    slot.advance();
   });
 }
 
-__device__ inline void provide_values(const Params& params, Untransposed<false>&, int first_key) {
+// Tells the consumers that this warp has written its part of a stage.
+__device__ inline void publish(Mbarrier& filled) {
+  fence_async_shared();
+  __syncwarp();
+  if (lane_index() == 0) filled.arrive();
+}
+
+template <typename Code = Cached>
+__device__ void provide_values(const Params& params, Untransposed<false>&, int first_key) {
   const Problem& p = params.problem;
   Shared& shared = shared_memory<Shared>();
   const TileCopier<VALUE_WARP_KEYS> copier = {p, p.v, params.v_map, first_key};
   Slot<KV_STAGES> slot = {};
-  for_each_key_tile(
-      p, [&](const KeyTile& keys, bool) { copier.copy(keys, shared.v, shared.v_pipeline, slot); });
+  for_each_key_tile(p, [&](const KeyTile& keys, bool) {
+    if constexpr (sizeof(Code) == 1) {
+      shared.k_landed[slot.stage].wait(slot.parity);
+      widen_rows<Query, Code>(shared.k[slot.stage], first_key);
+      publish(shared.k_pipeline.filled[slot.stage]);
+      shared.v_landed[slot.stage].wait(slot.parity);
+      widen_rows<Weight, Code>(shared.v[slot.stage], first_key);
+      publish(shared.v_pipeline.filled[slot.stage]);
+    } else {
+      copier.copy(keys, shared.v, shared.v_pipeline, slot);
+    }
+    slot.advance();
+  });
 }
 
 __device__ inline void provide_values(const Params& params, Untransposed<true>& staging,
@@ -98,10 +134,8 @@ __device__ inline void provide_values(const Params& params, Untransposed<true>& 
     staging.pipeline.wait_filled(slot);
     Mbarrier& filled = shared.v_pipeline.acquire(slot);
     transpose_values(shared.v[slot.stage], staging.v, slot.stage, first_key);
-    fence_async_shared();
     staging.pipeline.release(slot);
-    __syncwarp();
-    if (lane_index() == 0) filled.arrive();
+    publish(filled);
     slot.advance();
   });
 }

@@ -43,7 +43,7 @@ struct HeadPiece {
   bool is_first;     // among the parts
 };
 
-// A split tile has two slots or more, so half of the first one's number is its own.
+// There is a record for every two slots, and a split tile has at least two.
 __device__ inline int record_of(int first_slot) { return first_slot / 2; }
 
 // One warp's view of the queues.
@@ -106,8 +106,9 @@ class PieceSource {
     int slot = NOT_SPLIT;
     if (parts > 1) {
       const int first_slot = entry.first_slot + index * entry.parts;
-      if (kv_head == 0 && part == 0 && threadIdx.x % WARP_SIZE == 0) {
-        splits.records[record_of(first_slot)] = {tile, first_slot, int(parts)};
+      if (kv_head == 0 && part < parts / 2 && threadIdx.x % WARP_SIZE == 0) {
+        splits.records[record_of(first_slot) + part] = {tile, first_slot, int(parts), part,
+                                                        int(parts / 2)};
       }
       slot = first_slot + part;
       key_tiles = {key_tiles.begin + int(size * part / parts),

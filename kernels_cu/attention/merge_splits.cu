@@ -1,7 +1,7 @@
 // Joins the parts of the query tiles that an attention kernel split along their keys.
 //
-// The grid is (record, KV head, rows). A block takes a row at a time: its warps each merge some of
-// the parts, then the first merges those. Latency bounds it, so a round's loads go out together.
+// The grid is (record, KV head, some more), and a tile is dealt out among the blocks of all its
+// records. Latency bounds the speed, so a round's loads go out together.
 
 #include "attention/splits.cuh"
 #include "common/ptx/sync.cuh"
@@ -10,7 +10,9 @@ constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int COLUMNS = 4;     // of one lane
 constexpr int WARP_PARTS = 9;  // in a round: 36 in all, for the 33 workers of 8 heads on an H100
 constexpr int ROUND_PARTS = WARPS * WARP_PARTS;
-constexpr int FEW_PARTS = 4;  // so many a thread merges alone
+constexpr int THREAD_PARTS = 4;  // in a round of a thread that merges alone
+constexpr int RUN_COLUMNS = WARP_SIZE * COLUMNS;
+constexpr int ROW_RUNS = ceil_div(VALUE_DIM, RUN_COLUMNS);
 
 struct Params {
   Splits splits;
@@ -50,50 +52,71 @@ __device__ State<COLUMNS> merge_warp_parts(const float* values, const float* lse
   return merged;
 }
 
-// Each thread takes some columns of one of the block's rows at a time, from all the parts.
-__device__ void merge_few_parts(const Params& p, const SplitTile& split, uint32_t kv_head) {
+// The blocks that share a tile.
+struct Team {
+  uint32_t own;
+  uint32_t size;
+};
+
+// For few parts. Each thread takes some columns of a row at a time, from all the parts.
+__device__ void merge_by_threads(const Params& p, const SplitTile& split, Team team) {
   constexpr uint32_t ROW_THREADS = VALUE_DIM / COLUMNS;
+  const uint32_t kv_head = blockIdx.y;
   for (uint32_t i = threadIdx.x;; i += THREADS) {
-    const uint32_t row = blockIdx.z + i / ROW_THREADS * gridDim.z,
-                   column = i % ROW_THREADS * COLUMNS;
+    const uint32_t row = team.own + i / ROW_THREADS * team.size, column = i % ROW_THREADS * COLUMNS;
     if (row >= split.tile.num_rows) return;
-    State<COLUMNS> parts[FEW_PARTS];
+    State<COLUMNS> merged;
+#pragma unroll 1
+    for (int first = 0; first < split.num_parts; first += THREAD_PARTS) {
+      State<COLUMNS> parts[THREAD_PARTS + 1];
 #pragma unroll
-    for (int part = 0; part < FEW_PARTS; ++part) {
-      if (part >= split.num_parts) continue;
-      const uint32_t slot = split.first_slot + part;
-      parts[part] = {load<COLUMNS>(p.splits.values.row(slot, kv_head, row) + column),
-                     load_word<float>(p.splits.lses.row(slot, kv_head, row))};
+      for (int part = 0; part < THREAD_PARTS; ++part) {
+        if (first + part >= split.num_parts) continue;
+        parts[part] = p.splits.read<COLUMNS>(split.first_slot + first + part, kv_head, row, column);
+      }
+      parts[THREAD_PARTS] = merged;
+      merged = merge(parts);
     }
-    p.output.write(p.output.place(split.tile, kv_head, row), column, merge(parts));
+    p.output.write(p.output.place(split.tile, kv_head, row), column, merged);
+  }
+}
+
+// For many. The block takes a run of a row's columns at a time: its warps each merge some of the
+// parts, then the first merges those.
+__device__ void merge_by_warps(const Params& p, const SplitTile& split, Team team) {
+  const uint32_t kv_head = blockIdx.y, slot = split.first_slot;
+  const uint32_t warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+  auto& states = shared_memory<Shared>().states;
+  for (uint32_t run = team.own; run < split.tile.num_rows * ROW_RUNS; run += team.size) {
+    const uint32_t row = run / ROW_RUNS;
+    const int column = run % ROW_RUNS * RUN_COLUMNS + lane * COLUMNS;
+    const float* values =
+        p.splits.values.row(slot, kv_head, row) + min(column, VALUE_DIM - COLUMNS);
+    states[warp][lane] = merge_warp_parts(values, p.splits.lses.row(slot, kv_head, row),
+                                          split.num_parts, p.splits.lses.strides[0]);
+    __syncthreads();
+    if (warp == 0 && column < VALUE_DIM) {
+      State<COLUMNS> parts[WARPS];
+#pragma unroll
+      for (int i = 0; i < WARPS; ++i) parts[i] = states[i][lane];
+      p.output.write(p.output.place(split.tile, kv_head, row), column, merge(parts));
+    }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     merge_splits(const __grid_constant__ Params p) {
-  const uint32_t kv_head = blockIdx.y, warp = threadIdx.x / WARP_SIZE,
-                 lane = threadIdx.x % WARP_SIZE;
-  auto& states = shared_memory<Shared>().states;
   release_next_kernel();
   wait_for_prior_kernel();
 
   const SplitTile split = p.splits.records[blockIdx.x];
   if (split.num_parts == 0) return;
-  if (split.num_parts <= FEW_PARTS) return merge_few_parts(p, split, kv_head);
-  for (uint32_t row = blockIdx.z; row < split.tile.num_rows; row += gridDim.z) {
-    const float* values = p.splits.values.row(uint32_t(split.first_slot), kv_head, row);
-    const float* lses = p.splits.lses.row(uint32_t(split.first_slot), kv_head, row);
-    for (int start = 0; start < VALUE_DIM; start += WARP_SIZE * COLUMNS) {
-      const int column = start + lane * COLUMNS;
-      states[warp][lane] = merge_warp_parts(values + min(column, VALUE_DIM - COLUMNS), lses,
-                                            split.num_parts, p.splits.lses.strides[0]);
-      __syncthreads();
-      if (warp == 0 && column < VALUE_DIM) {
-        State<COLUMNS> parts[WARPS];
-#pragma unroll
-        for (int i = 0; i < WARPS; ++i) parts[i] = states[i][lane];
-        p.output.write(p.output.place(split.tile, kv_head, row), column, merge(parts));
-      }
-    }
+  const Team team = {split.copy * gridDim.z + blockIdx.z, split.num_copies * gridDim.z};
+  // Whichever takes fewer rounds. Threads that merge alone take WARPS runs at once.
+  const int thread_rounds = ceil_div(split.num_parts, THREAD_PARTS);
+  if (thread_rounds <= WARPS && (thread_rounds - 1) * team.size < split.tile.num_rows * ROW_RUNS) {
+    merge_by_threads(p, split, team);
+  } else {
+    merge_by_warps(p, split, team);
   }
 }

@@ -27,6 +27,13 @@ struct Span {
     return {max(begin, other.begin), min(end, other.end)};
   }
 
+  // One of so many, of which the last are shorter.
+  template <int PARTS>
+  __device__ Span part(uint32_t index) const {
+    const int count = ceil_div(uint32_t(size()), PARTS), first = begin + index * count;
+    return Span{first, first + count} & *this;
+  }
+
   // The tiles of TILE that hold any of it.
   template <int TILE>
   __device__ Span tiles() const {

@@ -44,23 +44,29 @@ __device__ void visit_whole_tile(const Problem& p, int number, Visit visit) {
 // after query tile, one step for each tile of keys and one more for starting and finishing. Each
 // worker takes an equal stretch of it, so only the tiles at a stretch's two ends can be split.
 // The host sees to it that the line has fewer than 2^30 steps.
+//
+// With `tile_parts` workers for each query tile, steps are instead rounded up to a multiple of
+// that. Requests of one length then give each worker a single piece.
 template <int TILE_ROWS, int TILE_KEYS>
 struct Stretch {
   Request request;
   Span key_tiles;
   int num_query_tiles;
+  int tile_steps;
 
-  __device__ Stretch(const Problem& p, int index) : request(p.request(index)) {
+  __device__ Stretch(const Problem& p, int index, int tile_parts) : request(p.request(index)) {
     key_tiles = p.keys_of_any(request, request.tokens).template tiles<TILE_KEYS>();
     num_query_tiles = p.num_query_tiles<TILE_ROWS>(request);
+    tile_steps = tile_parts > 1 ? ceil_div(max(key_tiles.size(), 1), tile_parts) * tile_parts
+                                : key_tiles.size() + 1;
   }
 
-  __device__ int tile_steps() const { return key_tiles.size() + 1; }
-  __device__ int steps() const { return num_query_tiles * tile_steps(); }
+  __device__ int steps() const { return num_query_tiles * tile_steps; }
 };
 
 // A worker's part of the line, and the first request that reaches into it.
 struct Share {
+  int tile_parts;
   int size;
   int begin;
   int end;
@@ -77,11 +83,14 @@ struct ShareSearch {
 // Every thread of the block measures a run of requests; the one whose run holds the share's
 // beginning walks it again.
 template <int TILE_ROWS, int TILE_KEYS>
-__device__ Share find_share(const Problem& p, int worker, int num_workers, ShareSearch& search) {
-  const auto steps_of = [&](int index) { return Stretch<TILE_ROWS, TILE_KEYS>(p, index).steps(); };
+__device__ Share find_share(const Problem& p, int worker, int num_workers, ShareSearch& search,
+                            int tile_parts = 1) {
+  const auto steps_of = [&](int index) {
+    return Stretch<TILE_ROWS, TILE_KEYS>(p, index, tile_parts).steps();
+  };
   const auto share_of = [&](int total) {
     const int size = ceil_div(total, num_workers);
-    return Share{size, worker * size, min((worker + 1) * size, total), 0, 0};
+    return Share{tile_parts, size, worker * size, min((worker + 1) * size, total), 0, 0};
   };
   if (p.num_requests == 1) return share_of(steps_of(0));
 
@@ -113,7 +122,7 @@ __device__ Share find_share(const Problem& p, int worker, int num_workers, Share
   return share;
 }
 
-// Visits the pieces of a worker's share. Gives the record of the split tile that begins in it.
+// Visits the pieces of a worker's share. Gives the record of the tile that goes on past its end.
 //
 // A tile that workers a to b share has the slots a + a to a + b, which no other tile's can meet.
 template <int TILE_ROWS, int TILE_KEYS, typename Visit>
@@ -122,8 +131,8 @@ __device__ SplitTile visit_share(const Problem& p, int worker, const Share& shar
   if (share.begin >= share.end) return record;
   int request_start = share.request_start;
   for (int index = share.request; request_start < share.end; ++index) {
-    const Stretch<TILE_ROWS, TILE_KEYS> stretch(p, index);
-    const int tile_steps = stretch.tile_steps();
+    const Stretch<TILE_ROWS, TILE_KEYS> stretch(p, index, share.tile_parts);
+    const int tile_steps = stretch.tile_steps;
     int t = share.begin > request_start ? (share.begin - request_start) / tile_steps : 0;
     for (; t < stretch.num_query_tiles; ++t) {
       const int first = request_start + t * tile_steps;
@@ -133,8 +142,9 @@ __device__ SplitTile visit_share(const Problem& p, int worker, const Share& shar
       const int first_worker = first >= share.begin ? worker : first / share.size;
       const bool is_split = first < share.begin || last >= share.end;
       const QueryTile tile = p.query_tile<TILE_ROWS>(stretch.request, t);
-      if (is_split && first_worker == worker) {
-        record = {tile, 2 * worker, last / share.size - worker + 1};
+      if (last >= share.end) {
+        const int parts = last / share.size - first_worker + 1;
+        record = {tile, 2 * first_worker, parts, worker - first_worker, parts - 1};
       }
       const int origin = stretch.key_tiles.begin;
       const Span own = {origin + max(share.begin - first, 0),

@@ -24,6 +24,19 @@ __device__ inline float head_scale(const Rows<const float>& scales, int layer, i
   return load_word<float>(scales.row(layer, 0, 0, kv_head));
 }
 
+// Weights are multiplied by their value's scale before they are rounded to T. Near the greatest
+// code, this boost keeps the products clear of float16's subnormals.
+constexpr float WEIGHT_BOOST = !HAS_KEY_SCALES ? 1 : is_same<Cached, float8_e5m2> ? 4096 : 64;
+
+template <int BLOCKS>
+__device__ void scale_keys(float (&scores)[BLOCKS][4], const float* scales, float boost) {
+#pragma unroll
+  for (int block = 0; block < BLOCKS; ++block) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[block][i] *= scales[key_in_tile(block, i)] * boost;
+  }
+}
+
 // What a thread keeps about each of its two rows.
 struct QueryRow {
   RowPlace place;

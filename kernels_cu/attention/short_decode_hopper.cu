@@ -32,8 +32,7 @@ struct Shared {
 __device__ Piece own_piece(const Problem& p, const Request& request, int index, uint32_t rank) {
   const QueryTile tile = p.query_tile<TILE_ROWS>(request, index);
   const Span all = p.keys_of_any(request, p.tokens_of(tile)).tiles<TILE_KEYS>();
-  const int count = ceil_div(uint32_t(all.size()), CLUSTER), begin = all.begin + rank * count;
-  return {request, tile, Span{begin, begin + count} & all, NOT_SPLIT, rank == 0};
+  return {request, tile, all.part<CLUSTER>(rank), NOT_SPLIT, rank == 0};
 }
 
 __device__ void send(Inbox& inbox, uint32_t rank, uint32_t row, int column,

@@ -3,17 +3,26 @@
 
 #include "attention/rows.cuh"
 
-// A tile's parts lie in consecutive slots. With no parts, the record is unused.
+// A tile's parts lie in consecutive slots. With no parts, the record is unused. A tile with
+// many parts has many copies of its record, whose blocks share the merging.
 struct SplitTile {
   QueryTile tile;
   int first_slot;
   int num_parts;
+  int copy;
+  int num_copies;
 };
 
 struct Splits {
   SplitTile* records;  // the attention kernel, or one before it, writes every record
   Rows<float> values;  // [slot, kv_head, row in tile, VALUE_DIM]
   Rows<float> lses;    // [slot, kv_head, row in tile, 1]
+
+  template <int N>
+  __device__ State<N> read(uint32_t slot, uint32_t kv_head, uint32_t row, int column) const {
+    return {load<N>(values.row(slot, kv_head, row) + column),
+            load_word<float>(lses.row(slot, kv_head, row))};
+  }
 
   template <int N>
   __device__ void write(uint32_t slot, uint32_t kv_head, uint32_t row, int column,

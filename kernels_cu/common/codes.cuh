@@ -170,6 +170,13 @@ __device__ uint32_t decode_apart(uint32_t word, int i) {
   return codes::halves_to_pair<T, Code, KEEPS_NAN>(word >> i * CODE_BITS<Code>);
 }
 
+// Eight 8-bit codes as T. e4m3's NaN may come out as 480.
+template <typename T, typename Code>
+__device__ uint4 widen_eight(const Vector<uint32_t, 2>& words) {
+  const auto pair = [&](int i) { return decode_pair<T, Code, false>(words[i / 2], i % 2); };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
 // Code i of a word.
 template <typename Code>
 __device__ float decode_one(uint32_t word, int i) {

@@ -47,16 +47,16 @@ def suits(problem: Problem) -> bool:
     """Whether this kernel can take the call, and should."""
     if problem.options.rope_inv_freq is not None:
         return False
-    dtype = element_of(problem.keys.k)
-    if element_of(problem.options.q) != dtype or problem.has_key_scales:
+    query, cached = element_of(problem.options.q), element_of(problem.keys.k)
+    is_fp8 = query == cached == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM
+    if not (query in HALVES or is_fp8) or problem.has_key_scales:
         return False
-    is_fp8 = dtype == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM
-    if not (dtype in HALVES or is_fp8) or max(problem.head_dim, problem.value_dim) > MAX_HEAD_DIM:
+    if max(problem.head_dim, problem.value_dim) > MAX_HEAD_DIM:
         return False
     if not all(map(_has_whole_vectors, (problem.q, problem.k, problem.v, problem.out))):
         return False
     if problem.options.batch_invariant:
-        return not is_fp8
+        return cached in HALVES
     is_tiny = max(problem.likely_max_keys, problem.total_tokens) <= MAX_TINY_TOKENS
     return problem.likely_max_queries * problem.group > TILE_ROWS // 2 and not is_tiny
 
@@ -88,7 +88,7 @@ def choose_tiles(head_dim: int, value_dim: int, itemsize: int, modifies_scores: 
 
 def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     """One block lists the work, a block on each SM does it, and split tiles are merged."""
-    options, itemsize = problem.options, problem.k.dtype.itemsize
+    options, itemsize = problem.options, problem.q.dtype.itemsize
     modifies_scores = any((options.softcap, options.alibi_slopes, options.mask, problem.headers))
     tiles = choose_tiles(problem.head_dim, problem.value_dim, itemsize, modifies_scores)
     slots = _count_slots(problem, tiles, device.multiprocessors)
@@ -103,7 +103,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     plan = Kernel(
         "attention/plan_hopper.cu", THREADS=PLAN_THREADS, headers=problem.headers, **constants
     )
-    key_bytes = (problem.head_dim + problem.value_dim) * itemsize
+    key_bytes = (problem.head_dim + problem.value_dim) * problem.k.dtype.itemsize
     limits = dict(num_slots=slots, section_keys=device.l2_bytes // L2_SECTIONS // key_bytes)
     yield Launch(plan, grid=1, params=dict(params, records=split_params["records"], **limits))
 
@@ -123,7 +123,8 @@ def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel
     value_columns = round_up(problem.value_dim, PANEL_BYTES // dtype.itemsize)
     if dtype not in HALVES:
         value_columns += FP8_ROWS_OF_ONES
-    forms = (wgmma.Form(n, dtype, dtype) for n in (tiles.keys, value_columns))
+    weight = DType.float16 if problem.k.dtype.itemsize < dtype.itemsize else dtype
+    forms = wgmma.Form(tiles.keys, dtype, dtype), wgmma.Form(value_columns, weight, weight)
     return Kernel(
         "attention/attention_hopper.cu",
         THREADS=THREADS,

@@ -81,7 +81,7 @@ def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> 
         is_even = problem.total_tokens * problem.group >= workers * tiles.rows
     else:
         is_even = problem.num_requests > workers and key_tiles <= MAX_UNSPLIT_KEY_TILES
-    if is_even or key_tiles <= 1 or _most_steps(problem, tiles) >= MAX_STEPS:
+    if is_even or key_tiles <= 1 or most_steps(problem, tiles.rows, tiles.keys) >= MAX_STEPS:
         yield _launch(problem, tiles, served)
         return
     workers = min(workers, problem.num_requests * request_tiles * (key_tiles + 1))
@@ -90,10 +90,10 @@ def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> 
     yield splits.merge()
 
 
-def _most_steps(problem: Problem, tiles: Tiles) -> int:
+def most_steps(problem: Problem, tile_rows: int, tile_keys: int) -> int:
     """A bound on the length of schedule.cuh's line, whatever the hints say."""
-    key_tiles = ceil_div(problem.keys.max_entries * problem.page_size, tiles.keys)
-    return count_tile_numbers(problem, tiles.rows) * (key_tiles + 1)
+    key_tiles = ceil_div(problem.keys.max_entries * problem.page_size, tile_keys)
+    return count_tile_numbers(problem, tile_rows) * (key_tiles + 1)
 
 
 def tiles_for(problem: Problem, rows: int) -> Tiles:

@@ -6,7 +6,7 @@ from rtkernels.ops.attention.problem import Problem
 from rtkernels.runtime import Kernel, Launch, Spec
 from rtkernels.runtime.spec import dense_strides
 
-RECORD_WORDS = 5  # of a SplitTile
+RECORD_WORDS = 7  # of a SplitTile
 MERGE_THREADS = 128
 MAX_ROW_BLOCKS = 16
 

@@ -1,12 +1,13 @@
 """The launches of latent attention on Hopper (mla_hopper.cu)."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from rtkernels.ops import wgmma
 from rtkernels.ops.attention import hopper, portable
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
-from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div
+from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div, count_clusters
 from rtkernels.runtime import Device, Kernel, Launch, TensorMap
 
 LATENT_DIM, PE_DIM = 512, 64
@@ -14,71 +15,120 @@ TILE = 64  # rows, keys, and columns of a panel
 BOX_KEYS = 16  # a producer warp's share of a tile
 THREADS = 384
 
-# Of the SMs, that must stay busy. Batch 64, 4096 keys, 128 heads on an H100: 131 us on 128 SMs, and
-# 152 us on all 132, which splits every request.
-MIN_SHARE = 0.95
+# What equal shares cost on an H100, in tiles of keys that a block could have done instead.
+SECOND_PIECE_STEPS = 1.5
+MERGE_STEPS = 3
+MERGE_ROW_STEPS = 1 / 16
+# So many of the SMs use all of memory's bandwidth.
+SATURATING_SHARE = 0.55
+# Of a block with a whole tile or a fixed part of one. Past that, one long request among short ones
+# would cost too much.
+MAX_FIXED_STEPS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Division:
+    """How blocks divide the work, in the terms of mla_hopper.cu and schedule.cuh.
+
+    Attributes:
+        workers: How many take equal shares, or 0 if each takes a whole query tile.
+    """
+
+    row_peers: int = 1
+    key_peers: int = 1
+    workers: int = 0
+    tile_parts: int = 1
 
 
 def suits(problem: Problem) -> bool:
     arrays = problem.q, problem.latent_q, problem.k, problem.v, problem.out
-    return (
-        (problem.value_dim, problem.head_dim) == (LATENT_DIM, PE_DIM)
-        and problem.k_scales is None
-        and all(array.row_alignment == VECTOR_BYTES for array in filter(None, arrays))
+    return (problem.value_dim, problem.head_dim) == (LATENT_DIM, PE_DIM) and all(
+        array.row_alignment == VECTOR_BYTES for array in filter(None, arrays)
     )
 
 
-def choose_workers(query_tiles: int, key_tiles: int, available: int) -> int:
-    """All that are available, or slightly fewer if requests of one length then need no splits."""
-    even = ceil_div(query_tiles, ceil_div(query_tiles, available))
-    return even if even >= MIN_SHARE * available else min(available, query_tiles * key_tiles)
+def choose_key_peers(query_tiles: int, key_tiles: int, sms: int) -> int | None:
+    """Blocks for each query tile, if that is likely to beat equal shares and their merge."""
+    fitting = (n for n in (8, 4, 2, 1) if query_tiles <= count_clusters(n, sms))
+    peers = next((n for n in fitting if n <= key_tiles), None)
+    shared_steps = query_tiles * key_tiles / (SATURATING_SHARE * sms) + MERGE_STEPS
+    if peers and ceil_div(key_tiles, peers) <= min(shared_steps, MAX_FIXED_STEPS):
+        return peers
+    return None
+
+
+def choose_shares(query_tiles: int, key_tiles: int, rows: int, available: int) -> tuple[int, int]:
+    """How many workers there are, and how many of them each query tile is likely to have.
+
+    Some stay idle if requests of one length then divide evenly, and that saves more than it costs.
+    """
+    uneven_steps = query_tiles * (key_tiles + 1) / available + SECOND_PIECE_STEPS
+    parts = min(available // query_tiles, key_tiles)
+    if parts > 1:
+        is_even = ceil_div(key_tiles, parts) + 1 <= uneven_steps
+        return (query_tiles * parts, parts) if is_even else (available, 1)
+    waves = ceil_div(query_tiles, available)
+    is_even = waves * (key_tiles + 1) <= uneven_steps + 1 + rows * MERGE_ROW_STEPS
+    return ceil_div(query_tiles, waves) if is_even else available, 1
+
+
+def choose_division(problem: Problem, sms: int) -> Division:
+    def count_query_tiles(tile_rows: int) -> int:
+        return max(ceil_div(problem.total_tokens * problem.group, tile_rows), problem.num_requests)
+
+    rows = problem.likely_max_queries * problem.group
+    row_peers = 2 if rows > TILE and _has_boxes(problem) else 1
+    key_tiles = ceil_div(problem.likely_max_keys, TILE)
+    is_too_long = portable.most_steps(problem, row_peers * TILE, TILE) >= portable.MAX_STEPS
+    if problem.options.batch_invariant or key_tiles <= 1 or is_too_long:
+        return Division(row_peers)
+    if key_peers := choose_key_peers(count_query_tiles(TILE), key_tiles, sms):
+        return Division(key_peers=key_peers) if key_peers > 1 else Division(row_peers)
+    query_tiles = count_query_tiles(row_peers * TILE)
+    workers, parts = choose_shares(query_tiles, key_tiles, min(rows, TILE), sms // row_peers)
+    return Division(row_peers, workers=workers, tile_parts=parts)
 
 
 def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     """Equal shares of all the keys and a merge, or else a cluster for each query tile."""
-    rows = problem.likely_max_queries * problem.group
-    cluster = 2 if rows > TILE and _has_boxes(problem) else 1
-    tile_rows = cluster * TILE
-    tile_numbers = portable.count_tile_numbers(problem, tile_rows)
-    most_steps = tile_numbers * (ceil_div(problem.keys.max_entries * problem.page_size, TILE) + 1)
-    key_tiles = ceil_div(problem.likely_max_keys, TILE)
-    if problem.options.batch_invariant or key_tiles <= 1 or most_steps >= portable.MAX_STEPS:
-        yield _launch(problem, cluster, tile_numbers, None)
-        return
-    query_tiles = max(
-        ceil_div(problem.total_tokens * problem.group, tile_rows), problem.num_requests
-    )
-    workers = choose_workers(query_tiles, key_tiles, device.multiprocessors // cluster)
-    splits = Splits(problem, records=workers, slots=2 * workers, tile_rows=tile_rows)
-    yield _launch(problem, cluster, workers, splits)
-    yield splits.merge()
-
-
-def _has_boxes(problem: Problem) -> bool:
-    return problem.page_size % BOX_KEYS == 0 and all(map(hopper.has_map, (problem.k, problem.v)))
-
-
-def _launch(problem: Problem, cluster: int, workers: int, splits: Splits | None) -> Launch:
-    has_boxes = _has_boxes(problem)
+    division = choose_division(problem, device.multiprocessors)
+    tile_rows, cluster = division.row_peers * TILE, division.row_peers * division.key_peers
+    clusters = division.workers or portable.count_tile_numbers(problem, tile_rows)
+    slots = 2 * clusters if division.workers else clusters * division.key_peers
+    splits = Splits(problem, records=clusters, slots=slots, tile_rows=tile_rows)
     k_map, v_map = (
-        TensorMap(array, (1, 1, BOX_KEYS, 1, TILE)) if has_boxes else None
+        TensorMap(array, (1, 1, BOX_KEYS, 1, TILE)) if _has_boxes(problem) else None
         for array in (problem.k, problem.v)
-    )
-    dtype = problem.q.dtype
-    kernel = Kernel(
-        "attention_variants/mla_hopper.cu",
-        THREADS=THREADS,
-        headers=problem.headers
-        | wgmma.headers(*(wgmma.Form(n, dtype, dtype) for n in (TILE, LATENT_DIM // 2))),
-        SPLITS_KEYS=splits is not None,
-        HAS_BOXES=has_boxes,
-        CLUSTER=cluster,
-        **problem.constants(),
     )
     params = dict(
         k_map=k_map,
         v_map=v_map,
         problem=problem.params(),
-        splits=splits.params if splits else NO_SPLITS,
+        splits=splits.params if slots > clusters else NO_SPLITS,
+        tile_parts=division.tile_parts,
     )
-    return Launch(kernel, grid=workers * cluster, params=params, cluster=cluster)
+    yield Launch(
+        _kernel(problem, division), grid=clusters * cluster, params=params, cluster=cluster
+    )
+    if division.workers:
+        yield splits.merge()
+
+
+def _has_boxes(problem: Problem) -> bool:
+    is_direct = problem.k_scales is None and problem.page_size % BOX_KEYS == 0
+    return is_direct and all(map(hopper.has_map, (problem.k, problem.v)))
+
+
+def _kernel(problem: Problem, division: Division) -> Kernel:
+    dtype = problem.q.dtype
+    forms = (wgmma.Form(n, dtype, dtype) for n in (TILE, LATENT_DIM // 2))
+    return Kernel(
+        "attention_variants/mla_hopper.cu",
+        THREADS=THREADS,
+        headers=problem.headers | wgmma.headers(*forms),
+        HAS_BOXES=_has_boxes(problem),
+        SPLITS_KEYS=division.workers > 0,
+        ROW_PEERS=division.row_peers,
+        KEY_PEERS=division.key_peers,
+        **problem.constants(),
+    )

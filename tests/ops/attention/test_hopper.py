@@ -79,6 +79,20 @@ def test_bits_do_not_depend_on_which_block_draws_a_piece(rng):
         assert_same_bits(rk.paged_attention(**arguments), first)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("quant", "dtype", "dims", "page_size"),
+    [
+        (("e4m3", "head"), "bfloat16", (128, 128), 16),
+        (("int8", "tensor"), "float16", (256, 256), 1),
+        (("e5m2", "head"), "bfloat16", (176, 48), 16),
+    ],
+)
+def test_codes_that_widen(rng, quant, dtype, dims, page_size):
+    batch = Batch(rng, UNEVEN, heads=(8, 2), dims=dims, dtype=dtype, quant=quant)
+    batch.check(batch.paged(page_size, layer=1))
+
+
 def fp8_errors(batch, arguments, **options):
     """Relative to the results' size. Each weight is rounded to e4m3, by up to a sixteenth."""
     function = rk.paged_attention if "block_table" in arguments else rk.attention

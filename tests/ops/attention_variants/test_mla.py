@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.ops.attention_variants import mla_hopper
+from rtkernels.ops.attention_variants.mla import MlaAttention
+from rtkernels.ops.attention_variants.mla_hopper import Division
 from tests.ops.attention.batch import Batch
 from tests.ops.attention_variants.headless import without_heads
 from tests.support import (
@@ -77,6 +80,26 @@ def test_requests_of_several_tiles(rng):
     paired, _ = batch.check(call, batch_invariant=True)
     single, _ = batch.check(call, batch_invariant=True, max_seqlen_q=1)
     assert_same_bits(paired, single)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("division", "quant"),
+    [
+        (Division(key_peers=2), None),
+        (Division(key_peers=8), ("e4m3", "token")),
+        (Division(workers=60, tile_parts=5), None),
+        (Division(workers=60), ("e5m2", "tensor")),
+        (Division(row_peers=2, workers=30), None),
+    ],
+    ids=str,
+)
+def test_every_division_of_work(rng, monkeypatch, division, quant):
+    monkeypatch.setattr(mla_hopper, "choose_division", lambda *_: division)
+    monkeypatch.setattr(MlaAttention, "_runners", {})
+    lengths = [(1, 3000), (0, 5), (4, 130), (1, 0), (2, 700), (1, 64)]
+    batch = LatentBatch(rng, lengths, heads=40, quant=quant)
+    batch.check(batch.paged(), sinks=normal(rng, 40, "float32"))
 
 
 def test_other_widths_and_prefill(rng):

@@ -1,0 +1,195 @@
+// The two warpgroups of the Hopper MLA kernel that multiply: the scorer and the follower.
+#pragma once
+
+#include "attention_variants/mla_hopper_layout.cuh"
+
+constexpr int SLACK = HAS_KEY_SCALES ? 0 : 8;  // see Softmax; scaled weights have no room for any
+
+// What the scorer and the follower both do, each with its half of the columns.
+template <int FIRST_COLUMN>
+class Consumer {
+ public:
+  __device__ explicit Consumer(const Params& params) : params(params), p(params.problem) {}
+
+ protected:
+  using Values = float[HALF / 8][4];
+  using Weights = Vector<uint32_t, 4>[STEPS];
+
+  __device__ static int thread_row(int i) {
+    return first_block_row() + group_thread() / WARP_SIZE * FRAGMENT +
+           threadIdx.x % WARP_SIZE / ROW_LANES + 8 * i;
+  }
+
+  // Gathered rows need a fence. With boxes they are the queries, and keys at the two ends.
+  __device__ void await_keys(const Piece& piece, int tile) {
+    shared.key_pipeline.wait_filled(key_slot);
+    const bool is_at_end = tile == piece.key_tiles.begin || tile + 1 == piece.key_tiles.end;
+    if (!HAS_BOXES || is_at_end) fence_async_shared();
+  }
+
+  // Ends a step, and gives the tile's buffer back.
+  __device__ void add_weighted_values(Values& values, Weights& weights, PerRow shrink) {
+    if (__any_sync(FULL_WARP, shrink[0] != 1.0f || shrink[1] != 1.0f)) scale_rows(values, shrink);
+    const MatrixDescriptor v =
+        mn_major(&shared.keys[key_slot.stage].panels[FIRST_COLUMN / TILE], sizeof(Panel));
+    pin_registers(values);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      wgmma<T, T, true>(reinterpret_cast<float (&)[HALF / 2]>(values), weights[step].elements,
+                        v + step * FRAGMENT * ROW_BYTES);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(values);
+    const int lane = threadIdx.x % WARP_SIZE;
+    if (ROW_PEERS == 1 && lane == 0) shared.key_pipeline.release(key_slot);
+    if (ROW_PEERS > 1 && lane < ROW_PEERS) shared.key_pipeline.release_to(key_slot, lane);
+    key_slot.advance();
+  }
+
+  // Only the scorer's `lse` is used.
+  __device__ void write_results(const Piece& piece, const Values& values, PerRow factors,
+                                PerRow lse) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = thread_row(i);
+      if (row >= piece.tile.num_rows) break;
+      if (piece.slot == NOT_SPLIT) {
+        const RowPlace at = p.output.place(piece.tile, 0, row);
+        write_row(at.in(p.output.out), values, i, factors[i]);
+        if (FIRST_COLUMN == 0 && p.output.lse) store_word(at.in(p.output.lse), lse[i]);
+      } else {
+        write_row(params.splits.values.row(piece.slot, 0, row), values, i, factors[i]);
+        if (FIRST_COLUMN == 0) store_word(params.splits.lses.row(piece.slot, 0, row), lse[i]);
+      }
+    }
+  }
+
+  template <typename Element>
+  __device__ static void write_row(Element* row, const Values& values, int i, float factor) {
+#pragma unroll
+    for (int block = 0; block < HALF / 8; ++block) {
+      Vector<float, 2> pair;
+      pair[0] = values[block][2 * i] * factor;
+      pair[1] = values[block][2 * i + 1] * factor;
+      store(row + FIRST_COLUMN + key_in_tile(block, 0), from_floats<Element>(pair));
+    }
+  }
+
+  const Params& params;
+  const Problem& p;
+  Shared& shared = shared_memory<Shared>();
+  Slot<STAGES> key_slot = {};
+  Slot<1> handover_slot = {};
+};
+
+class Scorer : Consumer<0> {
+ public:
+  using Consumer::Consumer;
+
+  __device__ __forceinline__ void operator()(const Piece& piece) {
+    const QueryRow rows[2] = {query_row(p, piece.request, piece.tile, 0, thread_row(0)),
+                              query_row(p, piece.request, piece.tile, 0, thread_row(1))};
+    const Span seen_by_all = p.keys_of_all(piece.request, p.tokens_of(piece.tile));
+    Softmax softmax;
+    if (piece.is_first) softmax.start_with_sinks(p, rows);
+    Values values = {};
+    if (piece.key_tiles.size() > 0) shared.query_pipeline.wait_filled(query_slot);
+
+    for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
+      const Span keys = {tile * TILE, (tile + 1) * TILE};
+      Scores scores;
+      await_keys(piece, tile);
+      multiply_keys(scores);
+      if (tile + 1 == piece.key_tiles.end) release_queries();
+      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage], 1.0f);
+      modify_scores(scores, p, piece.request, rows, keys.begin);
+      if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, keys.begin);
+      const PerRow shrink = softmax.weigh<SLACK>(scores, rows);
+      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage], WEIGHT_BOOST);
+      Weights weights;
+      round_weights(weights, scores);
+      hand_over(shrink, &weights);
+      add_weighted_values(values, weights, shrink);
+    }
+
+    const auto [factors, lse] = softmax.totals(head_scale(p.v_scales, p.layer(), 0) / WEIGHT_BOOST);
+    hand_over(factors, nullptr);
+    write_results(piece, values, factors, lse);
+  }
+
+ private:
+  using Scores = float[TILE / 8][4];
+
+  __device__ void multiply_keys(Scores& scores) {
+    const MatrixDescriptor q = k_major(&shared.queries), k = k_major(&shared.keys[key_slot.stage]);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < PANELS * STEPS; ++step) {
+      const int byte = step / STEPS * sizeof(Panel) + step % STEPS * WGMMA_K_BYTES;
+      wgmma<T>(reinterpret_cast<float (&)[TILE / 2]>(scores), q + byte, k + byte, step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(scores);
+  }
+
+  __device__ void release_queries() {
+    if (threadIdx.x % WARP_SIZE == 0) shared.query_pipeline.release(query_slot);
+    query_slot.advance();
+  }
+
+  __device__ static void round_weights(Weights& weights, const Scores& scores) {
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const float* pair = scores[2 * step + m / 2] + m % 2 * 2;
+        weights[step][m] = pack_pair<T>(pair[0], pair[1]);
+      }
+    }
+  }
+
+  __device__ void hand_over(PerRow factors, const Weights* weights) {
+    Mbarrier& filled = shared.handover_pipeline.acquire(handover_slot);
+    shared.handover.factors[group_thread()] = factors;
+#pragma unroll
+    for (int step = 0; weights && step < STEPS; ++step) {
+      shared.handover.weights[step][group_thread()] = (*weights)[step];
+    }
+    filled.arrive();
+    handover_slot.advance();
+  }
+
+  Slot<1> query_slot = {};
+};
+
+class Follower : Consumer<HALF> {
+ public:
+  using Consumer::Consumer;
+
+  __device__ __forceinline__ void operator()(const Piece& piece) {
+    Values values = {};
+    for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
+      Weights weights;
+      await_keys(piece, tile);
+      const PerRow shrink = take_over(&weights);
+      add_weighted_values(values, weights, shrink);
+    }
+    write_results(piece, values, take_over(nullptr), {});
+  }
+
+ private:
+  __device__ PerRow take_over(Weights* weights) {
+    shared.handover_pipeline.wait_filled(handover_slot);
+    const PerRow factors = shared.handover.factors[group_thread()];
+#pragma unroll
+    for (int step = 0; weights && step < STEPS; ++step) {
+      (*weights)[step] = shared.handover.weights[step][group_thread()];
+    }
+    shared.handover_pipeline.release(handover_slot);
+    handover_slot.advance();
+    return factors;
+  }
+};

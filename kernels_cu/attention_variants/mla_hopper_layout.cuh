@@ -1,0 +1,68 @@
+// What the roles of the Hopper MLA kernel share: parameters, buffers and barriers.
+#pragma once
+
+#include "attention/schedule.cuh"
+#include "attention/softmax.cuh"
+#include "attention/tiles.cuh"
+#include "common/pipeline.cuh"
+#include "common/ptx/tma.cuh"
+#include "common/ptx/wgmma.cuh"
+
+constexpr int TILE = 64;  // rows, keys, and columns of a panel
+constexpr int PIECE_ROWS = ROW_PEERS * TILE;
+constexpr int STAGES = 2;
+constexpr int LATENT_PANELS = VALUE_DIM / TILE;
+constexpr int PANELS = LATENT_PANELS + 1;
+constexpr int GROUP_WARPS = WARPGROUP_SIZE / WARP_SIZE;
+constexpr int WARP_KEYS = TILE / GROUP_WARPS;
+constexpr int HALF = VALUE_DIM / 2;
+constexpr int STEPS = TILE / FRAGMENT;  // products that a panel's rows or columns take
+constexpr bool WIDENS = sizeof(Cached) == 1;
+static_assert(HEAD_DIM == TILE && THREADS == 3 * WARPGROUP_SIZE);
+
+using Panel = SharedTile<T, TILE, TILE>;  // which is swizzled as wgmma wants it
+constexpr int ROW_BYTES = sizeof(Panel) / TILE;
+
+// The latent columns, then the rotary ones.
+struct Panels {
+  alignas(1024) Panel panels[PANELS];
+
+  // By LINE_CHUNKS adjacent threads.
+  template <typename Element>
+  __device__ void copy_row(int row, const Element* latent, const Element* rotary, bool is_wanted) {
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) {
+      const Element* source = i < LATENT_PANELS ? latent + i * TILE : rotary;
+      panels[i].copy_row<TILE, Panel::CHUNK>(row, source, is_wanted);
+    }
+  }
+};
+
+// From each thread of the scorer to the follower's thread with the same rows.
+struct Handover {
+  Vector<uint32_t, 4> weights[STEPS][WARPGROUP_SIZE];
+  PerRow factors[WARPGROUP_SIZE];  // of the sums so far
+};
+
+struct Params {
+  TensorMap k_map;
+  TensorMap v_map;
+  Problem problem;
+  Splits splits;
+  int tile_parts;  // see Stretch
+};
+
+struct Shared {
+  Panels queries;
+  Panels keys[STAGES];
+  float key_scales[STAGES][TILE];
+  Handover handover;
+  Pipeline<1> query_pipeline;
+  Pipeline<STAGES> key_pipeline;
+  Pipeline<1> handover_pipeline;
+  ShareSearch search;
+};
+
+__device__ inline int group_thread() { return threadIdx.x % WARPGROUP_SIZE; }
+
+__device__ inline int first_block_row() { return blockIdx.x % ROW_PEERS * TILE; }
