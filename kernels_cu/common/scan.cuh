@@ -23,12 +23,12 @@ __device__ Value scan_block(Value value, Value* per_warp) {
   __syncthreads();
   if constexpr (is_same<Value, int> && BLOCK_THREADS > 8 * WARP_SIZE) {
     const uint32_t lane = threadIdx.x % WARP_SIZE;
-    return value +
-           __reduce_add_sync(FULL_WARP, lane < threadIdx.x / WARP_SIZE ? per_warp[lane] : 0);
-  }
+    value += __reduce_add_sync(FULL_WARP, lane < threadIdx.x / WARP_SIZE ? per_warp[lane] : 0);
+  } else {
 #pragma unroll
-  for (int warp = 0; warp < BLOCK_THREADS / WARP_SIZE - 1; ++warp) {
-    if (warp < threadIdx.x / WARP_SIZE) value += per_warp[warp];
+    for (int warp = 0; warp < BLOCK_THREADS / WARP_SIZE - 1; ++warp) {
+      if (warp < threadIdx.x / WARP_SIZE) value += per_warp[warp];
+    }
   }
   return value;
 }
