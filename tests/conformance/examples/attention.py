@@ -41,6 +41,7 @@ _ONE_REQUEST = rk.Spec((1, 64), "int32"), rk.Spec((1,), "int32")
 _FP8 = rk.Quantized(rk.Spec((4096, 8, 128), "uint8"), rk.Spec((), "float32"), rk.FP8_TENSOR)
 FULL_SIZE = [
     Example(rk.attention, _FP8, _FP8, _FP8, causal=True),
+    Example(rk.attention, rk.Spec((4096, 32, 128), "bfloat16"), _FP8, _FP8, causal=True),
     Example(rk.paged_attention, rk.Spec((1, 32, 128), "bfloat16"), _CODES, _CODES, *_ONE_REQUEST),
     Example(
         rk.paged_attention,

@@ -70,6 +70,16 @@ FULL_SIZE = [
         *_PAGES,
         scale=0.07,
     ),
+    Example(
+        rk.mla_attention,
+        _halves(64, 16, 512),
+        _halves(64, 16, 64),
+        rk.Quantized(
+            rk.Spec((16384, 16, 576), "uint8"), rk.Spec((16384, 16), "float32"), rk.FP8_ROW
+        ),
+        *_PAGES,
+        scale=0.07,
+    ),
     Example(rk.concat_heads, _halves(4096, 128, 128), _halves(4096, 1, 64)),
     Example(rk.indexer_select, _halves(64, 64, 128), _halves(64, 64), _INDEX, *_PAGES, top_k=2048),
     Example(
