@@ -183,7 +183,7 @@ def latent_attention(library, rng):
 
 def filters(library, rng):
     logits = normal(rng, 4, 32000, dtype=torch.float32, scale=3)
-    yield from (library.softmax(logits), library.softmax(logits, tensor([0.5, 1, 2, 0]).float()))
+    yield from (library.softmax(logits), library.softmax(logits, tensor([0.5, 1, 2, 4]).float()))
     probs = logits.softmax(-1)
     for top_k, top_p in (50, 0.5), (ints([1, 7, 999, 32000]), tensor([0.1, 0.3, 0.5, 0.7]).float()):
         yield library.top_k_mask_logits(logits, top_k)
