@@ -21,8 +21,9 @@ ALIBI = f"return {_ALIBI};"
 CAPPED_ALIBI = f"return cap * tanhf(({_ALIBI}) * factor);"
 
 PACKED_MASK = """
-    const int64_t bit = int64_t(token - starts(request)) * lengths(request) + key;
-    return mask(mask_starts(request) + bit / 8) >> bit % 8 & 1;
+    const uint64_t row = uint64_t(token - starts(request)) * lengths(request);
+    const uint32_t byte = mask_starts(request) + row / 8, bit = row % 8 + key;
+    return mask(byte + bit / 8) >> bit % 8 & 1;
 """
 
 

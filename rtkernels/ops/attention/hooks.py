@@ -29,7 +29,8 @@ struct HookArguments {{
 #include "mask_hook"
 
 __device__ float HookArguments::apply(float score, {coordinates}) const {{
-  if (score == -infinity() || !mask_hook(*this, score, {names})) return -infinity();
+  // The hook comes first: outside any branch, a tile's reads are shared and in flight together.
+  if (!mask_hook(*this, score, {names}) || score == -infinity()) return -infinity();
   return score_hook(*this, score, {names});
 }}
 """
