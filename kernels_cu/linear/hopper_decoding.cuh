@@ -57,7 +57,7 @@ __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
     const MatrixDescriptor b = b_rows(consumer.stage());
     consumer.wait_for_stage();
     StepCodes codes;
-    codes.read(consumer.stage(), groups, Fragment(consumer.warp, 0));
+    codes.read(consumer.stage(), groups, Fragment(consumer.warp));
 #pragma unroll
     for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
       uint32_t a[HALF][4];
@@ -67,7 +67,7 @@ __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
       wgmma_fence();
 #pragma unroll
       for (int k = first; k < first + HALF; ++k) {
-        wgmma<OperandA, OperandB>(sums[0], a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
+        wgmma<OperandA, OperandB>(sums, a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
       }
       wgmma_commit();
       wgmma_wait<1>();

@@ -86,14 +86,14 @@ struct Helper {
   }
 
   __device__ void load_chunk(const Tile& tile, int first_step) {
-    const int group = thread % CHUNK_GROUPS, part = thread / CHUNK_GROUPS % OUTPUT_FEATURES;
+    const int group = thread % CHUNK_GROUPS, part = thread / CHUNK_GROUPS % WEIGHT_SCALES;
     const int k =
         min(first_step * STEP_DEPTH + group * (STEP_DEPTH / STEP_GROUPS), problem.depth - 1);
     ChunkShare share = {thread / CHUNK_GROUPS};
     float weight_scale;
     if constexpr (XFormat::IS_QUANTIZED) {
-      weight_scale =
-          problem.weight.group_scale(tile.weight_batch, tile.feature(problem, 8 * part), k);
+      weight_scale = problem.weight.group_scale(
+          tile.weight_batch, tile.feature(problem, part * (GATED ? 8 : SLICE_ROWS)), k);
       if (XFormat::GROUP > 0) read_x_scales(share, problem, tile, k);
     } else {
       share.read([&](int row) {

@@ -13,22 +13,21 @@ __device__ inline MatrixDescriptor b_rows(const Stage& stage) {
   return k_major(WEIGHTS_ARE_A ? stage.x : stage.weights);
 }
 
-// A step's products for one block of A, with both operands in shared memory.
+// A step's products, with both operands in shared memory.
 struct Products {
-  MatrixDescriptor a;  // of the warpgroup's first block
+  MatrixDescriptor a;  // of the warpgroup's rows
   MatrixDescriptor b;
 
   __device__ Products(const Stage& stage, int warp)
-      : a(k_major(WEIGHTS_ARE_A ? stage.weights : stage.x) +
-          warp / 4 * A_BLOCKS * WGMMA_M * X_STEP_BYTES),
+      : a(k_major(WEIGHTS_ARE_A ? stage.weights : stage.x) + warp / 4 * WGMMA_M * X_STEP_BYTES),
         b(b_rows(stage)) {}
 
-  template <typename Value>
-  __device__ void start(Value (&sums)[THREAD_SUMS], int block, bool accumulate) const {
+  template <typename SliceSums>
+  __device__ void start(SliceSums& sums, int slice, bool accumulate) const {
     wgmma_fence();
 #pragma unroll
     for (int byte = 0; byte < X_STEP_BYTES; byte += WGMMA_K_BYTES) {
-      wgmma<OperandA, OperandB>(sums, a + (block * WGMMA_M * X_STEP_BYTES + byte), b + byte,
+      wgmma<OperandA, OperandB>(sums, a + byte, b + (slice * SLICE_ROWS * X_STEP_BYTES + byte),
                                 accumulate || byte > 0);
     }
     wgmma_commit();
@@ -92,11 +91,10 @@ struct Consumer {
 // A step's products are queued while the last one's still run.
 template <typename Sums>
 __device__ void sum_directly(Sums& sums, Consumer& consumer, int steps) {
-  static_assert(sizeof(sums) == sizeof(sums[0]), "one block of A");
   consumer.for_each_step(steps, [&](int index, const GroupWords*) {
     const Products products(consumer.stage(), consumer.warp);
     consumer.wait_for_stage();
-    products.start(sums[0], 0, index > 0);
+    products.start(sums, 0, index > 0);
     wgmma_wait<1>();
     consumer.move_on();
   });

@@ -1,4 +1,4 @@
-// The Hopper core's epilogue. Each warp finishes and stores its own fragments:
+// The Hopper core's epilogue. Each warp finishes and stores its own fragment:
 // 16-bit results in aligned rows through the copy engine, and the rest one by one.
 #pragma once
 
@@ -10,7 +10,6 @@
 __device__ inline bool add_splits(Sums& sums, int warp) {
   Inbox& inbox = reinterpret_cast<Inbox*>(shared().stages)[warp / SPLITS];
   Mbarrier& filled = shared().inbox_filled[warp / SPLITS];
-  const auto sum = [&](int i) -> Sum& { return sums[i / THREAD_SUMS][i % THREAD_SUMS]; };
   const int split = split_index(), owner = warp % SPLITS;
   cluster_arrive_relaxed();  // The other roles count as arrived once they have ended.
   cluster_wait();
@@ -19,7 +18,7 @@ __device__ inline bool add_splits(Sums& sums, int warp) {
     for (int q = 0; q < THREAD_QUADS; ++q) {
       Quad quad;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) quad[i] = sum(4 * q + i);
+      for (int i = 0; i < 4; ++i) quad[i] = sums[4 * q + i];
       store_async(&inbox.sums[split - (split > owner)][q][lane_index()], owner, quad.words[0],
                   filled);
     }
@@ -33,15 +32,15 @@ __device__ inline bool add_splits(Sums& sums, int warp) {
     for (int q = 0; q < THREAD_QUADS; ++q) {
       const Quad quad = load<4>(inbox.sums[other][q][lane_index()].elements);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sum(4 * q + i) += quad[i];
+      for (int i = 0; i < 4; ++i) sums[4 * q + i] += quad[i];
     }
   }
   return true;
 }
 
-// This thread's results in one fragment.
+// This thread's results.
 struct Results {
-  const Sum (&sums)[THREAD_SUMS];
+  const Sums& sums;
   Fragment fragment;
 
   __device__ float operator()(int token_group, int output_group, int j) const {
@@ -74,15 +73,14 @@ __device__ inline void store_each(const Results& results, const Tile& tile,
   }
 }
 
-// A warp's panel of this number, and where in the tile its first result belongs.
+// A warp's panel of this number, and where in the fragment its first result belongs.
 struct PanelPlace {
   static constexpr int ACROSS = 8 * OUTPUT_GROUPS / PANEL_OUTPUTS;
-  int block, token, output;  // the last two within the block's fragment
+  int token, output;
   Panel* panel;
 
   __device__ PanelPlace(Stage& kept, int warp, int index) {
-    block = index / FRAGMENT_PANELS;
-    token = index % FRAGMENT_PANELS / ACROSS * PANEL_TOKENS;
+    token = index / ACROSS * PANEL_TOKENS;
     output = index % ACROSS * PANEL_OUTPUTS;
     panel = index < SPARE_PANELS
                 ? reinterpret_cast<Panel*>(shared().spare_panels) + warp * SPARE_PANELS + index
@@ -116,7 +114,7 @@ __device__ inline void store_partial_panels(const Problem& problem, const Tile& 
 #pragma unroll 1
   for (int index = 0; index < WARP_PANELS; ++index) {
     const PanelPlace place(kept, warp, index);
-    const Fragment fragment(warp, place.block);
+    const Fragment fragment(warp);
     const int token = fragment.first_token + place.token, rows = tile.group_tokens - token;
     for (int i = lane_index(); rows < PANEL_TOKENS && i < rows * ROW_VECTORS; i += WARP_SIZE) {
       const int row = i / ROW_VECTORS, column = i % ROW_VECTORS * VECTOR;
@@ -142,8 +140,7 @@ __device__ void store_panels(const Sums& sums, const Problem& problem, const Til
   for (int i = 0; i < WARP_PANELS; ++i) {
     if (i == SPARE_PANELS && SPLITS == 1) sync_consumers();
     const PanelPlace place(kept, warp, i);
-    fill_panel<Half>(*place.panel, {sums[place.block], Fragment(warp, place.block)}, place.token,
-                     place.output);
+    fill_panel<Half>(*place.panel, {sums, Fragment(warp)}, place.token, place.output);
   }
   fence_async_shared();
   __syncwarp();
@@ -153,7 +150,7 @@ __device__ void store_panels(const Sums& sums, const Problem& problem, const Til
   for (int i = WARP_PANELS - 1; i >= 0; --i) {
     if (i == SPARE_PANELS - 1) tma_store_commit();
     const PanelPlace place(kept, warp, i);
-    const Fragment fragment(warp, place.block);
+    const Fragment fragment(warp);
     const int token = tile.first_token + fragment.first_token + place.token;
     const int output = tile.first_output + fragment.first_output() + place.output;
     if (GROUPED && token + PANEL_TOKENS > tile.first_token + tile.group_tokens) continue;
@@ -174,9 +171,7 @@ struct Writer {
     if constexpr (STORES_PANELS) {
       store_panels<Out>(sums, problem, tile, out, kept, warp);
     } else {
-#pragma unroll
-      for (int block = 0; block < A_BLOCKS; ++block)
-        store_each({sums[block], Fragment(warp, block)}, tile, problem);
+      store_each({sums, Fragment(warp)}, tile, problem);
     }
     if (HAS_FACTORS) shared().factor_ring.release(factor_slot);
     factor_slot.advance();

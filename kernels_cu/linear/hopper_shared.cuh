@@ -39,6 +39,12 @@ constexpr int CHUNK_GROUPS = 8;
 constexpr int CHUNK_STEPS = CHUNK_GROUPS / STEP_GROUPS;
 constexpr int CHUNKS = 2;
 
+// Promoted products take B in slices, to leave registers for the sums. A slice has a scale of the
+// weight to itself, except that if gated all gates have one and all ups another.
+constexpr int SLICES = METHOD == Method::promoted ? ceil_div(B_ROWS, 128) : 1;
+constexpr int SLICE_ROWS = B_ROWS / SLICES;
+constexpr int WEIGHT_SCALES = GATED ? 2 : SLICES;
+
 // A word for each row of A, or of x if it is quantized. The four more words hold the weight's block
 // scales, and put the groups that helpers write at once in different banks.
 constexpr int CHUNK_ROWS = XFormat::IS_QUANTIZED ? TILE_TOKENS : TILE_FEATURES;
@@ -54,7 +60,7 @@ struct Chunk {
 // Each warp's sums are totalled in one of the blocks that split the depth. The others send theirs
 // to its first stages, which it no longer needs: a cluster that splits has a single tile.
 using Quad = Vector<Sum, 4>;
-constexpr int THREAD_QUADS = SPLITS > 1 ? A_BLOCKS * THREAD_SUMS / 4 : 1;
+constexpr int THREAD_QUADS = SPLITS > 1 ? THREAD_SUMS / 4 : 1;
 struct Inbox {
   Quad sums[SPLITS > 1 ? SPLITS - 1 : 1][THREAD_QUADS][WARP_SIZE];
 };
@@ -65,9 +71,8 @@ constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
 
 // A tile's results pass through spare panels, and those that find none through its last stage.
 // So there are first as many stages as leave room for enough spare panels, then more of those.
-constexpr int FRAGMENT_PANELS =
-    8 * TOKEN_GROUPS / PANEL_TOKENS * (8 * OUTPUT_GROUPS / PANEL_OUTPUTS);
-constexpr int WARP_PANELS = STORES_PANELS ? A_BLOCKS * FRAGMENT_PANELS : 0;
+constexpr int WARP_PANELS =
+    STORES_PANELS ? 8 * TOKEN_GROUPS / PANEL_TOKENS * (8 * OUTPUT_GROUPS / PANEL_OUTPUTS) : 0;
 constexpr int PANEL_SET_BYTES = CONSUMER_WARPS * sizeof(Panel);  // one for each warp
 constexpr int PANELS_THAT_STAGE_FITS = sizeof(Stage) / PANEL_SET_BYTES;
 constexpr int FEWEST_SPARE_PANELS = WARP_PANELS - smaller(WARP_PANELS, PANELS_THAT_STAGE_FITS);

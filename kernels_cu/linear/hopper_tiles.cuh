@@ -1,14 +1,14 @@
 // The Hopper core's geometry: what a cluster, a block, a warp and a thread each cover.
 //
 // A block multiplies a tile of tokens by a tile of features, one step of the depth at a time. One
-// of the two is wgmma's A, dealt out in blocks of 64 rows among the consumer warpgroups; the other
-// is B, which they share. Weights are A where they are decoded in registers, or where tokens are
-// few. If gated, a tile's features are eight gates and their eight ups in turns.
+// of the two is wgmma's A, of which each consumer warpgroup has 64 rows; the other is B, which they
+// share. Weights are A where they are decoded in registers, or where that fits the number of tokens
+// better. If gated, a tile's features are eight gates and their eight ups in turns.
 //
 // A cluster is either PEERS blocks with adjacent tiles, which share their weights or if SHARES_X
 // their tokens, or SPLITS blocks with one tile and a part of the depth each.
 //
-// Constants: CONSUMERS, A_BLOCKS (per consumer), B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS,
+// Constants: CONSUMERS, B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS,
 // Sum (type), GROUPED, GATHERS (see linear/groups.cuh).
 #pragma once
 
@@ -20,7 +20,7 @@
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int HELPER_WARPS = 3;
 constexpr int HELPERS = HELPER_WARPS * WARP_SIZE;
-constexpr int A_ROWS = CONSUMERS * A_BLOCKS * WGMMA_M;
+constexpr int A_ROWS = CONSUMERS * WGMMA_M;
 constexpr int TILE_TOKENS = WEIGHTS_ARE_A ? B_ROWS : A_ROWS;
 constexpr int TILE_FEATURES = WEIGHTS_ARE_A ? A_ROWS : B_ROWS;
 constexpr int TILE_OUTPUTS = TILE_FEATURES / OUTPUT_FEATURES;
@@ -68,7 +68,7 @@ struct Tile {
   }
 };
 
-// For each block of A a warp sums a fragment: 16 rows of A by all of B. That is so many groups of
+// A warp sums a fragment: 16 rows of A by all of B. That is so many groups of
 // eight tokens and of eight features. Where two groups cross, each thread has two sums, j = 0 and
 // 1, which are neighbours along B.
 constexpr int TOKEN_GROUPS = WEIGHTS_ARE_A ? B_ROWS / 8 : 2;
@@ -76,7 +76,7 @@ constexpr int FEATURE_GROUPS = WEIGHTS_ARE_A ? 2 : B_ROWS / 8;
 constexpr int OUTPUT_GROUPS = FEATURE_GROUPS / OUTPUT_FEATURES;
 constexpr int THREAD_SUMS = B_ROWS / 2;
 
-using Sums = Sum[A_BLOCKS][THREAD_SUMS];
+using Sums = Sum[THREAD_SUMS];
 
 __device__ constexpr int sum_index(int token_group, int feature_group, int j) {
   return j + (WEIGHTS_ARE_A ? 4 * token_group + 2 * feature_group
@@ -90,11 +90,9 @@ struct Fragment {
   int first_token;
   int first_feature;
 
-  __device__ Fragment(int warp, int block) {
-    const int a_row = (warp / 4 * A_BLOCKS + block) * WGMMA_M + warp % 4 * 16;
-    first_token = WEIGHTS_ARE_A ? 0 : a_row;
-    first_feature = WEIGHTS_ARE_A ? a_row : 0;
-  }
+  __device__ explicit Fragment(int warp)
+      : first_token(WEIGHTS_ARE_A ? 0 : 16 * warp), first_feature(WEIGHTS_ARE_A ? 16 * warp : 0) {}
+
   __device__ int token(int group, int j) const {
     return first_token + place(!WEIGHTS_ARE_A, group, j);
   }

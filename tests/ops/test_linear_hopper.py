@@ -76,9 +76,9 @@ def assert_is_quantized_product(y, x, weight, **options):
 @pytest.mark.parametrize(
     ("tiles", "x_format", "weight_format", "options"),
     [
-        (Tiles(256, 128, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK, {}),
-        (Tiles(256, 128), quantized.FP8_GROUP_TRANSPOSED, rk.FP8_BLOCK, SWIGLU),
-        (Tiles(256, 128, splits=3), rk.FP8_GROUP, quantized.FP8_E5M2, {}),
+        (Tiles(128, 256, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK, {}),
+        (Tiles(128, 256), quantized.FP8_GROUP_TRANSPOSED, rk.FP8_BLOCK, SWIGLU),
+        (Tiles(128, 256, splits=3), rk.FP8_GROUP, quantized.FP8_E5M2, {}),
         (Tiles(32, 128, weights_are_a=True), rk.FP8_GROUP, rk.FP8_BLOCK, SWIGLU),
         (Tiles(64, 128), rk.INT8_ROW, rk.Format("int8", (128, 256), "bfloat16"), {}),
         (Tiles(128, 256, peers=2), rk.INT8_ROW, rk.INT8_ROW, SWIGLU),
@@ -104,7 +104,7 @@ def test_quantized(rng, force, tiles, x_format, weight_format, options):
 @pytest.mark.parametrize(
     ("tiles", "x_format", "weight_format"),
     [
-        (Tiles(256, 128, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK),
+        (Tiles(128, 256, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK),
         (Tiles(128, 128, True), "float16", quantized.INT4_32_ZEROS),
     ],
     ids=["promoted", "decoded"],
@@ -139,6 +139,22 @@ def test_many_tiles_per_block_however_few_steps(rng, force, depth):
     x, weight = operands(rng, 4500, 2824, depth)
     bias = normal(rng, 2824, "float32")
     assert_is_product(rk.linear(x, weight, bias=bias), x, weight, bias)
+
+
+def test_a_last_wave_that_splits(rng, force):
+    """Both launches write where the last tiles overlap."""
+    force(Tiles(128, 64, tail_splits=3))
+    x, weight = operands(rng, 1100, 1064, 840)
+    y = rk.linear(x, weight)
+    assert_is_product(y, x, weight)
+    assert_same_bits(rk.linear(x, weight), y)
+
+
+def test_overlapping_tiles_keep_to_blocks_of_scales(rng, force):
+    force(Tiles(128, 256, peers=2))
+    x, x_values = quantized.operand(rng, (300, 512), rk.FP8_GROUP)
+    weight, weight_values = quantized.operand(rng, (640, 512), rk.FP8_BLOCK)
+    assert_is_quantized_product(rk.linear(x, weight), x_values, weight_values)
 
 
 @pytest.mark.parametrize("tiles", [Tiles(128, 128), Tiles(32, 128, weights_are_a=True)], ids=str)

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from rtkernels.ops import wgmma
 from rtkernels.ops.formats import Element
@@ -17,6 +17,7 @@ WARPGROUP_SIZE = 128
 WGMMA_ROWS = 64
 WARP_ROWS = 16
 X_STEP_BYTES = 128
+MAX_SLICE_ROWS = 128
 MAX_PANEL_SIDE = 64
 MIN_PANEL_SIZE = 256  # what one stmatrix stores
 GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
@@ -35,7 +36,12 @@ class Method(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """A block's tile and its cluster, in the terms of linear/hopper_tiles.cuh."""
+    """A block's tile and its cluster, in the terms of linear/hopper_tiles.cuh.
+
+    Attributes:
+        tail_splits: If more than 1, the tiles that are left after the last full wave of single
+            blocks go to a second launch, with so many splits.
+    """
 
     tokens: int
     features: int
@@ -43,6 +49,7 @@ class Tiles:
     peers: int = 1
     splits: int = 1
     shares_x: bool = False
+    tail_splits: int = 1
 
     @property
     def a_rows(self) -> int:
@@ -51,6 +58,16 @@ class Tiles:
     @property
     def b_rows(self) -> int:
         return self.tokens if self.weights_are_a else self.features
+
+    @property
+    def slice_rows(self) -> int:
+        """Of B, in one of the promoted method's products."""
+        return self.b_rows // ceil_div(self.b_rows, MAX_SLICE_ROWS)
+
+    def scale_span(self, problem: Problem) -> int:
+        """How many outputs must share each of the weight's scales, if x is quantized too."""
+        is_halved = problem.gated or self.slice_rows < self.b_rows
+        return self.features // 2 if is_halved else self.features
 
     @property
     def token_peers(self) -> int:
@@ -73,19 +90,36 @@ class Tiles:
             ceil_div(features, self.features * self.feature_peers),
         )
 
+    def parts(self, count: int, multiprocessors: int) -> list[tuple[Self, range]]:
+        """The launches for so many tiles, and the numbers of each one's."""
+        if self.tail_splits == 1:
+            return [(self, range(count))]
+        body = range(count - count % multiprocessors)
+        tail = dataclasses.replace(self, splits=self.tail_splits, tail_splits=1)
+        return [(self, body), (tail, range(len(body), count))]
+
     def launches(
         self, problem: Problem, device: Device, groups: Groups | None = None
     ) -> Iterator[Launch]:
         token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
-        count = problem.batches * token_tiles * feature_tiles
+        count = (groups.capacity if groups else problem.batches * token_tiles) * feature_tiles
+        for tiles, numbers in self.parts(count, device.multiprocessors):
+            if numbers:
+                yield tiles._launch(problem, device, groups, numbers)
+
+    def _launch(
+        self, problem: Problem, device: Device, groups: Groups | None, numbers: range
+    ) -> Launch:
+        token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
         gathers = groups is not None and groups.sources is not None
         band_tiles = token_tiles
         if groups is not None:
             token_tiles, band_tiles = groups.group_tiles, groups.band_tiles
-            count = groups.capacity * feature_tiles
+        count = len(numbers)
         clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
         x_map, out_map = self._x_map(problem), self._out_map(problem)
         schedule = dict(
+            first=numbers.start,
             count=count,
             token_tiles=token_tiles,
             feature_tiles=feature_tiles,
@@ -112,15 +146,16 @@ class Tiles:
             schedule=schedule,
             x_rows=0 if gathers else x_map.box[1] * self.feature_peers,
         )
-        yield Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
+        return Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
 
     def _constants(self, problem: Problem) -> dict[str, Any]:
         method = method_for(problem)
         x, weight = problem.x.element, problem.weight.element
         types = (x.dtype, weight.dtype) if x and weight else (problem.mma_dtype,) * 2
-        form = wgmma.Form(self.b_rows, *(types[::-1] if self.weights_are_a else types))
+        columns = self.slice_rows if method == Method.promoted else self.b_rows
+        form = wgmma.Form(columns, *(types[::-1] if self.weights_are_a else types))
         partial = DType.int32 if x == Element.int8 else DType.float32
-        consumers = min(self.a_rows // WGMMA_ROWS, 2)
+        consumers = self.a_rows // WGMMA_ROWS
         panel_tokens, panel_outputs = self._panel(problem)
         return problem.constants() | dict(
             THREADS=(consumers + 1) * WARPGROUP_SIZE,
@@ -131,7 +166,6 @@ class Tiles:
             Partial=partial,
             Sum=partial if method == Method.direct else DType.float32,
             CONSUMERS=consumers,
-            A_BLOCKS=self.a_rows // (consumers * WGMMA_ROWS),
             B_ROWS=self.b_rows,
             WEIGHTS_ARE_A=self.weights_are_a,
             PEERS=self.peers,
@@ -143,7 +177,8 @@ class Tiles:
 
     def _last_first_output(self, problem: Problem) -> int:
         """A tile must not straddle blocks of scales, and stores whole vectors."""
-        if (problem.x.element and problem.weight.group) or problem.outputs % GATE_GROUP:
+        has_blocks = problem.x.element and problem.weight.group
+        if problem.outputs % (self.scale_span(problem) if has_blocks else GATE_GROUP):
             return problem.outputs
         return max(problem.outputs - self.features // (2 if problem.gated else 1), 0)
 

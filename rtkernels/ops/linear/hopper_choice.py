@@ -1,8 +1,10 @@
 """Ranks the Hopper core's tiles by a model of their cycles."""
 
+import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rtkernels.ops.linear.hopper import GATE_GROUP, Method, Tiles, count_steps, method_for
@@ -19,12 +21,12 @@ MAX_CONFIGS = 6  # for autotune to try
 _SHAPES = {
     Method.direct: [
         *((128, features, False) for features in (256, 224, 192, 160, 128, 96, 64, 48, 32)),
-        *((64, features, False) for features in (256, 128, 96, 64, 48, 32)),
+        *((64, features, False) for features in (128, 96, 64, 48, 32)),
         *((tokens, 128, True) for tokens in (224, 192, 160, 96)),
         *((tokens, 64, True) for tokens in (256, 224, 160)),
     ],
     Method.promoted: [
-        (256, 128, False),
+        (128, 256, False),
         *((tokens, features, False) for tokens in (128, 64) for features in (128, 96, 64, 32)),
     ],
     Method.decoded: [
@@ -32,7 +34,7 @@ _SHAPES = {
         *((tokens, features, True) for tokens in (128, 64, 32) for features in (128, 64)),
     ],
 }
-_CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 3), (1, 4)]  # peers and splits
+_SPLITS = 2, 3, 4
 
 # Fitted to 110 products of 33 to 2048 tokens, on an H100 and an H200. The first choice is 2% slower
 # than the best on average.
@@ -46,11 +48,12 @@ CROWDED_LOADS = 2.33  # when both SMs of a pair are at work
 MEMORY_BYTES_PER_CYCLE = 2000
 DECODE_CYCLES = 300
 FEATURE_DECODE_CYCLES = 1.5
+LAUNCH_CYCLES = 4000
 TILE_CYCLES = 1050
 STORE_CYCLES = 0.08  # per result
 TRANSPOSED_STORE_CYCLES = 0.12
 EXCHANGE_CYCLES = 0.24  # per result that a split sends
-ODD_TILE_HANDICAP = 1.03  # so that fewer kernels are compiled, where little would be gained
+ODD_TILE_HANDICAP = 1.05  # so that fewer kernels are compiled, where little would be gained
 
 
 class _Size(NamedTuple):
@@ -59,6 +62,9 @@ class _Size(NamedTuple):
     features: int
     steps: int
     weight_bytes: int
+
+    def count_tiles(self, tiles: Tiles) -> int:
+        return self.batches * math.prod(tiles.counts(self.tokens, self.features))
 
 
 def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> list[Tiles]:
@@ -73,7 +79,7 @@ def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> li
     legal = (
         tiles
         for tiles in _ranked(method, size, device.multiprocessors)
-        if (tiles.splits == 1 or not (is_grouped or problem.batch_invariant))
+        if (tiles.splits == tiles.tail_splits == 1 or not (is_grouped or problem.batch_invariant))
         # An odd height pays off only where it fits the tokens, which in groups vary.
         and (not is_grouped or tiles.tokens.bit_count() == 1 or tiles.tokens >= tokens)
         and (method != Method.promoted or _has_one_weight_scale(tiles, problem))
@@ -82,8 +88,8 @@ def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> li
 
 
 def _has_one_weight_scale(tiles: Tiles, problem: Problem) -> bool:
-    """Whether a tile's features share each group's scale, or if gated its gates do and its ups."""
-    outputs = tiles.features // 2 if problem.gated else tiles.features
+    """Whether a slice's features share each group's scale, or if gated its gates do and its ups."""
+    outputs = tiles.scale_span(problem)
     ups_start = problem.outputs if problem.gated else 0
     return (
         not problem.weight.group or problem.weight.block_rows % outputs == ups_start % outputs == 0
@@ -92,22 +98,27 @@ def _has_one_weight_scale(tiles: Tiles, problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(method: Method, size: _Size, multiprocessors: int) -> list[Tiles]:
-    # Sharing x gains nothing, unless it is most of what is loaded.
-    shares_x = method == Method.decoded
-    every = (
-        Tiles(*shape, peers, splits, shares_x and peers > 1)
-        for shape in _SHAPES[method]
-        for peers, splits in _CLUSTERS
-    )
+    singles = (Tiles(*shape) for shape in _SHAPES[method])
     legal = (
-        tiles
-        for tiles in every
-        if tiles.features % (2 * GATE_GROUP * tiles.token_peers) == 0
-        # The copy engine is slow past the last token, which a shared box cannot avoid.
-        and (not tiles.shares_x or tiles.tokens < size.tokens)
-        and (tiles.splits == 1 or size.steps >= MIN_SPLIT_STEPS * tiles.splits)
+        tiles for single in singles for tiles in _clusters(single, method, size, multiprocessors)
     )
     return sorted(legal, key=lambda tiles: _cycles(tiles, method, size, multiprocessors))
+
+
+def _clusters(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> Iterator[Tiles]:
+    """The ways in which blocks with this tile can work together."""
+    yield tiles
+    if method == Method.decoded:  # x is then most of what is loaded
+        if tiles.tokens < size.tokens:  # a shared box cannot stop at the last token
+            yield dataclasses.replace(tiles, peers=2, shares_x=True)
+    elif tiles.features % (4 * GATE_GROUP) == 0:
+        yield dataclasses.replace(tiles, peers=2)
+    splits = [count for count in _SPLITS if size.steps >= MIN_SPLIT_STEPS * count]
+    yield from (dataclasses.replace(tiles, splits=count) for count in splits)
+    waves, tail = divmod(size.count_tiles(tiles), multiprocessors)
+    fitting = [count for count in splits if tail <= count_clusters(count, multiprocessors)]
+    if waves and tail and fitting:
+        yield dataclasses.replace(tiles, tail_splits=max(fitting))
 
 
 def _soft_max(a: float, b: float) -> float:
@@ -126,14 +137,19 @@ def _step_cycles(tiles: Tiles, method: Method, size: _Size, is_crowded: bool) ->
     return _soft_max(multiplying, STEP_CYCLES + loads)
 
 
+def _finish_cycles(tiles: Tiles) -> float:
+    storing = TRANSPOSED_STORE_CYCLES if tiles.weights_are_a else STORE_CYCLES
+    exchanging = EXCHANGE_CYCLES * (1 - 1 / tiles.splits)
+    return TILE_CYCLES + tiles.tokens * tiles.features * (storing + exchanging)
+
+
 def _cycles(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> float:
-    count = size.batches * math.prod(tiles.counts(size.tokens, size.features))
-    waves = ceil_div(count, count_clusters(tiles.cluster, multiprocessors))
-    is_crowded = 2 * count * tiles.cluster > waves * multiprocessors
-    steps = waves * size.steps / tiles.splits * _step_cycles(tiles, method, size, is_crowded)
-    result_cycles = TRANSPOSED_STORE_CYCLES if tiles.weights_are_a else STORE_CYCLES
-    result_cycles += EXCHANGE_CYCLES * (1 - 1 / tiles.splits)
-    finishing = waves * (TILE_CYCLES + tiles.tokens * tiles.features * result_cycles)
-    if (tiles.tokens * tiles.features).bit_count() > 1:
+    steps = others = 0.0
+    for part, numbers in tiles.parts(size.count_tiles(tiles), multiprocessors):
+        waves = ceil_div(len(numbers), count_clusters(part.cluster, multiprocessors))
+        is_crowded = 2 * len(numbers) * part.cluster > waves * multiprocessors
+        steps += waves * size.steps / part.splits * _step_cycles(part, method, size, is_crowded)
+        others += LAUNCH_CYCLES + waves * _finish_cycles(part)
+    if (tiles.tokens * tiles.features).bit_count() > 1 or tiles.tail_splits > 1:
         steps *= ODD_TILE_HANDICAP
-    return _soft_max(steps, size.weight_bytes / MEMORY_BYTES_PER_CYCLE) + finishing
+    return _soft_max(steps, size.weight_bytes / MEMORY_BYTES_PER_CYCLE) + others
