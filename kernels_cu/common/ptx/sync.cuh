@@ -18,7 +18,12 @@ __device__ inline void release_next_kernel() {
 #endif
 }
 
-// A barrier for so many threads, in whole warps. `id` is 1 to 15; __syncthreads has 0.
+// A barrier for so many threads, in whole warps. `id` is 0 to 15; __syncthreads uses 0.
 __device__ inline void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Counts towards a barrier_sync of other warps, without waiting. `threads` counts both sides.
+__device__ inline void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/ptx/memory.cuh"
+#include "common/ptx/sync.cuh"
 
 // CuPy appends -arch=sm_90 to our -arch=sm_90a, and nothing promises that NVRTC keeps the first.
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
@@ -41,11 +42,6 @@ __device__ void shrink_registers() {
 template <int REGISTERS>
 __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-// Counts towards a barrier_sync of other warps, without waiting. `threads` counts both sides.
-__device__ inline void barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // The reverse of ldmatrix: lane 8m + r gives the address of row r of matrix m, and each lane gives
