@@ -16,7 +16,7 @@ def _inputs(requests: int, length: int) -> tuple[torch.Tensor, ...]:
     shape = (requests, length, HEADS, HEAD_DIM)
     q, k = (functional.normalize(randn(*shape), dim=-1) for _ in range(2))
     g = functional.logsigmoid(randn(*shape[:3], dtype=torch.float32) + 3)
-    state = randn(requests, HEADS, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
+    state = 0.1 * randn(requests, HEADS, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
     return q, k, randn(*shape), g, randn(*shape[:3]).sigmoid(), state
 
 
@@ -35,7 +35,7 @@ def _case(requests: int, length: int, baselines: list[Callable[..., Any]]) -> Ca
         baselines=baselines,
         read_bytes=3 * row_bytes + state_bytes,
         written_bytes=row_bytes + state_bytes,
-        tolerance=0.05,
+        tolerance=0.06,  # both sides round their products' operands to bfloat16
     )
 
 

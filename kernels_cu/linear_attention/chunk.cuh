@@ -38,8 +38,8 @@ __device__ void for_triangle(Function visit) {
 //
 // Decay that differs by channel is no factor of a token, so it is multiplied into q and k: that
 // from the chunk's start in place, and that to its end into a second copy of k.
-constexpr int KEYS = 0, QUERIES = TOKEN_SQUARES,
-              WRITING_KEYS = PER_CHANNEL ? 2 * TOKEN_SQUARES : KEYS;
+constexpr int KEYS = 0, QUERIES = TOKEN_SQUARES;
+constexpr int WRITING_KEYS = PER_CHANNEL ? 2 * TOKEN_SQUARES : KEYS;
 constexpr int TO_WRITES = 0, TO_OUTPUTS = TOKEN_SQUARES;
 
 struct Chunk {

@@ -13,16 +13,24 @@
 #include "linear_attention/chunk_prepare.cuh"
 
 constexpr int HEAD_BLOCKS = VALUE_DIM / BLOCK_COLUMNS;
-static_assert(STAGES >= 2 && VALUE_DIM % BLOCK_COLUMNS == 0 && KEY_DIM % SIDE == 0);
+static_assert(VALUE_DIM % BLOCK_COLUMNS == 0 && KEY_DIM % SIDE == 0);
 
 struct Shared {
   Chunk stages[STAGES];
 };
 
-__device__ int stage_after(int stage) { return stage + 1 == STAGES ? 0 : stage + 1; }
+// What a stage's own warp tells the state warps, and what they tell it.
+enum class Event { filled, used };
+static_assert(STAGES >= 2 && 2 * STAGES <= 16);
 
-// The state warps take this stage from its warp, and give the one before it back to its own.
-__device__ void hand_over(int stage) { barrier_sync(1 + stage, (STATE_WARPS + 2) * WARP_SIZE); }
+constexpr int STAGE_THREADS = (STATE_WARPS + 1) * WARP_SIZE;
+
+__device__ void announce(Event event, int stage) {
+  barrier_arrive(2 * stage + int(event), STAGE_THREADS);
+}
+__device__ void await(Event event, int stage) {
+  barrier_sync(2 * stage + int(event), STAGE_THREADS);
+}
 
 // The requests that are chunked are dealt out in turn along the grid's second axis.
 template <typename Function>
@@ -72,22 +80,25 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale);
 __device__ void publish_chunk();
 
 __device__ void prefetch_state(const Params& p, int slot, Place place) {
-  constexpr int LINE = 128 / sizeof(State);
   const int64_t layer = p.layer[0];
 #pragma unroll 1
   for (int key = lane_index(); key < KEY_DIM; key += WARP_SIZE) {
-    const State* row = p.states.row(layer, slot, place.head, key) + place.first_column;
-#pragma unroll
-    for (int column = 0; column < BLOCK_COLUMNS; column += LINE) prefetch_l2(row + column);
+    prefetch_row<BLOCK_COLUMNS>(p.states.row(layer, slot, place.head, key) + place.first_column);
   }
+}
+
+__device__ void write_outputs(const Params& p, Chunk& chunk, Place place) {
+  if (place.tokens_left == 0) return;
+  T* out = p.out.row(place.first_token, place.head) + place.first_column;
+  chunk.values.copy_out(out, p.out.strides[0], place.tokens_left);
 }
 
 __device__ void serve_stage(const Params& p, int own_stage, int head, int first_column) {
   Chunk* stages = shared_memory<Shared>().stages;
   stages[own_stage].mixing.put(TO_WRITES, 1, {});  // above the diagonal
   stages[own_stage].mixing.put(TO_OUTPUTS, 1, {});
-  int first_stage = 0;  // of the next request
-  if (own_stage == STAGES - 1) hand_over(0);
+  Place finished{head, first_column, 0, 0};  // whose outputs are still in the stage
+  int first_stage = 0;                       // of the next request
   for_own_requests(p, [&](int index, Request request) {
     const int chunks = ceil_div(request.tokens, CHUNK);
     for (int i = (own_stage + STAGES - first_stage) % STAGES; i < chunks; i += STAGES) {
@@ -96,16 +107,18 @@ __device__ void serve_stage(const Params& p, int own_stage, int head, int first_
       const int done = i * CHUNK;
       const Place place{head, first_column, request.first_token + done, request.tokens - done};
       if (i == 0 && !p.starts_from_zero(index)) prefetch_state(p, request.slot, place);
-      prepare_chunk(p, chunk, place);
+      fetch_keys(p, chunk, place);
+      const TokenGates gates(p, place);
+      write_outputs(p, chunk, finished);  // while those are on their way
+      prepare_chunk(p, chunk, place, gates);
       publish_chunk();
-      hand_over(own_stage);
-      hand_over(stage_after(own_stage));
-      T* out = p.out.row(place.first_token, head) + first_column;
-      chunk.values.copy_out(out, p.out.strides[0], place.tokens_left);
+      announce(Event::filled, own_stage);
+      await(Event::used, own_stage);
+      finished = place;
     }
     first_stage = (first_stage + chunks) % STAGES;
   });
-  if (own_stage == first_stage) hand_over(own_stage);
+  write_outputs(p, stages[own_stage], finished);
 }
 
 __device__ void carry_state(const Params& p, int warp, int head, int column) {
@@ -116,20 +129,20 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
       strip.pair_up(p.states.row(p.layer[0], request.slot, head) + column, p.states.strides[3],
                     [](float& held, const State* stored) { held = load_float(stored); });
     }
-    for (int left = request.tokens; left > 0; left -= CHUNK, stage = stage_after(stage)) {
-      hand_over(stage);
+    for (int left = request.tokens; left > 0; left -= CHUNK, stage = (stage + 1) % STAGES) {
+      await(Event::filled, stage);
       advance(strip, shared_memory<Shared>().stages[stage], warp, p.scale);
+      announce(Event::used, stage);
     }
     strip.pair_up(p.new_states.row(p.layer[0], request.slot, head) + column,
                   p.new_states.strides[3],
                   [](float held, State* stored) { store_word(stored, from_float<State>(held)); });
   });
-  hand_over(stage);
 }
 
 __device__ void run_chunks(const Params& p) {
-  const int head = blockIdx.x / HEAD_BLOCKS,
-            first_column = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS;
+  const int head = blockIdx.x / HEAD_BLOCKS;
+  const int first_column = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS;
   const int warp = __shfl_sync(FULL_WARP, threadIdx.x / WARP_SIZE, 0);
   if (warp < STATE_WARPS) {
     carry_state(p, warp, head, first_column + warp * SIDE);

@@ -29,12 +29,14 @@ struct Inverse {
 // If two halves on the diagonal have the inverses Y and X, the corner below them is X N Y. Doubling
 // so is as stable as substitution, where a series in powers of N cancels badly once keys are alike.
 __device__ Inverse invert(const Square& n) {
+  const auto corners = [&](int half) {
+    return Square::of([&](int e) { return is_split_at(half, e) ? n[e] : 0.0f; });
+  };
   Inverse x = Inverse::identity();
+  x.transposed.add_product<float16>(x.plain.rounded<float16>(), corners(1).rounded<float16>());
+  x.plain = x.plain + corners(1);
 #pragma unroll
-  for (int half = 1; half < SIDE; half *= 2) {
-    const Square corners = Square::of([&](int e) { return is_split_at(half, e) ? n[e] : 0.0f; });
-    x.add_corners(x.plain, corners, x.transposed);
-  }
+  for (int half = 2; half < SIDE; half *= 2) x.add_corners(x.plain, corners(half), x.transposed);
   return x;
 }
 
@@ -70,21 +72,31 @@ struct Spread {
   __device__ const Square& operator[](int index) const { return squares[index]; }
 };
 
-// The numbers of the token that a lane stands for. Past the request's end it changes nothing.
+// The entries of g and beta for the token that a lane stands for.
+struct TokenGates {
+  Vector<Decay, 1> g = {};
+  Beta beta = {};
+
+  __device__ TokenGates(const Params& p, Place place) {
+    if (lane_index() >= place.tokens_left) return;
+    const int token = place.first_token + lane_index();
+    if (!PER_CHANNEL) g = load<1>(p.g.row(token, place.head));
+    if (DELTA) beta = load<1>(p.beta.row(token, place.head))[0];
+  }
+};
+
+// That token's numbers. Past the request's end it changes nothing.
 struct TokenFactors {
   float log2_decay = 0.0f;  // from the chunk's start; 0 if the decay is per channel
   float beta = 0.0f;
   float q = 1.0f;
   float k = 1.0f;
 
-  __device__ TokenFactors(const Params& p, Place place) {
-    const int token = place.first_token + lane_index();
+  __device__ TokenFactors(const Params& p, Place place, TokenGates gates) {
     if (lane_index() < place.tokens_left) {
-      beta = DELTA ? strength(load<1>(p.beta.row(token, place.head))[0]) : 1.0f;
-      if (!PER_CHANNEL) {
-        const float log = log_decays(p, load<1>(p.g.row(token, place.head)), place.head, 0)[0];
-        log2_decay = LOG2_E * (log < MIN_LOG_DECAY ? MIN_LOG_DECAY : log);
-      }
+      const float log = PER_CHANNEL ? 0.0f : log_decays(p, gates.g, place.head, 0)[0];
+      log2_decay = LOG2_E * (log < MIN_LOG_DECAY ? MIN_LOG_DECAY : log);
+      beta = DELTA ? strength(gates.beta) : 1.0f;
     }
     if (!PER_CHANNEL) log2_decay = scan_lanes(log2_decay);
   }
@@ -136,25 +148,44 @@ __device__ void put_mixing(Chunk& chunk, const Triangle<Square>& minus_l, const 
   });
 }
 
-__device__ void prepare_chunk(const Params& p, Chunk& chunk, Place place) {
+template <int ELEMENTS, typename Element>
+__device__ void prefetch_row(const Element* row) {
+  constexpr int LINE_BYTES = 128;
+#pragma unroll
+  for (int i = 0; i < ELEMENTS; i += LINE_BYTES / sizeof(Element)) prefetch_l2(row + i);
+}
+
+// Starts to bring in q and k, as one group of copies.
+__device__ void fetch_keys(const Params& p, Chunk& chunk, Place place) {
   const int first = place.first_token, key_head = key_head_of(place.head);
   chunk.qk.start_copy_in(QUERIES, p.q.row(first, key_head), p.q.strides[0], place.tokens_left);
   chunk.qk.start_copy_in(KEYS, p.k.row(first, key_head), p.k.strides[0], place.tokens_left);
-  chunk.values.start_copy_in(0, p.v.row(first, place.head) + place.first_column, p.v.strides[0],
-                             place.tokens_left);
   cp_async_commit();
-  TokenFactors own(p, place);
-  cp_async_wait<0>();
+  if (PER_CHANNEL && lane_index() < place.tokens_left) {
+    prefetch_row<KEY_DIM>(p.g.row(first + lane_index(), place.head));
+  }
+}
+
+// Does all the rest, after fetch_keys.
+__device__ void prepare_chunk(const Params& p, Chunk& chunk, Place place, TokenGates gates) {
+  const T* values = p.v.row(place.first_token, place.head) + place.first_column;
+  chunk.values.start_copy_in(0, values, p.v.strides[0], place.tokens_left);
+  cp_async_commit();
+  TokenFactors own(p, place, gates);
+  cp_async_wait<1>();
   __syncwarp();
 
+  static_assert(DELTA || !NORMALIZES);
+  if (NORMALIZES) own.q = norm_factor(sum_of_squares(chunk, QUERIES));
+  float k_squares = NORMALIZES && PER_CHANNEL ? sum_of_squares(chunk, KEYS) : 0.0f;
   Products products = PER_CHANNEL ? decayed_products(p, chunk, place) : plain_products(chunk);
   if (NORMALIZES) {
-    own.q = norm_factor(diagonal_by_lane(products.q_squares));
+    if (!PER_CHANNEL) k_squares = diagonal_by_lane(products.kk(0, 0), products.kk(1, 1));
     // The large factor of a key of zeros could overflow float16 before it meets those zeros.
-    const float squares = diagonal_by_lane(products.k_squares);
-    own.k = squares == 0.0f ? 0.0f : norm_factor(squares);
+    own.k = k_squares == 0.0f ? 0.0f : norm_factor(k_squares);
   }
   own.put(chunk);
   apply_factors(products, own);
   put_mixing(chunk, products.kk, products.qk, own);
+  cp_async_wait<0>();
 }

@@ -6,7 +6,7 @@
 #include "common/ptx/wgmma.cuh"
 #include "linear_attention/chunk_pipeline.cuh"
 
-static_assert(BLOCK_COLUMNS == WGMMA_M);
+static_assert(BLOCK_COLUMNS == WGMMA_M && !PER_CHANNEL);
 
 // Squares side by side are the accumulators of a wgmma.
 template <int N>
@@ -51,7 +51,7 @@ __device__ void start_update(Strip& strip, Operand (&written)[TOKEN_SQUARES], co
   release(written);
 #pragma unroll
   for (int t = 0; t < TOKEN_SQUARES; ++t) {
-    const int offset = (WRITING_KEYS + t) * SIDE * Tile::SWIZZLE;
+    const int offset = (KEYS + t) * SIDE * Tile::SWIZZLE;
     wgmma<T, T, true>(sums_of(strip.squares), written[t].elements, first + offset);
   }
   wgmma_commit();

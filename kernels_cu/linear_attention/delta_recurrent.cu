@@ -7,7 +7,8 @@
 // speed.
 //
 // Constants: those of problem.cuh, GROUPS, KEY_VECTOR (adjacent rows that a thread holds), VECTOR,
-// KEEPS_EACH (the state after every token is stored).
+// KEEPS_EACH (the state after every token is stored), AHEAD and MIN_SHARED_BYTES (see
+// prefetch_ahead).
 
 #include "common/ptx/sync.cuh"
 #include "linear_attention/problem.cuh"
@@ -17,7 +18,7 @@ constexpr int STRIP = GROUP_THREADS * VECTOR, STRIPS = ceil_div(VALUE_DIM, STRIP
 constexpr int RUNS = ceil_div(KEY_DIM, GROUPS* KEY_VECTOR), ROWS = RUNS * KEY_VECTOR;
 constexpr int GATE_VECTOR = PER_CHANNEL ? KEY_VECTOR : 1;
 // 128 registers each, unless the gates of many channels need more.
-constexpr int MIN_BLOCKS = (PER_CHANNEL ? 384 : 512) / THREADS;
+constexpr int MIN_BLOCKS = AHEAD > 0 ? 1 : (PER_CHANNEL ? 384 : 512) / THREADS;
 
 using Columns = Vector<float, VECTOR>;
 
@@ -81,7 +82,10 @@ struct Sums {
 
 // Odd and even tokens take turns, so that none is overwritten while it is read.
 struct Shared {
-  Sums sums[2][GROUPS][GROUP_THREADS];
+  union {
+    Sums sums[2][GROUPS][GROUP_THREADS];
+    uint8_t room[MIN_SHARED_BYTES];
+  };
 };
 
 __device__ Sums sum_over_groups(const Sums& own, Part part, int step) {
@@ -166,6 +170,19 @@ __device__ void store_output(const Params& p, Part part, int token, const Column
   if (part.has_columns()) store(p.out.row(token, part.head) + part.column, from_floats<T>(columns));
 }
 
+// Memory is fastest with few, long and orderly reads in flight. So in a large batch a block brings
+// one stretch of the state that is AHEAD blocks on into L2, and takes so much shared memory that
+// few run at once. Only dense states come this way.
+__device__ void prefetch_ahead(const Params& p) {
+  constexpr int STRETCH = KEY_DIM * VALUE_DIM / STRIPS;
+  const uint32_t block = blockIdx.x + AHEAD;
+  if (threadIdx.x != 0 || block >= gridDim.x) return;
+  const Request request = p.request(block / (HEADS * STRIPS));
+  if (request.slot < 0) return;
+  const State* state = p.states.row(p.layer[0], request.slot, block / STRIPS % HEADS);
+  prefetch_l2(state + block % STRIPS * STRETCH, STRETCH * sizeof(State));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     delta_recurrent(const __grid_constant__ Params p) {
   const int index = blockIdx.x / (HEADS * STRIPS), head = blockIdx.x / STRIPS % HEADS;
@@ -186,6 +203,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   Strip strip{part};
   Token next = load_token(p, part, request.first_token);
   if (!p.starts_from_zero(index)) strip.load_from(p, request.slot);
+  if (AHEAD > 0) prefetch_ahead(p);
   for (int step = 0; step < request.tokens; ++step) {
     const Token token = next;
     strip.decay(p, token);

@@ -103,10 +103,10 @@ struct Panels {
   alignas(8 * SWIZZLE) uint8_t panels[COLUMNS / WIDTH * PANEL_BYTES];
 
   // A lane's place in a small piece, and that piece's corner. Kept apart, the corner becomes a
-  // constant offset.
+  // constant offset, and takes up no register.
   __device__ void* at(uint32_t row, uint32_t column, uint32_t top, uint32_t left) {
     const uint32_t byte = (left % WIDTH + column) * sizeof(T);
-    uint8_t* in_first_rows = panels + swizzled_offset<SWIZZLE>(top % 8 + row, byte);
+    uint8_t* in_first_rows = panels + computed_once(swizzled_offset<SWIZZLE>(top % 8 + row, byte));
     return in_first_rows + int(left / WIDTH * PANEL_BYTES + top / 8 * 8 * SWIZZLE);
   }
 

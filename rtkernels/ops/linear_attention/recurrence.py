@@ -56,6 +56,12 @@ class Recurrence:
     def slots(self) -> int:
         return self.states.shape[-4]
 
+    @property
+    def _by_key_channel(self) -> list[Spec]:
+        """The inputs whose last axis is `key_dim`."""
+        gates = (self.g, self.dt_bias) if self.per_channel else ()
+        return [self.q, self.k, *filter(None, gates)]
+
     def check(self) -> tuple[Spec, Spec]:
         q, v = self.q, self.v
         tokens, key_heads, key_dim = q.require(FLOATS, ("tokens", "key_heads", "key_dim")).shape
@@ -113,42 +119,52 @@ class Recurrence:
             return
         is_chunked = self._can_chunk(out)
         params = self._params(out, tiles.MAX_RECURRENT_TOKENS if is_chunked else MAX_COUNT)
-        yield self._recurrent(out, params)
+        yield self._recurrent(out, params, device)
         if is_chunked:
             yield self._chunked(params, device)
 
     def _can_chunk(self, out: Spec) -> bool:
         tokens, _, key_dim = self.q.shape
-        by_channel = (self.g, self.dt_bias) if self.per_channel else ()
-        arrays = filter(None, (self.q, self.k, self.v, out, *by_channel))
         return (
             self.cu_seqlens is not None
             and tokens > tiles.MAX_RECURRENT_TOKENS
             and not (self.keeps_each or self.batch_invariant)
             and self.q.dtype in HALVES
             and tiles.can_chunk(key_dim, out.shape[2])
-            and all(array.row_alignment == VECTOR_BYTES for array in arrays)
+            and all(
+                array.row_alignment == VECTOR_BYTES
+                for array in (*self._by_key_channel, self.v, out)
+            )
         )
 
-    def _recurrent(self, out: Spec, params: dict[str, Any]) -> Launch:
-        key_dim, (_, heads, value_dim) = self.q.shape[2], out.shape
-        by_channel = (self.g, self.dt_bias) if self.per_channel else ()
+    def _recurrent(self, out: Spec, params: dict[str, Any], device: Device) -> Launch:
+        key_dim, (tokens, heads, value_dim) = self.q.shape[2], out.shape
+        key_run = math.gcd(key_dim, tiles.KEY_VECTOR)
         vector = vector_size(math.gcd(value_dim, 4), self.states, self.new_states, self.v, out)
         groups, group_threads = tiles.choose_groups(key_dim, value_dim // vector)
+        strips = ceil_div(value_dim, group_threads * vector)
+        requests = self.requests + (self.cu_seqlens is not None)  # one for the rows past the last
+        blocks = requests * heads * strips
+        is_plain_decode = (
+            tokens <= self.requests
+            and not (self.per_channel or self.keeps_each or self.new_states)
+            and self.states.strides[-2] == value_dim
+            and self.states.row_alignment == VECTOR_BYTES
+        )
+        block_bytes = key_dim * value_dim // strips * self.states.dtype.itemsize
+        ahead, room = tiles.choose_prefetch(blocks if is_plain_decode else 0, block_bytes, device)
         kernel = Kernel(
             "linear_attention/delta_recurrent.cu",
             THREADS=groups * group_threads,
             GROUPS=groups,
-            KEY_VECTOR=vector_size(
-                math.gcd(key_dim, tiles.KEY_VECTOR), self.q, self.k, *by_channel
-            ),
+            KEY_VECTOR=vector_size(key_run, *self._by_key_channel),
             VECTOR=vector,
             KEEPS_EACH=self.keeps_each,
+            AHEAD=ahead,
+            MIN_SHARED_BYTES=room,
             **self._constants(),
         )
-        strips = ceil_div(value_dim, group_threads * vector)
-        requests = self.requests + (self.cu_seqlens is not None)  # one for the rows past the last
-        return Launch(kernel, grid=requests * heads * strips, params=params)
+        return Launch(kernel, grid=blocks, params=params)
 
     def _chunked(self, params: dict[str, Any], device: Device) -> Launch:
         (tokens, _, key_dim), (_, heads, value_dim) = self.q.shape, self.v.shape

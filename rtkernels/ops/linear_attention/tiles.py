@@ -33,6 +33,17 @@ def choose_groups(key_dim: int, vectors: int) -> tuple[int, int]:
     return groups, max(threads, WARP_SIZE) // groups
 
 
+def choose_prefetch(blocks: int, block_bytes: int, device: Device) -> tuple[int, int]:
+    """How many blocks ahead a decode prefetches, and the shared memory that leaves two on an SM.
+
+    On an H100 that took 128 requests from 186 us to 181, changed nothing for 16 and cost 5% for 8.
+    With more blocks at once, or further ahead, it lost up to 15%.
+    """
+    if device.hopper and block_bytes == 32 * KIB and blocks >= 8 * device.multiprocessors:
+        return device.multiprocessors, 2 * device.shared_bytes // 5
+    return 0, 1
+
+
 def can_chunk(key_dim: int, value_dim: int) -> bool:
     return key_dim % SIDE == value_dim % SIDE == 0 and key_dim <= MAX_CHUNKED_KEY_DIM
 
@@ -56,11 +67,12 @@ def choose_chunk_tiles(
     """Narrow blocks while all fit at once, else wide ones, which prepare each chunk less often.
 
     On an H100 the portable kernel took 219 us for 8,192 tokens with 2 state warps and 420 with 8,
-    but 248 and 134 if they were eight requests.
+    but 248 and 134 if they were eight requests. A decay per channel makes preparing the bound, so
+    Hopper's blocks of 64 columns lose there: 916 us against 780, and 526 against 325.
     """
     requests = min(requests, tokens // (MAX_RECURRENT_TOKENS + 1))
     strips = value_dim // SIDE
-    hopper = device.hopper and strips % WARPGROUP_WARPS == 0
+    hopper = device.hopper and strips % WARPGROUP_WARPS == 0 and not per_channel
     options = [WARPGROUP_WARPS] if hopper else [n for n in (2, 4, 8) if strips % n == 0] or [1]
     fitting = (n for n in options if requests * heads * strips // n <= device.multiprocessors)
     state_warps = next(fitting, options[-1])

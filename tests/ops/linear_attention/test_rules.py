@@ -205,6 +205,20 @@ def test_bits_do_not_depend_on_the_batch(rng, length):
     assert_same_bits(state[1:2], alone[1])
 
 
+@gpu
+def test_a_large_decode_gives_the_bits_of_a_small_one(rng):
+    call = random_call(rng, [1] * 20, heads=(16, 32), dims=(128, 128), fused=True)
+    indices = rng.permutation(20)
+    indices[[3, 19]] = -1, 2**31 - 1
+    few = tokens_of(call, slice(3), states=call["states"].copy(), cu_seqlens=None)
+    expected, expected_states = rk.gated_delta_rule(**few, state_indices=device(indices[:3]))
+    out, states = rk.gated_delta_rule(**call, state_indices=device(indices))
+    assert_same_bits(out[:3], expected)
+    for slot in indices[:3].tolist():
+        assert_same_bits(states[slot], expected_states[slot])
+    assert not host(out)[[3, 19]].any()
+
+
 def test_a_state_is_kept_for_each_draft_token(rng):
     call = random_call(rng, [4, 2, 4, 12, 3], slots=21)
     indices = rng.permutation(21)[:20].reshape(5, 4)
