@@ -61,7 +61,7 @@ __device__ void read_history(const Params& p, Window& window, const Piece& piece
   } else if (start > 0) {
     window.read<0, HISTORY>(x + (start - HISTORY) * batch.x.strides[1], batch.x.strides[1]);
   } else if (p.states.rows > 0) {
-    const State state = p.states.of(piece, channel);
+    const State state = p.states.of(piece, channel, batch.num_slots);
 #pragma unroll
     for (int k = 0; k < HISTORY; ++k) window.inputs[k] = state.earlier(k - HISTORY);
     state.append(x, batch.x.strides[1], piece.length);

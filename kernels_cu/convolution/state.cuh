@@ -5,7 +5,8 @@
 //           The cursor is how many of the last call's drafts were accepted.
 //   ring:   the cursor is the number of inputs so far, and each lies at its own modulo `rows`.
 //
-// Constants: KEEPING, IS_STATE_DENSE (channels are adjacent), and those of pieces.cuh.
+// Constants: KEEPING, IS_STATE_DENSE (channels are adjacent), HAS_ORIGINS (a request may start from
+// another slot than its own), and those of pieces.cuh.
 #pragma once
 
 #include "convolution/pieces.cuh"
@@ -27,6 +28,7 @@ __device__ inline void store_apart(T* target, int64_t stride, const Inputs& valu
 // Of one thread's channels.
 struct State {
   T* data;
+  const T* origin;  // where the earlier inputs are
   int64_t row_stride, channel_stride;
   int rows;
   int cursor;
@@ -39,7 +41,7 @@ struct State {
     const int row = KEEPING == Keeping::ring     ? ring_row(input)
                     : KEEPING == Keeping::drafts ? cursor + HISTORY + input
                                                  : rows + input;
-    const T* source = data + row * row_stride;
+    const T* source = origin + row * row_stride;
     return IS_STATE_DENSE ? load<VECTOR>(source) : load_apart(source, channel_stride);
   }
 
@@ -47,7 +49,8 @@ struct State {
   __device__ void append(const T* x, int64_t token_stride, int length) const {
     int oldest = length - rows;
     if (KEEPING == Keeping::drafts) oldest = max(oldest, 1 - HISTORY);
-    const int first = KEEPING == Keeping::ring && !is_fresh ? max(oldest, 0) : oldest;
+    const bool keeps_earlier = KEEPING == Keeping::ring && !is_fresh && origin == data;
+    const int first = keeps_earlier ? max(oldest, 0) : oldest;
 #pragma unroll 1
     for (int input = first; input < length; ++input) {
       const Inputs values = input < 0 ? earlier(input) : load<VECTOR>(x + input * token_stride);
@@ -61,21 +64,25 @@ struct State {
 struct States {
   Rows<T> pool;  // [layers, slots, rows, channels, 1]
   Integers cursors;
+  Integers origins;
   const uint8_t* has_initial_state;
   bool are_all_fresh;
   int rows;
 
-  __device__ State of(const Piece& piece, int channel) const {
+  __device__ State of(const Piece& piece, int channel, int64_t num_slots) const {
     int cursor = 0;
     if (KEEPING == Keeping::drafts) cursor = clamp_index(cursors[piece.request], rows - HISTORY);
     if (KEEPING == Keeping::ring) cursor = cursors[piece.request] % rows;
     const bool is_fresh =
         has_initial_state ? !load_word<uint8_t>(has_initial_state + piece.request) : are_all_fresh;
+    const int64_t origin = HAS_ORIGINS ? origins[piece.request] : piece.slot;
+    const bool has_origin = !HAS_ORIGINS || (origin >= 0 && origin < num_slots);
     return {pool.row(piece.layer, piece.slot, 0, channel),
+            pool.row(piece.layer, has_origin ? origin : piece.slot, 0, channel),
             pool.strides[2],
             pool.strides[3],
             rows,
             cursor,
-            is_fresh};
+            is_fresh || !has_origin};
   }
 };

@@ -27,6 +27,7 @@ def causal_conv1d(
     activation: str | None = None,
     cu_seqlens: Array | None = None,
     has_initial_state: Array | bool = True,
+    initial_state_indices: Array | None = None,
     num_accepted: Array | None = None,
     ring_positions: Array | None = None,
     channels_first: bool = False,
@@ -56,6 +57,9 @@ def causal_conv1d(
             Tokens past the last entry are padding.
         has_initial_state: A bool, or `[requests]` of them. Where it is False, the slot's old
             contents count as zeros.
+        initial_state_indices: `[requests]`: the slot that each request starts from, if not its
+            own, as with a cached prefix. That slot is only read, so requests may share it, but it
+            may not be another request's own. A negative one, or one past the end, counts as zeros.
         num_accepted: `[requests]`, for speculation with `width - 1 + drafts` rows: how many drafts
             of the request's last call were accepted. The others are forgotten. This call's tokens
             are one that is certain, then drafts. After a call without `num_accepted`, or with
@@ -77,7 +81,7 @@ def causal_conv1d(
     """
     return CausalConv1d.call(
         *(x, weight, states, state_indices, bias, activation, cu_seqlens, has_initial_state),
-        *(num_accepted, ring_positions, channels_first, layer, out),
+        *(initial_state_indices, num_accepted, ring_positions, channels_first, layer, out),
     )
 
 
@@ -110,6 +114,7 @@ class CausalConv1d(Op):
     activation: Activation | None
     cu_seqlens: Spec | None
     has_initial_state: Spec | bool
+    initial_state_indices: Spec | None
     num_accepted: Spec | None
     ring_positions: Spec | None
     channels_first: bool
@@ -148,6 +153,7 @@ class CausalConv1d(Op):
     def _check_states(self, channels: int, width: int) -> None:
         requests = self._requests()
         per_request = [self.state_indices, self.num_accepted, self.ring_positions]
+        per_request.append(self.initial_state_indices)
         given = [array.require(INDICES, (requests,)) for array in per_request if array is not None]
         if isinstance(self.has_initial_state, Spec):
             given.append(self.has_initial_state.require(DType.bool, (requests,)))
@@ -172,8 +178,8 @@ class CausalConv1d(Op):
         if self.states is not None:
             _, slots, rows, _ = self._canonical(self.states, 4).shape
             yield from layer_range(self.states, self.layer)
-            if self.state_indices is not None:
-                yield self.state_indices, None, slots - 1
+            for indices in filter(None, (self.state_indices, self.initial_state_indices)):
+                yield indices, None, slots - 1
             if self.num_accepted is not None:
                 yield self.num_accepted, None, rows - (self.weight.shape[1] - 1)
 
@@ -221,6 +227,7 @@ class CausalConv1d(Op):
                 CONVOLVES=convolves,
                 RUNS=runs,
                 KEEPING=self._keeping(),
+                HAS_ORIGINS=self.initial_state_indices is not None,
                 IS_STATE_DENSE=states is None or states.strides[3] == 1,
                 **self._constants(tiles),
             )
@@ -267,6 +274,7 @@ class CausalConv1d(Op):
         return dict(
             pool=_any_strides(states),
             cursors=self.num_accepted or self.ring_positions,
+            origins=self.initial_state_indices,
             has_initial_state=flags if isinstance(flags, Spec) else None,
             are_all_fresh=flags is False,
             rows=states.shape[2] if states else 0,

@@ -78,6 +78,23 @@ def test_ragged_requests_match_reference(
     np.testing.assert_array_equal(host(states), stored(expected[1]))
 
 
+@pytest.mark.parametrize("is_ring", [False, True])
+def test_requests_start_from_other_slots(rng, is_ring):
+    """Two share a cached prefix, one carries on in its own slot, and two start from nothing."""
+    origins, slots, bounds = [0, 0, 3, -1, 7], [1, 2, 3, 4, 5], np.cumsum([0, 1, 40, 2, 1, 2])
+    x, weight = normal(rng, (bounds[-1], 8), "float32"), normal(rng, (8, 4), "float32")
+    states = normal(rng, (7, 5, 8), "float32")
+    copied = fetch(states)
+    copied[slots] = [copied[slot] if 0 <= slot < 7 else 0 * copied[0] for slot in origins]
+    options = dict(cu_seqlens=device(bounds), ring_positions=device([7] * 5) if is_ring else None)
+    expected = rk.causal_conv1d(x, weight, device(copied), device(slots), **options)
+    results = rk.causal_conv1d(
+        x, weight, states, device(slots), initial_state_indices=device(origins), **options
+    )
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(host(result), host(wanted))
+
+
 @pytest.mark.parametrize("shape", [(3, 50, 24), (50, 24), (3, 3, 24), (3, 1, 24)])
 def test_batched_without_states(rng, shape):
     x, weight = normal(rng, shape, "float16"), normal(rng, (24, 4), "float16")
