@@ -36,6 +36,8 @@ __device__ float activate(float x, Swiglu swiglu = {}) {
     return x * normal_cdf(x);
   } else if constexpr (KIND == Kind::sigmoid) {
     return sigmoid(x);
+  } else if constexpr (KIND == Kind::relu) {
+    return x < 0.0f ? 0.0f : x;
   } else if constexpr (KIND == Kind::quick_gelu) {
     return x * sigmoid(1.702f * x);
   } else if constexpr (KIND == Kind::clamped_swiglu) {

@@ -46,7 +46,7 @@ def test_swiglu_constants_for_each_row(rng):
         rk.gated_activation(x, activation="clamped_swiglu", swiglu=(alpha[:4], 0.0, 1.0))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu"])
 def test_large_gates_stay_finite(activation):
     gate = np.resize([-3e30, -1e4, -100.0, 0.0, 100.0, 1e4, 3e30], 2600)
     x = device(np.concatenate([gate, np.ones(2600)]), "bfloat16")

@@ -4,6 +4,7 @@ from scipy.special import expit, ndtr
 ACTIVATIONS = {
     "silu": lambda x: x * expit(x),
     "sigmoid": expit,
+    "relu": lambda x: np.maximum(x, 0),
     "quick_gelu": lambda x: x * expit(1.702 * x),
     "gelu": lambda x: x * ndtr(x),
     "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,

@@ -32,7 +32,7 @@ def linear(
         x: `[..., in_features]`; float16, bfloat16, or a `Quantized` with FP8, int8 or e2m1 codes.
         weight: `[out_features, in_features]`; in the dtype of `x`, or a `Quantized`.
         bias: `[out_features]`; float16, bfloat16 or float32.
-        activation: "silu", "gelu", "gelu_tanh", None, or if gated "clamped_swiglu".
+        activation: None, one of those of `activation`, or if gated "clamped_swiglu".
         gated: The weight's rows are `[gate | up]`, and the result is `activation(gate) * up`,
             half as wide.
         out_dtype: float16, bfloat16 or float32. By default that of `out`, or else that of `x`, or
