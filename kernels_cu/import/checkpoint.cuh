@@ -4,11 +4,14 @@
 // groups, and `/ w` for an axis that is packed into 32-bit words from the lowest bit up:
 //
 //   Source              qweight      zeros               scales
-//   awq                 [K, N / w]   [G, N / w]          [G, N]    eight features as 0 2 4 6 1 3 5
-//   7 gptq, gptq_v2       [K / w, N]   [G, N / w]          [G, N]    gptq stores zero - 1
+//   awq                 [K, N / w]   [G, N / w]          [G, N]    in the order 0 2 4 6 1 3 5 7
+//   gptq, gptq_v2       [K / w, N]   [G, N / w]          [G, N]    gptq stores zero - 1
 //   compressed_tensors  [N, K / w]   [N / w, G]          [N, G]
 //   qserve              mma tiles    [N]: zero * scale   [N]
 //   qserve with groups  mma tiles    [G, N]: -zero * s   [N], times s from group_scales [G, N]
+//   wint2               [K / 4, N]                       [N], times nibbles of group_scales
+//
+// WINT2 is the exception: its bytes stay as they are, for linear/wint2.cuh.
 //
 // Constants: SOURCE, BITS, HAS_ZEROS, HAS_GROUP_SCALES; Word, Zero, SourceScale (element types).
 #pragma once
@@ -65,6 +68,9 @@ struct Checkpoint {
     const int matrix = blockIdx.y;
     if constexpr (SOURCE == Source::qserve) {
       return qserve_group(feature, group);
+    } else if constexpr (SOURCE == Source::wint2) {
+      const uint8_t both = load_word<uint8_t>(group_scales.row(matrix, group / 2) + feature);
+      return {0, (group % 2 ? both & 15 : both >> 4) * read(scales.row(matrix) + feature)};
     } else if constexpr (SOURCE == Source::compressed_tensors) {
       const int zero = HAS_ZEROS ? unpack(zeros.row(matrix) + group, zeros.strides[1], feature) : 0;
       return {zero, read(scales.row(matrix, feature) + group)};

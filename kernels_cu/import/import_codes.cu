@@ -14,15 +14,10 @@ struct Params {
   Rows<Stored> values;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    import_codes(const __grid_constant__ Params p) {
-  const int row_bytes = p.checkpoint.columns / BYTE_CODES;
-  const int64_t thread = int64_t(blockIdx.x) * THREADS + threadIdx.x;
-  const int feature = thread / row_bytes, byte = thread % row_bytes;
-  release_next_kernel();
-  wait_for_prior_kernel();
-  if (feature >= p.checkpoint.features) return;
-
+__device__ uint8_t make_byte(const Params& p, int feature, int byte) {
+  if constexpr (SOURCE == Source::wint2) {
+    return load_word<uint8_t>(p.checkpoint.qweight.row(blockIdx.y, byte) + feature);
+  }
   uint8_t packed = 0;
 #pragma unroll
   for (int i = 0; i < BYTE_CODES; ++i) {
@@ -31,5 +26,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int code = p.checkpoint.code(feature, column) - MIDDLE_CODE;
     packed |= (code & ((1 << STORED_BITS) - 1)) << i * STORED_BITS;
   }
-  store_word(p.values.row(blockIdx.y, feature) + byte, packed);
+  return packed;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    import_codes(const __grid_constant__ Params p) {
+  const int row_bytes = p.checkpoint.columns / BYTE_CODES;
+  const int64_t thread = int64_t(blockIdx.x) * THREADS + threadIdx.x;
+  const int feature = thread / row_bytes, byte = thread % row_bytes;
+  release_next_kernel();
+  wait_for_prior_kernel();
+  if (feature >= p.checkpoint.features) return;
+  store_word(p.values.row(blockIdx.y, feature) + byte, make_byte(p, feature, byte));
 }

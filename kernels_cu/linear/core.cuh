@@ -105,6 +105,7 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
   fetch_groups(tile.first_step);
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_codes(stage, tile.first_step + stage);
+  if constexpr (WEIGHT_IS_WINT2) read_lines(problem, tile.weight_batch(), tile.first_output);
   publish_groups(tile.first_step);
   fetch_groups(tile.first_step + 1);
 

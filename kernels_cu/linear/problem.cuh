@@ -6,7 +6,7 @@
 // the other way round.
 //
 // Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
-// ACTIVATION, GATED, UP_FIRST, and those of the two formats below.
+// ACTIVATION, GATED, UP_FIRST, WEIGHT_IS_WINT2, and those of the two formats below.
 #pragma once
 
 #include "common/arrays.cuh"
@@ -76,4 +76,6 @@ struct Problem {
   int tokens;
   int outputs;
   int depth;
+  Rows<const float> slopes;   // [batch, feature, 1], only for wint2.cuh
+  Rows<const float> offsets;  // likewise
 };

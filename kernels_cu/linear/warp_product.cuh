@@ -10,6 +10,7 @@
 #include "common/ptx/mma.cuh"
 #include "linear/group_table.cuh"
 #include "linear/tile_copy.cuh"
+#include "linear/wint2.cuh"
 
 constexpr int RUN = 32;
 constexpr int RUN_PAIRS = 4;
@@ -78,6 +79,13 @@ struct RunReader {
     }
   }
 
+  __device__ void read_wint2(Pairs& pairs, int rows, int k) const {
+    const Line line = tile_lines()[first_row + place.group + rows];
+    const auto bytes = quarter(rows, k);
+    line.decode(pairs, bytes[0]);
+    line.decode(pairs + 2, bytes[1]);
+  }
+
   __device__ void read_nibbles(Pairs& pairs, int rows, int k) const {
     if constexpr (BITS == 4) {
       const uint32_t word = quarter(rows, k).pairs[0];
@@ -128,6 +136,8 @@ __device__ void read_weights(uint32_t (&operands)[2][4], const Reader& reader, i
       Pairs pairs;
       if constexpr (Reader::BITS == 4) {
         reader.read_nibbles(pairs, rows + 8 * lower, k);
+      } else if constexpr (WEIGHT_IS_WINT2) {
+        reader.read_wint2(pairs, rows + 8 * lower, k);
       } else {
         reader.read_adjacent(pairs, rows + 8 * lower, k);
       }

@@ -6,6 +6,7 @@ from typing import Any
 
 from rtkernels.ops.act_order import ReorderedWeight
 from rtkernels.ops.formats import WHOLE, Format, Quantized
+from rtkernels.ops.linear.operands import Wint2Weight
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
@@ -13,6 +14,7 @@ THREADS = 256
 MAX_SIZE = 2**30
 WORD_BITS = 32
 QSERVE_TILE = 32
+WINT2_GROUP = 64
 
 
 def import_weight(
@@ -25,6 +27,7 @@ def import_weight(
     g_idx: Array | None = None,
     group_size: int | None = None,
     group_scales: Array | None = None,
+    code_scales: Array | None = None,
 ) -> Quantized:
     """A weight for `linear`, from the tensors of another library's checkpoint. Nothing is rounded.
 
@@ -35,14 +38,15 @@ def import_weight(
         qweight: The packed codes.
         scales: float16, bfloat16 or float32.
         source: "awq", "gptq", "gptq_v2" (whose zero points are not stored less 1),
-            "compressed-tensors" or "qserve".
-        bits: 2 to 8; 4 for AWQ and QServe. They become int2, int4 or int8 codes.
+            "compressed-tensors", "qserve", or FastDeploy's "wint2", which only the products take.
+        bits: 2 to 8; 4 for AWQ and QServe, 2 for WINT2. They become int2, int4 or int8 codes.
         zeros: The zero points as stored. Leave them out for a symmetric weight, which is quicker.
         g_idx: `[in_features]`, each column's group. Give it only if the checkpoint has act-order.
             The result is then for `linear` with a 16-bit x, `prepare_weight` and `dequantize`.
             Groups with too few columns give NaN.
         group_size: Needed unless there is one group, or they are all of the same power of two.
-        group_scales: QServe's second level, `s2_scales`.
+        group_scales: The second level of QServe's or WINT2's scales.
+        code_scales: WINT2's `code_scale`. The result keeps it and `zeros`, without a copy.
 
     Returns:
         A `Quantized` of `[out_features, in_features]`.
@@ -53,13 +57,17 @@ def import_weight(
         >>> rk.dequantize(weight, dtype="float32").tolist()
         [[-4.0, -2.0, 0.0, 2.0, 4.0, 6.0, 14.0, -16.0]]
     """
-    values, scales, zeros, order, places = ImportWeight.call(
-        qweight, scales, source, bits, zeros, g_idx, group_size, group_scales
+    values, scales, zero_points, order, places = ImportWeight.call(
+        qweight, scales, source, bits, zeros, g_idx, group_size, group_scales, code_scales
     )
     columns = values.shape[-1] * 8 // _stored_bits(bits)
     block = (1, _group_size(columns, scales.shape[-1], group_size))
-    format = Format(f"int{_stored_bits(bits)}", block, scales.dtype, zero_point=zeros is not None)
-    weight = Quantized(values, scales, format, zeros=zeros)
+    format = Format(
+        f"int{_stored_bits(bits)}", block, scales.dtype, zero_point=zero_points is not None
+    )
+    if code_scales is not None:
+        return Wint2Weight(values, scales, format, slopes=code_scales, offsets=zeros)
+    weight = Quantized(values, scales, format, zeros=zero_points)
     return weight if order is None else ReorderedWeight.of(weight, order, places)
 
 
@@ -80,6 +88,7 @@ class Source(enum.Enum):
     gptq_v2 = "gptq_v2"
     compressed_tensors = "compressed-tensors"
     qserve = "qserve"
+    wint2 = "wint2"
 
 
 Results = tuple[Spec, Spec, Spec | None, Spec | None, Spec | None]
@@ -94,12 +103,13 @@ class ImportWeight(Op):
     g_idx: Spec | None
     group_size: int | None
     group_scales: Spec | None
+    code_scales: Spec | None
 
     def check(self) -> Results:
         self._check_options()
         stack = self.qweight.shape[:1] if self.qweight.ndim == 3 else ()
-        is_qserve = self.source is Source.qserve
-        features, columns, groups = (self._check_qserve if is_qserve else self._check_words)(stack)
+        checks = {Source.qserve: self._check_qserve, Source.wint2: self._check_wint2}
+        features, columns, groups = checks.get(self.source, self._check_words)(stack)
         if not all(0 < size <= MAX_SIZE for size in (features, columns)):
             raise ValueError(f"the weight is {[features, columns]}; expected 1 to {MAX_SIZE} each")
         self._check_groups(columns, groups)
@@ -112,13 +122,21 @@ class ImportWeight(Op):
         return (
             Spec((*stack, features, row_bytes), DType.int8 if stored_bits == 8 else DType.uint8),
             Spec(grid, DType.float32 if self.group_scales else self.scales.dtype),
-            self.zeros and Spec(grid, DType.int8),
+            Spec(grid, DType.int8) if self.zeros and not self.code_scales else None,
             self.g_idx and Spec((columns,), DType.int32),
             self.g_idx and Spec((columns,), DType.int32),
         )
 
     def _check_options(self) -> None:
         name = repr(self.source.value)
+        if self.source is Source.wint2:
+            if self.bits != 2:
+                raise ValueError(f"bits is {self.bits}; expected 2 for source {name}")
+            if self.g_idx is not None:
+                raise ValueError(f"g_idx is given, but source {name} has no act-order")
+            return
+        if self.code_scales is not None:
+            raise ValueError(f"code_scales is for source 'wint2', but source is {name}")
         if self.source in (Source.awq, Source.qserve):
             if self.bits != 4:
                 raise ValueError(f"bits is {self.bits}; expected 4 for source {name}")
@@ -127,7 +145,7 @@ class ImportWeight(Op):
         elif not 2 <= self.bits <= 8:
             raise ValueError(f"bits is {self.bits}; expected 2 to 8")
         if self.group_scales is not None and self.source is not Source.qserve:
-            raise ValueError(f"group_scales is for source 'qserve', but source is {name}")
+            raise ValueError(f"group_scales is for 'qserve' or 'wint2', but source is {name}")
 
     def _check_words(self, stack: tuple[int, ...]) -> tuple[int, int, int]:
         """Gives the features, columns and groups of a source that packs 32-bit words."""
@@ -173,6 +191,23 @@ class ImportWeight(Op):
         self.group_scales.require(DType.int8, (*stack, "groups", features))
         return features, columns, self.zeros.require(DType.int8, self.group_scales.shape).shape[-2]
 
+    def _check_wint2(self, stack: tuple[int, ...]) -> tuple[int, int, int]:
+        if not (self.zeros and self.group_scales and self.code_scales):
+            raise ValueError("source 'wint2' needs all of zeros, group_scales and code_scales")
+        self.qweight.require(DType.uint8, (*stack, "in_features / 4", "out_features"))
+        columns, features = 4 * self.qweight.shape[-2], self.qweight.shape[-1]
+        groups = columns // WINT2_GROUP
+        if columns % WINT2_GROUP or self.group_size not in (None, WINT2_GROUP):
+            raise ValueError(
+                f"qweight has {columns} in_features and group_size is {self.group_size}; expected"
+                f" whole groups of {WINT2_GROUP}"
+            )
+        self.scales.require(FLOATS, (*stack, features))
+        self.group_scales.require(DType.uint8, (*stack, ceil_div(groups, 2), features))
+        for array in self.zeros, self.code_scales:
+            array.require(DType.float32, (*stack, features))
+        return features, columns, groups
+
     def _check_groups(self, columns: int, groups: int) -> None:
         if self.group_size is None:
             size = columns // groups if groups else 0
@@ -203,7 +238,7 @@ class ImportWeight(Op):
                 THREADS=THREADS,
                 SOURCE=self.source,
                 BITS=self.bits,
-                HAS_ZEROS=self.zeros is not None,
+                HAS_ZEROS=zeros is not None,
                 HAS_GROUP_SCALES=self.group_scales is not None,
                 Word=self.qweight.dtype,
                 Zero=(self.zeros or self.qweight).dtype,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from tests.reference.checkpoints import random_wint2
 from tests.support import ROOT, Padded, assert_close, assign, device, host, normal
 
 CASES = collections.defaultdict(dict)
@@ -63,6 +64,34 @@ def test_without_zeros_the_middle_code_is_zero(case, middle):
     symmetric = imported(case, zeros=None)
     assert symmetric.zeros is None
     np.testing.assert_array_equal(values_of(symmetric), values_of(imported(case, zeros=zeros)))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 64), "float16"), ((136, 320), "bfloat16")])
+def test_wint2_is_exact(rng, shape, dtype):
+    tensors, expected = random_wint2(rng, shape)
+    tensors = {name: with_padding(array) for name, array in tensors.items()}
+    weight = rk.prepare_weight(rk.import_weight(**tensors, source="wint2", bits=2))
+    for columns in np.arange(shape[1]), np.array([0, 37, -1]):
+        x = device(np.eye(shape[1])[columns], dtype)
+        y = rk.linear(x, weight, out_dtype="float32")
+        np.testing.assert_array_equal(host(y), expected.T[columns])
+    with pytest.raises(TypeError, match="q has been repacked"):
+        values_of(weight)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (dict(bits=4), "bits is 4; expected 2"),
+        (dict(code_scales=None), "needs all of"),
+        (dict(group_size=128), "group_size is 128; expected whole groups of 64"),
+        (dict(source="gptq"), "code_scales is for source 'wint2'"),
+    ],
+)
+def test_wrong_wint2_arguments_are_named(rng, wrong, message):
+    tensors = {name: device(array) for name, array in random_wint2(rng, (8, 128))[0].items()}
+    with pytest.raises(ValueError, match=message):
+        rk.import_weight(**tensors | dict(source="wint2", bits=2) | wrong)
 
 
 def test_partial_last_group():

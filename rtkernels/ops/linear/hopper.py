@@ -251,6 +251,8 @@ def method_for(problem: Problem) -> Method | None:
         return None
     if problem.gated and problem.outputs % GATE_GROUP:
         return None
+    if weight.lines is not None:
+        return None
     if weight.element is None:
         return Method.direct
     if x.element is None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rtkernels.ops.formats import WHOLE, Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.linear.problem import Operand
 from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid, zero_grid
-from rtkernels.runtime import HALVES, DType, Spec
+from rtkernels.runtime import HALVES, Array, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
 MAX_SIZE = 2**29
@@ -27,6 +27,14 @@ class PreparedWeight(Quantized):
     """4-bit codes in the order of linear/prepare_weight.cu, and perhaps transposed scales."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wint2Weight(Quantized):
+    """Bytes that linear/wint2.cuh decodes, with a slope and an offset for each feature."""
+
+    slopes: Array = dataclasses.field(kw_only=True)
+    offsets: Array = dataclasses.field(kw_only=True)
+
+
 def has_transposed_scales(prepared_format: Format) -> bool:
     """One-byte scales come in short groups, which are read fastest along a row."""
     return DType(prepared_format.scale_dtype).itemsize > 1
@@ -34,6 +42,8 @@ def has_transposed_scales(prepared_format: Format) -> bool:
 
 def _as_plain(weight: Quantized) -> Quantized:
     """A prepared weight with its scales viewed as any other's."""
+    if isinstance(weight, Wint2Weight):
+        return Quantized(weight.values, weight.scales, weight.format)
     if not isinstance(weight, PreparedWeight):
         return weight
     scales, zeros, format = weight.scales, weight.zeros, weight.format
@@ -41,6 +51,10 @@ def _as_plain(weight: Quantized) -> Quantized:
         scales, zeros = transposed(scales), zeros and transposed(zeros)
         format = dataclasses.replace(format, scale_layout=ScaleLayout.plain.value)
     return Quantized(weight.values, scales, format, zeros=zeros, global_scale=weight.global_scale)
+
+
+def _lines(weight: Quantized) -> list[Spec]:
+    return [weight.slopes, weight.offsets] if isinstance(weight, Wint2Weight) else []
 
 
 def transposed(array: Spec) -> Spec:
@@ -69,6 +83,8 @@ def check_weight(
     else:
         found = check_quantized(_as_plain(weight), name, shape)
         _check_block(weight, name, free_axes=2)
+        for array in _lines(weight):
+            array.require(DType.float32, found[:-1])
     if any(size > MAX_SIZE for size in found):
         raise ValueError(f"{name} has shape {list(found)}; the limit is {MAX_SIZE} along each axis")
     return found
@@ -134,10 +150,12 @@ def weight_operand(weight: Spec | Quantized) -> Operand:
         return Operand(stacked(weight, 3))
     plain = _as_plain(weight)
     scales, zeros = (grid and stacked(grid, 3) for grid in (scale_grid(plain), zero_grid(plain)))
+    lines = [with_unit_axis(stacked(array, 2)) for array in _lines(weight)]
     return dataclasses.replace(
         _quantized_operand(weight, stacked(weight.values, 3), scales, zeros),
         block_rows=max(block_of(weight.format, len(weight.shape))[-2], 1),
         is_prepared=isinstance(weight, PreparedWeight),
+        lines=(lines[0], lines[1]) if lines else None,
     )
 
 

@@ -70,7 +70,7 @@ class Tiles:
 
     def shared_bytes(self, problem: Problem) -> int:
         """A little more than the ring of stages takes. The sums that follow it always fit."""
-        total = 0
+        total = 8 * self.block_features if problem.weight.lines else 0
         for operand, rows in (problem.weight, self.block_features), (problem.x, self.block_tokens):
             span = math.gcd(operand.group, self._max_span(problem))
             tables = bool(operand.group) + bool(operand.zeros)

@@ -20,6 +20,7 @@ class Operand:
         scales: `[batch, blocks of rows, groups, 1]`, with any strides. So are `zeros`.
         group: How many elements along the depth share a scale; 0 is all of them.
         is_prepared: Whether the codes are in the order of linear/prepare_weight.cu.
+        lines: The slopes and offsets of linear/wint2.cuh, each `[batch, rows, 1]`.
     """
 
     values: Spec
@@ -31,6 +32,7 @@ class Operand:
     group: int = 0
     block_rows: int = 1
     is_prepared: bool = False
+    lines: tuple[Spec, Spec] | None = None
 
     @property
     def bits(self) -> int:
@@ -105,6 +107,7 @@ class Problem:
             WEIGHT_BLOCK_ROWS=self.weight.block_rows,
             WEIGHT_HAS_ZEROS=self.weight.zeros is not None,
             WEIGHT_IS_PREPARED=self.weight.is_prepared,
+            WEIGHT_IS_WINT2=self.weight.lines is not None,
             Out=self.out.dtype,
             Bias=(self.bias or self.out).dtype,
             HAS_BIAS=self.bias is not None,
@@ -115,6 +118,7 @@ class Problem:
         )
 
     def params(self) -> dict[str, object]:
+        slopes, offsets = self.weight.lines or (None, None)
         return dict(
             x=self.x.params(),
             weight=self.weight.params(),
@@ -123,6 +127,8 @@ class Problem:
             tokens=self.tokens,
             outputs=self.outputs,
             depth=self.depth,
+            slopes=slopes,
+            offsets=offsets,
         )
 
 

@@ -20,7 +20,21 @@ def act_order_linear(rng, tokens):
     return Example(_act_order_linear, random(rng, (tokens, 64)), qweight, scales, g_idx)
 
 
-EXAMPLES = [import_weight, act_order_linear]
+def _wint2_linear(x, qweight, scales, group_scales, line):
+    lines = dict(zeros=line, code_scales=line)
+    weight = rk.import_weight(
+        qweight, scales, source="wint2", bits=2, group_scales=group_scales, **lines
+    )
+    return rk.linear(x, weight)
+
+
+def wint2_linear(rng, tokens):
+    qweight, group_scales = (rng.integers(256, size=(rows, 32), dtype="uint8") for rows in (32, 1))
+    tensors = qweight, random(rng, 32), group_scales, 100 * rng.random(32, "float32")
+    return Example(_wint2_linear, random(rng, (tokens, 128)), *tensors)
+
+
+EXAMPLES = [import_weight, act_order_linear, wint2_linear]
 
 FULL_SIZE = [
     Example(
@@ -29,5 +43,13 @@ FULL_SIZE = [
         rk.Spec((512, 4096), "int32"),
         rk.Spec((32, 4096), "float16"),
         rk.Spec((4096,), "int32"),
-    )
+    ),
+    Example(
+        _wint2_linear,
+        rk.Spec((1, 4096), "bfloat16"),
+        rk.Spec((1024, 4096), "uint8"),
+        rk.Spec((4096,), "bfloat16"),
+        rk.Spec((32, 4096), "uint8"),
+        rk.Spec((4096,), "float32"),
+    ),
 ]
