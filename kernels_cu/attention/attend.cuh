@@ -10,6 +10,7 @@
 // Further constants: Q_VECTOR and KV_VECTOR (elements per load).
 #pragma once
 
+#include "attention/channels.cuh"
 #include "attention/rotation.cuh"
 #include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
@@ -17,8 +18,9 @@
 
 constexpr int TILE_ROWS = QUERY_WARPS * FRAGMENT;
 constexpr int TILE_KEYS = KEY_WARPS * WARP_KEYS;
-constexpr int KEY_COLUMNS = ceil_div(HEAD_DIM, FRAGMENT) * FRAGMENT;
-constexpr int WARP_COLUMNS = ceil_div(ceil_div(VALUE_DIM, FRAGMENT), VALUE_WARPS) * FRAGMENT;
+constexpr int COLUMN_STEP = FRAGMENT * PACKING<Cached>;
+constexpr int KEY_COLUMNS = ceil_div(HEAD_DIM, COLUMN_STEP) * COLUMN_STEP;
+constexpr int WARP_COLUMNS = ceil_div(ceil_div(VALUE_DIM, COLUMN_STEP), VALUE_WARPS) * COLUMN_STEP;
 constexpr int VALUE_COLUMNS = VALUE_WARPS * WARP_COLUMNS;
 constexpr int RESULT_COLUMNS = 4;  // that a thread writes at once
 constexpr bool WIDENS = sizeof(Cached) == 1;
@@ -28,8 +30,11 @@ static_assert(THREADS == QUERY_WARPS * KEY_WARPS * VALUE_WARPS * WARP_SIZE);
 // slower where many requests share most of their pages.
 constexpr bool IS_DECODE = KEY_WARPS > 1;
 
+constexpr bool SCALES_EACH_KEY = HAS_KEY_SCALES && !K_BY_CHANNEL;
+constexpr bool SCALES_EACH_VALUE = HAS_KEY_SCALES && !V_BY_CHANNEL;
+
 // What weights and values are multiplied as. Codes widen to float16 in the fewest instructions.
-using Weight = TypeIf<WIDENS && !HAS_KEY_SCALES, float16, T>;
+using Weight = TypeIf<WIDENS && !SCALES_EACH_VALUE, float16, T>;
 
 struct Stage {
   SharedTile<Cached, TILE_KEYS, KEY_COLUMNS> k;
@@ -43,6 +48,8 @@ struct Inputs {
   float k_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
   float v_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
   Rotation rotation;
+  ChannelTable<K_BY_CHANNEL ? KEY_COLUMNS : 1> k_channels;
+  ChannelTable<V_BY_CHANNEL ? VALUE_COLUMNS : 1> v_channels;
 };
 
 struct Results {
@@ -154,7 +161,26 @@ __device__ void copy_queries(Tile& to, const Rows<const Query>& queries, const P
 }
 
 using Scores = float[WARP_KEYS / 8][4];
-using Values = float[WARP_COLUMNS / 8][4];
+using Values = float[WARP_COLUMNS / 8 + V_BY_CHANNEL][4];  // there, the weights' sums come last
+
+// Moves the keys' scales into the queries and their rows. Gives what each score starts from.
+__device__ PerRow scale_by_channel(Inputs& inputs, QueryRow (&rows)[2], int num_rows,
+                                   WarpPlace warp) {
+  float unit = inputs.k_channels.largest_scale();
+  if constexpr (HAS_LATENT) {
+    unit = fmaxf(unit, inputs.v_channels.largest_scale());
+    inputs.v_channels.scale_queries(inputs.latent_q, num_rows, unit);
+  }
+  inputs.k_channels.scale_queries(inputs.q, num_rows, unit);
+  __syncthreads();
+  PerRow base;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    rows[i].scale *= unit;
+    base[i] = inputs.k_channels.base_score(inputs.q, warp.thread_row(i));
+  }
+  return base;
+}
 
 template <int COLUMNS, typename Queries, typename Keys>
 __device__ void multiply_keys(Scores& scores, Queries& queries, Keys& keys, WarpPlace warp) {
@@ -214,6 +240,10 @@ __device__ void add_weighted_values(Values& values, const Scores& weights, Stage
       mma_m16n8k16<Weight>(values[column / 8], packed, v[0], v[1]);
       mma_m16n8k16<Weight>(values[column / 8 + 1], packed, v[2], v[3]);
     }
+    if constexpr (V_BY_CHANNEL) {
+      constexpr uint32_t ONES = codes::powers_of_two<Weight>(0);
+      mma_m16n8k16<Weight>(values[WARP_COLUMNS / 8], packed, ONES, ONES);
+    }
   }
 }
 
@@ -228,8 +258,8 @@ __device__ void stage_results(Results& results, const Values& values, PerRow lse
     for (int block = 0; block < WARP_COLUMNS / 8; ++block) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        const int widened = block / 2 * FRAGMENT + 2 * key_in_tile(0, j) + block % 2;
-        columns[WIDENS ? widened : key_in_tile(block, j)] = values[block][2 * i + j];
+        const int channel = WIDENS ? channel_of(block, key_in_tile(0, j)) : key_in_tile(block, j);
+        columns[channel] = values[block][2 * i + j];
       }
     }
     if (warp.column == 0 && threadIdx.x % ROW_LANES == 0) results.lses[warp.key_warp][row] = lse[i];
@@ -270,16 +300,19 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; ++stage) loader.copy_next(inputs, stage);
 
-  const QueryRow rows[2] = {query_row(p, piece.request, piece.tile, kv_head, warp.thread_row(0)),
-                            query_row(p, piece.request, piece.tile, kv_head, warp.thread_row(1))};
+  QueryRow rows[2] = {query_row(p, piece.request, piece.tile, kv_head, warp.thread_row(0)),
+                      query_row(p, piece.request, piece.tile, kv_head, warp.thread_row(1))};
   const Span tokens = p.tokens_of(piece.tile);
   const Span seen_by_any = p.keys_of_any(piece.request, tokens);
   const Span seen_by_all = p.keys_of_all(piece.request, tokens);
-  const float value_scale = head_scale(p.v_scales, p.layer(), kv_head) / WEIGHT_BOOST;
+  const float value_scale =
+      V_BY_CHANNEL ? 1.0f : head_scale(p.v_scales, p.layer(), kv_head) / WEIGHT_BOOST;
   Softmax softmax;
   if (piece.is_first && warp.key_warp == 0) softmax.start_with_sinks(p, rows);
   Values values = {};
   if constexpr (HAS_ROPE) inputs.rotation.read(p.rope_inv_freq);
+  if (K_BY_CHANNEL) inputs.k_channels.read(p.k_scales, p.k_channels, p.layer(), kv_head, HEAD_DIM);
+  if (V_BY_CHANNEL) inputs.v_channels.read(p.v_scales, p.v_channels, p.layer(), kv_head, VALUE_DIM);
   cp_async_wait<STAGES>();
   __syncthreads();  // the queries have arrived
   if constexpr (HAS_ROPE) {
@@ -288,6 +321,8 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
     });
     __syncthreads();
   }
+  PerRow base = {};
+  if constexpr (K_BY_CHANNEL) base = scale_by_channel(inputs, rows, piece.tile.num_rows, warp);
 
   for (uint32_t step = 0; step < piece.key_tiles.size(); ++step) {
     const int stage = step % STAGES;
@@ -296,7 +331,9 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
     cp_async_wait<STAGES - 1>();
     sync_stage();
     if (warp.row < piece.tile.num_rows && (keys & seen_by_any).size() > 0) {
-      Scores scores = {};
+      Scores scores;
+#pragma unroll
+      for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = base[i % 4 / 2];
       if constexpr (HAS_ROPE) {
         multiply_turned_keys(scores, inputs, stage, warp, first_key);
       } else {
@@ -304,12 +341,12 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
       }
       if constexpr (HAS_LATENT)
         multiply_keys<VALUE_COLUMNS>(scores, inputs.latent_q, inputs.stages[stage].v, warp);
-      if (HAS_KEY_SCALES) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);
+      if (SCALES_EACH_KEY) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);
       modify_scores(scores, p, piece.request, rows, first_key);
       if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, first_key);
       const PerRow shrink = softmax.weigh(scores, rows);
       if (__any_sync(FULL_WARP, shrink[0] != 1 || shrink[1] != 1)) scale_rows(values, shrink);
-      if (HAS_KEY_SCALES) scale_keys(scores, inputs.v_scales[stage] + warp.key, WEIGHT_BOOST);
+      if (SCALES_EACH_VALUE) scale_keys(scores, inputs.v_scales[stage] + warp.key, WEIGHT_BOOST);
       add_weighted_values(values, scores, inputs.stages[stage], warp);
     }
     sync_stage();
@@ -317,6 +354,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
   }
 
   const PerRow lse = softmax.finish(values, value_scale);
+  if constexpr (V_BY_CHANNEL) inputs.v_channels.dequantize(values, warp.column);
   __syncthreads();  // the results take the inputs' place
   stage_results(buffers.results, values, lse, piece.tile.num_rows, warp);
   __syncthreads();

@@ -77,6 +77,12 @@ struct KeyPlace {
   uint32_t slot;
 };
 
+// What channels.cuh needs of k or v, besides its scales.
+struct Channels {
+  Rows<const int8_t> zeros;  // indexed like the scales, or null
+  int step;                  // from a channel's scale or zero point to the next one's: 0 or 1
+};
+
 struct Problem {
   Rows<const Query> q;         // [request, token, head, HEAD_DIM]
   Rows<const Cached> k;        // [layer, page, slot, kv_head, HEAD_DIM]
@@ -117,6 +123,8 @@ struct Problem {
   bool masks_new_keys;  // column 0 is the first query's key
   HookArguments hook_arguments;
   const Frequency* rope_inv_freq;  // [HEAD_DIM / 2], or null
+  Channels k_channels;
+  Channels v_channels;
 
   __device__ Request request(int index) const {
     Span queries = tokens.clamped(index, max_tokens);

@@ -91,9 +91,7 @@ struct Rotation {
     return sizeof(Cached) == 1 ? 4 * lane + i : i / 2 * 8 + 2 * lane + i % 2;
   }
 
-  // Beside codes, queries are stored with the even channels of each fragment first.
   __device__ static int query_column(int channel) {
-    const int inside = channel % FRAGMENT;
-    return sizeof(Cached) == 1 ? channel - inside + inside / 2 + inside % 2 * 8 : channel;
+    return sizeof(Cached) == 1 ? widened_column(channel) : channel;
   }
 };

@@ -26,7 +26,10 @@ __device__ inline float head_scale(const Rows<const float>& scales, int layer, i
 
 // Weights are multiplied by their value's scale before they are rounded to T. Near the greatest
 // code, this boost keeps the products clear of float16's subnormals.
-constexpr float WEIGHT_BOOST = !HAS_KEY_SCALES ? 1 : is_same<Cached, float8_e5m2> ? 4096 : 64;
+constexpr float WEIGHT_BOOST = !HAS_KEY_SCALES                ? 1
+                               : is_same<Cached, float8_e5m2> ? 4096
+                               : is_same<Cached, int4_t>      ? 4
+                                                              : 64;
 
 template <int BLOCKS>
 __device__ void scale_keys(float (&scores)[BLOCKS][4], const float* scales, float boost) {
@@ -54,7 +57,7 @@ struct QueryRow {
 __device__ inline QueryRow query_row(const Problem& p, const Request& request,
                                      const QueryTile& tile, int kv_head, int row_in_tile) {
   const RowPlace at = p.output.place(tile, kv_head, min(row_in_tile, tile.num_rows - 1));
-  float scale = p.scale * head_scale(p.k_scales, p.layer(), kv_head);
+  float scale = p.scale * (K_BY_CHANNEL ? 1.0f : head_scale(p.k_scales, p.layer(), kv_head));
   if (sizeof(Query) == 1) scale *= load_word<float>(at.in(p.q_scales));
   const float slope = HAS_ALIBI ? load_word<float>(p.alibi_slopes + at.head) : 0.0f;
   return {at, p.window(request, at.token, at.token), scale, slope};

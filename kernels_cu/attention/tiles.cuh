@@ -1,7 +1,7 @@
 // The portable kernel's tiles in shared memory: how they are filled, and read as mma fragments.
 //
-// 8-bit keys and values stay 8-bit there, and widen in registers. That puts the even columns of
-// every 16 before the odd ones, so q is stored in the same order and results are put back.
+// Quantized keys and values stay codes there, and widen in registers. That reorders the channels of
+// each chunk (`widened_column`), so q is stored in the same order and results are put back.
 #pragma once
 
 #include "common/codes.cuh"
@@ -13,38 +13,58 @@ constexpr int CHUNK_BYTES = 16;
 constexpr int LINE_CHUNKS = 8;  // a line spans all banks
 constexpr int FRAGMENT = 16;    // rows and columns of one mma operand
 
-// The even or the odd ones of four codes.
+// ldmatrix moves units of 16 bits, and a chunk has eight.
+template <typename Element>
+constexpr int PACKING = is_same<Element, int4_t> ? 2 : 1;
+constexpr int UNIT_CODES = 2 * PACKING<Cached>;
+constexpr int CHUNK_CODES = 8 * UNIT_CODES;
+
+// Of each chunk, the units' first codes come first, then their second ones, and so on.
+__device__ constexpr uint32_t widened_column(uint32_t channel) {
+  const uint32_t inside = channel % CHUNK_CODES;
+  return channel - inside + inside % UNIT_CODES * 8 + inside / UNIT_CODES;
+}
+
+// The channel of a unit's code, where `block` counts blocks of eight widened columns.
+__device__ constexpr int channel_of(int block, int unit) {
+  return block / UNIT_CODES * CHUNK_CODES + unit * UNIT_CODES + block % UNIT_CODES;
+}
+
+// Code `index` of both units of a word.
 template <typename As, typename Code>
-__device__ uint32_t widen(uint32_t codes, int odd) {
+__device__ uint32_t widen(uint32_t codes, int index) {
   if constexpr (is_same<As, float16> && is_same<Code, float8_e4m3fn> && HAS_FP8_INSTRUCTIONS) {
-    return decode_pair<As, Code>(__byte_perm(codes, 0, 0x3120), odd);
+    return decode_pair<As, Code>(__byte_perm(codes, 0, 0x3120), index);
   } else {
-    return decode_apart<As, Code, false>(codes, odd);
+    return decode_apart<As, Code, false>(codes, index);
   }
 }
 
-// The even or the odd ones of eight elements, as T.
+// Every UNIT_CODES-th of eight elements from `first` on, as T.
 template <typename Source>
-__device__ Vector<T, 4> every_other(const Vector<Source, 8>& run, int odd) {
-  Vector<T, 4> half;
+__device__ auto one_of_each_unit(const Vector<Source, 8>& run, int first) {
+  static_assert(sizeof(Source) == 2 || UNIT_CODES == 2);
+  Vector<T, 8 / UNIT_CODES> picked;
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
+  for (int i = 0; i < 4 / UNIT_CODES; ++i) {
     if constexpr (sizeof(Source) == 1) {
-      half.pairs[i] = decode_apart<T, Source>(run.pairs[i], odd);
+      picked.pairs[i] = decode_apart<T, Source>(run.pairs[i], first);
     } else {
-      half.pairs[i] = __byte_perm(run.pairs[2 * i], run.pairs[2 * i + 1], odd ? 0x7632 : 0x5410);
+      const uint32_t* words = run.pairs + UNIT_CODES * i + first / 2;
+      picked.pairs[i] = __byte_perm(words[0], words[UNIT_CODES / 2], first % 2 ? 0x7632 : 0x5410);
     }
   }
-  return half;
+  return picked;
 }
 
 // Rows take whole lines. A line's chunks are permuted by its row, which keeps ldmatrix free of
-// bank conflicts.
+// bank conflicts. An Element of int4_t is a byte with two columns.
 template <typename Element, int ROWS, int COLUMNS>
 struct SharedTile {
   static constexpr int CHUNK = CHUNK_BYTES / sizeof(Element);
-  static constexpr int CHUNKS = COLUMNS / CHUNK;
-  static_assert(COLUMNS % FRAGMENT == 0);
+  static constexpr int ELEMENTS = COLUMNS / PACKING<Element>;  // of a row
+  static constexpr int CHUNKS = ELEMENTS / CHUNK;
+  static_assert(ELEMENTS % FRAGMENT == 0);
 
   alignas(128) Element rows[ROWS][ceil_div(CHUNKS, LINE_CHUNKS) * LINE_CHUNKS][CHUNK];
 
@@ -56,27 +76,30 @@ struct SharedTile {
   template <typename As, bool TRANSPOSED>
   __device__ void read(uint32_t (&matrices)[4], uint32_t first_row, uint32_t first_column) {
     const uint32_t lane = threadIdx.x % WARP_SIZE, row = first_row + lane % FRAGMENT;
-    const Element* address = at(row, first_column + lane / FRAGMENT * CHUNK % FRAGMENT);
     if constexpr (sizeof(Element) == 2) {
+      const Element* address = at(row, first_column + lane / FRAGMENT * CHUNK);
       TRANSPOSED ? ldmatrix_transposed(matrices, address) : ldmatrix(matrices, address);
     } else {
+      const Element* address = at(row, first_column / CHUNK_CODES * CHUNK);
+      const int first_code = first_column % CHUNK_CODES / 8;
       uint32_t bytes[2];
       TRANSPOSED ? ldmatrix_transposed(bytes, address) : ldmatrix(bytes, address);
 #pragma unroll
-      for (int m = 0; m < 4; ++m) matrices[m] = widen<As, Element>(bytes[m % 2], m / 2);
+      for (int m = 0; m < 4; ++m)
+        matrices[m] = widen<As, Element>(bytes[m % 2], first_code + m / 2);
     }
   }
 
-  // LINE_CHUNKS adjacent threads copy a row of WIDTH elements, VECTOR at a time. What lies past
-  // WIDTH becomes zero, and so does a row that is not wanted.
+  // LINE_CHUNKS adjacent threads copy a row of WIDTH columns, VECTOR elements at a time. What lies
+  // past WIDTH becomes zero, and so does a row that is not wanted.
   template <int WIDTH, int VECTOR, bool IS_READ_ONCE = false>
   __device__ void copy_row(int row, const Element* source, bool is_wanted) {
     constexpr int STEP = LINE_CHUNKS * VECTOR, BYTES = VECTOR * sizeof(Element);
 #pragma unroll(BYTES == CHUNK_BYTES ? 8 : 1)
-    for (int start = 0; start < COLUMNS; start += STEP) {
+    for (int start = 0; start < ELEMENTS; start += STEP) {
       const int column = start + threadIdx.x % LINE_CHUNKS * VECTOR;
-      if (COLUMNS % STEP != 0 && column >= COLUMNS) break;
-      const bool is_read = is_wanted && (WIDTH == COLUMNS || column < WIDTH);
+      if (ELEMENTS % STEP != 0 && column >= ELEMENTS) break;
+      const bool is_read = is_wanted && (WIDTH == COLUMNS || column < WIDTH / PACKING<Element>);
       if constexpr (IS_READ_ONCE && BYTES == CHUNK_BYTES) {
         cp_async_streaming(at(row, column), source + column, is_read);
       } else if constexpr (BYTES >= 4) {
@@ -98,9 +121,8 @@ struct SharedTile {
       Vector<Source, RUN> run = {};
       if (is_wanted && column < WIDTH) run = load_in_pieces<RUN, VECTOR>(source + column);
 #pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const int place = column / FRAGMENT * FRAGMENT + column % FRAGMENT / 2 + odd * RUN;
-        store(at(row, place), every_other(run, odd));
+      for (int code = 0; code < UNIT_CODES; ++code) {
+        store(at(row, widened_column(column) + 8 * code), one_of_each_unit(run, code));
       }
     }
   }

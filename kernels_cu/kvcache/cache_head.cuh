@@ -34,21 +34,36 @@ struct CacheHead {
   bool exists;
   Element* elements;
   float* scales;
+  const int8_t* zeros;
 
   template <Scaling KIND>
   __device__ float scale(int channel) const {
     return load_word<float>(scales + (KIND == Scaling::per_channel ? channel : 0));
   }
+
+  template <typename Stored, Scaling KIND>
+  __device__ float zero(int channel) const {
+    if (!IS_INTEGER_CODE<Stored> || KIND == Scaling::per_token || !zeros) return 0.0f;
+    return load_word<int8_t>(zeros + (KIND == Scaling::per_channel ? channel : 0));
+  }
+
+  // Where a channel's code lies.
+  template <typename Stored>
+  __device__ uint8_t* codes(uint32_t channel) const {
+    return reinterpret_cast<uint8_t*>(elements) + channel / CODES_PER_BYTE<Stored>;
+  }
 };
 
 template <typename Element>
 struct Cache {
-  Rows<Element> elements;  // [layers, pages, page_size, kv_heads, head_dim]
-  Rows<float> scales;      // the same axes, with a stride of 0 where a scale is shared
+  Rows<Element> elements;    // [layers, pages, page_size, kv_heads, head_dim]
+  Rows<float> scales;        // the same axes, with a stride of 0 where a scale is shared
+  Rows<const int8_t> zeros;  // like the scales, or null
 
   __device__ CacheHead<Element> head(Slot slot, int head) const {
     return {slot.exists, elements.row(slot.layer, slot.page, slot.position, head),
-            scales.row(slot.layer, slot.page, slot.position, head)};
+            scales.row(slot.layer, slot.page, slot.position, head),
+            zeros.row(slot.layer, 0, 0, head)};
   }
 };
 
@@ -81,8 +96,11 @@ __device__ void store_codes(Head head, Where columns, const Tile<T>& tile) {
     for (int i = 0; i < VECTOR; ++i) {
       if constexpr (KIND == Scaling::per_channel) scale = head.template scale<KIND>(columns[v] + i);
       values[i] = Divisor::of(clamp_scale(scale)).divide(values[i]);
+      if constexpr (IS_INTEGER_CODE<Stored> && KIND != Scaling::per_token) {
+        values[i] = rintf(values[i]) + head.template zero<Stored, KIND>(columns[v] + i);
+      }
     }
-    store(reinterpret_cast<uint8_t*>(head.elements) + columns[v], encode<Stored>(values));
+    store(head.template codes<Stored>(columns[v]), encode<Stored>(values));
   }
 }
 

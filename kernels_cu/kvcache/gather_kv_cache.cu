@@ -1,5 +1,5 @@
 // The token's heads = cache[layer, slot / page_size, slot % page_size], for keys and for values,
-// times their scales if it is quantized. No such slot gives zeros. Memory bounds the speed.
+// dequantized if it holds codes. No such slot gives zeros. Memory bounds the speed.
 //
 // Constants: those of heads.cuh.
 
@@ -11,14 +11,22 @@ __device__ Tile<T> load_head(CacheHead<Stored> head, Columns columns) {
   if constexpr (is_same<Stored, T>) {
     return load_tile(head.elements, columns);
   } else {
-    const Tile<uint8_t> codes = load_tile(reinterpret_cast<const uint8_t*>(head.elements), columns);
+    constexpr int BYTES = VECTOR / CODES_PER_BYTE<Stored>;
+    Vector<uint8_t, BYTES> codes[THREAD_VECTORS] = {};
+#pragma unroll
+    for (int v = 0; v < THREAD_VECTORS; ++v) {
+      if (columns.has(v)) codes[v] = load<BYTES>(head.template codes<Stored>(columns[v]));
+    }
     Tile<T> tile = {};
 #pragma unroll
     for (int v = 0; v < THREAD_VECTORS; ++v) {
       if (!columns.has(v)) break;
-      auto values = decode<Stored>(codes.vectors[v]);
+      auto values = decode<Stored>(codes[v]);
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) values[i] *= head.template scale<SCALING>(columns[v] + i);
+      for (int i = 0; i < VECTOR; ++i) {
+        values[i] -= head.template zero<Stored, SCALING>(columns[v] + i);
+        values[i] *= head.template scale<SCALING>(columns[v] + i);
+      }
       tile.vectors[v] = from_floats<T>(values);
     }
     return tile;
@@ -33,5 +41,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const CacheHead<Code> head = p.in_cache(own);
   const Tile<T> tile = head.exists ? load_head(head, own.columns) : Tile<T>{};
-  store_tile(p.side().tokens.row(own.token, own.head), own.columns, tile);
+  store_tile<IS_ALIGNED>(p.side().tokens.row(own.token, own.head), own.columns, tile);
 }

@@ -1,7 +1,8 @@
 // What writing to a paged cache and reading it back share: which head of which token a lane takes.
 // The grid's second axis is the side: keys or values.
 //
-// Constants: Code (the cache's type; T unless it is quantized), SCALING, those of cache_head.cuh.
+// Constants: Code (the cache's type; T unless it is quantized), SCALING, IS_ALIGNED (the tokens'
+// heads are, to a vector), and those of cache_head.cuh.
 #pragma once
 
 #include "kvcache/cache_head.cuh"

@@ -14,6 +14,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_prior_kernel();
 
   // Loaded before the slot is known, to wait for both at once.
-  const Tile<T> tile = load_tile(source, own.columns);
+  const Tile<T> tile = load_tile<IS_ALIGNED>(source, own.columns);
   store_head<Code, SCALING>(p.in_cache(own), own.columns, tile);
 }

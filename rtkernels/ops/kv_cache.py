@@ -13,7 +13,7 @@ from rtkernels.ops.cache_layout import (
     layer_range,
 )
 from rtkernels.ops.formats import WHOLE, Element, Quantized
-from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid
+from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid, zero_grid
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import one_of
@@ -22,7 +22,7 @@ THREADS = 128
 THREAD_VECTORS = 2  # at least, where a head has as many
 MAX_HEAD_DIM = 4096
 MAX_HEADS = 2**31 - 1  # of all tokens together
-ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8)
+ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8, Element.int4)
 
 Cache: TypeAlias = Spec | Quantized
 
@@ -39,10 +39,10 @@ def write_kv_cache(
 ) -> tuple[Any, Any]:
     """Copy each token's keys and values to its slot of a paged cache, in place.
 
-    The caches may both be `Quantized`, with e4m3, e5m2 or int8 codes and float32 scales. Scales for
-    each token and head, a block of `(1, -1)`, are computed and written with the codes. Scales that
-    all pages and tokens share (per tensor, layer, head or channel) are only read. Either way the
-    codes are those of `quantize`.
+    The caches may both be `Quantized`, with e4m3, e5m2, int8 or int4 codes and float32 scales.
+    Scales for each token and head, a block of `(1, -1)`, are computed and written with the codes.
+    Scales that all pages and tokens share (per tensor, layer, head or channel) are only read, and
+    may have zero points. Either way the codes are those of `quantize`.
 
     Args:
         k: `[tokens, kv_heads, head_dim]`; float16, bfloat16 or float32. `head_dim` is at most 4096.
@@ -77,7 +77,7 @@ def updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Ar
     scales = cache.scales if scales is None else scales
     if values is cache.values and scales is cache.scales:
         return cache
-    return Quantized(values, scales, cache.format)
+    return Quantized(values, scales, cache.format, zeros=cache.zeros)
 
 
 def gather_kv_cache(
@@ -136,6 +136,8 @@ def _scaling(cache: Cache, layout: CacheLayout, name: str = "the cache") -> Scal
     pages, tokens = block[-4], block[-3 if layout is CacheLayout.NHD else -2]
     spans_head = channels == WHOLE or channels >= cache.shape[-1]
     if all(size == 1 for size in leading) and spans_head:
+        if cache.zeros is not None:
+            raise ValueError(f"{name} has zeros for each token; only fixed scales may have zeros")
         return Scaling.per_token
     is_fixed = pages == tokens == WHOLE and all(size in (1, WHOLE) for size in leading)
     if is_fixed and (spans_head or channels == 1):
@@ -151,8 +153,8 @@ def _check_codes(cache: Cache, name: str) -> Spec:
     if isinstance(cache, Spec):
         return cache.require(FLOATS)
     shape = check_quantized(cache, name, elements=ELEMENTS, layouts=("plain",))
-    if cache.zeros is not None or cache.global_scale is not None:
-        raise ValueError(f"{name} has zeros or a global_scale; a cache takes neither")
+    if cache.global_scale is not None:
+        raise ValueError(f"{name} has a global_scale; a cache takes none")
     cache.scales.require(DType.float32)
     return Spec(shape, DType.uint8, name=name)
 
@@ -164,9 +166,10 @@ class CacheSide(NamedTuple):
     scales: Spec | None
     code: DType | Element
     scaling: Scaling
+    zeros: Spec | None = None
 
     def params(self) -> dict[str, Spec | None]:
-        return dict(elements=self.elements, scales=self.scales)
+        return dict(elements=self.elements, scales=self.scales, zeros=self.zeros)
 
 
 NO_SLOTS = dict(of_token=None, layer=None, count=0, num_layers=0, page_size=1)
@@ -222,7 +225,9 @@ class Caches(NamedTuple):
         if isinstance(cache, Spec):
             return CacheSide(elements, None, cache.dtype, scaling)
         scales = cache_rows(scale_grid(cache), self.layout)
-        return CacheSide(elements, scales, Element(cache.format.element), scaling)
+        zeros = zero_grid(cache)
+        zeros = zeros and cache_rows(zeros, self.layout)
+        return CacheSide(elements, scales, Element(cache.format.element), scaling, zeros)
 
     def slot_params(self) -> dict[str, Any]:
         layers, pages, page_size, _, _ = cache_rows(_stored(self.k_cache), self.layout).shape
@@ -296,11 +301,11 @@ def _launches(
         raise ValueError(f"slots has {op.slots.size} tokens; the limit is {MAX_HEADS // kv_heads}")
     head_dims = [heads.shape[-1] for heads in tokens]
     vector = vector_size(math.gcd(*head_dims), *tokens, *[side.elements for side in stored])
-    head_vectors = max(head_dims) // vector
-    row_threads = min(next_power_of_2(ceil_div(head_vectors, THREAD_VECTORS)), WARP_SIZE)
+    row_threads = min(next_power_of_2(ceil_div(max(head_dims), vector * THREAD_VECTORS)), WARP_SIZE)
 
     sides_by_kernel: dict[Kernel, list[object]] = {}
     for cache, heads in zip(stored, tokens, strict=True):
+        own_vector = max(vector, 2) if cache.code is Element.int4 else vector  # a whole byte
         kernel = Kernel(
             file,
             THREADS=THREADS,
@@ -309,8 +314,9 @@ def _launches(
             SCALING=cache.scaling,
             IS_MATRIX=True,
             ROW_THREADS=row_threads,
-            VECTOR=vector,
-            THREAD_VECTORS=ceil_div(head_vectors, row_threads),
+            VECTOR=own_vector,
+            IS_ALIGNED=own_vector == vector,
+            THREAD_VECTORS=ceil_div(max(head_dims), own_vector * row_threads),
         )
         side = dict(tokens=heads, cache=cache.params(), head_dim=heads.shape[-1])
         sides_by_kernel.setdefault(kernel, []).append(side)

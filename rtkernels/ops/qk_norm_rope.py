@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rtkernels.ops.cache_layout import CacheLayout
-from rtkernels.ops.formats import Quantized
+from rtkernels.ops.formats import Element, Quantized
 from rtkernels.ops.kv_cache import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
 from rtkernels.ops.normalize import check_factors
 from rtkernels.ops.rope_angles import Angles
@@ -199,6 +199,11 @@ class QkNormRope(Op):
             stored[1:] = caches.side(caches.k_cache), caches.side(caches.v_cache)
         pools = [side.elements for side in stored]
         vector = angles.vector_size(*inputs, *outputs, *weights, *pools)
+        if vector == 1 and any(side.code is Element.int4 for side in stored):
+            raise ValueError(
+                "a cache has int4 codes; expected heads and a rotary_dim that are multiples of 4,"
+                " and arrays that are aligned to two elements"
+            )
         lanes = ceil_div(head_dim, 2 * vector)
         row_threads = min(next_power_of_2(lanes), WARP_SIZE)
         thread_heads = choose_thread_heads(tokens, counts)

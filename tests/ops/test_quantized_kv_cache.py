@@ -14,6 +14,8 @@ BLOCKS = {
     "tensor": (-1, -1, -1, -1, -1),
     "head": (1, -1, -1, 1, -1),
     "channel": (-1, -1, -1, 1, 1),
+    "channel with zeros": (1, -1, -1, 1, 1),
+    "head with zeros": (-1, -1, -1, 1, -1),
     "token": (1, 1, 1, 1, -1),
 }
 
@@ -28,7 +30,9 @@ def random_cache(rng, element, scaled_per, head_dim, layout="NHD"):
     shape = in_layout((LAYERS, PAGES, PAGE_SIZE, HEADS, head_dim), layout)
     scales = rng.uniform(0.01, 0.05, quant.grid_shape(format, shape)).astype("float32")
     codes = quant.encode(rng.uniform(-100, 100, shape), element)
-    return rk.Quantized(codes if element == "int8" else codes.view("uint8"), scales, format)
+    codes = codes if element == "int8" else codes.view("uint8")
+    zeros = rng.integers(-7, 8, scales.shape, "int8") if "zeros" in scaled_per else None
+    return rk.Quantized(codes, scales * (20 if element == "int4" else 1), format, zeros=zeros)
 
 
 def written(cache, tokens, slots, **options):
@@ -37,11 +41,16 @@ def written(cache, tokens, slots, **options):
     if scales.shape[1] == PAGES:
         q = quant.quantize(tokens, rk.Format(element, (1, -1)))
         scales = reference.write_cache(q.scales, scales, slots, **options)
-    every_scale = np.broadcast_to(scales, cache.shape)
+
+    def of_tokens(array):
+        return reference.read_cache(np.broadcast_to(array, cache.shape), slots, **options)
+
     with np.errstate(divide="ignore", invalid="ignore"):
-        codes = quant.encode(tokens / reference.read_cache(every_scale, slots, **options), element)
+        steps = tokens / of_tokens(scales)
+        steps = steps if cache.zeros is None else np.rint(steps) + of_tokens(cache.zeros)
+        codes = quant.encode(steps, element)
     values = reference.write_cache(codes.view(cache.values.dtype), cache.values, slots, **options)
-    return rk.Quantized(values, scales, cache.format)
+    return rk.Quantized(values, scales, cache.format, zeros=cache.zeros)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +61,8 @@ def written(cache, tokens, slots, **options):
         ("float16", "HND", ("e5m2", "head", 64), ("int8", "token", 64)),
         ("float16", "NHD", ("int8", "channel", 24), ("e5m2", "token", 40)),
         ("float32", "NHD", ("int8", "tensor", 7), ("e4m3", "token", 301)),
+        ("bfloat16", "HND", ("int4", "channel with zeros", 128), ("int4", "token", 128)),
+        ("float16", "NHD", ("int4", "head with zeros", 6), ("int8", "channel with zeros", 7)),
     ],
 )
 def test_write_then_gather(rng, dtype, layout, k_kind, v_kind):
@@ -110,11 +121,16 @@ def cache(element="e4m3", block=-1, scale_dtype="float32", **fields):
     ("wrong", "error", "message"),
     [
         (lambda: poisoned((PAGES, PAGE_SIZE, HEADS, 8), "float16"), TypeError, "only one of"),
-        (lambda: cache("int4"), TypeError, "v_cache has int4 codes"),
+        (lambda: cache("int2"), TypeError, "v_cache has int2 codes"),
         (lambda: cache(scale_dtype="float16"), TypeError, "v_cache.scales has dtype float16"),
-        (lambda: cache(global_scale=2.0), ValueError, "v_cache has zeros or a global_scale"),
+        (lambda: cache(global_scale=2.0), ValueError, "v_cache has a global_scale"),
         (lambda: cache(block=(1, -1, 1, -1)), ValueError, "v_cache has blocks of"),
         (lambda: cache(block=(-1, -1)), ValueError, "v_cache has blocks of"),
+        (
+            lambda: cache("int8", (1, -1), zeros=poisoned((PAGES, PAGE_SIZE, HEADS), "int8")),
+            ValueError,
+            "v_cache has zeros for each token",
+        ),
         (lambda: cache(block=(1, 4)), ValueError, "v_cache has blocks of"),
     ],
 )

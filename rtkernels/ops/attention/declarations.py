@@ -39,7 +39,7 @@ class Attention(Op, Options):
                 bound.require(INDICES, (batch,) if bound.ndim else ())
             elif bound is not None and not 0 <= bound <= num_keys:
                 raise ValueError(f"{name} is {bound}; expected 0 to {num_keys}")
-        results = self.check_options(k, v, k.shape[-2], is_quantized=k is not self.k)
+        results = self.check_options(k, v, k.shape[-2], given=self.k)
         if self.mask is not None and self.cu_seqlens_k is None and not self.mask_new_keys:
             wanted = round_up(num_keys, 8) if self.mask.dtype == "uint8" else num_keys
             if mask_columns(self.mask) != wanted:
@@ -79,7 +79,8 @@ class PagedAttention(Op, Options):
 
     def check(self) -> Results:
         q = self.check_queries()
-        k, v = check_keys_and_values(self.k_cache, self.v_cache, ("k_cache", "v_cache"))
+        names = "k_cache", "v_cache"
+        k, v = check_keys_and_values(self.k_cache, self.v_cache, names, self.layout)
         cache, _ = check_kv_caches(k, v, self.layout, self.layer, head_dim=q.shape[-1])
         batch = self.q.shape[0] if self.cu_seqlens_q is None else count_requests(self.cu_seqlens_q)
         self.seq_lens.require(INDICES, (batch,))
@@ -88,7 +89,7 @@ class PagedAttention(Op, Options):
         else:
             self.page_indptr.require(INDICES, (batch + 1,))
             self.block_table.require(INDICES, ("entries",))
-        return self.check_options(k, v, cache.kv_heads, is_quantized=k is not self.k_cache)
+        return self.check_options(k, v, cache.kv_heads, given=self.k_cache)
 
     def plan(self, results: Results, device: Device) -> Iterable[Launch]:
         return dispatch.launches(self.problem(results), device)

@@ -45,6 +45,7 @@ def attention(
     Head sizes are multiples of 8 up to 512. A request has at most 2**29 keys, and tokens times
     query heads per KV head are at most 2**29. `k` and `v`, or all of `q`, `k` and `v`, may be
     `Quantized` to e4m3, e5m2 or int8, with positive float32 scales per tensor, head or token.
+    `k` and `v` may also be int4, and have scales per channel and zero points (docs/attention.md).
 
     Args:
         q: `[tokens, heads, head_dim]` or `[batch, tokens, heads, head_dim]`; float16 or bfloat16.

@@ -45,7 +45,7 @@ class Tiles:
 
 def suits(problem: Problem) -> bool:
     """Whether this kernel can take the call, and should."""
-    if problem.options.rope_inv_freq is not None:
+    if problem.needs_portable:
         return False
     query, cached = element_of(problem.options.q), element_of(problem.keys.k)
     is_fp8 = query == cached == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM

@@ -1,7 +1,9 @@
-"""Queries, keys and values, each an array or 8-bit codes with scales."""
+"""Queries, keys and values, each an array or codes with scales."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
+from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import WHOLE, Element, Quantized
 from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid
 from rtkernels.runtime import DType, Spec
@@ -9,29 +11,61 @@ from rtkernels.runtime import DType, Spec
 Operand: TypeAlias = Spec | Quantized
 
 ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8)
+KV_ELEMENTS = (*ELEMENTS, Element.int4)
 
 
-def check_operand(operand: Operand, name: str) -> Spec:
-    """Check codes and scales against each other, and give what to check the shape and dtype of."""
+def check_operand(
+    operand: Operand,
+    name: str,
+    elements: Sequence[Element] = ELEMENTS,
+    key_axes: slice | None = None,
+) -> Spec:
+    """Check codes and scales against each other, and give what to check the shape and dtype of.
+
+    Scales that span the `key_axes`, if there are any, may be per channel and have zero points.
+    """
     if isinstance(operand, Spec):
         return operand
-    shape = check_quantized(operand, name, elements=ELEMENTS)
-    if operand.zeros is not None or operand.global_scale is not None:
-        raise ValueError(f"{name} has zeros or a global_scale; attention takes neither")
+    shape = check_quantized(operand, name, elements=elements)
+    if operand.global_scale is not None:
+        raise ValueError(f"{name} has a global_scale; attention takes none")
     operand.scales.require(DType.float32)
-    *leading, last = block_of(operand.format, len(shape))
-    if any(size not in (1, WHOLE) for size in leading) or (last != WHOLE and last < shape[-1]):
+    *leading, last = block = block_of(operand.format, len(shape))
+    is_fixed = key_axes is not None and all(size == WHOLE for size in block[key_axes])
+    is_served = last == WHOLE or last >= shape[-1] or (is_fixed and last == 1)
+    if any(size not in (1, WHOLE) for size in leading) or not is_served:
+        or_channels = "" if key_axes is None else "; or per channel, with -1 along pages and tokens"
         raise ValueError(
             f"{name} has blocks of {operand.format.block}; expected scales per tensor, head or"
-            " token: 1 or -1 along each axis, and all of the last"
+            f" token: 1 or -1 along each axis, and all of the last{or_channels}"
+        )
+    if operand.zeros is not None and not is_fixed:
+        raise ValueError(
+            f"{name} has zeros; only keys and values whose scales all tokens share may"
         )
     return Spec(shape, element_of(operand), name=name)
 
 
-def check_keys_and_values(k: Operand, v: Operand, names: tuple[str, str]) -> tuple[Spec, Spec]:
+def check_keys_and_values(
+    k: Operand, v: Operand, names: tuple[str, str], layout: CacheLayout = CacheLayout.NHD
+) -> tuple[Spec, Spec]:
     if isinstance(k, Spec) != isinstance(v, Spec):
         raise TypeError(f"only one of {' and '.join(names)} is Quantized; expected both or neither")
-    return check_operand(k, names[0]), check_operand(v, names[1])
+    axes = slice(-4, -2) if layout is CacheLayout.NHD else slice(-4, -1, 2)
+    return check_operand(k, names[0], KV_ELEMENTS, axes), check_operand(
+        v, names[1], KV_ELEMENTS, axes
+    )
+
+
+def is_int4(operand: Operand) -> bool:
+    return isinstance(operand, Quantized) and operand.format.element == Element.int4
+
+
+def is_by_channel(operand: Operand) -> bool:
+    """Whether it has scales per channel or zero points, which attention/channels.cuh applies."""
+    return isinstance(operand, Quantized) and (
+        operand.zeros is not None or scale_grid(operand).shape[-1] > 1
+    )
 
 
 def element_of(operand: Operand) -> DType:

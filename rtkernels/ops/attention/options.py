@@ -5,7 +5,7 @@ import math
 from typing import TypeAlias
 
 from rtkernels.ops.attention.hooks import Hook, check_hook
-from rtkernels.ops.attention.operands import Operand, check_operand
+from rtkernels.ops.attention.operands import Operand, check_operand, is_by_channel, is_int4
 from rtkernels.runtime import FLOATS, HALVES, INDICES, DType, Spec
 from rtkernels.runtime.spec import one_of
 
@@ -48,8 +48,11 @@ class Options:
         batch = ["batch"] if q.ndim == 4 and self.cu_seqlens_q is None else []
         return q.require(HALVES if q is self.q else None, (*batch, "tokens", "heads", "head_dim"))
 
-    def check_options(self, k: Spec, v: Spec, kv_heads: int, *, is_quantized: bool) -> Results:
-        """Check all but the shapes of the keys and their index arrays, and give the results."""
+    def check_options(self, k: Spec, v: Spec, kv_heads: int, *, given: Operand) -> Results:
+        """Check all but the shapes of the keys and their index arrays, and give the results.
+
+        `k` stands in for the keys as they were `given`.
+        """
         *_, tokens, heads, _ = self.q.shape
         if not 0 < kv_heads <= MAX_KV_HEADS or heads % kv_heads:
             raise ValueError(
@@ -63,20 +66,23 @@ class Options:
             raise ValueError(f"q has {tokens} tokens; with these heads the limit is {limit}")
         self._check_numbers()
         self._check_mask()
-        self._check_rope(k)
+        self._check_rope(k, given)
         for per_head in filter(None, (self.sinks, self.alibi_slopes)):
             per_head.require("float32", (heads,))
         check_hook(self.score_hook, "score_hook")
         check_hook(self.mask_hook, "mask_hook")
-        dtype = self._check_dtypes(k, is_quantized)
+        dtype = self._check_dtypes(k, given)
         out = Spec.result((*self.q.shape[:-1], v.shape[-1]), dtype, self.out)
         return (out, Spec(self.q.shape[:-1], "float32")) if self.return_lse else out
 
-    def _check_dtypes(self, k: Spec, is_quantized: bool) -> DType:
+    def _check_dtypes(self, k: Spec, given: Operand) -> DType:
         """Gives the result's."""
+        is_quantized = not isinstance(given, Spec)
         if isinstance(self.q, Spec):
             accepted: tuple[DType, ...] = (self.q.dtype,)
             k.require(None if is_quantized else self.q.dtype)
+        elif is_int4(given):
+            raise TypeError(f"q is Quantized; with int4 codes in {k.name}, expected 16-bit floats")
         elif is_quantized:
             accepted = HALVES
         else:
@@ -97,10 +103,15 @@ class Options:
             if hint is not None and hint < 0:
                 raise ValueError(f"{name} is {hint}; expected a number that is not negative")
 
-    def _check_rope(self, k: Spec) -> None:
+    def _check_rope(self, k: Spec, given: Operand) -> None:
         if self.rope_inv_freq is None:
             if self.rope_interleaved:
                 raise ValueError("rope_interleaved is True, but there is no rope_inv_freq")
+        elif is_int4(given) or is_by_channel(given):
+            raise ValueError(
+                f"{k.name} has int4 codes, zeros or scales per channel; with rope_inv_freq,"
+                " expected none of these"
+            )
         elif k.shape[-1] % ROPE_CHANNELS:
             raise ValueError(
                 f"{k.name} has heads of {k.shape[-1]}; with rope_inv_freq, expected a multiple of"

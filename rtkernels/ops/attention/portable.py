@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from rtkernels.ops.attention.operands import is_int4
 from rtkernels.ops.attention.problem import ALL_REQUESTS, Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
@@ -44,17 +45,19 @@ class Tiles:
         return self.key_warps * self.warp_keys
 
 
-def choose_tiles(rows: int, head_dim: int, value_dim: int, itemsize: int) -> Tiles:
+def choose_tiles(rows: int, head_dim: int, value_dim: int, bits: int) -> Tiles:
     """Warps go to a request's `rows` first, then to keys while a stage has room, then to v."""
-    key_bytes = sum(round_up(dim * itemsize, LINE_BYTES) for dim in (head_dim, value_dim))
+    key_bytes = sum(round_up(dim * bits // 8, LINE_BYTES) for dim in (head_dim, value_dim))
     stage_keys = max(next_power_of_2(STAGE_BYTES // key_bytes + 1) // 2, FRAGMENT)
     is_wide = max(head_dim, value_dim) > MAX_WARP_COLUMNS
     row_warps = WARPS // 2 if is_wide else WARPS
     query_warps = min(next_power_of_2(ceil_div(rows, FRAGMENT)), row_warps)
     key_warps = min(row_warps // query_warps, stage_keys // FRAGMENT)
     value_warps = WARPS // (query_warps * key_warps)
-    # More keys in flight slow a decode down (H100, e4m3, 64 x 4096: 193 us for 16, 202 for 32).
-    warp_keys = FRAGMENT if key_warps == WARPS else min(stage_keys // key_warps, MAX_WARP_KEYS)
+    # More keys in flight slow a decode down (H100, e4m3, 64 x 4096: 193 us for 16, 202 for 32),
+    # unless they are int4 (154 and 125).
+    decode_keys = 2 * FRAGMENT if bits == 4 else FRAGMENT
+    warp_keys = min(stage_keys // key_warps, decode_keys if key_warps == WARPS else MAX_WARP_KEYS)
     return Tiles(query_warps, key_warps, value_warps, warp_keys, STAGES, BLOCKS_PER_SM)
 
 
@@ -97,7 +100,8 @@ def most_steps(problem: Problem, tile_rows: int, tile_keys: int) -> int:
 
 
 def tiles_for(problem: Problem, rows: int) -> Tiles:
-    return choose_tiles(rows, problem.head_dim, problem.value_dim, problem.k.dtype.itemsize)
+    bits = 4 if is_int4(problem.keys.k) else 8 * problem.k.dtype.itemsize
+    return choose_tiles(rows, problem.head_dim, problem.value_dim, bits)
 
 
 def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kernel:

@@ -5,9 +5,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from rtkernels.ops.attention import hooks
-from rtkernels.ops.attention.operands import Operand, element_of, scaled_axes, scales_of, values_of
+from rtkernels.ops.attention.operands import (
+    Operand,
+    element_of,
+    is_by_channel,
+    is_int4,
+    scaled_axes,
+    scales_of,
+    values_of,
+)
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
 from rtkernels.ops.attention.views import broadcast_to, elements_as_rows
+from rtkernels.ops.formats import Element
+from rtkernels.ops.quantized_argument import scale_grid, zero_grid
 from rtkernels.ops.tiling import divisor, vector_size
 from rtkernels.runtime import DType, Spec
 
@@ -88,7 +98,7 @@ class Problem:
         self.q_scales = q_scales and self._query_rows(q_scales)
         self.k_scales, self.v_scales = (scales and keys.as_rows(scales) for scales in kv_scales)
         _, self.max_tokens, self.heads, self.head_dim = self.q.shape
-        *_, self.kv_heads, self.value_dim = self.v.shape
+        self.kv_heads, self.value_dim = self.v.shape[-2], keys.v.shape[-1]
         self.group = self.heads // self.kv_heads
         self.page_size = max(self.k.shape[2], 1) if self.is_paged else 1
 
@@ -132,6 +142,13 @@ class Problem:
         return any(array.shape[1:3] != (1, 1) for array in axes)
 
     @property
+    def needs_portable(self) -> bool:
+        """Whether it has a feature that only the kernels on attend.cuh know."""
+        k, v = self.keys.k, self.keys.v
+        has_rope = self.options.rope_inv_freq is not None
+        return has_rope or is_int4(k) or is_by_channel(k) or is_by_channel(v)
+
+    @property
     def headers(self) -> dict[str, str]:
         return hooks.headers(self.options.score_hook, self.options.mask_hook)
 
@@ -141,12 +158,12 @@ class Problem:
         return dict(T=self.out.dtype, VALUE_DIM=self.value_dim, OUT_VECTOR=vector)
 
     def constants(self) -> dict[str, Any]:
-        """For problem.cuh, scores.cuh, softmax.cuh and rotation.cuh."""
+        """For problem.cuh, scores.cuh, softmax.cuh, rotation.cuh and channels.cuh."""
         options = self.options
         return dict(
             self.output_constants(),
             Query=element_of(options.q),
-            Cached=element_of(self.keys.k),
+            Cached=Element.int4 if is_int4(self.keys.k) else element_of(self.keys.k),
             MaskElement=options.mask.dtype if options.mask else DType.bool,
             Frequency=options.rope_inv_freq.dtype if options.rope_inv_freq else DType.float32,
             HEAD_DIM=self.head_dim,
@@ -157,6 +174,8 @@ class Problem:
             HAS_ALIBI=options.alibi_slopes is not None,
             HAS_MASK=options.mask is not None,
             HAS_KEY_SCALES=self.has_key_scales,
+            K_BY_CHANNEL=is_by_channel(self.keys.k),
+            V_BY_CHANNEL=is_by_channel(self.keys.v),
             HAS_ROPE=options.rope_inv_freq is not None,
             ROPE_INTERLEAVED=options.rope_interleaved,
         )
@@ -206,7 +225,15 @@ class Problem:
             masks_new_keys=options.mask_new_keys,
             hook_arguments=hooks.params(options.score_hook, options.mask_hook),
             rope_inv_freq=options.rope_inv_freq,
+            k_channels=self._channels(keys.k),
+            v_channels=self._channels(keys.v),
         )
+
+    def _channels(self, operand: Operand) -> dict[str, object]:
+        if isinstance(operand, Spec):
+            return dict(zeros=None, step=0)
+        zeros, has_many = zero_grid(operand), scale_grid(operand).shape[-1] > 1
+        return dict(zeros=zeros and self.keys.as_rows(zeros), step=int(has_many))
 
     def _mask_rows(self, mask: Spec) -> Spec:
         *batch, tokens, heads, _ = self.options.q.shape

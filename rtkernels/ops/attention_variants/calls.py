@@ -26,10 +26,13 @@ def as_one_head(array: Spec, start: int = 0, stop: int | None = None) -> Spec:
 
 
 def cache_as_one_head(cache: Operand, start: int = 0, stop: int | None = None) -> Operand:
-    """The same for a checked cache, whose scales each cover whole rows."""
+    """The same for a checked cache, whose scales each cover whole rows, or one channel."""
     if isinstance(cache, Spec):
         return as_one_head(cache, start, stop)
     *leading, _ = block_of(cache.format, len(cache.shape))
-    block = (*leading, leading[-1], WHOLE)
+    grid = scale_grid(cache)
+    is_per_channel = grid.shape[-1] > 1
+    scales = as_one_head(grid, start, stop) if is_per_channel else as_one_head(grid)
+    block = (*leading, leading[-1], 1 if is_per_channel else WHOLE)
     format = dataclasses.replace(cache.format, block=block, scale_layout="plain")
-    return Quantized(as_one_head(cache.values, start, stop), as_one_head(scale_grid(cache)), format)
+    return Quantized(as_one_head(cache.values, start, stop), scales, format)

@@ -58,7 +58,7 @@ def mla_attention(
         q_pe: Likewise with `pe_dim`, already rotated unless there is `rope_inv_freq`.
         cache: `[pages, page_size, latent_dim + pe_dim]`, or with `pe_cache` only the latents. The
             joined form may be `Quantized` to e4m3, e5m2 or int8, with positive float32 scales per
-            tensor, layer or token.
+            tensor, layer, channel or token.
         block_table: `[batch, width]`: each request's pages in order.
         seq_lens: `[batch]`: each request's keys, this step's included.
         scale: It has no default, since it comes from the head size before absorption.
@@ -82,12 +82,18 @@ def mla_attention(
     )
 
 
+def check_latents(cache: Operand) -> Spec:
+    if isinstance(cache, Quantized) and cache.zeros is not None:
+        raise ValueError("cache has zeros; a cache of latents takes none")
+    return check_operand(cache, "cache", key_axes=slice(-3, -1))
+
+
 def split_cache(
     cache: Operand, pe_cache: Spec | None, layer: Spec | int | None, latent_dim: int, pe_dim: int
 ) -> tuple[Operand, Operand]:
     """Check a joined or split cache, and give its rotary parts and latents as K and V caches."""
     pages = ("pages", "page_size") if layer is None else ("layers", "pages", "page_size")
-    stored = check_operand(cache, "cache")
+    stored = check_latents(cache)
     if pe_cache is None:
         stored.require(shape=(*pages, latent_dim + pe_dim))
         return cache_as_one_head(cache, latent_dim), cache_as_one_head(cache, 0, latent_dim)
@@ -149,7 +155,7 @@ class MlaAttention(Op):
         problem = self._as_paged().problem(results, latent_q=self.q_nope)
         if problem.num_requests == 0:
             return []
-        is_hoppers = device.hopper and self.rope_inv_freq is None and mla_hopper.suits(problem)
+        is_hoppers = device.hopper and not problem.needs_portable and mla_hopper.suits(problem)
         kernel = mla_hopper if is_hoppers else portable
         launches: Iterable[Launch] = kernel.launches(problem, device)
         return launches

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rtkernels.ops import kv_cache
-from rtkernels.ops.attention.operands import Operand, check_operand, values_of
+from rtkernels.ops.attention.operands import Operand, values_of
 from rtkernels.ops.attention.views import broadcast_to
 from rtkernels.ops.attention_variants.calls import as_one_head, cache_as_one_head
-from rtkernels.ops.attention_variants.mla import split_cache
+from rtkernels.ops.attention_variants.mla import check_latents, split_cache
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.tiling import ceil_div, vector_size
@@ -33,7 +33,7 @@ def write_mla_cache(
         pe: `[tokens, pe_dim]`; None if `latent` is the whole row, as an indexer's keys are.
         cache: `[pages, page_size, latent_dim + pe_dim]`, or with `pe_cache` only the latents. The
             joined form may be `Quantized`: scales per token are computed and written, and scales
-            per tensor or layer are read. A row has at most 4096 elements.
+            per tensor, layer or channel are read. A row has at most 4096 elements.
         slots: `[tokens]`. A token whose slot is negative, or past the end, is skipped.
         pe_cache: `[pages, page_size, pe_dim]`, if the rotary parts are kept apart.
         layer: An int or a device scalar. The caches then have a leading axis that it indexes.
@@ -82,7 +82,7 @@ class WriteMlaCache(Op):
             self.pe.require(self.latent.dtype, (tokens, "pe_dim"))
         elif self.pe_cache is not None:
             raise ValueError("pe is None, but there is a pe_cache to write it to")
-        check_operand(self.cache, "cache")
+        check_latents(self.cache)
         *_, written_scales, _ = self._as_keys_and_values().check()
         scales = self.cache.scales if isinstance(self.cache, Quantized) and written_scales else None
         return values_of(self.cache), scales, self.pe_cache

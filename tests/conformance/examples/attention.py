@@ -27,19 +27,35 @@ def attention_with_hook_and_codes(rng, tokens):
     return Example(rk.attention, q, keys, keys, score_hook=hook, batch_invariant=True)
 
 
+def int4_keys(rng, tokens):
+    codes, zeros = (
+        rng.integers(256, size=(40, 2, 32), dtype="uint8"),
+        rng.integers(-8, 8, (2, 64), "int8"),
+    )
+    keys = rk.Quantized(
+        codes, rng.random((2, 64), np.float32), rk.Format("int4", (-1, 1, 1)), zeros=zeros
+    )
+    return Example(rk.attention, random(rng, (tokens, 4, 64)), keys, keys, batch_invariant=True)
+
+
 def merge_states(rng, tokens):
     outs, lses = random(rng, (2, tokens, 4, 128)), random(rng, (2, tokens, 4), "float32")
     return Example(rk.merge_states, outs, lses)
 
 
-EXAMPLES = [attention, attention_with_hook_and_codes, paged_attention, merge_states]
+EXAMPLES = [attention, attention_with_hook_and_codes, paged_attention, int4_keys, merge_states]
 
 _CACHE = rk.Spec((16384, 16, 8, 128), "bfloat16")
 _PAGES = _CACHE, _CACHE, rk.Spec((64, 256), "int32"), rk.Spec((64,), "int32")
 _CODES = rk.Quantized(rk.Spec(_CACHE.shape, "uint8"), rk.Spec((), "float32"), rk.FP8_TENSOR)
 _ONE_REQUEST = rk.Spec((1, 64), "int32"), rk.Spec((1,), "int32")
 _FP8 = rk.Quantized(rk.Spec((4096, 8, 128), "uint8"), rk.Spec((), "float32"), rk.FP8_TENSOR)
+_BY_CHANNEL = rk.Format("int4", (-1, -1, 1, 1))
+_INT4 = rk.Quantized(
+    rk.Spec((16384, 16, 8, 64), "uint8"), rk.Spec((8, 128), "float32"), _BY_CHANNEL
+)
 FULL_SIZE = [
+    Example(rk.paged_attention, rk.Spec((64, 32, 128), "bfloat16"), _INT4, _INT4, *_PAGES[2:]),
     Example(rk.attention, _FP8, _FP8, _FP8, causal=True),
     Example(rk.attention, rk.Spec((4096, 32, 128), "bfloat16"), _FP8, _FP8, causal=True),
     Example(rk.paged_attention, rk.Spec((1, 32, 128), "bfloat16"), _CODES, _CODES, *_ONE_REQUEST),

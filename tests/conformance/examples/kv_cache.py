@@ -21,10 +21,19 @@ def _int8_caches(rng):
     ]
 
 
+def _write_quantized(*arguments):
+    """Without the keys' scales, which only pass through."""
+    k_cache, v_cache = rk.write_kv_cache(*arguments)
+    return k_cache.values, k_cache.zeros, v_cache
+
+
 def write_quantized_kv_cache(rng, tokens):
     k, v = (random(rng, (tokens, 2, 64)) for _ in "kv")
     slots = distinct(rng, tokens, 256)
-    return Example(rk.write_kv_cache, k, v, *_int8_caches(rng), slots)
+    codes, zeros = np.zeros((16, 16, 2, 32), "uint8"), rng.integers(-8, 8, (2, 64), "int8")
+    by_channel = rk.Format("int4", (-1, -1, 1, 1))
+    k_cache = rk.Quantized(codes, rng.random((2, 64), "float32"), by_channel, zeros=zeros)
+    return Example(_write_quantized, k, v, k_cache, _int8_caches(rng)[1], slots)
 
 
 def gather_kv_cache(rng, tokens):

@@ -4,12 +4,13 @@ import numpy as np
 
 import rtkernels as rk
 from tests.reference import attention as reference
+from tests.reference.quant import encode
 from tests.support import assert_close, device, host, rounding_error
 
 WILD_PAGE = 2**31 - 5
 REFERENCE_OPTIONS = ("causal", "scale", "window", "softcap", "sinks", "alibi_slopes")
-CODE_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "int8": "int8"}
-CODE_SPREADS = {"e4m3": 60, "e5m2": 8000, "int8": 20}
+CODE_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "int8": "int8", "int4": "int8"}
+CODE_SPREADS = {"e4m3": 60, "e5m2": 8000, "int8": 20, "int4": 2}
 
 MIXED = [(1, 300), (70, 70), (0, 9), (4, 2), (3, 130), (1, 0), (37, 200), (1, 5)]
 
@@ -23,21 +24,31 @@ def rounded(values, dtype):
 
 
 class Operand:
-    """Each request's q, k or v. `quant` pairs an element with "tensor", "head" or "token"."""
+    """Each request's q, k or v.
+
+    `quant` has an element, then "tensor", "head", "channel" or "token", then True for zero points.
+    """
 
     def __init__(self, rng, counts, heads, dim, dtype, quant):
-        self.dtype, self.quant = dtype, quant
+        self.dtype, self.quant, self.zeros = dtype, quant and quant[:2], None
         draws = [rng.standard_normal((n, heads, dim), np.float32) for n in counts]
         if quant is None:
             self.values = [rounded(x, dtype) for x in draws]
             return
-        element, per = quant
+        element, per, *has_zeros = quant
         spread = CODE_SPREADS[element]
         self.codes = [rounded(x * spread, CODE_DTYPES[element]) for x in draws]
-        self.shared_scale = rng.uniform(0.5, 2, (heads if per == "head" else 1, 1)) / spread
+        if element == "int4":
+            self.codes = [codes.clip(-8, 7) for codes in self.codes]
+        shared = {"head": (heads, 1), "channel": (heads, dim)}.get(per, (1, 1))
+        self.shared_scale = rng.uniform(0.5, 2, shared) / spread
+        zeros = rng.integers(-spread, spread + 1, shared) if has_zeros else 0
+        self.zeros = zeros if has_zeros else None
         per_token = [rng.uniform(0.3, 1.5, (n, heads, 1)) if per == "token" else 1 for n in counts]
         self.scales = [np.float32(self.shared_scale * factor) for factor in per_token]
-        self.values = [codes * scale for codes, scale in zip(self.codes, self.scales, strict=True)]
+        self.values = [
+            (codes - zeros) * scale for codes, scale in zip(self.codes, self.scales, strict=True)
+        ]
 
     def stored(self, arrange, head_axis=-2):
         """On the device, as `arrange` lays out a list of `[tokens, heads, width]` arrays."""
@@ -46,14 +57,22 @@ class Operand:
         element, per = self.quant
         with np.errstate(invalid="ignore"):
             codes = device(arrange(self.codes), CODE_DTYPES[element])
-        if element != "int8":
+        if element == "int4":
+            codes = device(encode(arrange(self.codes), element))
+        elif element != "int8":
             codes = codes.view("uint8")
         if per == "token":
             scales, block = arrange(self.scales), (1, -1)
         else:
-            scales, block = self.shared_scale[:, 0], [-1] * codes.ndim
-            block[head_axis] = 1 if per == "head" else -1
-        return rk.Quantized(codes, device(scales, "float32"), rk.Format(element, tuple(block)))
+            scales = self.shared_scale if per == "channel" else self.shared_scale[:, 0]
+            block = [-1] * (codes.ndim - 1) + [1 if per == "channel" else -1]
+            block[head_axis] = -1 if per == "tensor" else 1
+        zeros = None if self.zeros is None else device(self.zeros.reshape(scales.shape), "int8")
+        format = rk.Format(element, tuple(block))
+        return rk.Quantized(codes, device(scales, "float32"), format, zeros=zeros)
+
+    def is_by_channel(self):
+        return self.quant is not None and (self.quant[1] == "channel" or self.zeros is not None)
 
 
 class Batch:
@@ -159,9 +178,11 @@ class Batch:
         function = function or (rk.paged_attention if is_paged else rk.attention)
         out, lse = function(**arguments, **options, return_lse=True)
         expected, expected_lse, magnitude = self.expected(modify=modify, **options)
-        error = 1.5 * rounding_error(weights_dtype or out.dtype) * magnitude + 1e-6
+        # Scales per channel round the queries once more, which moves each score a little.
+        score_error = 4 * rounding_error(self.dtype) if self.k.is_by_channel() else 0
+        error = (1.5 * rounding_error(weights_dtype or out.dtype) + score_error) * magnitude + 1e-6
         assert_close(out, expected.reshape(out.shape), atol=error.reshape(out.shape))
-        assert_close(lse, expected_lse.reshape(lse.shape), rtol=2e-5, atol=2e-5)
+        assert_close(lse, expected_lse.reshape(lse.shape), rtol=2e-5, atol=2e-5 + score_error)
         return out, lse
 
     def expected(self, *, modify=None, **options):

@@ -66,8 +66,8 @@ ATTENTION = [
         ValueError,
         "k has blocks of .*; expected scales per tensor, head or token",
     ),
-    (lambda: both(quantized(5, 2, 64, global_scale=2.0)), ValueError, "takes neither"),
-    (lambda: both(quantized(5, 2, 64, format=rk.INT4_GROUP)), TypeError, "k has int4 codes"),
+    (lambda: both(quantized(5, 2, 64, global_scale=2.0)), ValueError, "k has a global_scale"),
+    (lambda: both(quantized(5, 2, 64, format=rk.NVFP4)), TypeError, "k has e2m1 codes"),
 ]
 
 PAGED_ATTENTION = [

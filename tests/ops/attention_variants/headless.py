@@ -6,5 +6,6 @@ def without_heads(cache):
     if not isinstance(cache, rk.Quantized):
         return cache[..., 0, :]
     scales = cache.scales[..., 0, :] if cache.scales.ndim > 1 else cache.scales
-    format = rk.Format(cache.format.element, cache.format.block[-3:])
+    block = cache.format.block
+    format = rk.Format(cache.format.element, (*block[:-2], block[-1]) if block[2:] else block)
     return rk.Quantized(cache.values[..., 0, :], scales, format)

@@ -54,6 +54,11 @@ def test_mixed_batch(rng, page_size, split):
     batch.check(batch.paged(page_size, csr=split, index_dtype="int64" if split else "int32"))
 
 
+def test_scales_per_channel(rng):
+    batch = LatentBatch(rng, [(1, 70), (3, 5)], heads=5, quant=("int8", "channel"))
+    batch.check(batch.paged(64))
+
+
 @pytest.mark.parametrize("heads", [1, 16, 40, 128])
 def test_decode(rng, heads):
     batch = LatentBatch(rng, [(1, 70), (1, 0), (1, 5)], heads=heads)

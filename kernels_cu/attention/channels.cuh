@@ -1,0 +1,76 @@
+// Scales and zero points that all of a head's keys, or all of its values, share, but that may
+// differ between channels: element = (code - zero) * scale. The loop over the keys sees only codes.
+//
+//   keys:    q is multiplied by the scales and rounded to T once, and its product with the zero
+//            points is taken off each score.
+//   values:  each result is (weighted codes - zero * sum of the weights) * scale.
+//
+// Constants: K_BY_CHANNEL and V_BY_CHANNEL (that side is treated so).
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "attention/tiles.cuh"
+
+// Of one head, in the order that codes widen to. Columns past the head's end hold 0.
+template <int COLUMNS>
+struct ChannelTable {
+  float scales[COLUMNS];
+  float zeros[COLUMNS];
+
+  // By the whole block, which must synchronise before it uses the table.
+  __device__ void read(const Rows<const float>& all_scales, const Channels& channels, int layer,
+                       int kv_head, int width) {
+    const float* own_scales = all_scales.row(layer, 0, 0, kv_head);
+    const int8_t* own_zeros = channels.zeros.row(layer, 0, 0, kv_head);
+    for (int channel = threadIdx.x; channel < COLUMNS; channel += THREADS) {
+      const int column = widened_column(channel), index = channel * channels.step;
+      const bool exists = channel < width;
+      scales[column] = exists ? load_word<float>(own_scales + index) : 0.0f;
+      zeros[column] = exists && channels.zeros ? load_word<int8_t>(own_zeros + index) : 0;
+    }
+  }
+
+  // By a whole warp.
+  __device__ float largest_scale() const {
+    float largest = 0x1p-126f;
+    for (int column = threadIdx.x % WARP_SIZE; column < COLUMNS; column += WARP_SIZE) {
+      largest = fmaxf(largest, scales[column]);
+    }
+    return reduce_lanes<WARP_SIZE>(largest, Max{});
+  }
+
+  // By the whole block. Scales count in a `unit` that none exceeds, so no query overflows.
+  template <typename Tile>
+  __device__ void scale_queries(Tile& queries, int num_rows, float unit) const {
+    const float reciprocal = 1 / unit;
+    for (int i = threadIdx.x; i < num_rows * COLUMNS; i += THREADS) {
+      T& query = *queries.at(i / COLUMNS, i % COLUMNS);
+      query = from_float<T>(to_float(query) * (scales[i % COLUMNS] * reciprocal));
+    }
+  }
+
+  // A scaled query's score for a key whose codes are all 0. By the lanes that share its row.
+  template <typename Tile>
+  __device__ float base_score(Tile& queries, int row) const {
+    float sum = 0.0f;
+#pragma unroll 8
+    for (int column = threadIdx.x % ROW_LANES; column < COLUMNS; column += ROW_LANES) {
+      sum -= to_float(*queries.at(row, column)) * zeros[column];
+    }
+    return reduce_lanes<ROW_LANES>(sum, Sum{});
+  }
+
+  // The last block holds the sums of the weights.
+  template <int BLOCKS>
+  __device__ void dequantize(float (&values)[BLOCKS][4], int first_column) const {
+#pragma unroll
+    for (int block = 0; block < BLOCKS - 1; ++block) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int column = first_column + key_in_tile(block, i);
+        float& value = values[block][i];
+        value = fmaf(-zeros[column], values[BLOCKS - 1][i], value) * scales[column];
+      }
+    }
+  }
+};
