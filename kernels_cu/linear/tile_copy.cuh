@@ -25,15 +25,12 @@ struct alignas(LINE_BYTES) SharedTile {
   }
 };
 
-// Below 4 bytes, the copy is not asynchronous.
 template <int BYTES, bool IS_READ_ONCE>
 __device__ void copy_piece(uint8_t* piece, const uint8_t* source, bool in_bounds) {
   if constexpr (BYTES == CHUNK_BYTES && IS_READ_ONCE) {
     cp_async_streaming(piece, source, in_bounds);
-  } else if constexpr (BYTES >= 4) {
-    cp_async<BYTES>(piece, source, in_bounds);
   } else {
-    store(piece, in_bounds ? load<BYTES>(source) : Vector<uint8_t, BYTES>{});
+    cp_async<BYTES>(piece, source, in_bounds);
   }
 }
 
@@ -58,6 +55,42 @@ class TileCopier {
     return (IS_FULL && (pass + 1) * PASS_ROWS <= ROWS) || pass * PASS_ROWS < rows_left;
   }
 
+  template <bool IS_READ_ONCE>
+  __device__ void copy_asynchronously(Tile& tile, int step) const {
+#pragma unroll 1
+    for (uint32_t byte = 0; byte < CHUNK_BYTES; byte += ALIGNMENT) {
+      const uint32_t start = computed_once(step * ROW_BYTES + byte);
+      const bool in_bounds = int(start) < bytes_left;
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        if (has_row(pass)) {
+          copy_piece<ALIGNMENT, IS_READ_ONCE>(tile.bytes + places[pass] + byte,
+                                              sources[pass] + start, in_bounds);
+        }
+      }
+    }
+  }
+
+  // For pieces too small for cp.async. All loads come first, so that they wait together.
+  __device__ void copy_through_registers(Tile& tile, int step) const {
+    using Piece = typename WidestWord<ALIGNMENT>::Type;
+    const int start = step * ROW_BYTES;
+    Vector<uint32_t, CHUNK_BYTES / 4> chunks[PASSES] = {};
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+#pragma unroll
+      for (int byte = 0; byte < CHUNK_BYTES; byte += ALIGNMENT) {
+        const bool exists = has_row(pass) && start + byte < bytes_left;
+        const uint32_t piece = exists ? load_word<Piece>(sources[pass] + start + byte) : 0;
+        chunks[pass][byte / 4] |= piece << byte % 4 * 8;
+      }
+    }
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      if (has_row(pass)) store_word(tile.bytes + places[pass], chunks[pass].words[0]);
+    }
+  }
+
  public:
   // `locate(row)` gives the address of each of the first `rows` rows. The others stay garbage.
   template <typename Locate>
@@ -75,17 +108,10 @@ class TileCopier {
   // Starts to copy the rows' tile number `step`. Bytes past their end become zeros.
   template <bool IS_READ_ONCE = false>
   __device__ void copy(Tile& tile, int step) const {
-#pragma unroll 1
-    for (uint32_t byte = 0; byte < CHUNK_BYTES; byte += ALIGNMENT) {
-      const uint32_t start = computed_once(step * ROW_BYTES + byte);
-      const bool in_bounds = int(start) < bytes_left;
-#pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass) {
-        if (has_row(pass)) {
-          copy_piece<ALIGNMENT, IS_READ_ONCE>(tile.bytes + places[pass] + byte,
-                                              sources[pass] + start, in_bounds);
-        }
-      }
+    if constexpr (ALIGNMENT >= 4) {
+      copy_asynchronously<IS_READ_ONCE>(tile, step);
+    } else {
+      copy_through_registers(tile, step);
     }
   }
 
