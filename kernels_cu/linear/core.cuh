@@ -6,9 +6,10 @@
 // slices are added in a fixed order and a token's outputs come to lie side by side.
 //
 // Constants: those of linear/tiling.cuh, STAGES, MAX_SPAN, X_ALIGNMENT, WEIGHT_ALIGNMENT,
-// WEIGHT_SCALE_VECTOR, OUT_VECTOR.
+// WEIGHT_SCALE_VECTOR, OUT_VECTOR, RELEASE_STEPS.
 #pragma once
 
+#include "common/ptx/sync.cuh"
 #include "linear/epilogue.cuh"
 #include "linear/warp_product.cuh"
 
@@ -27,9 +28,10 @@ struct Shared {
 // One thread's part in bringing an operand to shared memory. `locate` gives the operand's row for
 // each of the tile's first `rows`: at least one, and all with IS_FULL. Making a loader reads no
 // memory.
-template <typename Format, int ROWS, int ALIGNMENT, bool IS_FULL, int SCALE_VECTOR>
+template <typename Format, int ROWS, int ALIGNMENT, bool IS_FULL, int SCALE_VECTOR,
+          int HELD_ROWS = ROWS>
 struct Loader {
-  TileCopier<ROWS, STEP_BYTES<Format>, ALIGNMENT, IS_FULL> codes;
+  TileCopier<HELD_ROWS, STEP_BYTES<Format>, ALIGNMENT, IS_FULL> codes;
   GroupLoader<Format, ROWS, SCALE_VECTOR> groups;
 
   template <typename Locate>
@@ -47,7 +49,7 @@ struct Loader {
 
 using WeightLoader =
     Loader<WeightFormat, BLOCK_FEATURES, WEIGHT_ALIGNMENT, true, WEIGHT_SCALE_VECTOR>;
-using XLoader = Loader<XFormat, BLOCK_TOKENS, X_ALIGNMENT, false, 1>;
+using XLoader = Loader<XFormat, BLOCK_TOKENS, X_ALIGNMENT, false, 1, X_ROWS>;
 
 template <typename AnyTile>
 __device__ WeightLoader weight_loader(const Problem& problem, const AnyTile& tile) {
@@ -80,7 +82,8 @@ __device__ inline void share_sums(const WarpSums& sums) {
 }
 
 // Leaves the tile's sums in shared memory. Codes are on their way STAGES - 1 steps ahead; scales
-// and zero points pass through registers, two steps ahead.
+// and zero points pass through registers, two steps ahead. The next kernel may start once
+// RELEASE_STEPS are left: much sooner, and its blocks would crowd onto the SMs that have room.
 template <bool READS_WEIGHTS_ONCE = false, typename AnyTile>
 __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, WeightLoader& weights) {
   auto& ring = shared_memory<Shared>().ring;
@@ -115,6 +118,7 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
   for (int step = tile.first_step; step < tile.end_step; ++step) {
     cp_async_wait<STAGES - 2>();
     __syncthreads();  // this step's operands are there, and no warp still reads the last step's
+    if (RELEASE_STEPS > 0 && step == tile.end_step - RELEASE_STEPS) release_next_kernel();
     copy_codes(free_stage, step + STAGES - 1);
     multiply_step(sums, ring.tiles[stage], ring.groups[step & 1],
                   problem.depth - step * STEP_DEPTH);
@@ -124,6 +128,7 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
     stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
   share_sums(sums);
+  release_next_kernel();
 }
 
 // Calls `use(token of the tile, output, OutputSums)` for all that multiply_tile has left.

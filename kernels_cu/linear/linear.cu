@@ -50,8 +50,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   wait_for_prior_kernel();
 
   multiply_tile<HOLDS_ALL_TOKENS>(problem, tile, weights);
-  // Any sooner, and the next kernel's blocks would crowd onto the SMs that happen to have room.
-  release_next_kernel();
   if constexpr (IS_SPLIT) {
     for_each_output(problem, tile, [&](int token, int output, const auto& sums) {
       float* row = p.partials.row(blockIdx.y, tile.batch, tile.out_row(token));

@@ -4,7 +4,8 @@
 // waste little. Warps that differ along the depth each take a slice of every step.
 //
 // Constants: FEATURE_WARPS, TOKEN_WARPS, DEPTH_WARPS; WARP_FEATURES, WARP_TOKENS, WARP_DEPTH;
-// WarpSum (int where int8 codes are multiplied as they are, else float).
+// WarpSum (int where int8 codes are multiplied as they are, else float); X_ROWS (that a stage has
+// room for: BLOCK_TOKENS, or 1 where there is one token).
 #pragma once
 
 #include "linear/problem.cuh"
@@ -14,6 +15,7 @@ constexpr int BLOCK_OUTPUTS = BLOCK_FEATURES / OUTPUT_FEATURES;
 constexpr int BLOCK_TOKENS = TOKEN_WARPS * WARP_TOKENS;
 constexpr int STEP_DEPTH = DEPTH_WARPS * WARP_DEPTH;
 static_assert(THREADS == FEATURE_WARPS * TOKEN_WARPS * DEPTH_WARPS * WARP_SIZE);
+static_assert(X_ROWS == BLOCK_TOKENS || (X_ROWS == 1 && BLOCK_TOKENS == 8));
 
 // For __launch_bounds__: two blocks share an SM, unless their sums would leave too few registers.
 constexpr int MIN_BLOCKS = THREADS * WARP_TOKENS > 128 * 64 ? 1 : 2;

@@ -30,7 +30,7 @@ constexpr int STEP_BYTES = STEP_DEPTH * Format::BITS / 8;
 
 struct StepTiles {
   SharedTile<BLOCK_FEATURES, STEP_BYTES<WeightFormat>> weights;
-  SharedTile<BLOCK_TOKENS, STEP_BYTES<XFormat>> xs;
+  SharedTile<X_ROWS, STEP_BYTES<XFormat>> xs;
 };
 
 struct StepGroups {
@@ -39,10 +39,10 @@ struct StepGroups {
 };
 
 // Reads a warp's rows of one operand. `rows` counts from its first in eights, and k from the start
-// of its slice.
-template <typename Format, int ROWS>
+// of its slice. If only one row is held, it stands for all.
+template <typename Format, int ROWS, int HELD_ROWS = ROWS>
 struct RunReader {
-  using Codes = SharedTile<ROWS, STEP_BYTES<Format>>;
+  using Codes = SharedTile<HELD_ROWS, STEP_BYTES<Format>>;
   static constexpr int BITS = Format::BITS;
 
   const Codes& codes;
@@ -54,7 +54,8 @@ struct RunReader {
 
   // Lanes differ in `lane_row` and `lane_k` alone, so the rest folds into the instruction.
   __device__ const uint8_t* address(int rows, int k, uint32_t lane_row, uint32_t lane_k) const {
-    const uint32_t offset = Codes::offset(first_row + lane_row, (slice_k() + lane_k) * BITS / 8);
+    const uint32_t row = HELD_ROWS == 1 ? 0 : first_row + lane_row;
+    const uint32_t offset = Codes::offset(row, (slice_k() + lane_k) * BITS / 8);
     return codes.bytes + (offset ^ k * BITS / 8) + rows * STEP_BYTES<Format>;
   }
 
@@ -119,7 +120,7 @@ struct RunReader {
 };
 
 using WeightReader = RunReader<WeightFormat, BLOCK_FEATURES>;
-using XReader = RunReader<XFormat, BLOCK_TOKENS>;
+using XReader = RunReader<XFormat, BLOCK_TOKENS, X_ROWS>;
 
 // The A operands of a run's two mmas, for 16 features.
 template <typename Reader>

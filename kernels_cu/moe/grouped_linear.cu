@@ -60,6 +60,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 
   WeightLoader weights = weight_loader(p.problem, tile);
   multiply_tile(p.problem, tile, weights);
-  release_next_kernel();
   store_results(p.problem, tile);
 }

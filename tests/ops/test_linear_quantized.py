@@ -97,8 +97,9 @@ def test_pairs_match_reference(rng, x_format, weight_format, tokens):
     [
         ("bfloat16", rk.INT4_GROUP, 3),
         ("bfloat16", INT4_32_ZEROS, 130),
-        ("float16", rk.NVFP4, 3),
+        ("float16", rk.NVFP4, 1),
         (INT8_ZEROS, INT4_32_ZEROS, 3),
+        (INT8_ZEROS, INT4_32_ZEROS, 1),
         (rk.FP8_ROW, INT4_ROW, 3),
         (rk.NVFP4, rk.NVFP4, 3),
     ],
@@ -170,7 +171,7 @@ def test_batched(rng, x_format, weight_format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [3, 11, 24, 40])
+@pytest.mark.parametrize("tokens", [1, 3, 11, 24, 40])
 @pytest.mark.parametrize(
     ("x_format", "weight_format"),
     [("float16", "float16"), ("bfloat16", INT4_32_ZEROS), (rk.FP8_GROUP, rk.FP8_BLOCK)],

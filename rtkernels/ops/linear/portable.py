@@ -12,6 +12,9 @@ from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_si
 from rtkernels.runtime import Device, DType, Kernel, Launch
 
 MIN_WARP_DEPTH = 64
+# The next kernel's launch then overlaps the last steps (H100, a Llama-3.1-8B layer at one token:
+# 155.7 us against 157.3). With quantized weights it takes more from this kernel than it saves.
+RELEASE_STEPS = 3
 EARLY_BLOCKS_PER_SM = 4
 MAX_INTEGER_DEPTH = 2**17 - 1  # so many products of int8 codes fit an int32
 
@@ -60,7 +63,9 @@ class Tiles:
             WARP_TOKENS=self.warp_tokens,
             WARP_DEPTH=self.warp_depth,
             WarpSum=DType.int32 if _multiplies_integers(problem) else DType.float32,
+            X_ROWS=self.block_tokens,
             STAGES=self.stages,
+            RELEASE_STEPS=0,
             MAX_SPAN=self._max_span(problem),
             X_ALIGNMENT=problem.x.alignment,
             WEIGHT_ALIGNMENT=problem.weight.alignment,
@@ -97,6 +102,10 @@ class Tiles:
         partials = split.partial_sums(problem, self.splits) if self.splits > 1 else None
         early_blocks = EARLY_BLOCKS_PER_SM * device.multiprocessors
         constants = problem.constants() | self.constants(problem)
+        if problem.weight.element is None:
+            constants.update(RELEASE_STEPS=RELEASE_STEPS)
+        elif problem.weight.bits <= 4 and problem.tokens == 1:
+            constants.update(X_ROWS=1)  # or rows that do not exist would take most of each stage
         yield Launch(
             Kernel("linear/linear.cu", IS_SPLIT=partials is not None, **constants),
             grid=(self.count(problem), self.splits, problem.batches),
