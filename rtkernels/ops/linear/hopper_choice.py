@@ -7,7 +7,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rtkernels.ops.linear.hopper import GATE_GROUP, Method, Tiles, count_steps, method_for
+from rtkernels.ops.linear.hopper import (
+    GATE_GROUP,
+    WGMMA_ROWS,
+    Method,
+    Tiles,
+    count_steps,
+    method_for,
+)
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.tiling import ceil_div, count_clusters, round_up
 from rtkernels.runtime import Device
@@ -46,6 +53,8 @@ MULTICAST_LOADS = 0.78  # a factor, like the next two
 SPLIT_LOADS = 1.41  # whose neighbours read nothing in common
 CROWDED_LOADS = 2.33  # when both SMs of a pair are at work
 MEMORY_BYTES_PER_CYCLE = 2000
+# H100, 64 tokens: half of the SMs, or tiles so wide that few stages fit, read memory less evenly.
+UNEVEN_MEMORY_HANDICAP = 1.02
 DECODE_CYCLES = 300
 FEATURE_DECODE_CYCLES = 1.5
 LAUNCH_CYCLES = 4000
@@ -152,4 +161,8 @@ def _cycles(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> 
         others += LAUNCH_CYCLES + waves * _finish_cycles(part)
     if (tiles.tokens * tiles.features).bit_count() > 1 or tiles.tail_splits > 1:
         steps *= ODD_TILE_HANDICAP
-    return _soft_max(steps, size.weight_bytes / MEMORY_BYTES_PER_CYCLE) + others
+    reading = size.weight_bytes / MEMORY_BYTES_PER_CYCLE
+    is_thin = method == Method.direct and size.batches == 1 and size.tokens <= WGMMA_ROWS
+    if is_thin and (not is_crowded or tiles.features > 128):
+        reading *= UNEVEN_MEMORY_HANDICAP
+    return _soft_max(steps, reading) + others

@@ -22,7 +22,8 @@ _CANDIDATES = {
     },
     (16, 16): {
         Tiles(1, 1, 4, 16, 16, 64, 4): 83,
-        Tiles(7, 1, 1, 16, 16, 128, 3): 84,
+        Tiles(1, 1, 4, 32, 16, 64, 3): 86,
+        Tiles(7, 1, 1, 16, 16, 128, 3): 85,
         Tiles(4, 1, 1, 16, 16, 128, 3): 90,
     },
     (16, 32): {Tiles(1, 1, 4, 32, 32, 64, 3): 86, Tiles(1, 1, 4, 16, 32, 64, 4): 87},
@@ -104,6 +105,9 @@ def _with_splits(tiles: Tiles, problem: Problem, device: Device) -> Iterator[Til
 def _picoseconds(tiles: Tiles, element_ps: int, problem: Problem, device: Device) -> int:
     blocks = tiles.count(problem) * problem.batches * tiles.splits
     sm_blocks = max(ceil_div(blocks, device.multiprocessors), BUSY_BLOCKS)
+    resident = device.shared_bytes // tiles.shared_bytes(problem)
+    if problem.weight.element is None and sm_blocks == resident + 1:
+        sm_blocks = resident + BUSY_BLOCKS  # a second wave, too thin to keep the SMs busy
     steps = ceil_div(ceil_div(problem.depth, tiles.step_depth), tiles.splits)
     time = sm_blocks * tiles.block_features * steps * tiles.step_depth * element_ps
     if tiles.splits > 1:
