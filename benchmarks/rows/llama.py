@@ -119,6 +119,7 @@ class Step:
         return self.baseline_logits().argmax(1)
 
     def verify(self) -> None:
+        torch.cuda.synchronize()  # the weights are constant from here on
         ours = self.our_logits()  # first, so that the baseline finds the new token in the cache
         expected = self.baseline_logits().float()
         torch.testing.assert_close(ours, expected, rtol=0, atol=WORST_ERROR)

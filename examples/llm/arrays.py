@@ -26,6 +26,11 @@ def overwrite(array: Any, values: np.ndarray) -> None:
         array.set(values)
 
 
+def finish_queued_work() -> None:
+    if not SIMULATED:
+        xp.cuda.get_current_stream().synchronize()
+
+
 def as_graph(step: Callable[[], object]) -> Callable[[], object]:
     """A function that launches all of a step's kernels at once. The step does not run now."""
     if SIMULATED:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 import rtkernels as rk
 
-from .arrays import upload
+from .arrays import finish_queued_work, upload
 from .model import Array, Layer, Model, Weight
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -137,7 +137,7 @@ def load(config: Config, read: Reader, quantize: str | None = None) -> Model:
     rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or PLAIN_ROPE)
     inv_freq = rk.rope_frequencies(head_dim, theta=rope.get("rope_theta", 10_000.0), scaling=rope)
     embedding = tensor("model.embed_tokens", config["vocab_size"], hidden)
-    return Model(
+    model = Model(
         embedding=embedding,
         layers=[load_layer(i) for i in range(config["num_hidden_layers"])],
         final_norm=tensor("model.norm", hidden),
@@ -153,3 +153,5 @@ def load(config: Config, read: Reader, quantize: str | None = None) -> Model:
         experts_per_token=config.get("num_experts_per_tok", 0),
         renormalize=config.get("norm_topk_prob", False),
     )
+    finish_queued_work()  # from here on, the weights are constant
+    return model

@@ -37,6 +37,8 @@ class Cache:
 
 @dataclasses.dataclass
 class Model:
+    """Its weights must be complete before `forward` is called: no kernel may still write them."""
+
     embedding: Array
     layers: list[Layer]
     final_norm: Array
@@ -114,4 +116,6 @@ class Model:
         )
 
     def linear(self, x: Array, weight: Weight, **options: Any) -> Array:
-        return rk.linear(x, weight, batch_invariant=self.batch_invariant, **options)
+        return rk.linear(
+            x, weight, batch_invariant=self.batch_invariant, constant_weight=True, **options
+        )

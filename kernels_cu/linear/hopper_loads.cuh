@@ -48,25 +48,43 @@ struct Producer {
   const TensorMap& weights;
   uint32_t x_rows;       // that land in a stage; the sums of any others are never stored
   bool streams_weights;  // none is read twice, so L2 need not keep any
+  int early_steps;       // still to come, whose weights `load_early` asks for
   Slot<STAGES> slot;
 
   // Brings the weights of a tile's first steps as far as L2, while the prior kernel still runs.
   __device__ void prefetch(const Tile& tile) const {
     prefetch_tensor_map(x);
 #pragma unroll 1
-    for (int step = 0; step < min(tile.steps, PREFETCH_STEPS); ++step) {
+    for (int step = early_steps; step < min(tile.steps, PREFETCH_STEPS); ++step) {
       tma_prefetch(weights, weight_corner(tile, tile.first_step + step).at);
     }
   }
 
+  // Also announces the bytes of x that the step will bring.
+  __device__ void load_weights(const Tile& tile, int step, int stage, Mbarrier& filled) const {
+    filled.arrive_expecting(x_rows * X_STEP_BYTES + TILE_FEATURES * WEIGHT_STEP_BYTES);
+    load_operand<TOKEN_PEERS>(shared().stages[stage].weights, weights, weight_corner(tile, step),
+                              filled, streams_weights ? Evict::first : Evict::normal);
+  }
+
+  // Weights that no kernel writes need not wait for the prior one, and go straight into the ring.
+  __device__ void load_early(const Tile& tile) const {
+#pragma unroll 1
+    for (int stage = 0; stage < early_steps; ++stage) {
+      load_weights(tile, tile.first_step + stage, stage, shared().stage_ring.filled[stage]);
+    }
+  }
+
   __device__ void load(const Tile& tile) {
-    const Evict evict = streams_weights ? Evict::first : Evict::normal;
 #pragma unroll 1
     for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step) {
       Stage& stage = shared().stages[slot.stage];
       Mbarrier& filled = shared().stage_ring.acquire(slot);
-      filled.arrive_expecting(x_rows * X_STEP_BYTES + TILE_FEATURES * WEIGHT_STEP_BYTES);
-      load_operand<TOKEN_PEERS>(stage.weights, weights, weight_corner(tile, step), filled, evict);
+      if (!GROUPED && early_steps > 0) {
+        --early_steps;
+      } else {
+        load_weights(tile, step, slot.stage, filled);
+      }
       if (!GATHERS)
         load_operand<FEATURE_PEERS>(stage.x, x, x_corner(tile, step), filled, Evict::normal);
       slot.advance();

@@ -30,6 +30,8 @@ struct Params {
   Problem problem;
   Schedule schedule;
   uint32_t x_rows;
+  int early_steps;  // of a block's first tile, whose weights may be read before the prior kernel
+                    // ends
 };
 
 __device__ inline void consume(const Params& p, int warp) {
@@ -54,20 +56,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     linear_hopper(const __grid_constant__ Params p) {
   constexpr int PRODUCER_WARP = CONSUMER_WARPS;
   const int warp = warp_index();
-  Producer producer = {p.x, p.weights, p.x_rows, p.schedule.token_tiles == 1};
+  Producer producer = {p.x, p.weights, p.x_rows, p.schedule.token_tiles == 1,
+                       min(p.early_steps, STAGES)};
+  const auto first_tile = [&] {
+    return p.schedule.tile(blockIdx.x / CLUSTER, p.schedule.token_tiles);
+  };
   if (warp == 0 && elect_one()) shared().init_barriers();
   if (warp == 1 && STORES_PANELS && elect_one()) prefetch_tensor_map(p.out);
   if (warp == 2 && GROUPED && elect_one()) prefetch_tensor_map(p.weights);
   if (warp == 3 && GROUPED && !GATHERS && elect_one()) prefetch_tensor_map(p.x);
-  if (warp == PRODUCER_WARP && !GROUPED && elect_one()) {
-    producer.prefetch(p.schedule.tile(blockIdx.x / CLUSTER, p.schedule.token_tiles));
-  }
+  if (warp == PRODUCER_WARP && !GROUPED && elect_one()) producer.prefetch(first_tile());
   __syncthreads();
   if constexpr (CLUSTER > 1) {
     cluster_arrive_relaxed();
     cluster_wait();
   }
   release_next_kernel();
+  if (warp == PRODUCER_WARP && !GROUPED && p.early_steps > 0 && elect_one())
+    producer.load_early(first_tile());
   wait_for_prior_kernel();
 
   if (warp < CONSUMER_WARPS) {

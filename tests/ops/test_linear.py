@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -86,6 +88,17 @@ def test_rows_do_not_affect_each_other(rng):
     assign(x[1], np.nan)
     assign(weight[7], np.nan)
     assert_is_product(rk.linear(x, weight), x, weight)
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_a_chain_with_constant_weights_waits_for_each_x(rng, tokens):
+    x, weight = operands(rng, tokens, 136, 136)
+    fetch(weight)  # so that it is complete
+    chain = [x]
+    for _ in range(4):
+        chain.append(rk.linear(chain[-1], weight, constant_weight=True))
+    for x, y in itertools.pairwise(chain):
+        assert_is_product(y, x, weight)
 
 
 def test_batch_invariant_rows_have_the_same_bits_in_any_batch(rng):

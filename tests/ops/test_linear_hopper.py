@@ -64,6 +64,25 @@ def test_ragged_edges_in_padded_views(rng, force, tiles, dtype, options):
     out.assert_padding_untouched()
 
 
+@pytest.mark.parametrize("depth", [144, 2192])  # fewer steps than stages, and more
+@pytest.mark.parametrize(
+    ("tiles", "x_format", "weight_format"),
+    [
+        (Tiles(64, 32), "bfloat16", "bfloat16"),  # a block has several tiles
+        (Tiles(128, 256, peers=2), "bfloat16", "bfloat16"),
+        (Tiles(64, 64, splits=2), "float16", "float16"),
+        (Tiles(256, 128, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK),
+        (Tiles(128, 64, True), "float16", rk.FP8_ROW),
+    ],
+    ids=lambda value: quantized.name(value) or str(value),
+)
+def test_constant_weights_give_the_same_bits(rng, force, tiles, x_format, weight_format, depth):
+    force(tiles)
+    x, _ = quantized.operand(rng, (300, depth), x_format)
+    weight, _ = quantized.operand(rng, (1024, depth), weight_format)
+    assert_same_bits(rk.linear(x, weight, constant_weight=True), rk.linear(x, weight))
+
+
 def assert_is_quantized_product(y, x, weight, **options):
     """Each term is off by up to two roundings to bfloat16, and a gate passes its errors on."""
     error = 6 * rounding_error("bfloat16") * np.sqrt(np.square(x) @ np.square(weight).T)

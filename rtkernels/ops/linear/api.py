@@ -21,6 +21,7 @@ def linear(
     gated: bool = False,
     out_dtype: object = None,
     batch_invariant: bool = False,
+    constant_weight: bool = False,
     out: Array | None = None,
 ) -> Array:
     """`activation(x @ weight.T + bias)`, summed in float32 and rounded once.
@@ -38,6 +39,8 @@ def linear(
         out_dtype: float16, bfloat16 or float32. By default that of `out`, or else that of `x`, or
             bfloat16 if `x` is quantized.
         batch_invariant: A row's bits do not depend on the other rows or on how many there are.
+        constant_weight: A promise that no work still queued on the GPU writes the weight. It may
+            then be read while earlier kernels run, which is quicker and gives the same bits.
         out: Where to write the result.
 
     Returns:
@@ -50,7 +53,8 @@ def linear(
     """
     if isinstance(weight, ReorderedWeight):
         x, weight = PermuteColumns.call(x, weight.order, None), weight.stored()
-    return Linear.call(x, weight, bias, activation, gated, out_dtype, batch_invariant, out)
+    options = activation, gated, out_dtype, batch_invariant
+    return Linear.call(x, weight, bias, *options, out, constant_weight)
 
 
 def batched_linear(
@@ -142,6 +146,7 @@ class Linear(Op):
     out_dtype: DType | None
     batch_invariant: bool
     out: Spec | None
+    constant_weight: bool = False
 
     def check(self) -> Spec:
         *leading, depth = operands.check_x(self.x, (..., "in_features"))
@@ -167,6 +172,7 @@ class Linear(Op):
             self.activation,
             self.gated,
             self.batch_invariant,
+            constant_weight=self.constant_weight,
         )
         if problem.tokens > operands.MAX_SIZE:
             raise ValueError(f"x has {problem.tokens} rows; the limit is {operands.MAX_SIZE}")

@@ -144,6 +144,7 @@ class Tiles:
             out=out_map,
             problem=problem.params(),
             schedule=schedule,
+            early_steps=count_steps(problem) // self.splits if problem.constant_weight else 0,
             x_rows=0 if gathers else x_map.box[1] * self.feature_peers,
         )
         return Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)

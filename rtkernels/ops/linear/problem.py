@@ -68,6 +68,7 @@ class Problem:
     gated: bool = False
     batch_invariant: bool = False
     up_first: bool = False
+    constant_weight: bool = False
 
     @property
     def batches(self) -> int:
