@@ -5,7 +5,8 @@
 // A token has a position on each of AXES axes (time, height, width). Axis a takes SECTION_a of the
 // pairs, and the first takes the rest: one run after another, or in turns if INTERLEAVED_SECTIONS.
 //
-// Constants: those above, Angle (element type of the table or frequencies), HAS_TABLE, HAS_OFFSETS.
+// Constants: those above, Angle (element type of the table or frequencies), HAS_TABLE,
+// HAS_TABLE_OFFSETS.
 #pragma once
 
 #include "common/arrays.cuh"
@@ -101,7 +102,7 @@ template <typename Element>
 struct Angles {
   Rows<const Element> source;  // [table_rows, cosines then sines] if HAS_TABLE, else frequencies
   Integers positions[4];
-  Integers offsets;
+  Integers table_offsets;
   int64_t table_rows;
   float magnitude;
 
@@ -110,7 +111,7 @@ struct Angles {
     PendingInteger entries[AXES];
 #pragma unroll
     for (int axis = 1; axis < AXES; ++axis) entries[axis] = positions[axis].fetch(token);
-    const uint64_t offset = HAS_OFFSETS ? offsets[token] : 0;
+    const uint64_t offset = HAS_TABLE_OFFSETS ? table_offsets[token] : 0;
     Position position = {int64_t(positions[0][token] + offset)};
 #pragma unroll
     for (int axis = 1; axis < AXES; ++axis) position.on_axis[axis] = entries[axis].get() + offset;

@@ -33,7 +33,7 @@ def qk_norm_rope(
     inv_freq: Array | None = None,
     magnitude: float = 1.0,
     interleaved: bool = False,
-    offsets: Array | None = None,
+    table_offsets: Array | None = None,
     sections: Sequence[int] | None = None,
     interleaved_sections: bool = False,
     layout: str = "NHD",
@@ -62,7 +62,7 @@ def qk_norm_rope(
         inv_freq: As for `rope`.
         magnitude: As for `rope`.
         interleaved: As for `rope`.
-        offsets: As for `rope`.
+        table_offsets: As for `rope`.
         sections: As for `rope`.
         interleaved_sections: As for `rope`.
         layout: As for `write_kv_cache`.
@@ -84,7 +84,7 @@ def qk_norm_rope(
     """
     q, k, v, keys, values, k_scales, v_scales = QkNormRope.call(
         *(qkv, positions, k_cache, v_cache, slots, kv_heads, q_weight, k_weight, eps),
-        *(weight_offset, cos_sin, inv_freq, magnitude, interleaved, offsets, sections),
+        *(weight_offset, cos_sin, inv_freq, magnitude, interleaved, table_offsets, sections),
         *(interleaved_sections, layout, layer, out),
     )
     if k_cache is None:
@@ -107,7 +107,7 @@ class QkNormRope(Op):
     inv_freq: Spec | None
     magnitude: float
     interleaved: bool
-    offsets: Spec | None
+    table_offsets: Spec | None
     sections: tuple[int, ...] | None
     interleaved_sections: bool
     layout: CacheLayout

@@ -18,7 +18,7 @@ def rope(
     inv_freq: Array | None = None,
     magnitude: float = 1.0,
     interleaved: bool = False,
-    offsets: Array | None = None,
+    table_offsets: Array | None = None,
     sections: Sequence[int] | None = None,
     interleaved_sections: bool = False,
     out: tuple[Array, Array | None] | None = None,
@@ -37,8 +37,8 @@ def rope(
             `rope_frequencies`. Angles are reduced in float64, so far positions lose nothing.
         magnitude: Multiplies the rotated channels; see `rope_magnitude`.
         interleaved: Pair neighbouring channels (GPT-J), not `i` and `i + rotary_dim / 2` (Llama).
-        offsets: `[tokens]`, int32 or int64, added to the positions. They pick among several tables
-            that are stacked in `cos_sin`.
+        table_offsets: `[tokens]`, int32 or int64, added to the positions. They pick among
+            several tables that are stacked in `cos_sin`.
         sections: For multimodal rope (`mrope_section` in a config): how many pairs follow each of
             up to four axes of `positions`, such as time, height and width. They add up to
             `rotary_dim / 2`, and come one after another (Qwen2-VL).
@@ -55,7 +55,15 @@ def rope(
         >>> q.round(3)
         array([[[-2.,  1.]]], dtype=float32)
     """
-    angles = (cos_sin, inv_freq, magnitude, interleaved, offsets, sections, interleaved_sections)
+    angles = (
+        cos_sin,
+        inv_freq,
+        magnitude,
+        interleaved,
+        table_offsets,
+        sections,
+        interleaved_sections,
+    )
     return Rope.call(q, k, positions, *angles, out)
 
 
@@ -67,7 +75,7 @@ class Rope(Op):
     inv_freq: Spec | None
     magnitude: float
     interleaved: bool
-    offsets: Spec | None
+    table_offsets: Spec | None
     sections: tuple[int, ...] | None
     interleaved_sections: bool
     out: tuple[Spec, Spec | None] | None

@@ -17,7 +17,7 @@ class Angles(NamedTuple):
     inv_freq: Spec | None
     magnitude: float
     interleaved: bool
-    offsets: Spec | None
+    table_offsets: Spec | None
     sections: tuple[int, ...] | None
     interleaved_sections: bool
 
@@ -36,8 +36,8 @@ class Angles(NamedTuple):
         self._check_sections(rotary_dim // 2)
         axes = () if self.sections is None else (len(self.sections),)
         self.positions.require(INDICES, (*axes, tokens))
-        if self.offsets is not None:
-            self.offsets.require(INDICES, (tokens,))
+        if self.table_offsets is not None:
+            self.table_offsets.require(INDICES, (tokens,))
 
     def _table_or_frequencies(self) -> tuple[Spec, int]:
         """The table or the frequencies, and how many channels they rotate."""
@@ -62,7 +62,7 @@ class Angles(NamedTuple):
             )
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
-        if self.cos_sin is not None and self.offsets is None:
+        if self.cos_sin is not None and self.table_offsets is None:
             yield self.positions, None, self.cos_sin.shape[0] - 1
 
     @property
@@ -80,7 +80,7 @@ class Angles(NamedTuple):
             {f"SECTION_{axis}": pairs for axis, pairs in enumerate(later, start=1)},
             Angle=self._table_or_frequencies()[0].dtype,
             HAS_TABLE=self.cos_sin is not None,
-            HAS_OFFSETS=self.offsets is not None,
+            HAS_TABLE_OFFSETS=self.table_offsets is not None,
             INTERLEAVED=self.interleaved,
             ROTARY_DIM=2 * self.pairs,
             AXES=len(sections),
@@ -94,7 +94,7 @@ class Angles(NamedTuple):
         return dict(
             source=source,
             positions=[*axes, *[None] * MAX_AXES][:MAX_AXES],
-            offsets=self.offsets,
+            table_offsets=self.table_offsets,
             table_rows=source.shape[0],
             magnitude=self.magnitude,
         )

@@ -113,7 +113,7 @@ def test_in_place_on_parts_with_different_strides(rng, shift):
     expected = host(assign(fused.array, rng.standard_normal((5, 8, 64))))
     q, k, used = fused.array[:, :6:2], fused.array[:, 6:], [0, 2, 4, 6, 7]
     expected[:, used] = expected_heads(expected[:, used], weight, host(table(32))[1:6])
-    angles = dict(cos_sin=table(32), offsets=device(np.ones(5), "int32"))
+    angles = dict(cos_sin=table(32), table_offsets=device(np.ones(5), "int32"))
     *_, v = rk.qk_norm_rope(
         (q, k, None), device(np.arange(5)), q_weight=weight, k_weight=weight, out=(q, k), **angles
     )

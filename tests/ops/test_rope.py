@@ -90,7 +90,7 @@ def test_positions_outside_the_table_are_not_rotated(rng):
 def test_offsets_pick_among_stacked_tables(rng):
     q, cos_sin = normal(rng, (4, 3, 64), "float16"), table(32)
     positions, offsets = device([3, 3, 24, 24], "int32"), device([0, 25, 25, 26])
-    y, _ = rk.rope(q, None, positions, cos_sin=cos_sin, offsets=offsets)
+    y, _ = rk.rope(q, None, positions, cos_sin=cos_sin, table_offsets=offsets)
     assert_close(y[:3], reference.rope(host(q)[:3], host(cos_sin)[[3, 28, 49]]), atol=ATOL)
     assert_same_bits(y[3], q[3])
 
@@ -140,7 +140,7 @@ def test_no_tokens():
         (lambda: {"k": poisoned((2, 1, 4), "float16")}, ValueError, r"\[2, kv_heads, 8\]"),
         (lambda: {"positions": device([0.0, 1.0])}, TypeError, "positions has dtype float64"),
         (lambda: {"positions": device([0])}, ValueError, r"positions has shape \[1\]"),
-        (lambda: {"offsets": device([0])}, ValueError, r"offsets has shape \[1\]"),
+        (lambda: {"table_offsets": device([0])}, ValueError, r"table_offsets has shape \[1\]"),
         (lambda: {"sections": (2, 2)}, ValueError, r"positions .* expected \[2, 2\]"),
         (lambda: {"sections": (2, 3)}, ValueError, "sections .* add up to rotary_dim / 2, 4"),
         (lambda: {"sections": (5, -1)}, ValueError, "sections .* not negative"),

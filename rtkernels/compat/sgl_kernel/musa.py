@@ -46,7 +46,9 @@ def musa_batched_rotary_embedding_contiguous(
     """`rk.rope` in place, with stacked tables whose rows are `rot_dim` wide."""
     heads = split_heads(query, head_size), split_heads(key, head_size)
     table, offsets = cos_sin_cache.view(-1, rot_dim), cos_sin_cache_offsets
-    rk.rope(*heads, positions, cos_sin=table, interleaved=not is_neox, offsets=offsets, out=heads)
+    rk.rope(
+        *heads, positions, cos_sin=table, interleaved=not is_neox, table_offsets=offsets, out=heads
+    )
 
 
 def musa_fused_mul_add(self: Tensor, bias: Tensor, scale: float, accurate: bool = True) -> Tensor:
