@@ -11,10 +11,12 @@ from rich.table import Table
 from benchmarks import ceilings
 from benchmarks.harness import Result, Row, all_rows
 
+EXTRAS = "sweep/", "growth/"
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("prefixes", nargs="*", metavar="ID_PREFIX", help="default: all but sweep/")
+    parser.add_argument("prefixes", nargs="*", metavar="ID_PREFIX", help=f"default: not {EXTRAS}")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--check", action="store_true", help="compile and check, but time nothing")
     arguments = parser.parse_args()
@@ -29,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
 def selected_rows(prefixes: list[str]) -> list[Row]:
     if prefixes:
         return [row for row in all_rows() if row.id.startswith(tuple(prefixes))]
-    return [row for row in all_rows() if not row.id.startswith("sweep/")]
+    return [row for row in all_rows() if not row.id.startswith(EXTRAS)]
 
 
 def print_table(results: list[tuple[Row, Result]]) -> None:

@@ -11,7 +11,7 @@ from tests.conformance.support import (
     leaves,
     over_examples,
 )
-from tests.support import fetch
+from tests.support import ON_GPU, fetch
 from tests.torch_support import from_torch, to_torch
 
 
@@ -73,7 +73,9 @@ def test_plain_dlpack(make):
 
 @over_examples
 def test_compile_with_dynamic_shapes(make):
-    compiled = torch.compile(Case(make).example.function, fullgraph=True, dynamic=True)
+    backend = "inductor" if ON_GPU else "aot_eager"  # building C++ for each op would take minutes
+    function = Case(make).example.function
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (19, 23, 29):  # sizes that no other axis has, lest torch take them to be tied
         case = Case(make, tokens)
         tensors = tensors_of(case)

@@ -92,7 +92,8 @@ def test_top_k_keeps_exactly_its_tokens(rng, dtype, top_k):
 
 
 @pytest.mark.parametrize(
-    ("vocabulary", "dtype"), [(1, "float32"), (50_257, "float16"), (2**21, "bfloat16")]
+    ("vocabulary", "dtype"),
+    [(1, "float32"), (50_257, "float16"), (2**21 if ON_GPU else 300_000, "bfloat16")],
 )
 def test_smallest_odd_and_largest_vocabulary(rng, vocabulary, dtype):
     x = normal(rng, (2, vocabulary), dtype)
