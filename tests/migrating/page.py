@@ -4,6 +4,7 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import rtkernels as rk
 from tests.reference import quant
@@ -18,6 +19,11 @@ CODE = re.compile(r"`([^`]+)`")
 def rows_of(library):
     section = PATH.read_text().split(f"\n## {library}\n")[1].split("\n## ")[0]
     return ROW.findall(section)
+
+
+def on_gpu(*values):
+    """A case that would cost the simulator several more kernels."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def compositions():

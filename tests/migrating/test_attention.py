@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.migrating.page import assert_holds, assert_near, values
+from tests.migrating.page import assert_holds, assert_near, on_gpu, values
 from tests.reference import hadamard, kv_cache, norm, quant, rope
 from tests.reference.attention import attention
 from tests.support import assert_close, device, host, normal
@@ -71,7 +71,13 @@ def rotate_and_write(rng, page, element, neox):
 
 @pytest.mark.parametrize(
     ("element", "neox"),
-    [(None, False), (None, True), ("e4m3", False), ("int8", False), ("int4", False)],
+    [
+        (None, False),
+        on_gpu(None, True),
+        on_gpu("e4m3", False),
+        on_gpu("int8", False),
+        ("int4", True),
+    ],
 )
 def test_append_attention(rng, page, element, neox):
     arguments, q, written = rotate_and_write(rng, page, element, neox)
@@ -82,7 +88,7 @@ def test_append_attention(rng, page, element, neox):
     assert_near(out, attend(q, *map(values, caches)), roundings=4)
 
 
-@pytest.mark.parametrize("element", [None, "int4"])
+@pytest.mark.parametrize("element", [None, on_gpu("int4")])
 def test_gqa_rope_write_cache(rng, page, element):
     arguments, expected_q, written = rotate_and_write(rng, page, element, neox=False)
     q, *kv, cu_seqlens_k = page.gqa_rope_write_cache(*arguments, kv_token_num=85)
@@ -151,7 +157,7 @@ def rotated(x):
     return hadamard.hadamard_transform(x, size=DIM, scale=DIM**-0.5)
 
 
-@pytest.mark.parametrize("format", [None, rk.INT8_ROW])
+@pytest.mark.parametrize("format", [on_gpu(None), rk.INT8_ROW])
 def test_fused_mla_q(rng, page, format):
     q, gamma = normal(rng, (TOKENS, 96), "float16"), normal(rng, 96, "float16")
     weight_b = normal(rng, (3 * 48, 96), "float16", 0.1)
@@ -183,7 +189,7 @@ def in_slots(rows):
     return cache.reshape(10, BLOCK, -1)
 
 
-@pytest.mark.parametrize("block", [None, (1, -1), (-1, -1, 1)])
+@pytest.mark.parametrize("block", [on_gpu(None), on_gpu((1, -1)), (-1, -1, 1)])
 def test_fused_mla_kv(rng, page, block):
     kv, gamma = normal(rng, (TOKENS, 80), "float16"), normal(rng, 64, "float16")
     cache = page.fused_mla_kv(
@@ -193,7 +199,7 @@ def test_fused_mla_kv(rng, page, block):
     assert_holds(cache, in_slots(np.concatenate([latent, pe[:, 0]], axis=-1)))
 
 
-@pytest.mark.parametrize(("at_front", "format"), [(True, None), (False, rk.FP8_ROW)])
+@pytest.mark.parametrize(("at_front", "format"), [on_gpu(True, None), (False, rk.FP8_ROW)])
 def test_fused_indexer_q(rng, page, at_front, format):
     x, w_q = normal(rng, (TOKENS, 96), "float16"), normal(rng, (3, DIM, 96), "float16", 0.1)
     result = page.fused_indexer_q(
@@ -204,7 +210,7 @@ def test_fused_indexer_q(rng, page, at_front, format):
     assert_holds(result, rotated(q))
 
 
-@pytest.mark.parametrize("block", [None, (1, -1)])
+@pytest.mark.parametrize("block", [on_gpu(None), (1, -1)])
 def test_fused_indexer_k(rng, page, block):
     x = normal(rng, (TOKENS, 96), "float16")
     wk, wproj, gamma, beta = (normal(rng, n, "float16") for n in [(DIM, 96), (8, 96), DIM, DIM])

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import softmax
 
 import rtkernels as rk
-from tests.migrating.page import assert_near, values
+from tests.migrating.page import assert_near, on_gpu, values
 from tests.reference import moe
 from tests.reference.activation import gated_activation
 from tests.reference.checkpoints import random_wint2
@@ -51,7 +51,7 @@ def test_fused_moe(rng, page, group_moe, normalizes):
 
 
 @pytest.mark.parametrize("weighs_bias", [False, True])
-@pytest.mark.parametrize("format", [None, rk.Format("int4", (1, -1))])
+@pytest.mark.parametrize("format", [None, on_gpu(rk.Format("int4", (1, -1)))])
 def test_dispatch_ffn_reduce(rng, page, format, weighs_bias):
     layer = Layer(rng, format)
     rows, order = page.moe_dispatch(layer.x, device(layer.ids), EXPERTS)

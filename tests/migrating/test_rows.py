@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.migrating.page import assert_holds, assert_near
+from tests.migrating.page import assert_holds, assert_near, on_gpu
 from tests.reference import quant
 from tests.reference.activation import gated_activation
 from tests.reference.convolution import causal_conv1d
@@ -41,7 +41,7 @@ def test_scaled_quantize(rng, page):
     assert_holds(q, expected)
 
 
-@pytest.mark.parametrize(("element", "a_rows"), [("e4m3", 1), ("int8", 1), ("int8", 5)])
+@pytest.mark.parametrize(("element", "a_rows"), [on_gpu("e4m3", 1), on_gpu("int8", 1), ("int8", 5)])
 def test_scaled_mm(rng, page, element, a_rows):
     a, b = (quant.encode(rng.normal(0, 30, (rows, 64)), element) for rows in (5, 24))
     a_scales, b_scales = (rng.random((rows, 1), "float32") / 30 for rows in (a_rows, 24))

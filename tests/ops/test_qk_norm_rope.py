@@ -92,6 +92,13 @@ def test_quantized_caches_get_the_codes_of_write_kv_cache(rng, layout, head_dim,
         assert_identical(cache, quant.to_host(expected))
 
 
+def test_int4_caches_need_whole_bytes_in_each_lane(rng):
+    caches = [quant.to_device(random_cache(rng, "int4", "token", 6)) for _ in "kv"]
+    qkv, zero = ones(1, 3 * HEADS, 6), device([0])
+    with pytest.raises(ValueError, match="a cache has int4 codes; expected heads"):
+        rk.qk_norm_rope(qkv, zero, *caches, zero, cos_sin=table(6))
+
+
 def test_without_caches_it_splits_and_takes_sections_at_far_positions(rng):
     qkv, weight = normal(rng, (5, 7, 128), "bfloat16"), normal(rng, 128, "bfloat16")
     positions, sections = rng.integers(131072, size=(3, 5)), (11, 11, 10)

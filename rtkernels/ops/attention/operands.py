@@ -41,7 +41,7 @@ def check_operand(
         )
     if operand.zeros is not None and not is_fixed:
         raise ValueError(
-            f"{name} has zeros; only keys and values whose scales all tokens share may"
+            f"{name} has zeros; they are taken only in keys and values, with -1 along the tokens"
         )
     return Spec(shape, element_of(operand), name=name)
 
@@ -52,9 +52,8 @@ def check_keys_and_values(
     if isinstance(k, Spec) != isinstance(v, Spec):
         raise TypeError(f"only one of {' and '.join(names)} is Quantized; expected both or neither")
     axes = slice(-4, -2) if layout is CacheLayout.NHD else slice(-4, -1, 2)
-    return check_operand(k, names[0], KV_ELEMENTS, axes), check_operand(
-        v, names[1], KV_ELEMENTS, axes
-    )
+    keys = check_operand(k, names[0], KV_ELEMENTS, axes)
+    return keys, check_operand(v, names[1], KV_ELEMENTS, axes)
 
 
 def is_int4(operand: Operand) -> bool:

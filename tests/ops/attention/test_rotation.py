@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.ops.attention.batch import MIXED, Batch
+from tests.ops.attention.batch import MIXED, Batch, Operand
 from tests.reference import rope as reference
 from tests.support import assert_close, assign, device, host, rounding_error
 
@@ -32,6 +32,12 @@ def check(batch, arguments, *, interleaved=False, frequency_dtype="float64", **o
 def test_mixed_batch(rng, interleaved, quant):
     batch = Batch(rng, MIXED, dims=(96, 64), dtype="float16", quant=quant)
     check(batch, batch.paged(), interleaved=interleaved, causal=True)
+
+
+def test_values_may_have_scales_per_channel(rng):
+    batch = Batch(rng, [(3, 40)], dtype="float16", quant=("int8", "head"))
+    batch.v = Operand(rng, batch.key_counts, 2, 64, "float16", ("int8", "channel", True))
+    check(batch, batch.paged(), causal=True)
 
 
 def test_positions_start_after_left_padding(rng):
