@@ -96,7 +96,7 @@ def test_int4_caches_need_whole_bytes_in_each_lane(rng):
     caches = [quant.to_device(random_cache(rng, "int4", "token", 6)) for _ in "kv"]
     qkv, zero = ones(1, 3 * HEADS, 6), device([0])
     with pytest.raises(ValueError, match="a cache has int4 codes; expected heads"):
-        rk.qk_norm_rope(qkv, zero, *caches, zero, cos_sin=table(6))
+        rk.qk_norm_rope(qkv, zero, *caches, zero, cos_sin=table(6), layer=0)
 
 
 def test_without_caches_it_splits_and_takes_sections_at_far_positions(rng):
