@@ -1,4 +1,4 @@
-"""The Hopper kernel for small decode batches, in each shape of cluster."""
+"""Short decodes on Hopper: small batches in each shape of cluster, and larger ones without."""
 
 import pytest
 
@@ -10,16 +10,21 @@ from tests.ops.attention.masks import packed_mask
 from tests.support import normal
 
 
+def kernels_for(batch, keys):
+    cache = rk.Spec((9999, 16, 8, 128), "bfloat16")
+    indices = rk.Spec((batch, keys // 16), "int32"), rk.Spec((batch,), "int32")
+    arguments = rk.Spec((batch, 32, 128), "bfloat16"), cache, cache, *indices
+    planned = record(rk.paged_attention, arguments, {}, device=TYPICAL_DEVICES["sm_90a"])
+    return [kernel for _, kernel in planned]
+
+
 @pytest.mark.parametrize(
     ("batch", "keys", "clusters"),
     [(1, 1024, [8]), (4, 4096, [4]), (16, 4096, [2]), (1, 131072, []), (17, 1024, [])],
 )
 def test_choice_of_clusters(batch, keys, clusters):
-    cache = rk.Spec((9999, 16, 8, 128), "bfloat16")
-    indices = rk.Spec((batch, keys // 16), "int32"), rk.Spec((batch,), "int32")
-    arguments = rk.Spec((batch, 32, 128), "bfloat16"), cache, cache, *indices
-    planned = record(rk.paged_attention, arguments, {}, device=TYPICAL_DEVICES["sm_90a"])
-    assert [k.constants["CLUSTER"] for _, k in planned if "CLUSTER" in k.constants] == clusters
+    kernels = kernels_for(batch, keys)
+    assert [k.constants["CLUSTER"] for k in kernels if "CLUSTER" in k.constants] == clusters
 
 
 @pytest.mark.hopper
@@ -35,3 +40,15 @@ def test_more_queries_than_the_hint_says(rng):
     batch = Batch(rng, [(1, 700), (0, 5), (30, 900), (4, 2)], quant=("e4m3", "token"))
     mask = packed_mask(batch, "uint8", new_keys=True)
     batch.check(batch.paged(), max_seqlen_q=1, window=(500, 0), **mask)
+
+
+@pytest.mark.parametrize(("batch", "stages"), [(48, 2), (64, 3)])
+def test_stages_of_larger_batches_fill_the_last_wave(batch, stages):
+    assert [kernel.constants["STAGES"] for kernel in kernels_for(batch, 1024)] == [stages]
+
+
+@pytest.mark.hopper
+def test_a_batch_that_takes_three_stages(rng):
+    lengths = [(1, keys) for keys in rng.integers(300, size=256)]
+    batch = Batch(rng, lengths, heads=(4, 2), dims=(128, 128))
+    batch.check(batch.decode())
