@@ -1,9 +1,11 @@
 """The layer of docs/linear-attention.md, against transformers' own in float32."""
 
+import inspect
+
 import numpy as np
 import torch
 import transformers
-from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
+from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
 
 import rtkernels as rk
 from tests.ops.linear_attention.support import starts_of
@@ -24,7 +26,7 @@ def random_layer():
         linear_conv_kernel_dim=WIDTH,
     )
     torch.manual_seed(0)
-    layer = Qwen3NextGatedDeltaNet(config, 0).requires_grad_(False)
+    layer = qwen3_next.Qwen3NextGatedDeltaNet(config, 0).requires_grad_(False)
     layer.A_log.uniform_(-4, 0)  # slow enough that a chunk depends on the one before
     layer.dt_bias.uniform_(-2, 1)
     layer.norm.weight.uniform_(0.5, 1.5)
@@ -45,7 +47,10 @@ def forward(weights, x, conv_states, states, slots, **requests):
     return rk.linear(y.reshape(len(x), -1), weights["out_proj.weight"])
 
 
-def test_qwen3_next_layer_through_prefill_and_decode():
+def test_qwen3_next_layer_through_prefill_and_decode(monkeypatch):
+    # Where FLA is installed, some versions hand it even tensors on the CPU.
+    in_torch = inspect.unwrap(qwen3_next.torch_chunk_gated_delta_rule)
+    monkeypatch.setattr(qwen3_next, "torch_chunk_gated_delta_rule", in_torch)
     layer = random_layer()
     weights = {name: device(w.numpy(), "float16") for name, w in layer.state_dict().items()}
     steps = np.array([[5, 70], [40, 1], [1, 1]])  # tokens of each of two requests
