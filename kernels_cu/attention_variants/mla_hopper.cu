@@ -22,13 +22,22 @@
 constexpr int SCORER_REGISTERS = WIDENS ? 224 : 240, FOLLOWER_REGISTERS = WIDENS ? 176 : 192;
 constexpr int PRODUCER_REGISTERS = WIDENS ? 104 : 72;
 
+constexpr int PREFETCHED_TILES = 2;  // 0.5 us on an H100
 constexpr int CLUSTER = ROW_PEERS * KEY_PEERS;
 static_assert(KEY_PEERS == 1 || (ROW_PEERS == 1 && !SPLITS_KEYS));
 
-__device__ Piece own_part(Piece whole) {
-  const uint32_t rank = blockIdx.x % KEY_PEERS;
-  return {whole.request, whole.tile, whole.key_tiles.part<KEY_PEERS>(rank), int(blockIdx.x),
-          rank == 0};
+// Visits this block's query tile, if it has one, with its part of the keys.
+template <typename Visit>
+__device__ void visit_own_tile(const Problem& p, Visit visit) {
+  visit_whole_tile<PIECE_ROWS, TILE>(p, (gridDim.x - 1 - blockIdx.x) / CLUSTER, [&](Piece piece) {
+    if constexpr (KEY_PEERS > 1) {
+      const uint32_t rank = blockIdx.x % KEY_PEERS;
+      piece.key_tiles = piece.key_tiles.part<KEY_PEERS>(rank);
+      piece.slot = blockIdx.x;
+      piece.is_first = rank == 0;
+    }
+    visit(piece);
+  });
 }
 
 // By the consumers of all the key peers. The producers count as arrived once they have ended.
@@ -62,15 +71,30 @@ template <typename Role>
 __device__ __forceinline__ SplitTile play(const Params& params, const Share& share) {
   Role role(params);
   const auto visit = [&](const Piece& piece) {
-    role(KEY_PEERS > 1 ? own_part(piece) : piece);
+    role(piece);
     if constexpr (KEY_PEERS > 1 && (is_same<Role, Scorer> || is_same<Role, Follower>))
       join_parts(params, piece.tile);
   };
   if constexpr (SPLITS_KEYS) {
     return visit_share<PIECE_ROWS, TILE>(params.problem, blockIdx.x / CLUSTER, share, visit);
   }
-  visit_whole_tile<PIECE_ROWS, TILE>(params.problem, (gridDim.x - 1 - blockIdx.x) / CLUSTER, visit);
+  visit_own_tile(params.problem, visit);
   return {};
+}
+
+// Brings a block's first keys into L2, so that memory has work while the prior kernel ends. That
+// may yet change the lengths and the table, which only spoils the guess. A warp takes WARP_KEYS.
+__device__ void prefetch_keys(const Params& params) {
+  const Problem& p = params.problem;
+  const int offset = warp_index() * WARP_KEYS;
+  if (offset >= PREFETCHED_TILES * TILE || first_block_row() > 0) return;
+  visit_own_tile(p, [&](const Piece& piece) {
+    const int key = piece.key_tiles.begin * TILE + offset;
+    if (key >= min(piece.key_tiles.end * TILE, piece.request.num_keys)) return;
+    const KeyPlace at = p.place(piece.request, key, p.table_entry(piece.request, key));
+    if (!elect_one()) return;
+    for_each_box(params, p.layer(), at, [](int, const TensorMap& map, const auto& corner) { tma_prefetch(map, corner); });
+  });
 }
 
 // A block's barriers must exist for as long as the other may signal them.
@@ -97,6 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   meet_row_peers();
   release_next_kernel();
   if (blockIdx.x < p.num_requests) p.prefetch_indices(blockIdx.x);
+  if (HAS_BOXES && !SPLITS_KEYS) prefetch_keys(params);
   wait_for_prior_kernel();
 
   const int worker = blockIdx.x / ROW_PEERS;

@@ -9,6 +9,16 @@
 // Eight lanes take a row, so a warp needs several passes.
 constexpr int PASS_ROWS = WARP_SIZE / LINE_CHUNKS, PASSES = WARP_KEYS / PASS_ROWS;
 
+// Calls `visit(panel, map, corner)` for the boxes that hold the WARP_KEYS keys from this place on.
+template <typename Visit>
+__device__ void for_each_box(const Params& params, uint32_t layer, KeyPlace at, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < PANELS; ++i) {
+    const int corner[] = {int(layer), int(at.page), int(at.slot), 0, i % LATENT_PANELS * TILE};
+    visit(i, i < LATENT_PANELS ? params.v_map : params.k_map, corner);
+  }
+}
+
 class Producer {
  public:
   __device__ explicit Producer(const Params& params) : params(params), p(params.problem) {}
@@ -69,17 +79,14 @@ class Copier : Producer {
     if ((first_row / WARP_KEYS + blockIdx.x) % ROW_PEERS != 0) return;
     // Keys that no other piece will read leave L2 first, which is 2 to 5% faster on an H100.
     const Evict evict = p.num_query_tiles<PIECE_ROWS>(request) == 1 ? Evict::first : Evict::normal;
-#pragma unroll
-    for (int i = 0; i < PANELS; ++i) {
-      const int box[] = {int(layer), int(at.page), int(at.slot), 0, i % LATENT_PANELS * TILE};
-      void* rows = shared.keys[key_slot.stage].panels[i].rows[first_row];
-      const TensorMap& map = i < LATENT_PANELS ? params.v_map : params.k_map;
+    for_each_box(params, layer, at, [&](int panel, const TensorMap& map, const auto& corner) {
+      void* rows = shared.keys[key_slot.stage].panels[panel].rows[first_row];
       if constexpr (ROW_PEERS > 1) {
-        tma_multicast(rows, map, box, filled, (1 << ROW_PEERS) - 1, evict);
+        tma_multicast(rows, map, corner, filled, (1 << ROW_PEERS) - 1, evict);
       } else {
-        tma_load(rows, map, box, filled, evict);
+        tma_load(rows, map, corner, filled, evict);
       }
-    }
+    });
   }
 
   __device__ void gather_keys(const Request& request, int first_key, Span readable) {

@@ -35,6 +35,10 @@ NUM_QUEUES, QUEUE_WORDS, ENTRY_WORDS = 2, 3, 11
 MIN_PART_KEY_TILES = 4
 L2_SECTIONS = 3  # the keys and values of a section of heads take at most one such part of L2
 
+# Once whole tiles keep half the SMs busy, splits of fewer keys cost more than they save (H100, 1000
+# tokens, 16 heads of 256: 30 us whole and 45 split).
+MIN_BUSY_SPLIT_KEYS = 2048
+
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
@@ -139,9 +143,11 @@ def _count_slots(problem: Problem, tiles: Tiles, blocks: int) -> int:
     """For the parts of split tiles: two for each block, unless the shapes show no need."""
     query_tiles = problem.num_requests * ceil_div(problem.max_tokens * problem.group, TILE_ROWS)
     is_uniform = not problem.is_packed and not problem.is_paged
+    is_busy = 2 * problem.total_tokens * problem.heads >= blocks * TILE_ROWS
+    min_keys = MIN_BUSY_SPLIT_KEYS if is_busy else 2 * MIN_PART_KEY_TILES * tiles.keys
     if (
         problem.options.batch_invariant
-        or problem.likely_max_keys < 2 * MIN_PART_KEY_TILES * tiles.keys
+        or problem.likely_max_keys < min_keys
         or (is_uniform and query_tiles * problem.kv_heads >= blocks)
     ):
         return 0
