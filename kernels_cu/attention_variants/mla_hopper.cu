@@ -93,7 +93,8 @@ __device__ void prefetch_keys(const Params& params) {
     if (key >= min(piece.key_tiles.end * TILE, piece.request.num_keys)) return;
     const KeyPlace at = p.place(piece.request, key, p.table_entry(piece.request, key));
     if (!elect_one()) return;
-    for_each_box(params, p.layer(), at, [](int, const TensorMap& map, const auto& corner) { tma_prefetch(map, corner); });
+    for_each_box(params, p.layer(), at,
+                 [](int, const TensorMap& map, const auto& corner) { tma_prefetch(map, corner); });
   });
 }
 

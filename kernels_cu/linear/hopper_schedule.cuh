@@ -7,7 +7,6 @@
 // fro, so that those at work at one time form a patch whose operands stay in L2.
 // If GROUPED, the tiles of tokens are those of a list, and token_tiles is a typical group's.
 struct Schedule {
-  uint32_t first;  // those before it are another launch's
   uint32_t count;
   uint32_t token_tiles;
   uint32_t feature_tiles;
@@ -19,7 +18,6 @@ struct Schedule {
   Groups groups;
 
   __device__ Tile tile(uint32_t index, uint32_t token_tiles) const {
-    if (SPLITS > 1) index += first;
     const uint32_t batch_tiles = token_tiles * feature_tiles, batch = index / batch_tiles;
     const uint32_t band_tiles = band_height * feature_tiles,
                    band = index % batch_tiles / band_tiles;

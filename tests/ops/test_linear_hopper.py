@@ -160,15 +160,6 @@ def test_many_tiles_per_block_however_few_steps(rng, force, depth):
     assert_is_product(rk.linear(x, weight, bias=bias), x, weight, bias)
 
 
-def test_a_last_wave_that_splits(rng, force):
-    """Both launches write where the last tiles overlap."""
-    force(Tiles(128, 64, tail_splits=3))
-    x, weight = operands(rng, 1100, 1064, 840)
-    y = rk.linear(x, weight)
-    assert_is_product(y, x, weight)
-    assert_same_bits(rk.linear(x, weight), y)
-
-
 def test_overlapping_tiles_keep_to_blocks_of_scales(rng, force):
     force(Tiles(128, 256, peers=2))
     x, x_values = quantized.operand(rng, (300, 512), rk.FP8_GROUP)

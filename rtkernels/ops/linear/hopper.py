@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 from rtkernels.ops import wgmma
 from rtkernels.ops.formats import Element
@@ -36,12 +36,7 @@ class Method(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """A block's tile and its cluster, in the terms of linear/hopper_tiles.cuh.
-
-    Attributes:
-        tail_splits: If more than 1, the tiles that are left after the last full wave of single
-            blocks go to a second launch, with so many splits.
-    """
+    """A block's tile and its cluster, in the terms of linear/hopper_tiles.cuh."""
 
     tokens: int
     features: int
@@ -49,7 +44,6 @@ class Tiles:
     peers: int = 1
     splits: int = 1
     shares_x: bool = False
-    tail_splits: int = 1
 
     @property
     def a_rows(self) -> int:
@@ -90,36 +84,19 @@ class Tiles:
             ceil_div(features, self.features * self.feature_peers),
         )
 
-    def parts(self, count: int, multiprocessors: int) -> list[tuple[Self, range]]:
-        """The launches for so many tiles, and the numbers of each one's."""
-        if self.tail_splits == 1:
-            return [(self, range(count))]
-        body = range(count - count % multiprocessors)
-        tail = dataclasses.replace(self, splits=self.tail_splits, tail_splits=1)
-        return [(self, body), (tail, range(len(body), count))]
-
     def launches(
         self, problem: Problem, device: Device, groups: Groups | None = None
     ) -> Iterator[Launch]:
         token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
-        count = (groups.capacity if groups else problem.batches * token_tiles) * feature_tiles
-        for tiles, numbers in self.parts(count, device.multiprocessors):
-            if numbers:
-                yield tiles._launch(problem, device, groups, numbers)
-
-    def _launch(
-        self, problem: Problem, device: Device, groups: Groups | None, numbers: range
-    ) -> Launch:
-        token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
+        count = problem.batches * token_tiles * feature_tiles
         gathers = groups is not None and groups.sources is not None
         band_tiles = token_tiles
         if groups is not None:
             token_tiles, band_tiles = groups.group_tiles, groups.band_tiles
-        count = len(numbers)
+            count = groups.capacity * feature_tiles
         clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
         x_map, out_map = self._x_map(problem), self._out_map(problem)
         schedule = dict(
-            first=numbers.start,
             count=count,
             token_tiles=token_tiles,
             feature_tiles=feature_tiles,
@@ -147,7 +124,7 @@ class Tiles:
             early_steps=count_steps(problem) // self.splits if problem.constant_weight else 0,
             x_rows=0 if gathers else x_map.box[1] * self.feature_peers,
         )
-        return Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
+        yield Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
 
     def _constants(self, problem: Problem) -> dict[str, Any]:
         method = method_for(problem)

@@ -22,6 +22,7 @@ from rtkernels.runtime import Device
 MIN_TOKENS = 17
 TOKEN_GRAIN = 32  # every tile is a multiple of it
 MIN_SPLIT_STEPS = 4
+MAX_SPLITS = 4
 MAX_CONFIGS = 6  # for autotune to try
 
 # Tokens, features, and whether the weights are A.
@@ -41,28 +42,27 @@ _SHAPES = {
         *((tokens, features, True) for tokens in (128, 64, 32) for features in (128, 64)),
     ],
 }
-_SPLITS = 2, 3, 4
 
-# Fitted to 110 products of 33 to 2048 tokens, on an H100 and an H200. The first choice is 2% slower
+# Fitted to over 100 products of 33 to 2048 tokens, on an H100 and an H200. The first choice is 2% slower
 # than the best on average.
 PRODUCTS_PER_CYCLE = 32  # pairs of rows, of one step each
 STEP_CYCLES = 88
 TOKEN_LOAD_CYCLES = 0.42
 FEATURE_LOAD_CYCLES = 0.79
 MULTICAST_LOADS = 0.78  # a factor, like the next two
-SPLIT_LOADS = 1.41  # whose neighbours read nothing in common
+SPLIT_LOADS = 1.25  # whose neighbours read nothing in common
 CROWDED_LOADS = 2.33  # when both SMs of a pair are at work
 MEMORY_BYTES_PER_CYCLE = 2000
 # H100, 64 tokens: half of the SMs, or tiles so wide that few stages fit, read memory less evenly.
 UNEVEN_MEMORY_HANDICAP = 1.02
 DECODE_CYCLES = 300
 FEATURE_DECODE_CYCLES = 1.5
-LAUNCH_CYCLES = 4000
+POWER_EXPONENT = 0.2  # in a long run, idle SMs leave their power to the rest
 TILE_CYCLES = 1050
 STORE_CYCLES = 0.08  # per result
 TRANSPOSED_STORE_CYCLES = 0.12
 EXCHANGE_CYCLES = 0.24  # per result that a split sends
-ODD_TILE_HANDICAP = 1.05  # so that fewer kernels are compiled, where little would be gained
+ODD_TILE_HANDICAP = 1.02  # so that fewer kernels are compiled, where little would be gained
 
 
 class _Size(NamedTuple):
@@ -71,9 +71,6 @@ class _Size(NamedTuple):
     features: int
     steps: int
     weight_bytes: int
-
-    def count_tiles(self, tiles: Tiles) -> int:
-        return self.batches * math.prod(tiles.counts(self.tokens, self.features))
 
 
 def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> list[Tiles]:
@@ -88,7 +85,7 @@ def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> li
     legal = (
         tiles
         for tiles in _ranked(method, size, device.multiprocessors)
-        if (tiles.splits == tiles.tail_splits == 1 or not (is_grouped or problem.batch_invariant))
+        if (tiles.splits == 1 or not (is_grouped or problem.batch_invariant))
         # An odd height pays off only where it fits the tokens, which in groups vary.
         and (not is_grouped or tiles.tokens.bit_count() == 1 or tiles.tokens >= tokens)
         and (method != Method.promoted or _has_one_weight_scale(tiles, problem))
@@ -107,14 +104,11 @@ def _has_one_weight_scale(tiles: Tiles, problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(method: Method, size: _Size, multiprocessors: int) -> list[Tiles]:
-    singles = (Tiles(*shape) for shape in _SHAPES[method])
-    legal = (
-        tiles for single in singles for tiles in _clusters(single, method, size, multiprocessors)
-    )
+    legal = (tiles for shape in _SHAPES[method] for tiles in _clusters(Tiles(*shape), method, size))
     return sorted(legal, key=lambda tiles: _cycles(tiles, method, size, multiprocessors))
 
 
-def _clusters(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> Iterator[Tiles]:
+def _clusters(tiles: Tiles, method: Method, size: _Size) -> Iterator[Tiles]:
     """The ways in which blocks with this tile can work together."""
     yield tiles
     if method == Method.decoded:  # x is then most of what is loaded
@@ -122,12 +116,8 @@ def _clusters(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -
             yield dataclasses.replace(tiles, peers=2, shares_x=True)
     elif tiles.features % (4 * GATE_GROUP) == 0:
         yield dataclasses.replace(tiles, peers=2)
-    splits = [count for count in _SPLITS if size.steps >= MIN_SPLIT_STEPS * count]
-    yield from (dataclasses.replace(tiles, splits=count) for count in splits)
-    waves, tail = divmod(size.count_tiles(tiles), multiprocessors)
-    fitting = [count for count in splits if tail <= count_clusters(count, multiprocessors)]
-    if waves and tail and fitting:
-        yield dataclasses.replace(tiles, tail_splits=max(fitting))
+    for splits in range(2, min(size.steps // MIN_SPLIT_STEPS, MAX_SPLITS) + 1):
+        yield dataclasses.replace(tiles, splits=splits)
 
 
 def _soft_max(a: float, b: float) -> float:
@@ -153,16 +143,17 @@ def _finish_cycles(tiles: Tiles) -> float:
 
 
 def _cycles(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> float:
-    steps = others = 0.0
-    for part, numbers in tiles.parts(size.count_tiles(tiles), multiprocessors):
-        waves = ceil_div(len(numbers), count_clusters(part.cluster, multiprocessors))
-        is_crowded = 2 * len(numbers) * part.cluster > waves * multiprocessors
-        steps += waves * size.steps / part.splits * _step_cycles(part, method, size, is_crowded)
-        others += LAUNCH_CYCLES + waves * _finish_cycles(part)
-    if (tiles.tokens * tiles.features).bit_count() > 1 or tiles.tail_splits > 1:
+    count = size.batches * math.prod(tiles.counts(size.tokens, size.features))
+    waves = ceil_div(count, count_clusters(tiles.cluster, multiprocessors))
+    busy_share = count * tiles.cluster / max(waves * multiprocessors, 1)
+    is_crowded = busy_share > 0.5
+    steps = waves * size.steps / tiles.splits * _step_cycles(tiles, method, size, is_crowded)
+    if waves > 1:
+        steps *= busy_share**POWER_EXPONENT
+    if (tiles.tokens * tiles.features).bit_count() > 1:
         steps *= ODD_TILE_HANDICAP
     reading = size.weight_bytes / MEMORY_BYTES_PER_CYCLE
     is_thin = method == Method.direct and size.batches == 1 and size.tokens <= WGMMA_ROWS
     if is_thin and (not is_crowded or tiles.features > 128):
         reading *= UNEVEN_MEMORY_HANDICAP
-    return _soft_max(steps, reading) + others
+    return _soft_max(steps, reading) + waves * _finish_cycles(tiles)
