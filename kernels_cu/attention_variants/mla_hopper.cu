@@ -10,9 +10,8 @@
 // Further constants:
 //   HAS_BOXES    pages hold whole runs of WARP_KEYS, which the copy engine can move.
 //   SPLITS_KEYS  workers take equal shares, for merge_splits.cu to join, rather than whole tiles.
-//   ROW_PEERS    blocks of a cluster that take 64 rows each of a piece, and share its copies of
-//   keys. KEY_PEERS    or else those that take a part each of a whole tile's keys, and join their
-//   results.
+//   ROW_PEERS    blocks of a cluster that take 64 rows each of a piece, and share its keys.
+//   KEY_PEERS    or else those that each take part of a whole tile's keys, and join the results.
 
 #include "attention_variants/mla_hopper_consumers.cuh"
 #include "attention_variants/mla_hopper_producer.cuh"
@@ -22,7 +21,7 @@
 constexpr int SCORER_REGISTERS = WIDENS ? 224 : 240, FOLLOWER_REGISTERS = WIDENS ? 176 : 192;
 constexpr int PRODUCER_REGISTERS = WIDENS ? 104 : 72;
 
-constexpr int PREFETCHED_TILES = 2;  // 0.5 us on an H100
+constexpr int PREFETCHED_TILES = 2;  // which saves 0.5 us on an H100
 constexpr int CLUSTER = ROW_PEERS * KEY_PEERS;
 static_assert(KEY_PEERS == 1 || (ROW_PEERS == 1 && !SPLITS_KEYS));
 

@@ -8,8 +8,8 @@
 // A cluster is either PEERS blocks with adjacent tiles, which share their weights or if SHARES_X
 // their tokens, or SPLITS blocks with one tile and a part of the depth each.
 //
-// Constants: CONSUMERS, B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS,
-// Sum (type), GROUPED, GATHERS (see linear/groups.cuh).
+// Constants: CONSUMERS, B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS, Sum (type), GROUPED,
+// GATHERS (see linear/groups.cuh).
 #pragma once
 
 #include "common/ptx/cluster.cuh"

@@ -17,7 +17,8 @@ THREADS = 384
 
 # What equal shares cost on an H100, in tiles of keys that a block could have done instead.
 SECOND_PIECE_STEPS = 1.5
-MERGE_STEPS = 3
+MERGE_LAUNCH_STEPS = 3  # with the search for shares
+MERGE_STEPS = 1  # on top of a launch that finds nothing to merge
 MERGE_ROW_STEPS = 1 / 16
 # So many of the SMs use all of memory's bandwidth.
 SATURATING_SHARE = 0.55
@@ -51,7 +52,7 @@ def choose_key_peers(query_tiles: int, key_tiles: int, sms: int) -> int | None:
     """Blocks for each query tile, if that is likely to beat equal shares and their merge."""
     fitting = (n for n in (8, 4, 2, 1) if query_tiles <= count_clusters(n, sms))
     peers = next((n for n in fitting if n <= key_tiles), None)
-    shared_steps = query_tiles * key_tiles / (SATURATING_SHARE * sms) + MERGE_STEPS
+    shared_steps = query_tiles * key_tiles / (SATURATING_SHARE * sms) + MERGE_LAUNCH_STEPS
     if peers and ceil_div(key_tiles, peers) <= min(shared_steps, MAX_FIXED_STEPS):
         return peers
     return None
@@ -68,7 +69,7 @@ def choose_shares(query_tiles: int, key_tiles: int, rows: int, available: int) -
         is_even = ceil_div(key_tiles, parts) + 1 <= uneven_steps
         return (query_tiles * parts, parts) if is_even else (available, 1)
     waves = ceil_div(query_tiles, available)
-    is_even = waves * (key_tiles + 1) <= uneven_steps + 1 + rows * MERGE_ROW_STEPS
+    is_even = waves * (key_tiles + 1) <= uneven_steps + MERGE_STEPS + rows * MERGE_ROW_STEPS
     return ceil_div(query_tiles, waves) if is_even else available, 1
 
 

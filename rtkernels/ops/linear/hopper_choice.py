@@ -43,8 +43,8 @@ _SHAPES = {
     ],
 }
 
-# Fitted to over 100 products of 33 to 2048 tokens, on an H100 and an H200. The first choice is 2% slower
-# than the best on average.
+# Fitted to over 100 products of 33 to 2048 tokens, on an H100 and an H200. The first choice is 2%
+# slower than the best on average.
 PRODUCTS_PER_CYCLE = 32  # pairs of rows, of one step each
 STEP_CYCLES = 88
 TOKEN_LOAD_CYCLES = 0.42

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -152,6 +154,29 @@ def test_batch_invariance(rng):
     alone = {name: x[:1] if name not in ("cache", "scale") else x for name, x in many.items()}
     results = (rk.mla_attention(**call, batch_invariant=True)[0] for call in (many, alone))
     assert_same_bits(*results)
+
+
+class CopyLate(rk.Op):
+    source: rk.Spec
+    destination: rk.Spec
+
+    def check(self):
+        return self.destination
+
+    def plan(self, result, device):
+        kernel = rk.Kernel(Path(__file__).parents[2] / "kernels" / "copy_late.cu", THREADS=32)
+        return [rk.Launch(kernel, grid=1, params=dict(vars(self), count=result.size))]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", ["seq_lens", "block_table"])
+def test_indices_that_the_prior_kernel_still_writes(rng, name):
+    """Blocks read them early, to prefetch keys, and must not keep what they saw."""
+    call = _decode(rng)
+    expected = rk.mla_attention(**call)
+    late = device(np.ones(call[name].shape), "int32")
+    CopyLate.call(call[name], late)
+    assert_same_bits(rk.mla_attention(**call | {name: late}), expected)
 
 
 @pytest.mark.parametrize("shift", [0, 1])
