@@ -20,7 +20,7 @@ SECOND_PIECE_STEPS = 1.5
 MERGE_LAUNCH_STEPS = 3  # with the search for shares
 MERGE_STEPS = 1  # on top of a launch that finds nothing to merge
 MERGE_ROW_STEPS = 1 / 16
-# So many of the SMs use all of memory's bandwidth.
+# So many of the SMs use all of memory's bandwidth, with a 16-bit cache.
 SATURATING_SHARE = 0.55
 # Of a block with a whole tile or a fixed part of one. Past that, one long request among short ones
 # would cost too much.
@@ -48,11 +48,12 @@ def suits(problem: Problem) -> bool:
     )
 
 
-def choose_key_peers(query_tiles: int, key_tiles: int, sms: int) -> int | None:
+def choose_key_peers(query_tiles: int, key_tiles: int, itemsize: int, sms: int) -> int | None:
     """Blocks for each query tile, if that is likely to beat equal shares and their merge."""
     fitting = (n for n in (8, 4, 2, 1) if query_tiles <= count_clusters(n, sms))
     peers = next((n for n in fitting if n <= key_tiles), None)
-    shared_steps = query_tiles * key_tiles / (SATURATING_SHARE * sms) + MERGE_LAUNCH_STEPS
+    useful_sms = sms if itemsize == 1 else SATURATING_SHARE * sms
+    shared_steps = query_tiles * key_tiles / useful_sms + MERGE_LAUNCH_STEPS
     if peers and ceil_div(key_tiles, peers) <= min(shared_steps, MAX_FIXED_STEPS):
         return peers
     return None
@@ -83,7 +84,8 @@ def choose_division(problem: Problem, sms: int) -> Division:
     is_too_long = portable.most_steps(problem, row_peers * TILE, TILE) >= portable.MAX_STEPS
     if problem.options.batch_invariant or key_tiles <= 1 or is_too_long:
         return Division(row_peers)
-    if key_peers := choose_key_peers(count_query_tiles(TILE), key_tiles, sms):
+    itemsize = problem.k.dtype.itemsize
+    if key_peers := choose_key_peers(count_query_tiles(TILE), key_tiles, itemsize, sms):
         return Division(key_peers=key_peers) if key_peers > 1 else Division(row_peers)
     query_tiles = count_query_tiles(row_peers * TILE)
     workers, parts = choose_shares(query_tiles, key_tiles, min(rows, TILE), sms // row_peers)
