@@ -82,7 +82,9 @@ class Lister {
     int place = before.above + min(before.tied, cut.ties);
     for (; reaching; reaching &= reaching - 1) {
       const int i = __ffs(reaching) - 1;
-      if (above >> i & 1 || before.tied++ < cut.ties) store_word(indices + place++, run.first + i);
+      const bool is_tie = !(above >> i & 1);
+      if (!is_tie || before.tied < cut.ties) store_word(indices + place++, run.first + i);
+      before.tied += is_tie;
     }
     __syncthreads();
     return seen.plus(sweep_count);

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const uint64_t* entries = p.entries.row(row);
   const uint64_t entry = load_word<uint64_t>(entries + i);
-  const int other = (i ^ p.length) & -p.length;
+  const int own = i & -p.length, other = own ^ p.length;  // where the two stretches start
   int low = other, high = min(other + p.length, p.k);
   while (low < high) {
     const int middle = (low + high) / 2;
@@ -33,5 +33,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       high = middle;
     }
   }
-  p.out.put(row, (i & ~p.length) + low - other, Best{entry});
+  const int num_better = (i - own) + (low - other);
+  p.out.put(row, min(own, other) + num_better, Best{entry});
 }

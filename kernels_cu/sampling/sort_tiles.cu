@@ -20,7 +20,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_tiles(const __grid_co
   uint64_t* entries = shared_memory<Shared>().entries;
   const uint32_t row_tiles = ceil_div(p.k, TILE);
   const int row = blockIdx.x / row_tiles, first = blockIdx.x % row_tiles * TILE;
-  const int count = min(p.k - first, TILE), padded = 1 << (32 - __clz(count - 1));
+  const int count = min(p.k - first, TILE);
+  const int padded = 1 << (32 - __clz(count - 1));  // to a power of two, with the worst entry
   release_next_kernel();
   wait_for_prior_kernel();
 
@@ -33,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_tiles(const __grid_co
       for (int pair = threadIdx.x; pair < padded / 2; pair += THREADS) {
         const int i = 2 * pair - (pair & (distance - 1));
         const uint64_t a = entries[i], b = entries[i + distance];
-        if ((a < b) == ((i & length) == 0)) {
+        const bool descends = (i & length) == 0;
+        if ((a < b) == descends) {
           entries[i] = b;
           entries[i + distance] = a;
         }

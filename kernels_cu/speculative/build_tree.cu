@@ -7,6 +7,8 @@
 #include "common/reduce.cuh"
 #include "common/table.cuh"
 
+constexpr int64_t MAX_CONTEXT = 0x7FFFFFFF;  // so that no sum of lengths overflows
+
 struct Params {
   Table parents;   // [batch, num_parents]
   Table selected;  // [batch, nodes - 1]
@@ -29,8 +31,11 @@ struct Shared {
 __device__ int parent_of(const Params& p, int request, int node) {
   if (node == 0) return -1;
   if (!p.selected) return p.parents.index_below(p.nodes, request, node);
-  const int64_t candidate = p.selected(request, node - 1), group = candidate / p.top_k;
+
+  // EAGLE's lists: a candidate's group names its parent, which some other node has selected.
+  const int64_t candidate = p.selected(request, node - 1);
   if (candidate < 0) return -1;
+  const int64_t group = candidate / p.top_k;
   if (group == 0) return 0;
   if (group >= p.num_parents) return -1;
   const int64_t parent = p.parents(request, group);
@@ -59,7 +64,7 @@ __device__ int next_with_parent(const int* parents, int nodes, int node, int par
 }
 
 __device__ int64_t context_of(const Params& p, int request) {
-  return max(min(p.seq_lens[request], int64_t(0x7FFFFFFF)), int64_t(0));
+  return max(min(p.seq_lens[request], MAX_CONTEXT), int64_t(0));
 }
 
 // Where a request's rows start in a ragged mask, in units of `nodes` entries.
@@ -92,11 +97,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) build_tree(const __grid_co
   }
   __syncthreads();
   for (int node = threadIdx.x; node < nodes; node += THREADS) {
-    const int found = depth_of(parents, nodes, node), depth = max(found, 0);
+    const int true_depth = depth_of(parents, nodes, node), depth = max(true_depth, 0);
+    const bool is_padding = true_depth < 0;
+    const int child = is_padding ? -1 : next_with_parent(parents, nodes, 0, node);
+    const int sibling = depth == 0 ? -1 : next_with_parent(parents, nodes, node, parents[node]);
     p.positions.set(request, node, context + depth);
-    p.first_child.set(request, node, found < 0 ? -1 : next_with_parent(parents, nodes, 0, node));
-    p.next_sibling.set(request, node,
-                       depth == 0 ? -1 : next_with_parent(parents, nodes, node, parents[node]));
+    p.first_child.set(request, node, child);
+    p.next_sibling.set(request, node, sibling);
     if constexpr (IS_RAGGED) {
       const int64_t first = start * nodes + node * (context + nodes) + context;
       if (start <= p.mask_columns && first + nodes <= p.mask_columns) {

@@ -4,6 +4,7 @@
 // Constants: those of sampling/distribution.cuh.
 
 #include "common/ptx/sync.cuh"
+#include "speculative/coins.cuh"
 #include "speculative/pick.cuh"
 #include "speculative/residual.cuh"
 
@@ -35,6 +36,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) draw_final(const __grid_co
   __syncwarp();
   const Pick token =
       pick(CHUNK, p.coins.for_token(request, chunk.fraction), [&](int i) { return weights[i]; });
-  if (threadIdx.x == 0)
-    store_word(p.tokens.row(request) + place, chunk.index * CHUNK + token.index);
+  const int32_t final_token = chunk.index * CHUNK + token.index;
+  if (threadIdx.x == 0) store_word(p.tokens.row(request) + place, final_token);
 }

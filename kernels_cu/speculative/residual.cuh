@@ -31,8 +31,9 @@ struct Residual {
       }
     }
 #pragma unroll
-    for (int i = 0; i < LANE_TOKENS; ++i)
+    for (int i = 0; i < LANE_TOKENS; ++i) {
       weights[i] = fmaxf(weights[i], cleaned(targets[i]) * TRACE);
+    }
     return weights;
   }
 };
@@ -46,10 +47,10 @@ struct Residuals {
 
   __device__ Residual operator[](int request) const {
     const Stop stop = load_word<Stop>(stops.row(request));
-    return {{target.row(request, stop.row), vocabulary},
-            {draft.row(request, stop.row), draft && stop.num_rejected > 0 ? vocabulary : 0},
-            stops.row(request) + STOP_WORDS,
-            stop.num_rejected};
+    const bool subtracts_draft = draft && stop.num_rejected > 0;
+    const TokenRow target_row = {target.row(request, stop.row), vocabulary};
+    const TokenRow draft_row = {draft.row(request, stop.row), subtracts_draft ? vocabulary : 0};
+    return {target_row, draft_row, stops.row(request) + STOP_WORDS, stop.num_rejected};
   }
 
   __device__ int num_chunks() const { return ceil_div(vocabulary, CHUNK); }

@@ -6,6 +6,7 @@
 #include "common/ptx/convert.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/table.cuh"
+#include "speculative/coins.cuh"
 #include "speculative/stop.cuh"
 
 struct Params {

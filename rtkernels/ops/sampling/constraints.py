@@ -148,21 +148,20 @@ class ApplyPenalties(Op):
             check_option("lengths", self.lengths, batch, INDICES, 0, MAX_INT64)
         for name in ("prompt_lens", "min_tokens"):
             check_option(name, getattr(self, name), requests, INDICES, 0, MAX_INT64)
-        for name in ("frequency", "presence", "repetition"):
-            least = 1 / MAX_PENALTY if name == "repetition" else -MAX_PENALTY
+        lowest = dict(frequency=-MAX_PENALTY, presence=-MAX_PENALTY, repetition=1 / MAX_PENALTY)
+        for name, least in lowest.items():
             check_option(name, getattr(self, name), requests, DType.float32, least, MAX_PENALTY)
         self._check_bans(requests)
         return self.logits
 
     def _check_bans(self, requests: int) -> None:
         if self.stop_tokens is not None:
-            shape = (requests, "count")[-max(self.stop_tokens.ndim, 1) :]
-            self.stop_tokens.require(INDICES, shape)
+            _require_one_of(self.stop_tokens, ("count",), (requests, "count"))
         elif isinstance(self.min_tokens, Spec) or self.min_tokens > 0:
             raise ValueError("min_tokens is given, but there are no stop_tokens to ban")
         if self.banned_words is not None:
-            axes = (requests, "words", "length")[-max(self.banned_words.ndim, 2) :]
-            self.banned_words.require(INDICES, ("words",) if self.banned_words.ndim == 1 else axes)
+            shapes = ("words",), ("words", "length"), (requests, "words", "length")
+            _require_one_of(self.banned_words, *shapes)
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int | None]]:
         if self.requests is not None:
@@ -193,3 +192,8 @@ class ApplyPenalties(Op):
             "sampling/apply_penalties.cu", THREADS=PENALTY_THREADS, T=logits.dtype, SLICE=SLICE
         )
         yield Launch(kernel, grid=batch * ceil_div(vocabulary, SLICE), params=params)
+
+
+def _require_one_of(tokens: Spec, *shapes: tuple[int | str, ...]) -> None:
+    """Holds `tokens` to the shape that is nearest in its number of axes."""
+    tokens.require(INDICES, min(shapes, key=lambda shape: abs(len(shape) - tokens.ndim)))

@@ -9,14 +9,19 @@ from rtkernels.runtime import INDICES, DType, Spec
 MAX_INT64 = 2**63 - 1
 
 
+def check_number(name: str, value: float, least: float, greatest: float) -> None:
+    if not least <= value <= greatest:
+        raise ValueError(f"{name} is {value}; expected {least} to {greatest}")
+
+
 def check_option(
     name: str, value: Spec | float, rows: int, dtypes: Any, least: float, greatest: float
 ) -> None:
     """The range holds for a number. What an array holds is the kernel's to clamp."""
     if isinstance(value, Spec):
         value.require(dtypes, (rows,) if value.ndim else ())
-    elif not least <= value <= greatest:
-        raise ValueError(f"{name} is {value}; expected {least} to {greatest}")
+    else:
+        check_number(name, value, least, greatest)
 
 
 def check_seeds(seed: Spec | int | None, offset: Spec | int | None, rows: int) -> None:

@@ -31,7 +31,7 @@ def check_randomness(seed: Seed, offset: Seed, uniforms: Uniforms, drafts: Spec)
 
 
 def coins(seed: Seed, offset: Seed, uniforms: Uniforms) -> dict[str, object]:
-    """The `Coins` of speculative/stop.cuh."""
+    """The `Coins` of speculative/coins.cuh."""
     given, final = uniforms or (None, None)
     return dict(
         seeds=seeds(seed, offset), given=given and elements_as_rows(given), given_final=final

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from rtkernels.ops.sampling.chunks import check_rows
-from rtkernels.ops.sampling.options import check_option
+from rtkernels.ops.sampling.options import check_number
 from rtkernels.ops.speculative.final import (
     MAX_DRAFTS,
     Seed,
@@ -140,7 +140,7 @@ class BuildDraftTree(Op):
             raise ValueError("selected and top_k go together; expected both or neither")
         if self.selected is not None and self.top_k is not None:
             nodes = self.selected.require(INDICES, (batch, "nodes - 1")).shape[1] + 1
-            check_option("top_k", self.top_k, batch, INDICES, 1, MAX_INT32)
+            check_number("top_k", self.top_k, 1, MAX_INT32)
         _check_nodes(self.selected or self.parents, nodes)
 
         def integers(index: int, *shape: int) -> Spec:
@@ -154,8 +154,10 @@ class BuildDraftTree(Op):
         if self.mask_format is MaskFormat.dense:
             return Spec.result((tokens, nodes), DType.bool, out)
         if self.mask_format is MaskFormat.packed:
-            spare = 0 if out is None or out.ndim != 2 else max(out.shape[1] - ceil_div(nodes, 8), 0)
-            return Spec.result((tokens, ceil_div(nodes, 8) + spare), DType.uint8, out)
+            columns = ceil_div(nodes, 8)
+            if out is not None and out.ndim == 2:
+                columns = max(columns, out.shape[1])
+            return Spec.result((tokens, columns), DType.uint8, out)
         if out is None:
             raise ValueError("mask_format is 'ragged', whose size seq_lens decide; expected an out")
         return out.require(DType.bool, ("entries",))
@@ -205,15 +207,15 @@ class VerifyDraftTree(Op):
         self.first_child.require(INDICES, (batch, nodes))
         self.next_sibling.require(INDICES, (batch, nodes))
         depth = nodes - 1 if self.max_depth is None else self.max_depth
-        check_option("max_depth", depth, batch, INDICES, 0, MAX_DRAFTS)
+        check_number("max_depth", depth, 0, MAX_DRAFTS)
         if self.target.dtype in INDICES:
             self.target.require(INDICES, (batch, nodes))
             self._refuse_sampling_options()
         else:
             check_rows(self.target, batch, nodes)
             check_randomness(self.seed, self.offset, self.uniforms, self.draft_tokens)
-            check_option("threshold_single", self.threshold_single, batch, DType.float32, 0, 1)
-            check_option("threshold_sum", self.threshold_sum, batch, DType.float32, 0, 1)
+            check_number("threshold_single", self.threshold_single, 0, 1)
+            check_number("threshold_sum", self.threshold_sum, 0, 1)
         padded = (batch, depth + 1)
         return Spec(padded, DType.int32), Spec((batch,), DType.int32), Spec(padded, DType.int32)
 
