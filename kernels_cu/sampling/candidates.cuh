@@ -1,6 +1,6 @@
 // The tokens of one row that are still in the running: those whose value is at least a floor.
 //
-// One block holds the row's chunk summaries, each thread THREAD_CHUNKS of them. A chunk whose top
+// A block holds the row's chunk summaries, each thread THREAD_CHUNKS of them. A chunk whose top
 // is under the floor is never read again, and that is most chunks once a filter has cut.
 //
 // Constants: THREAD_CHUNKS, and those of distribution.cuh.
@@ -14,28 +14,30 @@
 constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int MAX_CHUNKS = THREADS * THREAD_CHUNKS;
 
-// All threads of the block call each function together, and get the same result.
+struct CandidateStorage {
+  ChunkSummary summaries[THREAD_CHUNKS][THREADS];  // masses relative to the row's top
+  Selector<T> selector;
+  uint64_t warp_bests[WARPS];
+  float warp_masses[WARPS];
+};
+
+// All threads of the team call each function together, and get the same result.
+template <typename Team = OneBlock>
 class Candidates {
  public:
-  struct Storage {
-    ChunkSummary summaries[THREAD_CHUNKS][THREADS];  // masses relative to the row's top
-    Selector<T> selector;
-    uint64_t warp_bests[WARPS];
-    float warp_masses[WARPS];
-  };
-
   const TokenRow row;
   const Temperature temperature;
   float floor = LEAST_VALUE;
   float top;      // the row's largest value
   int top_chunk;  // the first that holds it
 
-  __device__ Candidates(const Distributions& distributions, const ChunkSummary* summaries,
-                        int result, Storage& storage)
+  // `summaries` are those of this result.
+  __device__ Candidates(const Distributions& distributions, int result,
+                        const ChunkSummary* summaries, CandidateStorage& storage, Team team = {})
       : row(distributions.row(result)),
         temperature{distributions.temperature[result]},
-        storage(storage) {
-    summaries += int64_t(result) * distributions.num_chunks();
+        storage(storage),
+        team(team) {
     Best best;
     for_own_chunks([&](int chunk, ChunkSummary& summary) {
       summary = {impossible(), 0.0f};
@@ -68,11 +70,18 @@ class Candidates {
   __device__ void raise_floor(float least) {
     if (!(least > floor)) return;
     floor = least;
-    read_chunks_reaching(floor, [&](const LaneValues& values, ChunkSummary* own_summary) {
-      const auto stays = [&](float value) { return value >= floor; };
-      const float mass = reduce_lanes(temperature.mass(values, top, stays), Sum{});
-      if (own_summary) own_summary->mass = mass;
+    const auto stays = [&](float value) { return value >= floor; };
+    read_chunks_reaching(floor, [&](const Batch& batch, ChunkSummary& summary) {
+      float masses[BATCH_CHUNKS];
+#pragma unroll
+      for (int c = 0; c < BATCH_CHUNKS; ++c) {
+        masses[c] = temperature.mass(batch.chunks[c].values(), top, stays);
+      }
+      const float mass = sum_over_warp(masses, batch.own);
+      if (batch.own >= 0) summary.mass = mass;
     });
+    const bool has_read = team.takes(threadIdx.x);
+    for_own_chunks([&](int, ChunkSummary& summary) { team.broadcast(summary.mass, has_read); });
   }
 
   // The floor that leaves the k most likely candidates, and ties with the last.
@@ -124,9 +133,16 @@ class Candidates {
   }
 
  private:
-  static constexpr int CHUNKS_IN_FLIGHT = VECTOR * sizeof(T) == 16 ? 4 : 2;
+  static constexpr int BATCH_CHUNKS = VECTOR * sizeof(T) == 16 ? 4 : 2;
 
-  Storage& storage;
+  // Chunks that a warp reads together. Some past the end of the row fill up the last batch.
+  struct Batch {
+    LoadedChunk chunks[BATCH_CHUNKS];
+    int own = -1;  // the one whose summary this lane holds, if any
+  };
+
+  CandidateStorage& storage;
+  const Team team;
 
   // Adjacent chunks go to different warps, since likely tokens often have adjacent ids.
   static __device__ int chunk_at(int slot, int lane) {
@@ -141,49 +157,69 @@ class Candidates {
     }
   }
 
-  // Each warp reads those of its lanes' chunks whose top reaches `least`. The lane that holds a
-  // chunk's summary gets that with its values, and the others get null. Chunks past the end of the
-  // row fill up the last round.
+  // Each warp reads those of its lanes' chunks that fall to this block and reach `least`, and calls
+  // `visit(a batch of them, this lane's summary)`.
   template <typename Visit>
   __device__ void read_chunks_reaching(float least, Visit visit) {
 #pragma unroll 1
     for (int slot = 0; slot < THREAD_CHUNKS; ++slot) {
       ChunkSummary& summary = storage.summaries[slot][threadIdx.x];
-      uint32_t waiting = __ballot_sync(FULL_WARP, summary.top >= least);
+      uint32_t waiting = __ballot_sync(FULL_WARP, team.takes(threadIdx.x) && summary.top >= least);
       while (waiting) {
-        int lanes[CHUNKS_IN_FLIGHT];
-        LoadedChunk chunks[CHUNKS_IN_FLIGHT];
+        Batch batch;
 #pragma unroll
-        for (int c = 0; c < CHUNKS_IN_FLIGHT; ++c) {
-          lanes[c] = WARP_SIZE - 1 - __clz(waiting);  // -1 once none is left
-          waiting &= ~(1u << (lanes[c] & (WARP_SIZE - 1)));
-          chunks[c] = row.load_chunk(lanes[c] < 0 ? MAX_CHUNKS : chunk_at(slot, lanes[c]));
+        for (int c = 0; c < BATCH_CHUNKS; ++c) {
+          const int lane = WARP_SIZE - 1 - __clz(waiting);  // -1 once none is left
+          waiting &= ~(1u << (lane & (WARP_SIZE - 1)));
+          batch.chunks[c] = row.load_chunk(lane < 0 ? MAX_CHUNKS : chunk_at(slot, lane));
+          if (lane == threadIdx.x % WARP_SIZE) batch.own = c;
         }
-#pragma unroll
-        for (int c = 0; c < CHUNKS_IN_FLIGHT; ++c) {
-          visit(chunks[c].values(), lanes[c] == threadIdx.x % WARP_SIZE ? &summary : nullptr);
-        }
+        visit(batch, summary);
       }
     }
   }
 
+  // The sum of `values[wanted]` over the warp, with the bits that reduce_lanes gives. It takes a
+  // third of the shuffles: at each of the first steps, a lane hands over half of its values.
+  static __device__ float sum_over_warp(float (&values)[BATCH_CHUNKS], int wanted) {
+    constexpr int GROUP = WARP_SIZE / BATCH_CHUNKS;  // the lanes that are left with each value
+#pragma unroll
+    for (int half = BATCH_CHUNKS / 2; half > 0; half /= 2) {
+      const bool is_upper = threadIdx.x & half * GROUP;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        const float kept = is_upper ? values[half + i] : values[i];
+        const float given = is_upper ? values[i] : values[half + i];
+        values[i] = kept + __shfl_xor_sync(FULL_WARP, given, half * GROUP);
+      }
+    }
+    return __shfl_sync(FULL_WARP, reduce_lanes<GROUP>(values[0], Sum{}), max(wanted, 0) * GROUP);
+  }
+
   template <typename Count>
   __device__ float cut_among_tokens(int k, float bound, Count count_of) {
-    const Cut cut = storage.selector.cut(k, bound, top, [&](float least, float most, auto visit) {
-      read_chunks_reaching(least, [&](const LaneValues& values, ChunkSummary*) {
+    const auto for_each_token = [&](float least, float most, auto visit) {
+      read_chunks_reaching(least, [&](const Batch& batch, ChunkSummary&) {
 #pragma unroll
-        for (int i = 0; i < LANE_TOKENS; ++i) {
-          const float value = fminf(values[i], GREATEST_VALUE);
-          if (values[i] >= least && value <= most) visit(to_key(value), count_of(value));
+        for (const LoadedChunk& chunk : batch.chunks) {
+          const LaneValues values = chunk.values();
+#pragma unroll
+          for (int i = 0; i < LANE_TOKENS; ++i) {
+            const float value = fminf(values[i], GREATEST_VALUE);
+            if (values[i] >= least && value <= most) visit(to_key(value), count_of(value));
+          }
         }
       });
-    });
-    return cut.value();
+    };
+    return storage.selector.cut(k, bound, top, for_each_token, team).value();
   }
 
   __device__ Best best_of_block(Best best) {
-    best.bits = reduce_row<THREADS>(best.bits, Max{}, storage.warp_bests);
+    best = best.over_warp();
+    if (threadIdx.x % WARP_SIZE == 0) storage.warp_bests[threadIdx.x / WARP_SIZE] = best.bits;
     __syncthreads();
-    return best;
+    best.bits = storage.warp_bests[threadIdx.x % WARPS];
+    __syncthreads();
+    return best.over_warp();
   }
 };

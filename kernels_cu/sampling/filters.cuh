@@ -11,10 +11,13 @@ struct Filters {
   float min_p;
   bool joint;
 
+  __device__ bool has_top_k(int vocabulary) const { return top_k > 0 && top_k < vocabulary; }
+
   // Returns the nucleus: the mass that the tokens more likely than one that stays must be below.
-  __device__ float apply_all_but_top_p(Candidates& candidates) const {
+  template <typename Team>
+  __device__ float apply_all_but_top_p(Candidates<Team>& candidates) const {
     float floor = LEAST_VALUE, nucleus = infinity();
-    if (top_k > 0 && top_k < candidates.row.size) floor = candidates.top_k_cut(top_k);
+    if (has_top_k(candidates.row.size)) floor = candidates.top_k_cut(top_k);
     if (top_p < 1.0f) {
       if (!joint) candidates.raise_floor(floor);
       nucleus = top_p * candidates.mass();

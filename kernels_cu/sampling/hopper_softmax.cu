@@ -40,6 +40,20 @@ __device__ float weigh_all(WarpValues& values, int first_chunk, Weigh weigh) {
   return reduce_lanes(mass, Sum{});
 }
 
+// The warp's first token whose value is at least `least`, or -1.
+__device__ int first_reaching(float least, const WarpValues& values, int first_chunk) {
+  uint32_t first = ~0u;
+#pragma unroll
+  for (int c = 0; c < WARP_CHUNKS; ++c) {
+#pragma unroll
+    for (int i = 0; i < LANE_TOKENS; ++i) {
+      const uint32_t token = TokenRow::token_at(first_chunk + c, i);
+      if (values[c][i] >= least) first = min(first, token);
+    }
+  }
+  return __reduce_min_sync(FULL_WARP, first);
+}
+
 __device__ ChunkSummary make_weights(WarpValues& values, int first_chunk, Temperature temperature) {
   float top = LEAST_VALUE;
 #pragma unroll
@@ -49,12 +63,7 @@ __device__ ChunkSummary make_weights(WarpValues& values, int first_chunk, Temper
     return {top, weigh_all(values, first_chunk,
                            [&](int, float value) { return temperature.weight(value, top); })};
   }
-  uint32_t first = 0;  // inverted, so that the first token is the largest
-  weigh_all(values, first_chunk, [&](int token, float value) {
-    if (value >= top) first = max(first, ~uint32_t(token));
-    return 0.0f;
-  });
-  first = ~__reduce_max_sync(FULL_WARP, first);
+  const int first = first_reaching(top, values, first_chunk);
   return {top, weigh_all(values, first_chunk, [&](int token, float) { return token == first; })};
 }
 
@@ -64,7 +73,7 @@ __device__ float scale_of(int own_warp, const ChunkSummary* summaries, Temperatu
   for (int warp = threadIdx.x % WARP_SIZE; warp < ROW_WARPS; warp += WARP_SIZE) {
     if (summaries[warp].mass > 0.0f) best.offer(summaries[warp].top, warp);
   }
-  best.bits = reduce_lanes(best.bits, Max{});
+  best = best.over_warp();
   if (best.bits == 0) return 0.0f;
   if (temperature.is_greedy()) return best.index() == own_warp;
   float mass = 0.0f;
@@ -92,8 +101,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   const ChunkSummary own = make_weights(values, first_chunk, temperature);
 
   cluster_wait();  // until every block has started
-  if (lane < CLUSTER)
+  if (lane < CLUSTER) {
     store_cluster(cluster_address(&summaries[own_warp], lane), {own.top, own.mass});
+  }
   cluster_sync();
 
   const float scale = scale_of(own_warp, summaries, temperature);

@@ -3,6 +3,7 @@
 
 #include "common/float_key.cuh"
 #include "common/scan.cuh"
+#include "sampling/team.cuh"
 
 // The least float above `value`. Denormals compare as zero, so it passes over them.
 __device__ inline float next_above(float value) {
@@ -24,19 +25,20 @@ class Selector {
   // Values are floats that Element can hold, none above `top`. Those below `floor` do not count,
   // and if fewer than k do, the cut is `floor`.
   //
-  // `for_each(least, most, visit)` calls `visit(key, times that it counts)` in some thread for each
-  // value from `least` to `most`, and for any others it likes. Each round counts the values in BINS
-  // equal ranges of keys, and narrows to the range that holds the k-th.
-  template <typename ForEach>
-  __device__ Cut cut(int k, float floor, float top, ForEach for_each) {
+  // `for_each(least, most, visit)` calls `visit(key, times that it counts)` in one thread of the
+  // team for each value from `least` to `most`, and for any others it likes. Each round counts the
+  // values in BINS equal ranges of keys, and narrows to the range that holds the k-th.
+  template <typename ForEach, typename Team = OneBlock>
+  __device__ Cut cut(int k, float floor, float top, ForEach for_each, Team team = {}) {
     uint32_t low = to_key(floor), span = to_key(top) - low;
     for (;;) {
       const int shift = max(__clz(BINS - 1) - __clz(span), 0);
       clear();
       for_each(from_key(low), from_key(low + span), [&](uint32_t key, int times) {
         const uint32_t distance = key - low;
-        if (distance <= span) atomicAdd(&counts[BINS - 1 - (distance >> shift)], times);
+        if (distance <= span) atomicAdd(counter(BINS - 1 - (distance >> shift)), times);
       });
+      team.add_up(counts[threadIdx.x]);
       const Bin bin = find_bin(k);
       const uint32_t skipped = uint32_t(BINS - 1 - bin.index) << shift;
       low += skipped;
@@ -61,31 +63,40 @@ class Selector {
     int count_before;
   };
 
-  __device__ void clear() {
+  struct alignas(16) ThreadCounts {
+    int bins[THREAD_BINS];
+
+    __device__ void operator+=(const ThreadCounts other) {
 #pragma unroll
-    for (int i = 0; i < THREAD_BINS; ++i) counts[threadIdx.x * THREAD_BINS + i] = 0;
+      for (int i = 0; i < THREAD_BINS; ++i) bins[i] += other.bins[i];
+    }
+  };
+
+  __device__ int* counter(uint32_t bin) { return reinterpret_cast<int*>(counts) + bin; }
+
+  __device__ void clear() {
+    counts[threadIdx.x] = {};
     __syncthreads();
   }
 
   // The bin in which the running count reaches k, or else the last.
   __device__ Bin find_bin(int k) {
     __syncthreads();
-    const int first = threadIdx.x * THREAD_BINS;
+    const int* bins = counts[threadIdx.x].bins;
     int own = 0;
 #pragma unroll
-    for (int i = 0; i < THREAD_BINS; ++i) own += counts[first + i];
+    for (int i = 0; i < THREAD_BINS; ++i) own += bins[i];
     int before = scan_block<THREADS>(own, warp_counts) - own;
     if (before < k && (before + own >= k || threadIdx.x == THREADS - 1)) {
-      int index = first;
-      while (index < first + THREAD_BINS - 1 && before + counts[index] < k)
-        before += counts[index++];
-      found = {index, counts[index], before};
+      int i = 0;
+      while (i < THREAD_BINS - 1 && before + bins[i] < k) before += bins[i++];
+      found = {int(threadIdx.x) * THREAD_BINS + i, bins[i], before};
     }
     __syncthreads();
     return found;
   }
 
-  alignas(16) int counts[BINS];  // the largest values come first
+  ThreadCounts counts[THREADS];  // the largest values come first
   int warp_counts[THREADS / WARP_SIZE];
   Bin found;
 };

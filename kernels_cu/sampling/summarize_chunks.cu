@@ -6,20 +6,13 @@
 // Constants: those of share.cuh.
 
 #include "common/ptx/sync.cuh"
-#include "common/reduce.cuh"
 #include "sampling/share.cuh"
+#include "sampling/summarize.cuh"
 
 struct Params {
   Distributions distributions;
   ChunkSummary* summaries;  // [results, chunks]
 };
-
-__device__ ChunkSummary summarize(const LaneValues& values, Temperature temperature) {
-  const float top = reduce_lanes(cleaned(largest(values)), Max{});
-  if (temperature.is_greedy() || top < LEAST_VALUE) return {top, 0.0f};
-  const float mass = temperature.mass(values, top, [](float) { return true; });
-  return {top, reduce_lanes(mass, Sum{})};
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     summarize_chunks(const __grid_constant__ Params p) {
@@ -31,14 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const TokenRow row = p.distributions.row(result);
   const Temperature temperature = {p.distributions.temperature[result]};
-  LoadedChunk chunks[WARP_CHUNKS];
-#pragma unroll
-  for (int c = 0; c < WARP_CHUNKS; ++c) chunks[c] = row.load_chunk(first + c);
-#pragma unroll
-  for (int c = 0; c < WARP_CHUNKS; ++c) {
-    const ChunkSummary summary = summarize(chunks[c].values(), temperature);
-    if (threadIdx.x % WARP_SIZE == 0 && first + c < num_chunks) {
-      store_word(summaries + first + c, summary);
-    }
-  }
+  summarize_chunks_from(first, row, temperature, [&](int chunk, ChunkSummary summary) {
+    if (chunk < num_chunks) store_word(summaries + chunk, summary);
+  });
 }

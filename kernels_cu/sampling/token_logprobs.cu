@@ -17,7 +17,7 @@ struct Params {
 };
 
 struct Shared {
-  Candidates::Storage candidates;
+  CandidateStorage candidates;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -26,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   release_next_kernel();
   wait_for_prior_kernel();
 
-  Candidates candidates(p.distributions, p.summaries, row, shared_memory<Shared>().candidates);
+  const ChunkSummary* summaries = p.summaries + int64_t(row) * p.distributions.num_chunks();
+  Candidates<> candidates(p.distributions, row, summaries, shared_memory<Shared>().candidates);
   const float log_mass = logf(candidates.mass());
   const auto logprob_of = [&](int64_t token) {
     const float value =

@@ -208,6 +208,49 @@ def test_random_numbers_are_philox():
         assert token == np.argmin(numbers)
 
 
+def test_a_seed_keeps_its_tokens():
+    """Users replay seeds, so these must not change. Most come after a rejected draw."""
+    x = device(2 * np.sin(np.arange(VOCABULARY) ** 2)[None], "float32")
+    assert draw(x, 12, top_p=0.3).tolist() == [
+        465,
+        489,
+        245,
+        852,
+        94,
+        131,
+        740,
+        746,
+        79,
+        339,
+        225,
+        145,
+    ]
+
+
+def mixed_filters(rng, rows):
+    return {
+        "temperature": device(rng.choice([0.0, 0.7, 1.0, 1.0], rows), "float32"),
+        "top_k": device(rng.choice([0, 0, 40, 5000], rows), "int32"),
+        "top_p": device(rng.choice([0.3, 0.9, 1.0], rows), "float32"),
+        "min_p": device(rng.choice([0.0, 0.0, 0.01], rows), "float32"),
+    }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocabulary", [128_256, 151_937])
+def test_a_large_batch_draws_what_small_ones_do(rng, vocabulary):
+    """On Hopper they take different kernels."""
+    x, results = normal(rng, (4, vocabulary), "float32", scale=3), 640
+    assign(x[3], -np.inf)
+    options = mixed_filters(rng, results)
+    del options["top_k"]
+    options |= {"seed": device(np.arange(results)), "rows": device(rng.integers(-1, 4, results))}
+    together = rk.sample(x, offset=0, **options)
+    for first in range(0, results, 32):
+        part = {name: values[first : first + 32] for name, values in options.items()}
+        assert_same_bits(rk.sample(x, offset=0, **part), together[first : first + 32])
+
+
 @pytest.mark.gpu
 def test_graph_replay_draws_fresh_numbers(rng):
     x, offset = normal(rng, (8, VOCABULARY), "float32"), device(0)

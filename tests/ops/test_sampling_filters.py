@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 
 import rtkernels as rk
-from tests.ops.test_sampling import OPTIONS, TIES, VOCABULARY, as_input, spread
+from tests.ops.test_sampling import OPTIONS, TIES, VOCABULARY, as_input, mixed_filters, spread
 from tests.reference import sampling as reference
 from tests.support import (
     FLOATS,
@@ -105,6 +105,18 @@ def test_options_per_row_equal_separate_calls(rng):
     for row in range(24):
         alone = {name: fetch(values)[row].item() for name, values in options.items()}
         assert_same_bits(rk.filter_logits(x[row : row + 1], **alone), together[row : row + 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(50_257, "float32"), (151_936, "bfloat16")])
+def test_a_large_batch_is_cut_where_small_ones_are(rng, vocabulary, dtype):
+    """On Hopper they give a row to different numbers of blocks."""
+    x, options = normal(rng, (160, vocabulary), dtype, scale=3), mixed_filters(rng, 160)
+    assign(x[5], -np.inf)
+    together = rk.filter_probs(x, input="logits", **options)
+    for rows in (slice(0, 8), slice(8, 16), slice(16, 80)):
+        part = {name: values[rows] for name, values in options.items()}
+        assert_same_bits(rk.filter_probs(x[rows], input="logits", **part), together[rows])
 
 
 @pytest.mark.parametrize("shift", [0, 1])

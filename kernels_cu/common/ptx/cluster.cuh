@@ -19,6 +19,14 @@ __device__ inline uint32_t cluster_address(const void* shared, uint32_t rank) {
   return address;
 }
 
+// The same place as a plain pointer. That block must have started, and not yet ended.
+template <typename Value>
+__device__ Value* cluster_pointer(Value* shared, uint32_t rank) {
+  Value* pointer;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(pointer) : "l"(shared), "r"(rank));
+  return pointer;
+}
+
 // `address` comes from cluster_address. That block must have started.
 __device__ inline void store_cluster(uint32_t address, float2 value) {
   asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};"

@@ -42,13 +42,14 @@ class Chunking:
     def __init__(self, x: Spec, input: Input, results: int, beside: Spec | None) -> None:
         self.results = results
         self.chunks = ceil_div(x.shape[-1], CHUNK)
+        self.chunk_bytes = CHUNK * x.dtype.itemsize
         self.constants: dict[str, Any] = dict(
             T=x.dtype, INPUT=input, VECTOR=vector_size(x.shape[-1], x, beside), CHUNK=CHUNK
         )
 
     def spread(self, file: str, params: dict[str, Any], **constants: Any) -> Launch:
         """A kernel that is built on sampling/share.cuh."""
-        warp_chunks = SPREAD_WARP_BYTES // (CHUNK * self.constants["T"].itemsize)
+        warp_chunks = SPREAD_WARP_BYTES // self.chunk_bytes
         kernel = Kernel(
             file, THREADS=SPREAD_THREADS, WARP_CHUNKS=warp_chunks, **self.constants, **constants
         )
@@ -72,15 +73,24 @@ class ChunkedRows(Chunking):
         self.distributions = dict(
             x=x, rows=rows, temperature=temperature, num_rows=batch, vocabulary=vocabulary
         )
-        summaries = Spec((self.results, self.chunks, 2), DType.float32)
-        self._params = dict(distributions=self.distributions, summaries=summaries)
+        self.summaries = Spec((self.results, self.chunks, 2), DType.float32)
 
     def summarize(self) -> Launch:
-        return self.spread("sampling/summarize_chunks.cu", self._params)
+        params = dict(distributions=self.distributions, summaries=self.summaries)
+        return self.spread("sampling/summarize_chunks.cu", params)
 
-    def block_per_row(self, file: str, **params: object) -> Launch:
-        """A kernel that is built on sampling/candidates.cuh."""
+    def per_row(
+        self, file: str, params: dict[str, Any], cluster: int = 1, **constants: Any
+    ) -> Launch:
+        """A kernel that is built on sampling/candidates.cuh. A block or a cluster takes a row."""
         threads = min(max(next_power_of_2(4 * self.chunks), WARP_SIZE), MAX_ROW_THREADS)
-        thread_chunks = ceil_div(self.chunks, threads)
-        kernel = Kernel(file, THREADS=threads, THREAD_CHUNKS=thread_chunks, **self.constants)
-        return Launch(kernel, grid=self.results, params={**self._params, **params})
+        constants |= dict(THREADS=threads, THREAD_CHUNKS=ceil_div(self.chunks, threads))
+        if cluster > 1:
+            constants["CLUSTER"] = cluster
+        kernel = Kernel(file, **self.constants, **constants)
+        return Launch(
+            kernel,
+            grid=self.results * cluster,
+            cluster=cluster,
+            params=dict(params, distributions=self.distributions),
+        )

@@ -81,10 +81,33 @@ class Sample(Op, Filters):
 
     def plan(self, tokens: Spec, device: Device) -> Iterator[Launch]:
         chunked = ChunkedRows(self.x, self.input, self.temperature, self.rows)
-        yield chunked.summarize()
-        yield chunked.block_per_row(
-            "sampling/sample.cu",
+        params = dict(
             tokens=elements_as_rows(tokens),
             seeds=seeds(self.seed, self.offset),
             filters=self.row_filters(),
         )
+        if device.hopper and prefers_one_kernel(chunked, self.top_k, device):
+            yield chunked.per_row(
+                "sampling/hopper_sample.cu", params, CLUSTER, WARP_CHUNKS=WARP_CHUNKS
+            )
+        else:
+            yield chunked.summarize()
+            yield chunked.per_row("sampling/sample.cu", dict(params, summaries=chunked.summaries))
+
+
+CLUSTER, WARP_CHUNKS = 4, 4
+MIN_CHUNKS, MAX_CHUNKS = 448, 2048
+
+
+def prefers_one_kernel(chunked: ChunkedRows, top_k: Spec | int, device: Device) -> bool:
+    """Whether hopper_sample.cu beats two kernels: if there is enough reading to hide its draws.
+
+    On an H100, with top-p, 256 float32 rows of 128,256 took 69 µs against 73, and 1024 took 220
+    against 244. It lost 3% at 256 with top-k, 25% in bfloat16, and 5% on 512 rows of 65,792.
+    """
+    return (
+        chunked.constants["T"] is DType.float32
+        and top_k == 0
+        and MIN_CHUNKS <= chunked.chunks <= MAX_CHUNKS
+        and chunked.results * chunked.chunks * chunked.chunk_bytes > device.l2_bytes
+    )

@@ -107,7 +107,7 @@ class Softmax(Op):
 
     def plan(self, probs: Spec, device: Device) -> Iterator[Launch]:
         chunked = ChunkedRows(self.logits, Input.logits, self.temperature, out=probs)
-        tiles = choose_cluster(chunked.chunks) if device.hopper else None
+        tiles = choose_softmax_cluster(chunked.chunks) if device.hopper else None
         if tiles is None:
             yield from self._unfiltered().plan(probs, device)
             return
@@ -129,7 +129,7 @@ class FilterLogits(Op, Filters):
         return _check(self, self.logits)
 
     def plan(self, logits: Spec, device: Device) -> Iterator[Launch]:
-        return _plan(self, self.logits, Input.logits, logits, Input.logits)
+        return _plan(self, self.logits, Input.logits, logits, Input.logits, device)
 
 
 class FilterProbs(Op, Filters):
@@ -143,7 +143,7 @@ class FilterProbs(Op, Filters):
         return _check(self, self.probs)
 
     def plan(self, probs: Spec, device: Device) -> Iterator[Launch]:
-        return _plan(self, self.probs, self.input, probs, Input.probs)
+        return _plan(self, self.probs, self.input, probs, Input.probs, device)
 
 
 def _check(op: FilterLogits | FilterProbs, x: Spec) -> Spec:
@@ -152,20 +152,27 @@ def _check(op: FilterLogits | FilterProbs, x: Spec) -> Spec:
     return Spec.result(x.shape, DType.float32, op.out)
 
 
-def _plan(op: Filters, x: Spec, input: Input, out: Spec, output: Input) -> Iterator[Launch]:
+def _plan(
+    op: Filters, x: Spec, input: Input, out: Spec, output: Input, device: Device
+) -> Iterator[Launch]:
     chunked = ChunkedRows(x, input, op.temperature, out=out)
     cuts = Spec((chunked.results, 4), DType.float32)
     yield chunked.summarize()
-    yield chunked.block_per_row("sampling/find_cut.cu", filters=op.row_filters(), cuts=cuts)
+    cluster = choose_cut_cluster(chunked, device)
+    file = "sampling/hopper_find_cut.cu" if cluster > 1 else "sampling/find_cut.cu"
+    yield chunked.per_row(
+        file, dict(summaries=chunked.summaries, filters=op.row_filters(), cuts=cuts), cluster
+    )
     params = dict(distributions=chunked.distributions, cuts=cuts, out=out)
     yield chunked.spread("sampling/write_filtered.cu", params, WRITES_PROBS=output is Input.probs)
 
 
 MAX_CLUSTER = 8
 MIN_WARP_CHUNKS, MAX_WARP_CHUNKS = 4, 20
+MIN_CUT_CLUSTER_CHUNKS = 128
 
 
-def choose_cluster(chunks: int) -> dict[str, Any] | None:
+def choose_softmax_cluster(chunks: int) -> dict[str, Any] | None:
     """The tiles with which a cluster holds a row in its registers, if one can.
 
     Small blocks leave the most registers to the rows: for 64 rows of 128,256 on an H200, 128
@@ -177,3 +184,16 @@ def choose_cluster(chunks: int) -> dict[str, Any] | None:
         if (warp_chunks := ceil_div(chunks, cluster * warps)) <= MAX_WARP_CHUNKS:
             return dict(THREADS=threads, CLUSTER=cluster, WARP_CHUNKS=warp_chunks)
     return None
+
+
+def choose_cut_cluster(chunked: ChunkedRows, device: Device) -> int:
+    """How many blocks find a row's cut together.
+
+    For top-p on rows of 128,256 on an H100, 1, 2 and 8 blocks took 62, 41 and 24 µs with one row,
+    70, 48 and 38 with 16, 76, 55 and 60 with 32, and 177, 159 and 190 with 128.
+    """
+    if not device.hopper or chunked.chunks < MIN_CUT_CLUSTER_CHUNKS:
+        return 1
+    if chunked.results * MAX_CLUSTER <= device.multiprocessors:
+        return MAX_CLUSTER
+    return 2 if chunked.results <= device.multiprocessors else 1

@@ -100,14 +100,15 @@ class TokenLogprobs(Op):
             yield from TopK(self.logits, self.top_k, True).plan((top_logits, top_tokens), device)
         chunked = ChunkedRows(self.logits, Input.logits, 1.0)
         yield chunked.summarize()
-        yield chunked.block_per_row(
-            "sampling/token_logprobs.cu",
+        params = dict(
+            summaries=chunked.summaries,
             tokens=self.tokens,
             top_tokens=top_tokens,
             logprobs=logprobs,
             top_logprobs=top_logprobs,
             top_k=self.top_k,
         )
+        yield chunked.per_row("sampling/token_logprobs.cu", params)
 
 
 def _check_count(name: str, k: int, width: int) -> None:

@@ -66,7 +66,9 @@ LOGITS, TOKENS = rk.Spec((64, 128256), "float32"), rk.Spec((64,), "int32")
 FULL_SIZE = [
     Example(rk.sample, LOGITS, seed=0, offset=0),
     Example(rk.sample, rk.Spec((1, 2**21 - 1), "float16"), seed=0, offset=0, input="probs"),
+    Example(rk.sample, rk.Spec((256, 128256), "float32"), seed=0, offset=0, top_p=0.9),
     Example(rk.softmax, LOGITS),
+    Example(rk.filter_logits, LOGITS, top_p=0.9),
     Example(rk.token_logprobs, LOGITS, TOKENS, top_k=4096),
     Example(rk.apply_token_bitmask, LOGITS, rk.Spec((64, 4008), "int32")),
     Example(rk.apply_penalties, LOGITS, rk.Spec((64, 8192), "int32"), repetition=1.1),
