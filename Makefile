@@ -11,7 +11,7 @@ CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda
 CUDA_SOURCES := $(shell find kernels_cu rtkernels examples tests benchmarks \
 	-name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format docs
 
 demo: .venv/has-examples
 	$(if $(DRIVER),,RTKERNELS_SIMULATE=1) $(BIN)/python examples/generate.py
@@ -28,6 +28,10 @@ lint: .venv/has-lint
 format: .venv/has-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+docs: .venv/has-docs
+	$(BIN)/python -m docs.make_api
+	$(BIN)/python -m benchmarks.report
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,11 +1,13 @@
 """Rewrites the tables and the chart of docs/performance.md: `python -m benchmarks.report`.
 
 The figures come from `benchmarks/figures/NAME.json`, as `python -m benchmarks --json` writes them.
-In the page, `<!-- NAME: PREFIX ... -->` opens the table of the rows whose ids start so.
+In the page, `<!-- NAME: PREFIX ... -->` opens the table of the rows whose ids start so. In
+place of prefixes, `ceilings` gives the card's rates and `losses` the worst rows.
 """
 
 import json
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,17 @@ FIGURES = Path(__file__).with_name("figures")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.with_name("speedups.svg")
 TABLE = re.compile(r"(<!-- (\w+): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+HEADER = "| Row | µs | Baseline µs | Speedup | Target | Of ceiling |\n|---|--:|--:|--:|--:|--:|\n"
+CLEAR_LOSS = 0.95
 
-NOT_AGAINST_A_PEER = ("prefill/fp8", "sparse/", "host/", "transformers/")
+NOT_AGAINST_A_PEER = (
+    "prefill/fp8",
+    "sparse/",
+    "qk_norm_rope/",
+    "transfer_kv/",
+    "transformers/",
+    "host/",
+)
 WIN, LOSS = "#2a7f62", "#c4453c"
 
 Record = dict[str, Any]
@@ -50,9 +61,18 @@ def _table(match: re.Match[str]) -> str:
     figures = load(name)
     if prefixes == "ceilings":
         return f"{opening}{figures['gpu']}; {figures['ceilings']}.\n{closing}"
-    rows = [r for prefix in prefixes.split() for r in figures["rows"] if r["id"].startswith(prefix)]
-    header = "| Row | µs | Baseline µs | Speedup | Target | Of ceiling |\n|---|" + "--:|" * 5
-    return f"{opening}\n{header}\n{''.join(map(_line, rows))}\n{closing}"
+    rows, preface = figures["rows"], ""
+    if prefixes == "losses":
+        rows = sorted(rows, key=speedup)
+        ratios = [speedup(row) for row in rows]
+        preface = (
+            f"Of {len(rows)} rows, {sum(ratio >= 1 for ratio in ratios)} win, and the median speedup"
+            f" is {statistics.median(ratios):.2f}. These are below {CLEAR_LOSS}:\n\n"
+        )
+        rows = [row for row in rows if speedup(row) < CLEAR_LOSS]
+    else:
+        rows = [row for prefix in prefixes.split() for row in rows if row["id"].startswith(prefix)]
+    return f"{opening}\n{preface}{HEADER}{''.join(map(_line, rows))}\n{closing}"
 
 
 def page() -> str:

@@ -1,6 +1,7 @@
 """The GPU kernels of an LLM inference engine, for CuPy, PyTorch and JAX arrays.
 
-The names in `__all__` are the public API. Everything in the subpackages is private.
+The public API is the names in `__all__`, those in the `__all__` of the modules among them, and
+`rtkernels.compat`. Everything else in the subpackages is private.
 """
 
 from rtkernels import comm, frameworks, serving, simulator, transformers
