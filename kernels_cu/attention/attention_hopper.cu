@@ -24,8 +24,8 @@ __device__ void init_barriers(Shared& shared) {
     shared.k_landed[stage].init(1);
     shared.v_landed[stage].init(1);
   }
-  shared.k_pipeline.init(WIDENS ? VALUE_WARPS : 1, CONSUMER_WARPS);
-  shared.v_pipeline.init(VALUE_WARPS, CONSUMER_WARPS);
+  shared.k_pipeline.init(WIDENS ? VALUE_WARPS * WARP_SIZE : 1, CONSUMER_WARPS);
+  shared.v_pipeline.init(WIDENS ? VALUE_WARPS * WARP_SIZE : VALUE_WARPS, CONSUMER_WARPS);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

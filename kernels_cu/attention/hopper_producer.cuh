@@ -93,11 +93,10 @@ __device__ void copy_keys(const Params& params, Staging& staging) {
   });
 }
 
-// Tells the consumers that this warp has written its part of a stage.
+// Tells the consumers that this thread has written its part of a stage.
 __device__ inline void publish(Mbarrier& filled) {
   fence_async_shared();
-  __syncwarp();
-  if (lane_index() == 0) filled.arrive();
+  filled.arrive();
 }
 
 template <typename Code = Cached>
@@ -134,8 +133,10 @@ __device__ inline void provide_values(const Params& params, Untransposed<true>& 
     staging.pipeline.wait_filled(slot);
     Mbarrier& filled = shared.v_pipeline.acquire(slot);
     transpose_values(shared.v[slot.stage], staging.v, slot.stage, first_key);
+    fence_async_shared();
     staging.pipeline.release(slot);
-    publish(filled);
+    __syncwarp();
+    if (lane_index() == 0) filled.arrive();
     slot.advance();
   });
 }

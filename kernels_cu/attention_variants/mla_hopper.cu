@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.query_pipeline.init(WARPGROUP_SIZE, GROUP_WARPS);
-    shared.key_pipeline.init(WARPGROUP_SIZE, 2 * GROUP_WARPS * ROW_PEERS);
+    shared.key_pipeline.init(WARPGROUP_SIZE, 2 * GROUP_WARPS * RELEASING_LANES * ROW_PEERS);
     shared.handover_pipeline.init(WARPGROUP_SIZE, WARPGROUP_SIZE);
   }
   if (HAS_BOXES && threadIdx.x == WARP_SIZE) {

@@ -43,7 +43,7 @@ class Consumer {
     wgmma_wait<0>();
     pin_registers(values);
     const int lane = threadIdx.x % WARP_SIZE;
-    if (ROW_PEERS == 1 && lane == 0) shared.key_pipeline.release(key_slot);
+    if (ROW_PEERS == 1 && lane < RELEASING_LANES) shared.key_pipeline.release(key_slot);
     if (ROW_PEERS > 1 && lane < ROW_PEERS) shared.key_pipeline.release_to(key_slot, lane);
     key_slot.advance();
   }

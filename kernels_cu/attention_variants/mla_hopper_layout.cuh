@@ -18,6 +18,8 @@ constexpr int WARP_KEYS = TILE / GROUP_WARPS;
 constexpr int HALF = VALUE_DIM / 2;
 constexpr int STEPS = TILE / FRAGMENT;  // products that a panel's rows or columns take
 constexpr bool WIDENS = sizeof(Cached) == 1;
+// Of a warp, that give a buffer of keys back to one block. Each has read scales for itself.
+constexpr int RELEASING_LANES = HAS_KEY_SCALES ? WARP_SIZE : 1;
 static_assert(HEAD_DIM == TILE && THREADS == 3 * WARPGROUP_SIZE);
 
 using Panel = SharedTile<T, TILE, TILE>;  // which is swizzled as wgmma wants it
