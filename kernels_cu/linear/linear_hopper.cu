@@ -30,8 +30,7 @@ struct Params {
   Problem problem;
   Schedule schedule;
   uint32_t x_rows;
-  int early_steps;  // of a block's first tile, whose weights may be read before the prior kernel
-                    // ends
+  int early_steps;  // whose weights may be read before the prior kernel ends
 };
 
 __device__ inline void consume(const Params& p, int warp) {

@@ -71,7 +71,7 @@ def test_ragged_edges_in_padded_views(rng, force, tiles, dtype, options):
         (Tiles(64, 32), "bfloat16", "bfloat16"),  # a block has several tiles
         (Tiles(128, 256, peers=2), "bfloat16", "bfloat16"),
         (Tiles(64, 64, splits=2), "float16", "float16"),
-        (Tiles(256, 128, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK),
+        (Tiles(128, 256, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK),
         (Tiles(128, 64, True), "float16", rk.FP8_ROW),
     ],
     ids=lambda value: quantized.name(value) or str(value),

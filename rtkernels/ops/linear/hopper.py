@@ -45,6 +45,9 @@ class Tiles:
     splits: int = 1
     shares_x: bool = False
 
+    def __post_init__(self) -> None:
+        assert self.a_rows in (WGMMA_ROWS, 2 * WGMMA_ROWS), "the kernel would wait for ever"
+
     @property
     def a_rows(self) -> int:
         return self.features if self.weights_are_a else self.tokens
