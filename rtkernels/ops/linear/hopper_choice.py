@@ -53,7 +53,7 @@ MULTICAST_LOADS = 0.78  # a factor, like the next two
 SPLIT_LOADS = 1.25  # whose neighbours read nothing in common
 CROWDED_LOADS = 2.33  # when both SMs of a pair are at work
 MEMORY_BYTES_PER_CYCLE = 2000
-# H100, 64 tokens: half of the SMs, or tiles so wide that few stages fit, read memory less evenly.
+# H100, 64 tokens by 4096 x 14336 within a layer: half of the SMs take 2 us longer than all.
 UNEVEN_MEMORY_HANDICAP = 1.02
 DECODE_CYCLES = 300
 FEATURE_DECODE_CYCLES = 1.5
@@ -154,6 +154,6 @@ def _cycles(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> 
         steps *= ODD_TILE_HANDICAP
     reading = size.weight_bytes / MEMORY_BYTES_PER_CYCLE
     is_thin = method == Method.direct and size.batches == 1 and size.tokens <= WGMMA_ROWS
-    if is_thin and (not is_crowded or tiles.features > 128):
+    if is_thin and not is_crowded:
         reading *= UNEVEN_MEMORY_HANDICAP
     return _soft_max(steps, reading) + waves * _finish_cycles(tiles)
