@@ -66,8 +66,8 @@ def _table(match: re.Match[str]) -> str:
         rows = sorted(rows, key=speedup)
         ratios = [speedup(row) for row in rows]
         preface = (
-            f"Of {len(rows)} rows, {sum(ratio >= 1 for ratio in ratios)} win, and the median speedup"
-            f" is {statistics.median(ratios):.2f}. These are below {CLEAR_LOSS}:\n\n"
+            f"Of {len(rows)} rows, {sum(ratio >= 1 for ratio in ratios)} win, and the median"
+            f" speedup is {statistics.median(ratios):.2f}. These are below {CLEAR_LOSS}:\n\n"
         )
         rows = [row for row in rows if speedup(row) < CLEAR_LOSS]
     else:
