@@ -11,8 +11,8 @@ from rtkernels.comm.experts import Combine, Dispatch, Dispatched
 from rtkernels.comm.group import MAX_PEERS, Group
 from rtkernels.comm.norm import AllReduceAddRmsnorm
 from rtkernels.ops.formats import Format, Quantized
-from rtkernels.ops.moe.choices import check_range
 from rtkernels.ops.quant.request import as_quantized
+from rtkernels.ops.ranges import check_range
 from rtkernels.runtime import Array
 from rtkernels.runtime.annotations import converter_for
 

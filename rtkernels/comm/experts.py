@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from rtkernels.comm.collectives import collective
 from rtkernels.comm.group import BOX_BYTES, LANES, Group, Kind
 from rtkernels.ops.formats import Quantized, ScaleLayout
-from rtkernels.ops.moe.choices import MAX_ROWS, check_choices, check_range
+from rtkernels.ops.moe.choices import MAX_ROWS, check_choices
 from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.tiling import VECTOR_BYTES, round_up, vector_size
 from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
 from rtkernels.runtime.kernel import HostWork

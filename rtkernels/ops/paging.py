@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
@@ -94,7 +95,8 @@ class TokenPositions(Op):
             )
         if self.cu_seqlens_q is not None and self.num_tokens is not None:
             self.cu_seqlens_q.require(INDICES, (batch + 1,))
-            tokens = _check_count("num_tokens", self.num_tokens, least=0)
+            tokens = self.num_tokens
+            check_range("num_tokens", tokens, 0, MAX_COUNT)
         return Spec((tokens,), DType.int32), Spec((tokens,), DType.int32)
 
     def index_ranges(self) -> Iterator[tuple[Spec, int, int | None]]:
@@ -124,7 +126,7 @@ class KvSlots(Op):
     page_indptr: Spec | None
 
     def check(self) -> Spec:
-        _check_count("page_size", self.page_size, least=1)
+        check_range("page_size", self.page_size, 1, MAX_COUNT)
         if self.page_indptr is None:
             self.block_table.require(INDICES, ("batch", "width"))
         else:
@@ -167,7 +169,7 @@ class PagedSeqLens(Op):
     page_size: int
 
     def check(self) -> Spec:
-        _check_count("page_size", self.page_size, least=1)
+        check_range("page_size", self.page_size, 1, MAX_COUNT)
         (batch,) = self.last_page_len.require(INDICES, ("batch",)).shape
         self.page_indptr.require(INDICES, (batch + 1,))
         return Spec((batch,), DType.int32)
@@ -185,9 +187,3 @@ class PagedSeqLens(Op):
         )
         kernel = Kernel("kvcache/paged_seq_lens.cu", THREADS=THREADS)
         yield Launch(kernel, grid=ceil_div(seq_lens.size, THREADS), params=params)
-
-
-def _check_count(name: str, count: int, least: int) -> int:
-    if not least <= count <= MAX_COUNT:
-        raise ValueError(f"{name} is {count}; expected {least} to {MAX_COUNT}")
-    return count

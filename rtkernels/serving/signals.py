@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from rtkernels.ops.moe.choices import check_range
+from rtkernels.ops.ranges import check_range
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec, pinned
 from rtkernels.runtime.spec import FixedSpec
 

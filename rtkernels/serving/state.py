@@ -5,6 +5,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import Array, Bundle, DType, Kernel, Launch, Spec
 
@@ -123,8 +124,7 @@ class Step(Bundle):
 def check_count(name: str, count: Any, least: int, most: int) -> None:
     if isinstance(count, bool) or not hasattr(count, "__index__"):
         raise TypeError(f"{name} is {count!r}; expected an int")
-    if not least <= count <= most:
-        raise ValueError(f"{name} is {count}; expected {least} to {most}")
+    check_range(name, count, least, most)
 
 
 def batch_shapes(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rtkernels.ops.moe.choices import check_range
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import HostSpec

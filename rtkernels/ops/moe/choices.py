@@ -37,11 +37,6 @@ def check_choices(indices: Spec, tokens: int | str = "tokens") -> tuple[int, int
     return tokens, top_k
 
 
-def check_range(name: str, value: int, least: int, most: int) -> None:
-    if not least <= value <= most:
-        raise ValueError(f"{name} is {value}; expected {least} to {most}")
-
-
 def check_rows(rows: int, name: str) -> None:
     """For `plan`, where token counts are not symbolic."""
     if rows > MAX_ROWS:

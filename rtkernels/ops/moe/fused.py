@@ -12,13 +12,13 @@ from rtkernels.ops.moe.choices import (
     MAX_ROWS,
     Choices,
     check_choices,
-    check_range,
     check_rows,
 )
 from rtkernels.ops.moe.combine import combine_launch
 from rtkernels.ops.moe.inputs import Input
 from rtkernels.ops.moe.product import Load, Product, launch_by_choice, stacked_x
 from rtkernels.ops.moe.sort import scratch_order, sort_launch
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.row_tiles import check_width
 from rtkernels.runtime import FLOATS, HALVES, Array, Device, DType, Launch, Op, Spec
 

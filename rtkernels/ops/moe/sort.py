@@ -9,10 +9,10 @@ from rtkernels.ops.moe.choices import (
     MAX_ROWS,
     Choices,
     check_choices,
-    check_range,
     check_rows,
     choices_params,
 )
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.tiling import ceil_div, round_up
 from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
 

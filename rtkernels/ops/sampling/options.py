@@ -4,14 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
+from rtkernels.ops.ranges import check_range
 from rtkernels.runtime import INDICES, DType, Spec
 
 MAX_INT64 = 2**63 - 1
-
-
-def check_number(name: str, value: float, least: float, greatest: float) -> None:
-    if not least <= value <= greatest:
-        raise ValueError(f"{name} is {value}; expected {least} to {greatest}")
 
 
 def check_option(
@@ -21,7 +17,7 @@ def check_option(
     if isinstance(value, Spec):
         value.require(dtypes, (rows,) if value.ndim else ())
     else:
-        check_number(name, value, least, greatest)
+        check_range(name, value, least, greatest)
 
 
 def check_seeds(seed: Spec | int | None, offset: Spec | int | None, rows: int) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.sampling.chunks import check_rows
-from rtkernels.ops.sampling.options import check_number, check_option, check_seeds, seeds
+from rtkernels.ops.sampling.options import check_option, check_seeds, seeds
 from rtkernels.ops.speculative.final import (
     MAX_DRAFTS,
     Seed,
@@ -168,7 +169,7 @@ class VerifyDraftCandidates(Op):
             raise ValueError(f"candidates has {count} for a place; expected 1 to {MAX_CANDIDATES}")
         check_option("top_p", self.top_p, batch, DType.float32, 0, 1)
         if self.window is not None:
-            check_number("window", self.window, 0, MAX_DRAFTS)
+            check_range("window", self.window, 0, MAX_DRAFTS)
         if self._draws():
             check_seeds(self.seed, self.offset, batch)
         if self.candidate_probs is not None:

@@ -4,8 +4,8 @@ import enum
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from rtkernels.ops.ranges import check_range
 from rtkernels.ops.sampling.chunks import check_rows
-from rtkernels.ops.sampling.options import check_number
 from rtkernels.ops.speculative.final import (
     MAX_DRAFTS,
     Seed,
@@ -140,7 +140,7 @@ class BuildDraftTree(Op):
             raise ValueError("selected and top_k go together; expected both or neither")
         if self.selected is not None and self.top_k is not None:
             nodes = self.selected.require(INDICES, (batch, "nodes - 1")).shape[1] + 1
-            check_number("top_k", self.top_k, 1, MAX_INT32)
+            check_range("top_k", self.top_k, 1, MAX_INT32)
         _check_nodes(self.selected or self.parents, nodes)
 
         def integers(index: int, *shape: int) -> Spec:
@@ -207,15 +207,15 @@ class VerifyDraftTree(Op):
         self.first_child.require(INDICES, (batch, nodes))
         self.next_sibling.require(INDICES, (batch, nodes))
         depth = nodes - 1 if self.max_depth is None else self.max_depth
-        check_number("max_depth", depth, 0, MAX_DRAFTS)
+        check_range("max_depth", depth, 0, MAX_DRAFTS)
         if self.target.dtype in INDICES:
             self.target.require(INDICES, (batch, nodes))
             self._refuse_sampling_options()
         else:
             check_rows(self.target, batch, nodes)
             check_randomness(self.seed, self.offset, self.uniforms, self.draft_tokens)
-            check_number("threshold_single", self.threshold_single, 0, 1)
-            check_number("threshold_sum", self.threshold_sum, 0, 1)
+            check_range("threshold_single", self.threshold_single, 0, 1)
+            check_range("threshold_sum", self.threshold_sum, 0, 1)
         padded = (batch, depth + 1)
         return Spec(padded, DType.int32), Spec((batch,), DType.int32), Spec(padded, DType.int32)
 
