@@ -19,10 +19,18 @@ struct Shared {
   Chunk stages[STAGES];
 };
 
-static_assert(STAGES >= 2 && STAGES <= 16);
+// What a stage's own warp tells the state warps, and what they tell it.
+enum class Event { filled, used };
+static_assert(STAGES >= 2 && 2 * STAGES <= 16);
 
-// A stage's own warp meets the state warps twice a chunk: when it is filled, and when it is used.
-__device__ void meet_at(int stage) { barrier_sync(stage, (STATE_WARPS + 1) * WARP_SIZE); }
+constexpr int STAGE_THREADS = (STATE_WARPS + 1) * WARP_SIZE;
+
+__device__ void announce(Event event, int stage) {
+  barrier_arrive(2 * stage + int(event), STAGE_THREADS);
+}
+__device__ void await(Event event, int stage) {
+  barrier_sync(2 * stage + int(event), STAGE_THREADS);
+}
 
 // The requests that are chunked are dealt out in turn along the grid's second axis.
 template <typename Function>
@@ -104,8 +112,8 @@ __device__ void serve_stage(const Params& p, int own_stage, int head, int first_
       write_outputs(p, chunk, finished);  // while those are on their way
       prepare_chunk(p, chunk, place, gates);
       publish_chunk();
-      meet_at(own_stage);  // filled
-      meet_at(own_stage);  // used
+      announce(Event::filled, own_stage);
+      await(Event::used, own_stage);
       finished = place;
     }
     first_stage = (first_stage + chunks) % STAGES;
@@ -122,9 +130,9 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
                     [](float& held, const State* stored) { held = load_float(stored); });
     }
     for (int left = request.tokens; left > 0; left -= CHUNK, stage = (stage + 1) % STAGES) {
-      meet_at(stage);  // filled
+      await(Event::filled, stage);
       advance(strip, shared_memory<Shared>().stages[stage], warp, p.scale);
-      meet_at(stage);  // used
+      announce(Event::used, stage);
     }
     strip.pair_up(p.new_states.row(p.layer[0], request.slot, head) + column,
                   p.new_states.strides[3],

@@ -74,6 +74,7 @@ struct Warp {
 
 struct Barrier {
   int expected;
+  int passed;  // threads that arrived and went on
   std::vector<int> waiting;
 };
 
@@ -122,9 +123,10 @@ void suspend(Site site) {
 
 void release_if_complete(Barrier& barrier) {
   const size_t expected = barrier.expected ? barrier.expected : num_running;
-  if (barrier.waiting.size() < expected) return;
+  if (barrier.waiting.size() + barrier.passed < expected) return;
   ready.insert(ready.end(), barrier.waiting.rbegin(), barrier.waiting.rend());
   barrier.waiting.clear();
+  barrier.passed = 0;
 }
 
 void run_if_complete(int warp_index, int lane) {
@@ -186,7 +188,7 @@ __attribute__((noinline)) void create_fiber() {
 
 void run_block() {
   std::memset(shared, POISON, shared_bytes_in_use);
-  for (Barrier& barrier : barriers) barrier.waiting.clear();
+  for (Barrier& barrier : barriers) barrier = {};
   for (Warp& warp : warps) warp.running = warp.arrived = 0;
   ready.clear();
   num_running = request->threads;
@@ -230,6 +232,12 @@ void barrier(int id, int count, Site site) {
   barrier.waiting.push_back(thread_index.x);
   release_if_complete(barrier);
   suspend(site);
+}
+
+void arrive(int id, int count) {
+  barriers[id].expected = count;
+  ++barriers[id].passed;
+  release_if_complete(barriers[id]);
 }
 
 void warp_collective(unsigned mask, WarpFunction function, void* operand, Site site) {

@@ -31,6 +31,9 @@ extern dim3 thread_index, block_index, block_size, grid_size;
 // Waits until `count` threads (0: all that are still running) have reached barrier `id`.
 void barrier(int id, int count, Site site);
 
+// Counts towards that barrier without waiting.
+void arrive(int id, int count);
+
 // Gets one pointer per lane, null for lanes that do not take part.
 using WarpFunction = void (*)(void* const* operands);
 

@@ -8,3 +8,5 @@ inline void release_next_kernel() {}
 inline void barrier_sync(int id, int threads, simulator::Site site = simulator::Site::here()) {
   simulator::barrier(id, threads, site);
 }
+
+inline void barrier_arrive(int id, int threads) { simulator::arrive(id, threads); }
