@@ -127,8 +127,10 @@ __device__ inline void store_partial_panels(const Problem& problem, const Tile& 
   __syncwarp();
 }
 
-// Holds a warp until no consumer still reads the stages.
-__device__ inline void sync_consumers() { barrier_sync(1, CONSUMER_WARPS * WARP_SIZE); }
+// Holds a warp until no consumer still reads the stages. One that skips a tile waits elsewhere.
+__device__ inline void sync_consumers() {
+  (GROUPED ? barrier_sync_apart : barrier_sync)(1, CONSUMER_WARPS * WARP_SIZE);
+}
 
 // Leaves two groups of stores under way: first those from the kept stage, then the spare panels'.
 template <typename Half>

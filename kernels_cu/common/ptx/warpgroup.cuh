@@ -44,6 +44,11 @@ __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+// A barrier_sync that warps may reach from different places in the code.
+__device__ inline void barrier_sync_apart(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // The reverse of ldmatrix: lane 8m + r gives the address of row r of matrix m, and each lane gives
 // elements [lane / 4][2 * (lane % 4), + 1] of each matrix, or of its transpose.
 template <bool TRANSPOSED = false>
