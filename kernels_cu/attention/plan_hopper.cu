@@ -2,14 +2,15 @@
 //
 // Requests with longer pieces come first, to within a factor of two. A request whose query tiles
 // would each be a large share of all the work has their keys split.
+//
+// Further constant: MIN_PART_KEY_TILES, the fewest tiles of keys in a part.
 
 #include "attention/hopper_queues.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "common/scan.cuh"
 
-constexpr int MAX_FEW_ROWS = 64;       // what one warpgroup takes
-constexpr int MIN_PART_KEY_TILES = 4;  // a shorter part would cost more to merge than it saves
+constexpr int MAX_FEW_ROWS = 64;  // what one warpgroup takes
 constexpr int LENGTH_CLASSES = WARP_SIZE;
 
 struct Params {

@@ -32,8 +32,11 @@ MAX_MAP_STRIDE_BYTES = 2**40
 # As in hopper_queues.cuh and plan_hopper.cu.
 PLAN_THREADS = 256
 NUM_QUEUES, QUEUE_WORDS, ENTRY_WORDS = 2, 3, 11
-MIN_PART_KEY_TILES = 4
 L2_SECTIONS = 3  # the keys and values of a section of heads take at most one such part of L2
+
+# A shorter part costs more to merge than it saves. Only dense keys that are too few for two such
+# parts take the second size (H100, 700 tokens, 8 heads of 128: 16.3 us whole and 15.7 split).
+MIN_PART_KEY_TILES, SHORT_PART_KEY_TILES = 4, 2
 
 # Once whole tiles keep half the SMs busy, splits of fewer keys cost more than they save (H100, 1000
 # tokens, 16 heads of 256: 30 us whole and 45 split).
@@ -95,7 +98,8 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     options, itemsize = problem.options, problem.q.dtype.itemsize
     modifies_scores = any((options.softcap, options.alibi_slopes, options.mask, problem.headers))
     tiles = choose_tiles(problem.head_dim, problem.value_dim, itemsize, modifies_scores)
-    slots = _count_slots(problem, tiles, device.multiprocessors)
+    part_tiles = _min_part_tiles(problem, tiles)
+    slots = _count_slots(problem, part_tiles * tiles.keys, device.multiprocessors)
     splits = Splits(problem, records=slots // 2, slots=slots, tile_rows=TILE_ROWS)
     split_params: dict[str, Any] = splits.params if slots else NO_SPLITS
     work = in_one_array(
@@ -105,7 +109,11 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     constants = dict(problem.constants(), TILE_ROWS=TILE_ROWS, TILE_KEYS=tiles.keys)
 
     plan = Kernel(
-        "attention/plan_hopper.cu", THREADS=PLAN_THREADS, headers=problem.headers, **constants
+        "attention/plan_hopper.cu",
+        THREADS=PLAN_THREADS,
+        headers=problem.headers,
+        MIN_PART_KEY_TILES=part_tiles if slots else MIN_PART_KEY_TILES,
+        **constants,
     )
     key_bytes = (problem.head_dim + problem.value_dim) * problem.k.dtype.itemsize
     limits = dict(num_slots=slots, section_keys=device.l2_bytes // L2_SECTIONS // key_bytes)
@@ -139,12 +147,18 @@ def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel
     )
 
 
-def _count_slots(problem: Problem, tiles: Tiles, blocks: int) -> int:
+def _min_part_tiles(problem: Problem, tiles: Tiles) -> int:
+    is_short = problem.likely_max_keys < 2 * MIN_PART_KEY_TILES * tiles.keys
+    is_dense = not problem.is_packed and not problem.is_paged
+    return SHORT_PART_KEY_TILES if is_short and is_dense else MIN_PART_KEY_TILES
+
+
+def _count_slots(problem: Problem, part_keys: int, blocks: int) -> int:
     """For the parts of split tiles: two for each block, unless the shapes show no need."""
     query_tiles = problem.num_requests * ceil_div(problem.max_tokens * problem.group, TILE_ROWS)
     is_uniform = not problem.is_packed and not problem.is_paged
     is_busy = 2 * problem.total_tokens * problem.heads >= blocks * TILE_ROWS
-    min_keys = MIN_BUSY_SPLIT_KEYS if is_busy else 2 * MIN_PART_KEY_TILES * tiles.keys
+    min_keys = MIN_BUSY_SPLIT_KEYS if is_busy else 2 * part_keys
     if (
         problem.options.batch_invariant
         or problem.likely_max_keys < min_keys
