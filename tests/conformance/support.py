@@ -10,6 +10,19 @@ from tests.support import device, fetch
 EXAMPLES = collect("EXAMPLES")
 over_examples = pytest.mark.parametrize("make", EXAMPLES, ids=lambda make: make.__name__)
 
+# For slow tests of what all ops share. The simulator takes one op of each kind: with a new result,
+# an update in place, scratch, quantized results and a quantized cache. A GPU takes them all.
+_KINDS = "rmsnorm", "add_rmsnorm", "paged_attention", "quantize", "write_quantized_kv_cache"
+over_kinds_of_example = pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(
+            make, id=make.__name__, marks=() if make.__name__ in _KINDS else pytest.mark.gpu
+        )
+        for make in EXAMPLES
+    ],
+)
+
 
 def leaves(value):
     """The arrays in nested results or arguments."""

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.conformance.support import Case, assert_identical, over_examples
+from tests.conformance.support import Case, assert_identical, over_examples, over_kinds_of_example
 
 
 def to_numpy(arrays):
@@ -37,20 +37,20 @@ def test_jit(make):
         assert_identical(to_numpy(jitted(*map(jnp.array, case.arrays))), case.expected()[0])
 
 
-@over_examples
+@over_kinds_of_example
 def test_scan(make):
     case, (arrays, expected) = Case(make), stacked(make, 3)
     _, results = jax.lax.scan(lambda carry, step: (carry, case(*step)), None, arrays)
     assert_identical(to_numpy(results), expected)
 
 
-@over_examples
+@over_kinds_of_example
 def test_vmap(make):
     arrays, expected = stacked(make, 3)
     assert_identical(to_numpy(jax.vmap(Case(make))(*arrays)), expected)
 
 
-@over_examples
+@over_kinds_of_example
 def test_shard_map(make):
     case, (arrays, expected) = Case(make), stacked(make, jax.device_count())
     mesh, split = jax.sharding.Mesh(jax.devices(), ("shards",)), jax.P("shards")

@@ -10,6 +10,7 @@ from tests.conformance.support import (
     assert_identical,
     leaves,
     over_examples,
+    over_kinds_of_example,
 )
 from tests.support import ON_GPU, fetch
 from tests.torch_support import from_torch, to_torch
@@ -83,7 +84,7 @@ def test_compile_with_dynamic_shapes(make):
             assert_as_expected(case, run(compiled, case, tensors), tensors)
 
 
-@over_examples
+@over_kinds_of_example
 def test_opcheck(make, monkeypatch):
     calls, custom_op = [], torch_tracing.custom_op
 
