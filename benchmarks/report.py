@@ -49,7 +49,7 @@ def _line(row: Record) -> str:
         f"`{row['id']}`",
         _microseconds(row["us"]),
         _microseconds(row["baseline_us"]),
-        f"**{speedup(row):.3f}**" if missed else f"{speedup(row):.2f}",
+        f"**{int(1000 * speedup(row)) / 1000:.3f}**" if missed else f"{speedup(row):.2f}",
         f"{row['min_speedup']:g}" if row["min_speedup"] else "",
         f"{row['ceiling_share']:.0%}" if row["ceiling_share"] else "",
     ]

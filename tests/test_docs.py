@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import rtkernels as rk
+from benchmarks import report
+from docs import make_api
 from tests.support import ON_GPU, ROOT, xp
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,3 +54,15 @@ def test_readme_names_every_op():
     modules = {name: getattr(getattr(rk, name), "__module__", "") for name in rk.__all__}
     ops = [name for name, module in modules.items() if ".ops." in module and name.islower()]
     assert [name for name in ops if f"`{name}`" not in readme] == []
+
+
+def test_generated_pages_are_current():
+    assert make_api.PAGE.read_text() == make_api.page(), "run make docs"
+    assert report.PAGE.read_text() == report.page(), "run make docs"
+
+
+def test_every_measured_row_is_on_the_page_of_figures():
+    page = report.PAGE.read_text()
+    assert [
+        row["id"] for row in report.load("default")["rows"] if f"`{row['id']}`" not in page
+    ] == []
