@@ -147,22 +147,25 @@ def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel
     )
 
 
+def _is_dense(problem: Problem) -> bool:
+    """Whether the shapes tell every request's length."""
+    return not problem.is_packed and not problem.is_paged
+
+
 def _min_part_tiles(problem: Problem, tiles: Tiles) -> int:
     is_short = problem.likely_max_keys < 2 * MIN_PART_KEY_TILES * tiles.keys
-    is_dense = not problem.is_packed and not problem.is_paged
-    return SHORT_PART_KEY_TILES if is_short and is_dense else MIN_PART_KEY_TILES
+    return SHORT_PART_KEY_TILES if is_short and _is_dense(problem) else MIN_PART_KEY_TILES
 
 
 def _count_slots(problem: Problem, part_keys: int, blocks: int) -> int:
     """For the parts of split tiles: two for each block, unless the shapes show no need."""
     query_tiles = problem.num_requests * ceil_div(problem.max_tokens * problem.group, TILE_ROWS)
-    is_uniform = not problem.is_packed and not problem.is_paged
     is_busy = 2 * problem.total_tokens * problem.heads >= blocks * TILE_ROWS
     min_keys = MIN_BUSY_SPLIT_KEYS if is_busy else 2 * part_keys
     if (
         problem.options.batch_invariant
         or problem.likely_max_keys < min_keys
-        or (is_uniform and query_tiles * problem.kv_heads >= blocks)
+        or (_is_dense(problem) and query_tiles * problem.kv_heads >= blocks)
     ):
         return 0
     return max(2 * blocks // problem.kv_heads, 2)
