@@ -5,6 +5,7 @@
 #include "common/pipeline.cuh"
 #include "common/ptx/tma.cuh"
 #include "common/ptx/wgmma.cuh"
+#include "common/warp.cuh"
 
 constexpr int PRODUCER_WARPS = WARPGROUP_SIZE / WARP_SIZE;
 constexpr int CONSUMERS = 2;
@@ -99,8 +100,6 @@ struct Shared {
   Mbarrier k_landed[KV_STAGES];  // and is yet to be widened
   Mbarrier v_landed[KV_STAGES];
 };
-
-__device__ inline int lane_index() { return threadIdx.x % WARP_SIZE; }
 
 // Tells the compiler that the lanes agree on a value. Branches on such values let it keep stages
 // and descriptors in uniform registers.

@@ -5,10 +5,9 @@
 #include "common/ptx/mma.cuh"
 #include "common/swizzle.cuh"
 #include "common/vector.cuh"
+#include "common/warp.cuh"
 
 constexpr int SIDE = 16;
-
-__device__ inline int lane_index() { return threadIdx.x % WARP_SIZE; }
 
 // In 16-bit floats, to be multiplied. Pair i holds the entries 2 i and 2 i + 1 of a Square.
 using Operand = Vector<uint32_t, 4>;
