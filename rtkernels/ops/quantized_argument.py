@@ -10,6 +10,7 @@ from rtkernels.runtime.spec import ShapePattern, one_of
 NARROW_ELEMENTS = tuple(element for element in Element if element.bits <= 8)
 STRIDED_LAYOUTS = (ScaleLayout.plain, ScaleLayout.transposed)
 """The layouts that `scale_grid` can present as a view."""
+ZERO_DTYPES = (DType.int8, DType.float32)
 
 
 def block_of(format: Format, ndim: int, name: str = "the array") -> tuple[int, ...]:
@@ -54,6 +55,7 @@ def check_quantized(
     *,
     elements: Collection[str] = NARROW_ELEMENTS,
     layouts: Collection[str] = STRIDED_LAYOUTS,
+    zero_dtypes: Sequence[DType] = (DType.int8,),
     per_row_global: bool = False,
 ) -> tuple[int, ...]:
     """Raise unless the arrays of `q` fit each other, its format and these limits; give its shape.
@@ -78,7 +80,7 @@ def check_quantized(
     Spec(q.shape, q.values.dtype, name=name).require(shape=shape)
     block_of(format, len(q.shape), name)
     require_per_block(q.scales.require(storage_dtypes(format.scale_dtype)), format, q.shape)
-    _check_zeros(q, name)
+    _check_zeros(q, name, zero_dtypes)
     global_scale = q.global_scale
     if per_row_global and isinstance(global_scale, Spec) and global_scale.shape == q.shape[:-1]:
         global_scale.require(DType.float32)
@@ -87,14 +89,14 @@ def check_quantized(
     return q.shape
 
 
-def _check_zeros(q: Quantized, name: str) -> None:
+def _check_zeros(q: Quantized, name: str, dtypes: Sequence[DType]) -> None:
     if q.zeros is None:
         if q.format.zero_point:
             raise ValueError(f"{name}.zeros is None, but its format has zero_point=True")
         return
     if not q.format.element.startswith("int") or q.format.scale_layout != ScaleLayout.plain:
         raise ValueError(f"{name} has zeros, which need integer codes and plain scales")
-    require_per_block(q.zeros.require(DType.int8), q.format, q.shape)
+    require_per_block(q.zeros.require(dtypes), q.format, q.shape)
 
 
 def check_global_scale(scale: object, name: str, shape: Sequence[int]) -> None:
