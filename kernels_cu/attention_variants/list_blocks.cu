@@ -13,8 +13,6 @@
 #include "common/ptx/sync.cuh"
 #include "common/scan.cuh"
 
-constexpr int NEVER = 0x7FFFFFFF;
-
 // How an axis of `length` is cut into `count` blocks: at `offsets`, or else every `size`.
 struct Cuts {
   Rows<const int32_t> offsets;  // [pattern, count + 1, 1]; of an int64 only the low word is read
@@ -86,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if constexpr (HAS_RUNS) {
     if (threadIdx.x == 0) list(p, listed, 0, diagonal);
     for (int entry = (listed >> 32) + 1 + threadIdx.x; entry <= p.columns.count; entry += THREADS) {
-      store_word(p.run_starts.row(pattern, row) + entry, NEVER);
+      store_word(p.run_starts.row(pattern, row) + entry, MAX_INT32);  // never
     }
     listed += diagonal_end - diagonal;
   }

@@ -27,7 +27,7 @@ __device__ TokenPlace locate(const Params& p, int64_t token) {
     if (token < p.cu_seqlens_q[request] || token >= end) return {};
   }
   const int64_t position = p.seq_lens[request] - (end - token);
-  if (position < 0 || position > 0x7FFFFFFF) return {};
+  if (position < 0 || position > MAX_INT32) return {};
   return {int(request), int(position)};
 }
 

@@ -12,7 +12,6 @@
 
 // A tally is how often the token was generated, and these flags.
 constexpr uint32_t IN_PROMPT = 1u << 30, BANNED = 1u << 31;
-constexpr int ANY_TOKEN = 0x7FFFFFFF;
 constexpr int IN_FLIGHT = 8;  // loads of each thread
 
 struct Params {
@@ -65,7 +64,7 @@ __device__ int tally_history(const Params& p, int request, int length, int64_t p
     int tokens[IN_FLIGHT];
 #pragma unroll
     for (int t = 0; t < IN_FLIGHT; ++t) {
-      tokens[t] = p.history.index_below(ANY_TOKEN, request, min(first + t * THREADS, length - 1));
+      tokens[t] = p.history.index_below(MAX_INT32, request, min(first + t * THREADS, length - 1));
     }
 #pragma unroll
     for (int t = 0; t < IN_FLIGHT; ++t) {

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (slot >= p.batch.num_slots) return;
 
   const bool ran = get(p.step.outputs_of(slot), 0) >= 0;
-  const int token = ran ? within(p.tokens[slot], NONE, MAX_INT) : NONE;
+  const int token = ran ? within(p.tokens[slot], NONE, MAX_INT32) : NONE;
   const int position = append_draft(p.batch, slot, token);
   p.next.put_row(slot, p.batch, slot, position, token);
   put(p.next.seq_lens, slot, position + 1);

@@ -7,7 +7,6 @@
 enum Status { EMPTY, RUNNING, STOPPED, AT_LIMIT, REFUSED };
 
 constexpr int NONE = -1;  // for a token, a page, a row or a position
-constexpr int MAX_INT = 0x7FFFFFFF;
 
 __device__ inline int within(int64_t value, int64_t least, int64_t most) {
   return int(max(min(value, most), least));
@@ -77,7 +76,7 @@ struct Batch {
     if (position < 0 || position / page_size >= table_width) return NONE;
     const int64_t page = get(pages_of(slot), position / page_size);
     const int64_t index = page * page_size + position % page_size;
-    return page >= 0 && index <= MAX_INT ? int(index) : NONE;
+    return page >= 0 && index <= MAX_INT32 ? int(index) : NONE;
   }
 };
 

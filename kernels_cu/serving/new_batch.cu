@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) new_batch(const __grid_con
   fill(batch.num_held, 1, 0);
 
   for (int64_t i = first; i < batch.num_pages; i += stride) {
-    put(batch.free_pages, i, within(p.pages[batch.num_pages - 1 - i], NONE, MAX_INT));
+    put(batch.free_pages, i, within(p.pages[batch.num_pages - 1 - i], NONE, MAX_INT32));
   }
   if (first == 0) put(batch.num_free, 0, batch.num_pages);
 }

@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   best = reduce_row<THREADS>(best, Max(), shared.per_warp);
 
   const int count = best >> 32 >= p.min_ngram ? request.draft_limit : 0;
-  const int period = int(best & MAX_INT);
+  const int period = int(best & MAX_INT32);
   for (int i = threadIdx.x; i < p.batch.max_drafts; i += THREADS) {
     const int token = i < count ? get(history, request.length - period + i % period) : NONE;
     put(p.batch.drafts_of(slot), i, token);

@@ -21,14 +21,14 @@ struct Shared {
   int starts[MAX_SLOTS];     // by slot: where its pages lie among all that move
   ItemScan<THREADS> scan;
 
-  __device__ int slot_at(int rank) const { return int(queue[rank] & MAX_INT); }
+  __device__ int slot_at(int rank) const { return int(queue[rank] & MAX_INT32); }
 };
 
 // A bitonic sort.
 __device__ void sort_queue(Shared& shared, const Batch& batch) {
   const int size = 1 << (32 - __clz(max(batch.num_slots - 1, 0)));
   for (int slot = threadIdx.x; slot < size; slot += THREADS) {
-    const int64_t id = slot < batch.num_slots ? get(batch.ids, slot) : MAX_INT;
+    const int64_t id = slot < batch.num_slots ? get(batch.ids, slot) : MAX_INT32;
     shared.queue[slot] = id * (int64_t(1) << 32) + slot;
   }
   __syncthreads();

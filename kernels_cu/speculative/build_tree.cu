@@ -7,8 +7,6 @@
 #include "common/reduce.cuh"
 #include "common/table.cuh"
 
-constexpr int64_t MAX_CONTEXT = 0x7FFFFFFF;  // so that no sum of lengths overflows
-
 struct Params {
   Table parents;   // [batch, num_parents]
   Table selected;  // [batch, nodes - 1]
@@ -63,8 +61,9 @@ __device__ int next_with_parent(const int* parents, int nodes, int node, int par
   return -1;
 }
 
+// Bounded, so that no sum of lengths overflows.
 __device__ int64_t context_of(const Params& p, int request) {
-  return max(min(p.seq_lens[request], MAX_CONTEXT), int64_t(0));
+  return max(min(p.seq_lens[request], int64_t(MAX_INT32)), int64_t(0));
 }
 
 // Where a request's rows start in a ragged mask, in units of `nodes` entries.

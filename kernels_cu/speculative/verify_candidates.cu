@@ -6,8 +6,6 @@
 #include "speculative/chain.cuh"
 #include "speculative/pick.cuh"
 
-constexpr int ANY_VOCABULARY = 0x7FFFFFFF;
-
 struct Params {
   Chains chains;
   Table candidates;         // [batch, drafts + 1, width], the likeliest first
@@ -68,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   release_next_kernel();
   wait_for_prior_kernel();
 
-  const int length = p.chains.length(request.index, ANY_VOCABULARY);
+  const int length = p.chains.length(request.index, MAX_INT32);
   int accepted = Chains::first_failure(length, [&](int i) { return !request.is_candidate(i); });
   if (request.is_redeemed(accepted, length)) accepted += 1 + p.window;
   const int rank = p.draws ? request.draw_rank(accepted) : 0;

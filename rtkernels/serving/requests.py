@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from rtkernels.ops.ranges import MAX_INT32
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
-from rtkernels.serving.state import MAX_INT, THREADS, Batch, check_count
+from rtkernels.serving.state import THREADS, Batch, check_count
 
 MAX_FILL_BLOCKS = 1024
 
@@ -82,7 +83,7 @@ class NewBatch(Op):
         return state.new_arrays(state.batch_shapes(*sizes))
 
     def index_ranges(self) -> Iterator[tuple[Spec, int, int]]:
-        yield self.pages, 0, MAX_INT // self.page_size - 1
+        yield self.pages, 0, MAX_INT32 // self.page_size - 1
 
     def plan(self, arrays: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
         blocks = min(ceil_div(max(array.size for array in arrays), THREADS), MAX_FILL_BLOCKS)
@@ -101,10 +102,10 @@ class AddRequests(Op):
     def check(self) -> tuple[Spec, ...]:
         arrays = state.check_batch(self.batch)
         (tokens,) = self.prompts.require(INDICES, ("tokens",)).shape
-        check_count("the length of prompts", tokens, 0, MAX_INT)
+        check_count("the length of prompts", tokens, 0, MAX_INT32)
         if self.cu_seqlens is not None:
             (entries,) = self.cu_seqlens.require(INDICES, ("prompts + 1",)).shape
-            check_count("the length of cu_seqlens", entries, 1, MAX_INT)
+            check_count("the length of cu_seqlens", entries, 1, MAX_INT32)
         for name, value, most in self._per_prompt():
             if isinstance(value, Spec) and value.require(INDICES).ndim:
                 value.require(shape=(self._count,))
@@ -121,8 +122,8 @@ class AddRequests(Op):
     def _per_prompt(self) -> Iterator[tuple[str, Spec | int, int]]:
         """Each such option, with its greatest value."""
         yield "slots", self.slots, self.batch.tokens.shape[0] - 1
-        yield "ids", self.ids, MAX_INT
-        yield "max_new_tokens", self.max_new_tokens, MAX_INT
+        yield "ids", self.ids, MAX_INT32
+        yield "max_new_tokens", self.max_new_tokens, MAX_INT32
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
         for _, value, most in self._per_prompt():

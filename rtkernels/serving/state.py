@@ -5,14 +5,13 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.ranges import check_range
+from rtkernels.ops.ranges import MAX_INT32, check_range
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import Array, Bundle, DType, Kernel, Launch, Spec
 
 MAX_SLOTS = 4096  # the scheduler sorts them in shared memory
 MAX_TOKENS = 2**24  # of a request, a page or a step
 MAX_DRAFTS = 255
-MAX_INT = 2**31 - 1
 THREADS = 128
 
 
@@ -135,7 +134,7 @@ def batch_shapes(
     check_count("max_len", max_len, 1, MAX_TOKENS)
     check_count("max_drafts", max_drafts, 0, MAX_DRAFTS)
     check_count("page_size", page_size, 1, MAX_TOKENS)
-    check_count("the number of pages", pages, 0, MAX_INT // page_size)
+    check_count("the number of pages", pages, 0, MAX_INT32 // page_size)
     shapes = dict(
         tokens=(slots, max_len),
         drafts=(slots, max_drafts),

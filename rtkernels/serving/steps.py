@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.ranges import MAX_INT32
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div
 from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
-from rtkernels.serving.state import MAX_INT, THREADS, Batch, Step, check_count
+from rtkernels.serving.state import THREADS, Batch, Step, check_count
 
 SCHEDULE_THREADS = 256
 
@@ -93,7 +94,7 @@ class ScheduleStep(Op):
     def check(self) -> tuple[Spec, ...]:
         arrays = state.check_batch(self.batch)
         check_count("max_tokens", self.max_tokens, 1, state.MAX_TOKENS)
-        check_count("reserve_pages", self.reserve_pages, 0, MAX_INT)
+        check_count("reserve_pages", self.reserve_pages, 0, MAX_INT32)
         slots, max_drafts = self.batch.drafts.shape
         return arrays + state.new_arrays(state.step_shapes(slots, self.max_tokens, max_drafts + 1))
 

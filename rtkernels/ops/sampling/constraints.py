@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from rtkernels.ops.attention.views import broadcast_to, elements_as_rows
+from rtkernels.ops.ranges import MAX_INT64
 from rtkernels.ops.sampling.chunks import check_rows
-from rtkernels.ops.sampling.options import MAX_INT64, check_option
+from rtkernels.ops.sampling.options import check_option
 from rtkernels.ops.table import table
 from rtkernels.ops.tiling import ceil_div, vector_size
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec

@@ -4,10 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from rtkernels.ops.ranges import check_range
+from rtkernels.ops.ranges import MAX_INT64, check_range
 from rtkernels.runtime import INDICES, DType, Spec
-
-MAX_INT64 = 2**63 - 1
 
 
 def check_option(

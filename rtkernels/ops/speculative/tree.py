@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from rtkernels.ops.ranges import check_range
+from rtkernels.ops.ranges import MAX_INT32, check_range
 from rtkernels.ops.sampling.chunks import check_rows
 from rtkernels.ops.speculative.final import (
     MAX_DRAFTS,
@@ -20,7 +20,6 @@ from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
-MAX_INT32 = 2**31 - 1
 
 
 def build_draft_tree(
