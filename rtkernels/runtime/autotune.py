@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import hashlib
 import logging
 import os
 import statistics
@@ -19,7 +18,7 @@ from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.op import Op
 from rtkernels.runtime.plugins import Runner, backend_for
 from rtkernels.runtime.spec import Array, Spec
-from rtkernels.runtime.tuning_file import TuningFile
+from rtkernels.runtime.tuning_file import TuningFile, entry_name
 
 ROUNDS = 7
 MIN_GAIN = 1.03  # over the default, below which the difference may be noise
@@ -107,12 +106,9 @@ class _Tuner:
             nonlocal is_final
             if not isinstance(framework, EagerFramework):
                 return configs[0]
-            file, by_name = (
-                self._file_for(backend_for(call.device).device),
-                {repr(c): c for c in configs},
-            )
-            digest = hashlib.sha256(repr((describe(), configs)).encode()).hexdigest()[:32]
-            entry = f"{op._name} {digest}"
+            file = self._file_for(backend_for(call.device).device)
+            entry = entry_name(op._name, describe(), configs)
+            by_name = {repr(config): config for config in configs}
             if file.winners.get(entry) not in by_name:
                 winner = _race(framework, call, arrays, addresses, configs)
                 if winner is None:

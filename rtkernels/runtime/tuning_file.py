@@ -1,21 +1,29 @@
 """The file in which `autotune` keeps one GPU model's winners."""
 
+import hashlib
 import json
 import logging
 import os
 import re
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from rtkernels.runtime.device import Device
 
-VERSION = 1  # raise it when the layout changes, or when kernels change enough to be timed again
+VERSION = 1  # of the layout
 
 logger = logging.getLogger("rtkernels")
 
 
+def entry_name(op_name: str, problem: object, configs: Sequence[object]) -> str:
+    """Users' files hold these, so a problem's `repr` must last from one release to the next."""
+    digest = hashlib.sha256(repr((problem, configs)).encode()).hexdigest()[:32]
+    return f"{op_name} {digest}"
+
+
 class TuningFile:
-    """JSON: `{"version": 1, "winners": {op and digest of problem and configs: config}}`."""
+    """JSON: `{"version": 1, "winners": {entry name: repr of the config}}`."""
 
     def __init__(self, folder: Path, device: Device) -> None:
         name = re.sub(r"[^A-Za-z0-9]+", "-", f"{device.name} {device.multiprocessors} SMs")

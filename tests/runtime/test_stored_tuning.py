@@ -1,0 +1,47 @@
+"""The winners in files that released versions of `autotune` wrote are still found."""
+
+from pathlib import Path
+
+import pytest
+
+import rtkernels as rk
+from rtkernels.runtime import autotune
+from rtkernels.runtime.device import TYPICAL_DEVICES
+from rtkernels.runtime.recording import record
+from rtkernels.runtime.tuning_file import TuningFile, entry_name
+
+STORED = Path(__file__).parent / "stored_tuning"  # each winner is the last of its configs
+FEATURES, DEPTH = 6144, 4096
+
+
+def quantized(rows, format):
+    return rk.quantize(rk.Spec((rows, DEPTH), "bfloat16"), format)
+
+
+def products(tokens):
+    x, weight = rk.Spec((tokens, DEPTH), "bfloat16"), rk.Spec((FEATURES, DEPTH), "bfloat16")
+    rk.linear(x, weight)
+    rk.linear(x, weight, bias=rk.Spec((FEATURES,), "bfloat16"), activation="silu", gated=True)
+    rk.linear(x, quantized(FEATURES, rk.INT4_GROUP))
+    rk.linear(quantized(tokens, rk.FP8_ROW), quantized(FEATURES, rk.FP8_ROW))
+    rk.linear(quantized(tokens, rk.INT8_ROW), quantized(FEATURES, rk.INT8_ROW))
+    rk.linear(quantized(tokens, rk.FP8_GROUP), quantized(FEATURES, rk.FP8_BLOCK))
+
+
+def last_configs(device):
+    found = {}
+
+    def note(configs, describe):
+        found[entry_name("linear", describe(), configs)] = repr(configs[-1])
+        return configs[-1]
+
+    with autotune._setting(autotune._CHOOSER, note):
+        for tokens in (1, 64, 2048):
+            record(products, (tokens,), device=device)
+    return found
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_every_stored_winner_is_still_a_choice_for_its_call(target):
+    device = TYPICAL_DEVICES[target]
+    assert TuningFile(STORED, device).winners == last_configs(device)
