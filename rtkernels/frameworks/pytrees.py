@@ -3,10 +3,13 @@
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 from rtkernels.runtime.tree import Bundle
+
+_lock = threading.Lock()  # both frameworks refuse a class that is registered twice
 
 
 def register_bundles() -> None:
@@ -17,11 +20,12 @@ def register_bundles() -> None:
 @functools.cache
 def _register(has_torch: bool, has_jax: bool, num_classes: int) -> None:
     kind: Any
-    for kind in Bundle._classes.values():
-        if has_torch:
-            _register_with_torch(kind)
-        if has_jax:
-            _register_with_jax(kind)
+    with _lock:
+        for kind in Bundle._classes.values():
+            if has_torch:
+                _register_with_torch(kind)
+            if has_jax:
+                _register_with_jax(kind)
 
 
 @functools.cache
