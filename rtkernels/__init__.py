@@ -73,7 +73,8 @@ from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.plugins import Plugins as _Plugins
-from rtkernels.runtime.recording import device_info, precompile
+from rtkernels.runtime.plugins import device_info
+from rtkernels.runtime.recording import precompile
 from rtkernels.runtime.tree import Bundle as _Bundle
 
 __version__ = "0.1.0"

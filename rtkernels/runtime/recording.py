@@ -10,7 +10,7 @@ from rtkernels.runtime.device import Device
 from rtkernels.runtime.dispatch import INTERCEPTOR
 from rtkernels.runtime.kernel import Kernel
 from rtkernels.runtime.op import Op
-from rtkernels.runtime.plugins import DEFAULT_DEVICE, Framework, Plugins, backend_for
+from rtkernels.runtime.plugins import Framework, Plugins, backend_for
 
 
 def record(
@@ -82,15 +82,3 @@ def precompile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> in
         for build in tqdm(finished, "Compiling", len(builds), unit="kernel", disable=None):
             build.result()
     return len(kernels)
-
-
-def device_info(device: int | None = None) -> Device:
-    """The facts that ops plan with, for the GPU of that number.
-
-    The default is the simulator under `RTKERNELS_SIMULATE=1`, and else the current GPU.
-
-    Example:
-        >>> rk.device_info().multiprocessors > 0
-        True
-    """
-    return backend_for(DEFAULT_DEVICE if device is None else device).device
