@@ -47,6 +47,9 @@ __device__ constexpr uint32_t twice(uint32_t half) { return half * 0x10001; }
 
 constexpr uint32_t SIGNS = 0x80008000;  // also a pair of -0, which adds nothing to any number
 
+template <typename Code>
+constexpr uint32_t SIGN_BIT = 1u << (CODE_BITS<Code> - 1);
+
 template <typename T>
 __device__ constexpr uint32_t powers_of_two(int exponent) {
   return twice((exponent + EXPONENT_BIAS<T>) << MANTISSA_BITS<T>);
@@ -55,11 +58,10 @@ __device__ constexpr uint32_t powers_of_two(int exponent) {
 // From 2^MANTISSA_BITS on, T's mantissa counts in ones. So a code put there needs one subtraction.
 template <typename T, typename Code>
 __device__ uint32_t integers_to_pair(uint32_t halves) {
-  constexpr uint32_t SIGN_BITS = twice(1 << (CODE_BITS<Code> - 1));
+  constexpr uint32_t SIGN_BITS = twice(SIGN_BIT<Code>);
   constexpr uint32_t BASE = powers_of_two<T>(MANTISSA_BITS<T>), ONES = powers_of_two<T>(0);
   if constexpr (CODE_BITS<Code> <= MANTISSA_BITS<T>) {
-    const uint32_t biased =
-        mask_and_flip(halves, twice((1 << CODE_BITS<Code>)-1), BASE | SIGN_BITS);
+    const uint32_t biased = mask_and_flip(halves, twice(2 * SIGN_BIT<Code> - 1), BASE | SIGN_BITS);
     return fma_pair<T>(biased, ONES, SIGNS | BASE | SIGN_BITS);
   } else {
     // Seven bits fit a bfloat16. The sign bit turns what is subtracted from 128 into 256.
@@ -86,8 +88,7 @@ __device__ uint32_t rebias(uint32_t placed) {
 template <typename T, typename Code>
 constexpr int PLACING_SHIFT = MANTISSA_BITS<T> - CODE_TYPE<Code>.mantissa_bits;
 template <typename T, typename Code>
-constexpr uint32_t MAGNITUDES =
-    (0x10001u << (CODE_BITS<Code> - 1)) - 0x10001u << PLACING_SHIFT<T, Code>;
+constexpr uint32_t MAGNITUDES = twice(SIGN_BIT<Code> - 1) << PLACING_SHIFT<T, Code>;
 
 template <typename T>
 __device__ uint32_t from_float16_pair(uint32_t pair) {
@@ -104,7 +105,7 @@ __device__ uint32_t halves_to_pair(uint32_t halves) {
   } else if constexpr (is_same<Code, float8_e5m2>) {
     return from_float16_pair<T>(__byte_perm(halves, 0, 0x2404));
   } else {
-    const uint32_t signs = halves << (16 - CODE_BITS<Code>)&SIGNS;
+    const uint32_t signs = SIGNS & (halves << (16 - CODE_BITS<Code>));
     const uint32_t placed =
         mask_and_flip(halves << PLACING_SHIFT<T, Code>, MAGNITUDES<T, Code>, signs);
     return rebias<T, Code, KEEPS_NAN>(placed);
