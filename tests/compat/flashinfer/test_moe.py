@@ -180,9 +180,14 @@ def test_trtllm_fp8_blocks(rng, is_shuffled):
     ]
     x = layer.x.codes, layer.x.scales.T.contiguous()
     arguments = layer.logits, None, *x, *weights, *sizes(), 8, 1, is_shuffled
-    layer.check(flashinfer.trtllm_fp8_block_scale_moe(*arguments), tolerance=0.1)
-    with pytest.raises(ValueError, match="does not take weight_layout"):
-        flashinfer.trtllm_fp8_block_scale_moe(*arguments, weight_layout=2)
+    y = flashinfer.trtllm_fp8_block_scale_moe(*arguments)
+    layer.check(y, tolerance=0.1)
+    with pytest.raises(ValueError, match="weight_layout is 1; expected 0 or 2"):
+        flashinfer.trtllm_fp8_block_scale_moe(*arguments, weight_layout=1)
+
+    weights[::2] = [torch.stack(codes.split(64, dim=2), dim=1) for codes in weights[::2]]
+    arguments = layer.logits, None, *x, *weights, *sizes(), 8, 1, is_shuffled
+    assert torch.equal(flashinfer.trtllm_fp8_block_scale_moe(*arguments, weight_layout=2), y)
 
 
 def fp4_arguments(layer, has_constants):

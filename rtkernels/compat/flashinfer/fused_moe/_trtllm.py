@@ -22,6 +22,8 @@ from rtkernels.compat.flashinfer._layouts import (
 from rtkernels.compat.flashinfer._tensors import with_scales
 from rtkernels.compat.flashinfer.fused_moe._experts import FP8_EXPERT, Experts
 
+ROW_MAJOR, BLOCK_MAJOR = 0, 2  # the values of `weight_layout` that FlashInfer has kernels for
+
 
 class RoutingMethodType(enum.IntEnum):
     """How logits become weights and expert ids."""
@@ -123,17 +125,11 @@ def trtllm_fp8_block_scale_moe(
     enable_pdl: bool | None = None,
 ) -> Tensor:
     """FP8 experts in blocks, perhaps shuffled for tiles of 64. Tokens' scales are transposed."""
-    if weight_layout != 0:
-        refuse(
-            "flashinfer.trtllm_fp8_block_scale_moe",
-            "weight_layout other than 0",
-            "keep the weights' rows contiguous",
-        )
     routing = top_k, n_group, topk_group, routed_scaling_factor, routing_method_type
     weights, ids = _route(routing_logits, routing_bias, *routing)
     experts = Experts(
-        rk.Quantized(gemm1_weights, gemm1_weights_scale, rk.FP8_BLOCK),
-        rk.Quantized(gemm2_weights, gemm2_weights_scale, rk.FP8_BLOCK),
+        rk.Quantized(_by_row(gemm1_weights, weight_layout), gemm1_weights_scale, rk.FP8_BLOCK),
+        rk.Quantized(_by_row(gemm2_weights, weight_layout), gemm2_weights_scale, rk.FP8_BLOCK),
         local_expert_offset,
         shuffle_block=16 if use_shuffled_weight else 0,
         input_quant=rk.FP8_GROUP,
@@ -256,6 +252,13 @@ def _route(
         options = dict(options, bias=bias, num_groups=groups or 1, top_groups=top_groups or 1)
         options.update(scale=1.0 if scale is None else scale)
     return rk.moe_route(logits, top_k=top_k, **options)
+
+
+def _by_row(weights: Tensor, layout: int) -> Tensor:
+    """Block-major weights are `[experts, blocks along k, rows, block]`, and cost a copy."""
+    if layout not in (ROW_MAJOR, BLOCK_MAJOR):
+        raise ValueError(f"weight_layout is {layout}; expected {ROW_MAJOR} or {BLOCK_MAJOR}")
+    return weights if layout == ROW_MAJOR else weights.transpose(1, 2).flatten(2)
 
 
 def _result(ids: Tensor, experts: Experts) -> Tensor:
