@@ -109,11 +109,15 @@ class Wrapper(Workspaces):
         return buffers
 
     def _options(
-        self, q: Tensor, *factors: float | None, window_left: int | None = None
+        self,
+        q: Tensor,
+        *factors: float | None,
+        window_left: int | None = None,
+        starts: Tensor | None = None,
     ) -> dict[str, Any]:
         """All that the plan has for an attention op, except where its keys lie."""
         plan, scores = self._plan, self._scores
-        starts = plan.get("qo_indptr")
+        starts = plan.get("qo_indptr", starts)
         if window_left is not None:
             scores = dataclasses.replace(scores, window_left=window_left)
         options = scores.options(q, *factors, starts=starts) | self._hints

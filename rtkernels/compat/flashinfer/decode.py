@@ -147,10 +147,12 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         q_len_per_req: int | None = 1,
     ) -> Any:
         """With `q_len_per_req`, a request has so many consecutive rows, which attend causally."""
-        options = self._options(q, q_scale, k_scale, window_left=window_left)
+        starts = None
         if q_len_per_req not in (None, 1):
             starts = torch.arange(0, len(q) + 1, q_len_per_req, dtype=torch.int32, device=q.device)
-            options.update(cu_seqlens_q=starts, max_seqlen_q=q_len_per_req, causal=True)
+        options = self._options(q, q_scale, k_scale, window_left=window_left, starts=starts)
+        if starts is not None:
+            options.update(max_seqlen_q=q_len_per_req, causal=True)
         options.update(v_scale=v_scale, sinks=sinks, out=out, lse=lse, return_lse=return_lse)
         return self._run_on_cache(q, paged_kv_cache, **options)
 

@@ -65,10 +65,8 @@ class _PrefillWrapper(Wrapper):
     _items: tuple[Any, Any, int] = None, None, 0
     """`ITEM_MASK`'s arguments, if the plan scores several items."""
 
-    def _options(
-        self, q: Tensor, *factors: float | None, window_left: int | None = None
-    ) -> dict[str, Any]:
-        options = super()._options(q, *factors, window_left=window_left)
+    def _options(self, q: Tensor, *factors: float | None, **given: Any) -> dict[str, Any]:
+        options = super()._options(q, *factors, **given)
         prefix_lens, places, stride = self._items
         if prefix_lens is not None:
             arrays = dict(prefix_lens=prefix_lens.int(), places=places.int())

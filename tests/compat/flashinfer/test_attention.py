@@ -162,6 +162,14 @@ def test_a_dense_table_with_several_queries_for_each_request(rng):
     assert_attention(out, requests.expected(causal=True))
 
 
+def test_alibi_counts_from_each_requests_first_query_in_a_decode_of_several(rng):
+    requests, (options, meaning) = Requests(rng, [(2, 9), (2, 4), (2, 30)]), OPTIONS["alibi"]
+    results = decoder(requests, **options).run_return_lse(
+        requests.q, requests.cache, q_len_per_req=2
+    )
+    assert_attention(results, requests.expected(causal=True, **meaning))
+
+
 def test_pages_of_one_token_need_no_axis_and_plans_may_be_on_the_host(rng):
     requests = Requests(rng, DECODES, page_size=1)
     requests.table = [x.cpu() for x in requests.table]
