@@ -10,6 +10,7 @@
 // than a page).
 
 #include "common/arrays.cuh"
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/scan.cuh"
 

@@ -31,7 +31,6 @@ struct float4_e2m1 {};
 struct int4_t {};
 struct int2_t {};
 
-constexpr int MAX_INT32 = 0x7FFFFFFF;
 constexpr int WARP_SIZE = 32;
 constexpr uint32_t FULL_WARP = 0xFFFFFFFF;
 constexpr float LOG2_E = 1.4426950408889634f;

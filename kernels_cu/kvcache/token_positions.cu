@@ -1,6 +1,7 @@
 // Each token's request, and its position there: this step's tokens are a request's last. Padding
 // gets -1 for both. A thread takes a token, and latency bounds the speed.
 
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/segments.cuh"
 

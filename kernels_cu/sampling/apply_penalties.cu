@@ -5,6 +5,7 @@
 //
 // Constants: T (element type), SLICE (tokens per block).
 
+#include "common/limits.cuh"
 #include "common/ptx/convert.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"

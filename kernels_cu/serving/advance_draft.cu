@@ -2,6 +2,7 @@
 // in which row i is slot i's. A thread takes a request. Latency bounds the speed.
 
 #include "common/arrays.cuh"
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "serving/batch.cuh"
 

@@ -2,6 +2,7 @@
 // Users may write these arrays, so whatever becomes an index is clamped as it is read.
 #pragma once
 
+#include "common/limits.cuh"
 #include "common/ptx/memory.cuh"
 
 enum Status { EMPTY, RUNNING, STOPPED, AT_LIMIT, REFUSED };

@@ -2,6 +2,7 @@
 // stride over each array in turn. Memory bounds the speed.
 
 #include "common/arrays.cuh"
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "serving/batch.cuh"
 

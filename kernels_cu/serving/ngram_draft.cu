@@ -4,6 +4,7 @@
 //
 // Constants: LOADS (in flight per thread).
 
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "serving/batch.cuh"

@@ -4,6 +4,7 @@
 //
 // Constants: MAX_SLOTS (a power of two).
 
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/scan.cuh"
 #include "common/segments.cuh"

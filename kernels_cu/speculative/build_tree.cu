@@ -3,6 +3,7 @@
 //
 // Constants: MASK_FORMAT, MAX_NODES.
 
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "common/table.cuh"

@@ -1,6 +1,7 @@
 // Accepts drafts while they are among the target's candidates, and then takes one of those. One
 // warp takes a request, and a lane a draft; latency bounds it.
 
+#include "common/limits.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/random.cuh"
 #include "speculative/chain.cuh"
