@@ -14,6 +14,7 @@
 
 #include "common/ptx/cluster.cuh"
 #include "common/ptx/wgmma.cuh"
+#include "common/warp.cuh"
 #include "linear/groups.cuh"
 #include "linear/problem.cuh"
 
@@ -68,9 +69,9 @@ struct Tile {
   }
 };
 
-// A warp sums a fragment: 16 rows of A by all of B. That is so many groups of
-// eight tokens and of eight features. Where two groups cross, each thread has two sums, j = 0 and
-// 1, which are neighbours along B.
+// A warp sums a fragment: 16 rows of A by all of B. That is so many groups of eight tokens and of
+// eight features. Where two groups cross, each thread has two sums, j = 0 and 1, which are
+// neighbours along B.
 constexpr int TOKEN_GROUPS = WEIGHTS_ARE_A ? B_ROWS / 8 : 2;
 constexpr int FEATURE_GROUPS = WEIGHTS_ARE_A ? 2 : B_ROWS / 8;
 constexpr int OUTPUT_GROUPS = FEATURE_GROUPS / OUTPUT_FEATURES;
@@ -82,8 +83,6 @@ __device__ constexpr int sum_index(int token_group, int feature_group, int j) {
   return j + (WEIGHTS_ARE_A ? 4 * token_group + 2 * feature_group
                             : 4 * feature_group + 2 * token_group);
 }
-
-__device__ inline uint32_t lane_index() { return threadIdx.x % WARP_SIZE; }
 
 // Where in its tile a fragment lies, and this thread's sums within it.
 struct Fragment {

@@ -9,6 +9,7 @@
 #include "common/arrays.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/segments.cuh"
+#include "common/warp.cuh"
 #include "moe/tile_list.cuh"
 
 struct Params {
@@ -41,7 +42,7 @@ __device__ bool is_written(const Params& p, int batch, int token) {
 }
 
 __device__ void clear_unwritten(const Params& p, int first_row) {
-  const int own_row = first_row + threadIdx.x % WARP_SIZE;
+  const int own_row = first_row + lane_index();
   const bool is_unwritten =
       own_row < p.batches * p.tokens && !is_written(p, own_row / p.tokens, own_row % p.tokens);
   for (uint32_t lanes = __ballot_sync(FULL_WARP, is_unwritten); lanes; lanes &= lanes - 1) {

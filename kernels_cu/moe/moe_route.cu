@@ -14,6 +14,7 @@
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
+#include "common/warp.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
@@ -48,11 +49,9 @@ struct Shared {
   WarpMemory warps[WARPS];
 };
 
-__device__ inline int own_lane() { return threadIdx.x % WARP_SIZE; }
-__device__ inline int own_expert(int slot) { return slot * WARP_SIZE + own_lane(); }
+__device__ inline int own_expert(int slot) { return slot * WARP_SIZE + lane_index(); }
 
-// Orders as the merits do, with NaN as -infinity. No merit gives 0, which stands for "not this
-// one".
+// Orders as the merits do, with NaN as -infinity. It is never 0, which marks one struck out.
 __device__ inline uint32_t key_of(float merit) { return to_key(fmaxf(merit, -infinity())); }
 
 // A logit of NaN scores 0.
@@ -79,7 +78,7 @@ __device__ void to_scores(const float (&logits)[SLOTS], float (&scores)[SLOTS]) 
 
 // A bit for each group that is kept. Each lane rates one group.
 __device__ uint32_t best_groups(const Params& p, const WarpMemory& memory) {
-  const int size = p.group_size.value, group = own_lane();
+  const int size = p.group_size.value, group = lane_index();
   float first = -infinity(), second = -infinity();
   // Each lane starts at another place in its group, and so in another bank.
   for (int i = 0, at = p.group_size.remainder(group); i < size && group < p.num_groups; ++i) {
@@ -168,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_route(const __grid_con
   wait_for_prior_kernel();
   if (token >= p.tokens) return;
   if (token >= p.valid_tokens[0]) {
-    for (int j = own_lane(); j < p.top_k; j += WARP_SIZE) write_choice(p, token, j, -1, 0.0f);
+    for (int j = lane_index(); j < p.top_k; j += WARP_SIZE) write_choice(p, token, j, -1, 0.0f);
     return;
   }
 
@@ -178,10 +177,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_route(const __grid_con
   for (int j = 0; j < p.top_k; ++j) {
     const int expert = pick_expert(keys);
     total += memory.scores[expert];
-    if (j % WARP_SIZE == own_lane()) memory.picks[j] = expert;
+    if (j % WARP_SIZE == lane_index()) memory.picks[j] = expert;
   }
   const float divisor = p.renormalize && total != 0.0f ? total : 1.0f;
-  for (int j = own_lane(); j < p.top_k; j += WARP_SIZE) {
+  for (int j = lane_index(); j < p.top_k; j += WARP_SIZE) {
     const int expert = memory.picks[j];
     if (p.loads) atomicAdd(p.loads + expert, 1);
     write_choice(p, token, j, p.replicas ? pick_replica(p, token, expert) : expert,

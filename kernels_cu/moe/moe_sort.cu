@@ -8,6 +8,7 @@
 
 #include "common/ptx/sync.cuh"
 #include "common/segments.cuh"
+#include "common/warp.cuh"
 #include "moe/choices.cuh"
 #include "moe/tile_list.cuh"
 
@@ -31,6 +32,7 @@ struct Shared {
   int counts[MAX_EXPERTS];
   int placed[MAX_EXPERTS];  // how many choices come before those that the block places next
   int starts[MAX_EXPERTS];
+  ItemScan<THREADS> scan;
 };
 
 constexpr int LOADS_IN_FLIGHT = 8;
@@ -47,7 +49,7 @@ __device__ void add_counts(const Choices& experts, int begin, int end, int* coun
   }
 }
 
-// Fills in all of Shared, and gives the end of the last expert's rows.
+// Fills in the arrays of Shared, and gives the end of the last expert's rows.
 __device__ int count_and_lay_out(const Params& p, Shared& s, int begin) {
   add_counts(p.experts, 0, begin, s.placed);
   add_counts(p.experts, begin, p.experts.count, s.counts);
@@ -56,14 +58,14 @@ __device__ int count_and_lay_out(const Params& p, Shared& s, int begin) {
     const int count = s.counts[expert] += s.placed[expert];
     return p.capacity >= 0 ? p.capacity : ceil_div(count, p.block_size) * p.block_size;
   };
-  return for_each_start(p.experts.num_indices, rows_of,
-                        [&](int expert, int start) { s.starts[expert] = start; });
+  return scan_items(s.scan, p.experts.num_indices, rows_of,
+                    [&](int expert, int start, int) { s.starts[expert] = start; });
 }
 
 // How many earlier choices have the same expert. The warps take turns, which keeps the order.
 __device__ int take_rank(Shared& s, int expert, int num_warps) {
   const uint32_t peers = __match_any_sync(FULL_WARP, expert);
-  const int peers_before = __popc(peers & ((1u << threadIdx.x % WARP_SIZE) - 1));
+  const int peers_before = __popc(peers & ((1u << lane_index()) - 1));
   int placed = 0;
   for (int warp = 0; warp < num_warps; ++warp) {
     if (warp == threadIdx.x / WARP_SIZE && expert >= 0 && peers_before == 0) {

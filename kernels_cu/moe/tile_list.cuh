@@ -4,25 +4,6 @@
 #include "common/scan.cuh"
 #include "linear/groups.cuh"
 
-// Calls `use(index, sum of size(i) for i < index)` for every index below `count`, and gives the sum
-// of all. The whole block must call it.
-template <typename Size, typename Use>
-__device__ int64_t for_each_start(int count, Size size, Use use) {
-  __shared__ int64_t per_warp[THREADS / WARP_SIZE];
-  __shared__ int64_t carried;
-  int64_t total = 0;
-  for (int first = 0; first < count; first += THREADS) {
-    const int index = first + threadIdx.x;
-    const int64_t own = index < count ? size(index) : 0;
-    const int64_t end = total + scan_block<THREADS>(own, per_warp);
-    if (index < count) use(index, end - own);
-    if (threadIdx.x == THREADS - 1) carried = end;
-    __syncthreads();
-    total = carried;
-  }
-  return total;
-}
-
 struct TileList {
   int* tiles;  // null if nobody wants the list
   int* num_tiles;
@@ -35,13 +16,15 @@ struct TileList {
   __device__ void write(int num_groups, Group group) const {
     if (tiles == nullptr) return;
     const auto tiles_of = [&](int index) { return ceil_div(group(index).tokens, tile_tokens); };
-    const int64_t total = for_each_start(num_groups, tiles_of, [&](int index, int64_t entry) {
+    const auto put_tiles = [&](int index, int64_t entry, int64_t) {
       for (RowTile rest = group(index); rest.tokens > 0 && entry < capacity; ++entry) {
         put(entry, rest);
         rest.first_token += tile_tokens;
         rest.tokens -= tile_tokens;
       }
-    });
+    };
+    __shared__ ItemScan<THREADS> scan;
+    const int64_t total = scan_items(scan, num_groups, tiles_of, put_tiles);
     for (int64_t entry = total + threadIdx.x; entry < capacity; entry += THREADS) put(entry, {});
     if (threadIdx.x > 0) return;
     store_word(num_tiles, int(total < capacity ? total : capacity));
