@@ -10,7 +10,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import rtkernels as rk
 from benchmarks import peers
 from benchmarks.harness import Case, Row
-from benchmarks.rows.decode import HEAD_DIM, HEADS, KV_HEADS, LLAMA, WORKSPACE_BYTES, Heads, Pages
+from benchmarks.rows.decode import (
+    HEAD_DIM,
+    HEADS,
+    KV_HEADS,
+    LLAMA,
+    WORKSPACE_BYTES,
+    Heads,
+    Pages,
+    with_fp8_caches,
+)
 
 TOLERANCE = 0.05  # the first rows average few values, and so are far above the typical size
 BACKENDS = "fa3", "fa2"
@@ -117,10 +126,13 @@ def _page_lists(pages: Pages, first: int, end: int) -> tuple[torch.Tensor, ...]:
     )
 
 
-def _flashinfer_prefill(pages: Pages, queries: Sequence[int], causal: bool, backend: str) -> Attend:
+def _flashinfer_prefill(
+    pages: Pages, queries: Sequence[int], causal: bool, backend: str, **options: Any
+) -> Attend:
     """Of the first `len(queries)` requests."""
     wrapper = peers.flashinfer().BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend=backend)
-    pages.plan(wrapper, _offsets(queries), *_page_lists(pages, 0, len(queries)), causal=causal)
+    lists = _page_lists(pages, 0, len(queries))
+    pages.plan(wrapper, _offsets(queries), *lists, causal=causal, **options)
     return lambda q, k, v, out=None: wrapper.run(q, (k, v), out=out)
 
 
@@ -154,6 +166,19 @@ def appended(
     pages, counts = Pages([keys] * batch, heads), [queries] * batch
     baselines = [_flashinfer_prefill(pages, counts, True, backend) for backend in backends]
     return _paged_case(pages, counts, True, baselines)
+
+
+def appended_over_fp8(batch: int, queries: int, keys: int) -> Case:
+    """As `appended`, over e4m3 caches, which FlashAttention 3 takes only with an FP8 q."""
+    pages, counts = Pages([keys] * batch), [queries] * batch
+    flashinfer = _flashinfer_prefill(pages, counts, True, "fa2", kv_data_type=torch.float8_e4m3fn)
+
+    def on_codes(quantized: list[Any], _: object) -> torch.Tensor:
+        q, k, v = quantized
+        return flashinfer(q, k.values, v.values)
+
+    case = with_fp8_caches(_paged_case(pages, counts, True, []), 2)
+    return dataclasses.replace(case, baselines=[on_codes])
 
 
 def mixed(chunk: int, chunk_keys: int, decodes: int, decode_keys: int) -> Case:

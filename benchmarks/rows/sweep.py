@@ -121,9 +121,9 @@ def _attention() -> Iterator[Row]:
         yield from _rows(
             f"paged-prefill/{name}", prefill.appended, shapes, heads=heads, backends=backends
         )
-    yield from _rows(
-        "paged-prefill/fp8-cache", _prefill_over_fp8, [(3, 200, 5000), (3, 3000, 3000)]
-    )
+    shapes = [(3, 200, 5000), (3, 3000, 3000)]
+    yield from _rows("paged-prefill/fp8-cache", _prefill_over_fp8, shapes)
+    yield from _rows("paged-prefill/fp8-flashinfer", prefill.appended_over_fp8, shapes)
     shapes = [(3, 8192), (7, 1024), (33, 3072), (200, 512)]
     yield from _rows("mla", attention_variants.mla, _products((16, 64, 128), shapes))
     yield from _rows("mla/fp8-cache", attention_variants.fp8_mla, _products((16, 128), shapes[2:]))
