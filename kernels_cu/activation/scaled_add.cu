@@ -1,6 +1,6 @@
 // sum = x * x_scale + y * y_scale. A block takes one tile of its rows; memory bounds the speed.
 //
-// Constants: T (element type), and those of common/row_tile.cuh.
+// Constants: T (element type), SCALES_BY_COLUMN (either may be), and those of common/row_tile.cuh.
 
 #include "common/ptx/sync.cuh"
 #include "common/row_tile.cuh"
@@ -21,7 +21,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) scaled_add(const __grid_co
 
   const Tile<T> x = load_tile(place.index.in(p.x), place.columns);
   const Tile<T> y = load_tile(place.index.in(p.y), place.columns);
-  const float x_scale = p.x_scale[0], y_scale = p.y_scale[0];
-  const auto add = [=](float x, float y) { return fmaf(x, x_scale, y * y_scale); };
-  store_tile(place.index.in(p.sum), place.columns, combine_tiles(x, y, add));
+  Tile<T> sum;
+#pragma unroll
+  for (int v = 0; v < THREAD_VECTORS; ++v) {
+    auto values = to_floats(x.vectors[v]);
+    const auto others = to_floats(y.vectors[v]);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      const int column = SCALES_BY_COLUMN && place.columns.has(v) ? place.columns[v] + i : 0;
+      values[i] = fmaf(values[i], p.x_scale[column], others[i] * p.y_scale[column]);
+    }
+    sum.vectors[v] = from_floats<T>(values);
+  }
+  store_tile(place.index.in(p.sum), place.columns, sum);
 }

@@ -21,7 +21,7 @@ def scaled_add(
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
         y: Like `x`.
-        x_scale: A number, or a float32 array of shape `[]`.
+        x_scale: A number, or a float32 array of shape `[]` or `[width]`.
         y_scale: Likewise.
         out: Where to write the result; may be `x` or `y`.
 
@@ -45,11 +45,12 @@ class ScaledAdd(Op):
     in_place = {"x": "out", "y": "out"}
 
     def check(self) -> Spec:
-        check_width("x", self.x.require(FLOATS, (..., "width")).shape[-1])
+        width = self.x.require(FLOATS, (..., "width")).shape[-1]
+        check_width("x", width)
         self.y.require(self.x.dtype, self.x.shape)
         for scale in (self.x_scale, self.y_scale):
             if isinstance(scale, Spec):
-                scale.require(DType.float32, ())
+                scale.require(DType.float32, (width,) if scale.ndim else ())
         return Spec.result(self.x.shape, self.x.dtype, self.out)
 
     def plan(self, total: Spec, device: Device) -> Iterator[Launch]:
@@ -57,5 +58,6 @@ class ScaledAdd(Op):
         tiles = spread_tiles(width, vector_size(width, self.x, self.y, total), thread_vectors=1)
         arrays = dict(x=ByRow(self.x), y=ByRow(self.y), sum=ByRow(total))
         params = dict(arrays, x_scale=self.x_scale, y_scale=self.y_scale)
-        kernel = TileKernel("activation/scaled_add.cu", tiles, dict(T=total.dtype), params)
-        yield kernel.launch(total.shape)
+        by_column = any(isinstance(s, Spec) and s.ndim for s in (self.x_scale, self.y_scale))
+        constants = dict(T=total.dtype, SCALES_BY_COLUMN=by_column)
+        yield TileKernel("activation/scaled_add.cu", tiles, constants, params).launch(total.shape)

@@ -26,6 +26,15 @@ def test_matches_reference_in_padded_views(rng, dtype, shape, shift):
     out.assert_padding_untouched()
 
 
+@pytest.mark.parametrize("shape", [(3, 4104), (2, 3, 37)])
+def test_scales_for_each_column(rng, shape):
+    x, y = normal(rng, shape, "bfloat16"), normal(rng, shape, "bfloat16")
+    scales = normal(rng, (shape[-1], 2), "float32")
+    for x_scale, y_scale in (scales[:, 0], scales[:, 1]), (scales[0, 0, ...], scales[:, 1]):
+        result = rk.scaled_add(x, y, x_scale=x_scale, y_scale=y_scale)
+        assert_close(result, host(x) * host(x_scale) + host(y) * host(y_scale), atol=1e-6)
+
+
 @pytest.mark.parametrize("overwritten", [0, 1])
 def test_in_place(rng, overwritten):
     arrays = normal(rng, (3, 64), "float16"), normal(rng, (3, 64), "float16")
@@ -50,5 +59,5 @@ def test_wrong_arguments_are_named():
     x = poisoned((3, 8), "float16")
     with pytest.raises(ValueError, match=r"y has shape \[2, 8\]; expected \[3, 8\]"):
         rk.scaled_add(x, x[:2])
-    with pytest.raises(ValueError, match=r"x_scale has shape \[3\]; expected \[\]"):
+    with pytest.raises(ValueError, match=r"x_scale has shape \[3\]; expected \[8\]"):
         rk.scaled_add(x, x, x_scale=device(np.ones(3), "float32"))
