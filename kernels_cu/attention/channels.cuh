@@ -21,12 +21,12 @@ struct ChannelTable {
   __device__ void read(const Rows<const float>& all_scales, const Channels& channels, int layer,
                        int kv_head, int width) {
     const float* own_scales = all_scales.row(layer, 0, 0, kv_head);
-    const int8_t* own_zeros = channels.zeros.row(layer, 0, 0, kv_head);
+    const HeadZeros own_zeros = channels.zeros.of_head(layer, kv_head);
     for (int channel = threadIdx.x; channel < COLUMNS; channel += THREADS) {
       const int column = widened_column(channel), index = channel * channels.step;
       const bool exists = channel < width;
       scales[column] = exists ? load_word<float>(own_scales + index) : 0.0f;
-      zeros[column] = exists && channels.zeros ? load_word<int8_t>(own_zeros + index) : 0;
+      zeros[column] = exists ? own_zeros[index] : 0.0f;
     }
   }
 

@@ -12,6 +12,7 @@
 #include "attention/hooks.cuh"
 #include "attention/rows.cuh"
 #include "common/segments.cuh"
+#include "kvcache/zero_points.cuh"
 
 constexpr int MAX_LENGTH = 1 << 29;  // so that a position plus an unbounded window fits an int
 
@@ -79,8 +80,8 @@ struct KeyPlace {
 
 // What channels.cuh needs of k or v, besides its scales.
 struct Channels {
-  Rows<const int8_t> zeros;  // indexed like the scales, or null
-  int step;                  // from a channel's scale or zero point to the next one's: 0 or 1
+  ZeroPoints zeros;
+  int step;  // from a channel's scale or zero point to the next one's: 0 or 1
 };
 
 struct Problem {

@@ -7,6 +7,16 @@
 #include "common/reduce.cuh"
 #include "common/row_tile.cuh"
 #include "common/scaling.cuh"
+#include "kvcache/zero_points.cuh"
+
+template <typename Stored, Scaling KIND>
+constexpr bool MAY_HAVE_ZEROS = IS_INTEGER_CODE<Stored> && KIND != Scaling::per_token;
+
+// Which of a head's scales and zero points are a channel's.
+template <Scaling KIND>
+__device__ int scale_index(int channel) {
+  return KIND == Scaling::per_channel ? channel : 0;
+}
 
 struct Slot {
   bool exists;
@@ -34,18 +44,9 @@ struct CacheHead {
   bool exists;
   Element* elements;
   float* scales;
-  const int8_t* zeros;
+  HeadZeros zeros;
 
-  template <Scaling KIND>
-  __device__ float scale(int channel) const {
-    return load_word<float>(scales + (KIND == Scaling::per_channel ? channel : 0));
-  }
-
-  template <typename Stored, Scaling KIND>
-  __device__ float zero(int channel) const {
-    if (!IS_INTEGER_CODE<Stored> || KIND == Scaling::per_token || !zeros) return 0.0f;
-    return load_word<int8_t>(zeros + (KIND == Scaling::per_channel ? channel : 0));
-  }
+  __device__ float scale(int index) const { return load_word<float>(scales + index); }
 
   // Where a channel's code lies.
   template <typename Stored>
@@ -56,14 +57,14 @@ struct CacheHead {
 
 template <typename Element>
 struct Cache {
-  Rows<Element> elements;    // [layers, pages, page_size, kv_heads, head_dim]
-  Rows<float> scales;        // the same axes, with a stride of 0 where a scale is shared
-  Rows<const int8_t> zeros;  // like the scales, or null
+  Rows<Element> elements;  // [layers, pages, page_size, kv_heads, head_dim]
+  Rows<float> scales;      // the same axes, with a stride of 0 where a scale is shared
+  ZeroPoints zeros;
 
   __device__ CacheHead<Element> head(Slot slot, int head) const {
     return {slot.exists, elements.row(slot.layer, slot.page, slot.position, head),
             scales.row(slot.layer, slot.page, slot.position, head),
-            zeros.row(slot.layer, 0, 0, head)};
+            zeros.of_head(slot.layer, head)};
   }
 };
 
@@ -87,18 +88,17 @@ __device__ void store_codes(Head head, Where columns, const Tile<T>& tile) {
     if (head.exists && threadIdx.x % ROW_THREADS == 0) store_word(head.scales, scale);
   }
   if (!head.exists) return;
-  if constexpr (KIND == Scaling::fixed) scale = head.template scale<KIND>(0);
+  if constexpr (KIND == Scaling::fixed) scale = head.scale(0);
 #pragma unroll
   for (int v = 0; v < THREAD_VECTORS; ++v) {
     if (!columns.has(v)) break;
     auto values = to_floats(tile.vectors[v]);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      if constexpr (KIND == Scaling::per_channel) scale = head.template scale<KIND>(columns[v] + i);
+      const int index = scale_index<KIND>(columns[v] + i);
+      if constexpr (KIND == Scaling::per_channel) scale = head.scale(index);
       values[i] = Divisor::of(clamp_scale(scale)).divide(values[i]);
-      if constexpr (IS_INTEGER_CODE<Stored> && KIND != Scaling::per_token) {
-        values[i] = rintf(values[i]) + head.template zero<Stored, KIND>(columns[v] + i);
-      }
+      if constexpr (MAY_HAVE_ZEROS<Stored, KIND>) values[i] = head.zeros.code_of(values[i], index);
     }
     store(head.template codes<Stored>(columns[v]), encode<Stored>(values));
   }

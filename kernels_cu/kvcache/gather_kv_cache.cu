@@ -24,8 +24,9 @@ __device__ Tile<T> load_head(CacheHead<Stored> head, Columns columns) {
       auto values = decode<Stored>(codes[v]);
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) {
-        values[i] -= head.template zero<Stored, SCALING>(columns[v] + i);
-        values[i] *= head.template scale<SCALING>(columns[v] + i);
+        const int index = scale_index<SCALING>(columns[v] + i);
+        if constexpr (MAY_HAVE_ZEROS<Stored, SCALING>) values[i] -= head.zeros[index];
+        values[i] *= head.scale(index);
       }
       tile.vectors[v] = from_floats<T>(values);
     }

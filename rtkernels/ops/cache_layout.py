@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rtkernels.runtime import INDICES, Spec
+from rtkernels.runtime import INDICES, DType, Spec
 
 
 class CacheLayout(enum.StrEnum):
@@ -74,3 +74,9 @@ def cache_rows(cache: Spec, layout: CacheLayout) -> Spec:
 def layer_range(cache: Spec, layer: Spec | int | None) -> list[tuple[Spec, int, int]]:
     """The entry of `Op.index_ranges` for a layer that lives on the device."""
     return [(layer, 0, cache.shape[0] - 1)] if isinstance(layer, Spec) else []
+
+
+def zero_points(zeros: Spec | None) -> dict[str, Spec | None]:
+    """The fields of kvcache/zero_points.cuh's `ZeroPoints`, from a view with a cache's axes."""
+    are_floats = zeros is not None and zeros.dtype == DType.float32
+    return dict(integers=None if are_floats else zeros, floats=zeros if are_floats else None)

@@ -11,9 +11,16 @@ from rtkernels.ops.cache_layout import (
     cache_rows,
     check_kv_caches,
     layer_range,
+    zero_points,
 )
 from rtkernels.ops.formats import WHOLE, Element, Quantized
-from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid, zero_grid
+from rtkernels.ops.quantized_argument import (
+    ZERO_DTYPES,
+    block_of,
+    check_quantized,
+    scale_grid,
+    zero_grid,
+)
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import one_of
@@ -42,7 +49,7 @@ def write_kv_cache(
     The caches may both be `Quantized`, with e4m3, e5m2, int8 or int4 codes and float32 scales.
     Scales for each token and head, a block of `(1, -1)`, are computed and written with the codes.
     Scales that all pages and tokens share (per tensor, layer, head or channel) are only read, and
-    may have zero points. Either way the codes are those of `quantize`.
+    may have zero points, int8 or float32. Either way the codes are those of `quantize`.
 
     Args:
         k: `[tokens, kv_heads, head_dim]`; float16, bfloat16 or float32. `head_dim` is at most 4096.
@@ -152,7 +159,9 @@ def _check_codes(cache: Cache, name: str) -> Spec:
     """Gives a stand-in for the cache, to check its shape and dtype on."""
     if isinstance(cache, Spec):
         return cache.require(FLOATS)
-    shape = check_quantized(cache, name, elements=ELEMENTS, layouts=("plain",))
+    shape = check_quantized(
+        cache, name, elements=ELEMENTS, layouts=("plain",), zero_dtypes=ZERO_DTYPES
+    )
     if cache.global_scale is not None:
         raise ValueError(f"{name} has a global_scale; a cache takes none")
     cache.scales.require(DType.float32)
@@ -168,8 +177,8 @@ class CacheSide(NamedTuple):
     scaling: Scaling
     zeros: Spec | None = None
 
-    def params(self) -> dict[str, Spec | None]:
-        return dict(elements=self.elements, scales=self.scales, zeros=self.zeros)
+    def params(self) -> dict[str, object]:
+        return dict(elements=self.elements, scales=self.scales, zeros=zero_points(self.zeros))
 
 
 NO_SLOTS = dict(of_token=None, layer=None, count=0, num_layers=0, page_size=1)

@@ -51,7 +51,11 @@ def random_cache(rng, element):
         return x
     is_integer = element != "e4m3"
     format = rk.Format(element, (-1, 1, -1, 1 if is_integer else -1), zero_point=is_integer)
-    return quant.to_device(quant.quantize(host(x).astype("float32"), format))
+    cache = quant.quantize(host(x).astype("float32"), format)
+    if element == "int4":  # FastDeploy's zero points are floats
+        zeros = cache.zeros + rng.uniform(-0.5, 0.5, cache.zeros.shape).astype("float32")
+        cache = rk.Quantized(cache.values, cache.scales, format, zeros=zeros)
+    return quant.to_device(cache)
 
 
 def rotate_and_write(rng, page, element, neox):
@@ -107,6 +111,15 @@ def test_int32_input_and_int8_output(rng, page):
     codes = page.quantize_attention(x, shifts, smooths, in_scale=0.25).values
     expected = np.clip(127 * 0.25 * (host(x) + host(shifts)) * host(smooths), -128, 127)
     assert np.abs(host(codes) - expected).max() < 0.6
+
+
+def test_smoothed_output(rng, page):
+    arguments, q, written = rotate_and_write(rng, page, None, neox=False)
+    out = page.append_attention(*arguments).reshape(TOKENS, -1)
+    shifts, smooths = (normal(rng, HEADS * DIM, "float16") for _ in range(2))
+    expected = attend(q, *written).reshape(TOKENS, -1)
+    smoothed = page.smooth_attention(out, shifts, smooths)
+    assert_near(smoothed, (expected + host(shifts)) * host(smooths), roundings=4)
 
 
 def test_positions_and_prefill_mask(page):

@@ -69,6 +69,7 @@ def test_matches_reference(rng, dtype, tokens, head_dim, rotary_dim, interleaved
         ("HND", 96, ("int8", "token"), ("e5m2", "token")),
         ("NHD", 72, ("int8", "channel"), ("e4m3", "token")),
         ("HND", 128, ("int4", "channel with zeros"), ("int4", "token")),
+        ("HND", 128, ("int4", "channel with fractions"), ("int4", "token")),
     ],
 )
 def test_quantized_caches_get_the_codes_of_write_kv_cache(rng, layout, head_dim, k_kind, v_kind):

@@ -16,6 +16,8 @@ BLOCKS = {
     "channel": (-1, -1, -1, 1, 1),
     "channel with zeros": (1, -1, -1, 1, 1),
     "head with zeros": (-1, -1, -1, 1, -1),
+    "channel with fractions": (1, -1, -1, 1, 1),
+    "head with fractions": (-1, -1, -1, 1, -1),
     "token": (1, 1, 1, 1, -1),
 }
 
@@ -32,6 +34,8 @@ def random_cache(rng, element, scaled_per, head_dim, layout="NHD"):
     codes = quant.encode(rng.uniform(-100, 100, shape), element)
     codes = codes if element == "int8" else codes.view("uint8")
     zeros = rng.integers(-7, 8, scales.shape, "int8") if "zeros" in scaled_per else None
+    if "fractions" in scaled_per:
+        zeros = rng.uniform(-7, 7, scales.shape).astype("float32")
     return rk.Quantized(codes, scales * (20 if element == "int4" else 1), format, zeros=zeros)
 
 
@@ -47,7 +51,9 @@ def written(cache, tokens, slots, **options):
 
     with np.errstate(divide="ignore", invalid="ignore"):
         steps = tokens / of_tokens(scales)
-        steps = steps if cache.zeros is None else np.rint(steps) + of_tokens(cache.zeros)
+        if cache.zeros is not None:
+            steps = np.rint(steps) if cache.zeros.dtype == "int8" else steps
+            steps = steps + of_tokens(cache.zeros)
         codes = quant.encode(steps, element)
     values = reference.write_cache(codes.view(cache.values.dtype), cache.values, slots, **options)
     return rk.Quantized(values, scales, cache.format, zeros=cache.zeros)
@@ -63,6 +69,13 @@ def written(cache, tokens, slots, **options):
         ("float32", "NHD", ("int8", "tensor", 7), ("e4m3", "token", 301)),
         ("bfloat16", "HND", ("int4", "channel with zeros", 128), ("int4", "token", 128)),
         ("float16", "NHD", ("int4", "head with zeros", 6), ("int8", "channel with zeros", 7)),
+        ("bfloat16", "NHD", ("int4", "channel with fractions", 128), ("int4", "token", 128)),
+        (
+            "float16",
+            "HND",
+            ("int4", "head with fractions", 6),
+            ("int8", "channel with fractions", 7),
+        ),
     ],
 )
 def test_write_then_gather(rng, dtype, layout, k_kind, v_kind):
@@ -130,6 +143,11 @@ def cache(element="e4m3", block=-1, scale_dtype="float32", **fields):
             lambda: cache("int8", (1, -1), zeros=poisoned((PAGES, PAGE_SIZE, HEADS), "int8")),
             ValueError,
             "v_cache has zeros for each token",
+        ),
+        (
+            lambda: cache("int8", zeros=poisoned((1,), "float16")),
+            TypeError,
+            "v_cache.zeros has dtype float16; expected int8 or float32",
         ),
         (lambda: cache(block=(1, 4)), ValueError, "v_cache has blocks of"),
     ],

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import WHOLE, Element, Quantized
-from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid
+from rtkernels.ops.quantized_argument import ZERO_DTYPES, block_of, check_quantized, scale_grid
 from rtkernels.runtime import DType, Spec
 
 Operand: TypeAlias = Spec | Quantized
@@ -26,7 +26,7 @@ def check_operand(
     """
     if isinstance(operand, Spec):
         return operand
-    shape = check_quantized(operand, name, elements=elements)
+    shape = check_quantized(operand, name, elements=elements, zero_dtypes=ZERO_DTYPES)
     if operand.global_scale is not None:
         raise ValueError(f"{name} has a global_scale; attention takes none")
     operand.scales.require(DType.float32)

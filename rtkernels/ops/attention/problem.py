@@ -16,6 +16,7 @@ from rtkernels.ops.attention.operands import (
 )
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
 from rtkernels.ops.attention.views import broadcast_to, elements_as_rows
+from rtkernels.ops.cache_layout import zero_points
 from rtkernels.ops.formats import Element
 from rtkernels.ops.quantized_argument import scale_grid, zero_grid
 from rtkernels.ops.tiling import divisor, vector_size
@@ -231,9 +232,9 @@ class Problem:
 
     def _channels(self, operand: Operand) -> dict[str, object]:
         if isinstance(operand, Spec):
-            return dict(zeros=None, step=0)
+            return dict(zeros=zero_points(None), step=0)
         zeros, has_many = zero_grid(operand), scale_grid(operand).shape[-1] > 1
-        return dict(zeros=zeros and self.keys.as_rows(zeros), step=int(has_many))
+        return dict(zeros=zero_points(zeros and self.keys.as_rows(zeros)), step=int(has_many))
 
     def _mask_rows(self, mask: Spec) -> Spec:
         *batch, tokens, heads, _ = self.options.q.shape

@@ -26,7 +26,8 @@ def rounded(values, dtype):
 class Operand:
     """Each request's q, k or v.
 
-    `quant` has an element, then "tensor", "head", "channel" or "token", then True for zero points.
+    `quant` has an element, then "tensor", "head", "channel" or "token", then the dtype of any
+    zero points.
     """
 
     def __init__(self, rng, counts, heads, dim, dtype, quant):
@@ -35,15 +36,17 @@ class Operand:
         if quant is None:
             self.values = [rounded(x, dtype) for x in draws]
             return
-        element, per, *has_zeros = quant
+        element, per, *zero_dtype = quant
         spread = CODE_SPREADS[element]
         self.codes = [rounded(x * spread, CODE_DTYPES[element]) for x in draws]
         if element == "int4":
             self.codes = [codes.clip(-8, 7) for codes in self.codes]
         shared = {"head": (heads, 1), "channel": (heads, dim)}.get(per, (1, 1))
         self.shared_scale = rng.uniform(0.5, 2, shared) / spread
-        zeros = rng.integers(-spread, spread + 1, shared) if has_zeros else 0
-        self.zeros = zeros if has_zeros else None
+        zeros = (
+            rng.uniform(-spread - 1, spread + 1, shared).astype(*zero_dtype) if zero_dtype else 0
+        )
+        self.zeros = zeros if zero_dtype else None
         per_token = [rng.uniform(0.3, 1.5, (n, heads, 1)) if per == "token" else 1 for n in counts]
         self.scales = [np.float32(self.shared_scale * factor) for factor in per_token]
         self.values = [
@@ -67,7 +70,7 @@ class Operand:
             scales = self.shared_scale if per == "channel" else self.shared_scale[:, 0]
             block = [-1] * (codes.ndim - 1) + [1 if per == "channel" else -1]
             block[head_axis] = -1 if per == "tensor" else 1
-        zeros = None if self.zeros is None else device(self.zeros.reshape(scales.shape), "int8")
+        zeros = None if self.zeros is None else device(self.zeros.reshape(scales.shape))
         format = rk.Format(element, tuple(block))
         return rk.Quantized(codes, device(scales, "float32"), format, zeros=zeros)
 

@@ -7,8 +7,9 @@ import rtkernels as rk
 from tests.ops.attention.batch import MIXED, Batch, Operand
 from tests.support import device, fetch, host, normal, ones
 
-# The last word says whether there are zero points.
-INT4_ZEROS, INT8_ZEROS = ("int4", "channel", True), ("int8", "channel", True)
+# The last word is the dtype of the zero points.
+INT4_ZEROS, INT8_ZEROS = ("int4", "channel", "int8"), ("int8", "channel", "int8")
+INT4_FRACTIONS = ("int4", "channel", "float32")
 DECODE = [(1, 500), (1, 0), (1, 17)]
 
 
@@ -22,7 +23,9 @@ def batch_of(rng, lengths, k_quant, v_quant, *, heads=(4, 2), dims=(128, 128), d
     ("dtype", "dims", "k_quant", "v_quant", "layout"),
     [
         ("bfloat16", (128, 128), INT4_ZEROS, INT4_ZEROS, "HND"),
-        ("float16", (24, 80), ("int4", "token"), ("int4", "head", True), "NHD"),
+        ("bfloat16", (128, 128), INT4_FRACTIONS, INT4_FRACTIONS, "NHD"),
+        ("float16", (24, 80), ("int4", "token"), ("int4", "head", "int8"), "NHD"),
+        ("float16", (24, 80), ("int4", "token"), ("int4", "head", "float32"), "HND"),
         ("float16", (64, 64), INT8_ZEROS, ("int8", "token"), "NHD"),
     ],
 )
@@ -36,7 +39,7 @@ def test_mixed_batch(rng, dtype, dims, k_quant, v_quant, layout):
 @pytest.mark.parametrize(
     ("dtype", "dims", "k_quant", "v_quant"),
     [
-        ("bfloat16", (128, 128), INT4_ZEROS, INT4_ZEROS),
+        ("bfloat16", (128, 128), INT4_FRACTIONS, INT4_ZEROS),
         ("float16", (256, 256), ("int4", "token"), ("int4", "token")),
         ("bfloat16", (128, 128), ("e4m3", "channel"), ("e4m3", "head")),
     ],

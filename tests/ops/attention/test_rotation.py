@@ -36,7 +36,7 @@ def test_mixed_batch(rng, interleaved, quant):
 
 def test_values_may_have_scales_per_channel(rng):
     batch = Batch(rng, [(3, 40)], dtype="float16", quant=("int8", "head"))
-    batch.v = Operand(rng, batch.key_counts, 2, 64, "float16", ("int8", "channel", True))
+    batch.v = Operand(rng, batch.key_counts, 2, 64, "float16", ("int8", "channel", "int8"))
     check(batch, batch.paged(), causal=True)
 
 
