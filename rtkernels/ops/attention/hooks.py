@@ -42,8 +42,9 @@ class Hook(Bundle):
 
     `source` is the body of a function that returns a float (the new score) or a bool (True
     attends). It is compiled as given, once for each text, so it must come from someone trusted.
-    It sees the float `score` and the ints `request`, `head`, `token` (q's row), `query` (its
-    position) and `key`. It also runs on keys that are then masked, some past the last.
+    It sees the float `score` and the ints `request`, `head`, `token`, `query` (its position) and
+    `key`. `token` counts along q's token axis, so it is 0 in a paged decode, whose q has none. A
+    hook also runs on keys that are then masked, some past the last.
 
     Args:
         source: The function's body.

@@ -161,6 +161,15 @@ def test_a_hook_reads_masks_that_are_flattened_and_packed_by_request(rng):
     )
 
 
+def test_token_counts_along_the_token_axis_of_q(rng):
+    """A decode's q has no such axis."""
+    batch = Batch(rng, [(1, 30), (1, 7), (1, 41)])
+    hook = rk.Hook("return key == token;")
+    for arguments, tokens in (batch.paged(), [0, 1, 2]), (batch.decode(), [0, 0, 0]):
+        seen = np.stack([v[token] for v, token in zip(batch.v.values, tokens, strict=True)])
+        assert_close(rk.paged_attention(**arguments, mask_hook=hook), seen.repeat(2, axis=1))
+
+
 def test_a_score_hook_cannot_bring_a_masked_key_back(rng):
     q, v = normal(rng, (40, 2, 64), "bfloat16"), normal(rng, (3, 2, 64), "bfloat16")
     mask = device([True, False, True], "bool")
