@@ -285,7 +285,47 @@ __device__ State<RESULT_COLUMNS> merge_key_warps(const Results& results, int row
 }
 
 // Among the threads that share keys. Where all warps divide the keys, each copies just its own.
-__device__ void sync_stage() { THREADS == KEY_WARPS* WARP_SIZE ? __syncwarp() : __syncthreads(); }
+__device__ void sync_stage() {
+  if constexpr (QUERY_WARPS == 1 && VALUE_WARPS == 1) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
+}
+
+// Waits for the queries, and turns and scales them if need be. Gives what each score starts from.
+__device__ __forceinline__ PerRow prepare_queries(Inputs& inputs, const Problem& p,
+                                                  const Piece& piece, int kv_head,
+                                                  QueryRow (&rows)[2], WarpPlace warp) {
+  if constexpr (HAS_ROPE) inputs.rotation.read(p.rope_inv_freq);
+  if (K_BY_CHANNEL) inputs.k_channels.read(p.k_scales, p.k_channels, p.layer(), kv_head, HEAD_DIM);
+  if (V_BY_CHANNEL) inputs.v_channels.read(p.v_scales, p.v_channels, p.layer(), kv_head, VALUE_DIM);
+  cp_async_wait<STAGES>();
+  __syncthreads();
+  if constexpr (HAS_ROPE) {
+    inputs.rotation.turn_queries(inputs.q, piece.tile.num_rows, [&](int row) {
+      return piece.request.position(p.output.place(piece.tile, kv_head, row).token);
+    });
+    __syncthreads();
+  }
+  if constexpr (K_BY_CHANNEL) return scale_by_channel(inputs, rows, piece.tile.num_rows, warp);
+  return {};
+}
+
+// The products of the warp's queries and its keys in a stage, of which the first is `first_key`.
+__device__ __forceinline__ void multiply(Scores& scores, PerRow base, Inputs& inputs, int stage,
+                                         WarpPlace warp, int first_key) {
+#pragma unroll
+  for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = base[i % 4 / 2];
+  if constexpr (HAS_ROPE) {
+    multiply_turned_keys(scores, inputs, stage, warp, first_key);
+  } else {
+    multiply_keys<KEY_COLUMNS>(scores, inputs.q, inputs.stages[stage].k, warp);
+  }
+  if constexpr (HAS_LATENT)
+    multiply_keys<VALUE_COLUMNS>(scores, inputs.latent_q, inputs.stages[stage].v, warp);
+  if (SCALES_EACH_KEY) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);
+}
 
 // Leaves the piece's results in `buffers`, for `merge_key_warps`.
 __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const Piece& piece,
@@ -310,19 +350,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
   Softmax softmax;
   if (piece.is_first && warp.key_warp == 0) softmax.start_with_sinks(p, rows);
   Values values = {};
-  if constexpr (HAS_ROPE) inputs.rotation.read(p.rope_inv_freq);
-  if (K_BY_CHANNEL) inputs.k_channels.read(p.k_scales, p.k_channels, p.layer(), kv_head, HEAD_DIM);
-  if (V_BY_CHANNEL) inputs.v_channels.read(p.v_scales, p.v_channels, p.layer(), kv_head, VALUE_DIM);
-  cp_async_wait<STAGES>();
-  __syncthreads();  // the queries have arrived
-  if constexpr (HAS_ROPE) {
-    inputs.rotation.turn_queries(inputs.q, piece.tile.num_rows, [&](int row) {
-      return piece.request.position(p.output.place(piece.tile, kv_head, row).token);
-    });
-    __syncthreads();
-  }
-  PerRow base = {};
-  if constexpr (K_BY_CHANNEL) base = scale_by_channel(inputs, rows, piece.tile.num_rows, warp);
+  const PerRow base = prepare_queries(inputs, p, piece, kv_head, rows, warp);
 
   for (uint32_t step = 0; step < piece.key_tiles.size(); ++step) {
     const int stage = step % STAGES;
@@ -332,16 +360,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
     sync_stage();
     if (warp.row < piece.tile.num_rows && (keys & seen_by_any).size() > 0) {
       Scores scores;
-#pragma unroll
-      for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = base[i % 4 / 2];
-      if constexpr (HAS_ROPE) {
-        multiply_turned_keys(scores, inputs, stage, warp, first_key);
-      } else {
-        multiply_keys<KEY_COLUMNS>(scores, inputs.q, inputs.stages[stage].k, warp);
-      }
-      if constexpr (HAS_LATENT)
-        multiply_keys<VALUE_COLUMNS>(scores, inputs.latent_q, inputs.stages[stage].v, warp);
-      if (SCALES_EACH_KEY) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);
+      multiply(scores, base, inputs, stage, warp, first_key);
       modify_scores(scores, p, piece.request, rows, first_key);
       if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, first_key);
       const PerRow shrink = softmax.weigh(scores, rows);
