@@ -17,8 +17,7 @@ __device__ inline Slot<PIECES_KEPT> piece_slot(uint32_t number) {
 __device__ inline void deal_pieces(const Params& params) {
   const Problem& p = params.problem;
   Shared& shared = shared_memory<Shared>();
-  const int first_queue = blockIdx.x % 3 == 2 ? FEW_ROWS : MANY_ROWS;
-  PieceSource source(p, params.work, params.splits, first_queue);
+  PieceSource source(p, params.work, params.splits);
   Slot<Q_STAGES> slot = {};
   for (uint32_t number = 0;; ++number, slot.advance()) {
     const HeadPiece piece = source.draw();

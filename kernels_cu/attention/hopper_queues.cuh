@@ -5,10 +5,13 @@
 #pragma once
 
 #include "attention/schedule.cuh"
+#include "common/warp.cuh"
 
-// Tensor cores bound a request with many rows, and memory one with few. Some blocks start on each
-// kind, so that a mixed batch uses both at once.
+// Tensor cores bound a request with many rows, and memory one with few.
 constexpr int MANY_ROWS = 0, FEW_ROWS = 1, NUM_QUEUES = 2;
+
+// Every third block starts on the few rows, so that a mixed batch uses both at once.
+__device__ inline int first_queue() { return blockIdx.x % 3 == 2 ? FEW_ROWS : MANY_ROWS; }
 
 // A request's pieces have consecutive numbers. They go through its KV heads a section at a time,
 // whose keys fit in L2, and in each section from the last (longest) query tile to the first.
@@ -49,16 +52,15 @@ __device__ inline int record_of(int first_slot) { return first_slot / 2; }
 // One warp's view of the queues.
 class PieceSource {
  public:
-  __device__ PieceSource(const Problem& p, const Queues& work, const Splits& splits,
-                         int first_queue)
-      : p(p), work(work), splits(splits), queue(first_queue) {}
+  __device__ PieceSource(const Problem& p, const Queues& work, const Splits& splits)
+      : p(p), work(work), splits(splits) {}
 
   __device__ HeadPiece draw() {
     while (queues_left > 0) {
       Queue& from = work.queues[queue];
       const int num_pieces = from.num_pieces, num_entries = from.num_entries;
       int number = 0;
-      if (threadIdx.x % WARP_SIZE == 0) number = atomicAdd(&from.num_drawn, 1);
+      if (lane_index() == 0) number = atomicAdd(&from.num_drawn, 1);
       number = __shfl_sync(FULL_WARP, number, 0);
       if (number < num_pieces) {
         const HeadPiece piece = piece_of(entry_of(number, num_entries), number);
@@ -77,7 +79,7 @@ class PieceSource {
   __device__ Entry entry_of(int number, int num_entries) {
     const Entry* entries = work.entries + queue * p.num_requests;
     for (int passed = WARP_SIZE; passed == WARP_SIZE; cursor += passed) {
-      const int index = cursor + threadIdx.x % WARP_SIZE;
+      const int index = cursor + lane_index();
       const bool is_passed = index < num_entries && entries[index].end_piece <= number;
       passed = __popc(__ballot_sync(FULL_WARP, is_passed));
     }
@@ -106,7 +108,7 @@ class PieceSource {
     int slot = NOT_SPLIT;
     if (parts > 1) {
       const int first_slot = entry.first_slot + index * entry.parts;
-      if (kv_head == 0 && part < parts / 2 && threadIdx.x % WARP_SIZE == 0) {
+      if (kv_head == 0 && part < parts / 2 && lane_index() == 0) {
         splits.records[record_of(first_slot) + part] = {tile, first_slot, int(parts), part,
                                                         int(parts / 2)};
       }
@@ -121,7 +123,7 @@ class PieceSource {
   const Problem& p;
   const Queues& work;
   const Splits& splits;
-  int queue;
+  int queue = first_queue();
   int queues_left = NUM_QUEUES;
   int cursor = 0;
 };

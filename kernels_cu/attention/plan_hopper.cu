@@ -76,7 +76,7 @@ __device__ void count_entries(const Params& params, const Load& own, int64_t all
 
 // By one warp. Replaces each class's counts with those of all the classes before it.
 __device__ Queue accumulate(Counts (&counts)[LENGTH_CLASSES]) {
-  const int lane = threadIdx.x % WARP_SIZE;
+  const int lane = lane_index();
   const Counts through = scan_lanes(counts[lane]);
   counts[lane] = through - counts[lane];
   const Counts all = __shfl_sync(FULL_WARP, through, WARP_SIZE - 1);
@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     plan_hopper(const __grid_constant__ Params params) {
   const Problem& p = params.problem;
   Shared& shared = shared_memory<Shared>();
-  const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+  const int warp = threadIdx.x / WARP_SIZE, lane = lane_index();
   if (warp < NUM_QUEUES) shared.counts[warp][lane] = 0;
   if (threadIdx.x == 0) shared.slots_used = 0;
   release_next_kernel();

@@ -19,7 +19,7 @@ constexpr int K_START = Q_HEADS / THREAD_HEADS;  // in groups of THREAD_HEADS he
 constexpr int V_START = K_START + K_HEADS / THREAD_HEADS;
 constexpr int GROUPS = V_START + V_HEADS / THREAD_HEADS;
 constexpr int WARP_TOKENS = WARP_SIZE / ROW_THREADS;
-constexpr int ROTATIONS = ceil_div(PAIRS, ROW_THREADS* VECTOR);  // per lane
+constexpr int ROTATIONS = ceil_div(PAIRS / VECTOR, ROW_THREADS);  // per lane
 
 using Stored = TypeIf<K_SCALING == Scaling::none, T, uint8_t>;
 

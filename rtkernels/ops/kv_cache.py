@@ -21,6 +21,7 @@ from rtkernels.ops.quantized_argument import (
     scale_grid,
     zero_grid,
 )
+from rtkernels.ops.ranges import MAX_INT32
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import one_of
@@ -28,7 +29,7 @@ from rtkernels.runtime.spec import one_of
 THREADS = 128
 THREAD_VECTORS = 2  # at least, where a head has as many
 MAX_HEAD_DIM = 4096
-MAX_HEADS = 2**31 - 1  # of all tokens together
+MAX_HEADS = MAX_INT32  # of all tokens together
 ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8, Element.int4)
 
 Cache: TypeAlias = Spec | Quantized

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from rtkernels.ops.ranges import check_range
+from rtkernels.ops.ranges import MAX_INT32, check_range
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
-MAX_COUNT = 2**31 - 1
 
 
 def token_positions(
@@ -96,11 +95,11 @@ class TokenPositions(Op):
         if self.cu_seqlens_q is not None and self.num_tokens is not None:
             self.cu_seqlens_q.require(INDICES, (batch + 1,))
             tokens = self.num_tokens
-            check_range("num_tokens", tokens, 0, MAX_COUNT)
+            check_range("num_tokens", tokens, 0, MAX_INT32)
         return Spec((tokens,), DType.int32), Spec((tokens,), DType.int32)
 
     def index_ranges(self) -> Iterator[tuple[Spec, int, int | None]]:
-        yield self.seq_lens, 0, MAX_COUNT
+        yield self.seq_lens, 0, MAX_INT32
         if self.cu_seqlens_q is not None:
             yield self.cu_seqlens_q, 0, self.num_tokens
 
@@ -126,7 +125,7 @@ class KvSlots(Op):
     page_indptr: Spec | None
 
     def check(self) -> Spec:
-        check_range("page_size", self.page_size, 1, MAX_COUNT)
+        check_range("page_size", self.page_size, 1, MAX_INT32)
         if self.page_indptr is None:
             self.block_table.require(INDICES, ("batch", "width"))
         else:
@@ -169,7 +168,7 @@ class PagedSeqLens(Op):
     page_size: int
 
     def check(self) -> Spec:
-        check_range("page_size", self.page_size, 1, MAX_COUNT)
+        check_range("page_size", self.page_size, 1, MAX_INT32)
         (batch,) = self.last_page_len.require(INDICES, ("batch",)).shape
         self.page_indptr.require(INDICES, (batch + 1,))
         return Spec((batch,), DType.int32)

@@ -8,13 +8,14 @@ from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Element, Quantized
 from rtkernels.ops.kv_cache import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
 from rtkernels.ops.normalize import check_factors
+from rtkernels.ops.ranges import MAX_INT32
 from rtkernels.ops.rope_angles import Angles
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
 
 THREADS = 128
 MAX_HEAD_DIM = 1024
-MAX_HEADS = 2**31 - 1  # of all tokens together
+MAX_HEADS = MAX_INT32  # of all tokens together
 
 
 def qk_norm_rope(
