@@ -4,9 +4,12 @@
 #include "common/ptx/approximate.cuh"
 #include "common/types.cuh"
 
+constexpr float LEAKY_SLOPE = 0.01f;
+constexpr float QUICK_GELU_ALPHA = 1.702f;
+
 // The constants of clamped_swiglu, by default gpt-oss's.
 struct Swiglu {
-  float alpha = 1.702f;
+  float alpha = QUICK_GELU_ALPHA;
   float beta = 1.0f;
   float limit = 7.0f;
 };
@@ -38,8 +41,12 @@ __device__ float activate(float x, Swiglu swiglu = {}) {
     return sigmoid(x);
   } else if constexpr (KIND == Kind::relu) {
     return x < 0.0f ? 0.0f : x;
+  } else if constexpr (KIND == Kind::leaky_relu) {
+    return x < 0.0f ? LEAKY_SLOPE * x : x;
+  } else if constexpr (KIND == Kind::tanh) {
+    return tanhf(x);
   } else if constexpr (KIND == Kind::quick_gelu) {
-    return x * sigmoid(1.702f * x);
+    return x * sigmoid(QUICK_GELU_ALPHA * x);
   } else if constexpr (KIND == Kind::clamped_swiglu) {
     x = x > swiglu.limit ? swiglu.limit : x;
     return x * sigmoid(swiglu.alpha * x);

@@ -26,6 +26,8 @@ class Activation(enum.StrEnum):
     quick_gelu = "quick_gelu"
     sigmoid = "sigmoid"
     relu = "relu"
+    leaky_relu = "leaky_relu"
+    tanh = "tanh"
 
 
 def check_ungated(activation: Activation | None) -> None:
@@ -88,8 +90,8 @@ def activation(
 
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
-        activation: "silu", "gelu" (exact, by erf), "gelu_tanh", "relu", "sigmoid", or "quick_gelu",
-            which is `x * sigmoid(1.702 * x)`.
+        activation: "silu", "gelu" (exact, by erf), "gelu_tanh", "relu", "leaky_relu" (whose slope
+            below 0 is 0.01), "sigmoid", "tanh", or "quick_gelu", which is `x * sigmoid(1.702 * x)`.
         bias: `[width]` in the dtype of `x`, or with `offsets` `[experts, width]`.
         offsets: `[experts + 1]`, int32 or int64, for an `x` of `[rows, width]` that is sorted by
             expert: where each expert's rows start. Rows past the last entry take the last bias.

@@ -6,6 +6,7 @@ import pytest
 import rtkernels as rk
 from tests.migrating.page import CODE, assert_holds, assert_near, rows_of
 from tests.reference import moe, quant
+from tests.reference.activation import ACTIVATIONS
 from tests.support import assert_close, assign, device, host, normal
 
 
@@ -49,15 +50,16 @@ def test_dequant_int8(rng):
     assert_close(y, sums * scales)
 
 
-def test_fp8_gemm_with_an_activation(rng):
+@pytest.mark.parametrize("activation", ["leaky_relu", "tanh"])
+def test_fp8_gemm_with_an_activation(rng, activation):
     x, y = (quant.encode(rng.normal(0, 30, (rows, 64)), "e4m3") for rows in (5, 24))
     bias, (scale, one) = normal(rng, 24, "bfloat16"), device([[1e-3], [1.0]], "float32")
     operands = dict(x=device(x.view("uint8")), y=device(y.view("uint8")), scale=scale, one=one)
     out = run(
-        "cutlass_fp8_fp8_half_gemm_fused", **operands, bias=bias, name="relu", dtype="bfloat16"
+        "cutlass_fp8_fp8_half_gemm_fused", **operands, bias=bias, name=activation, dtype="bfloat16"
     )
     product = quant.decode(x, "e4m3") @ quant.decode(y, "e4m3").T
-    assert_near(out, np.maximum(1e-3 * product + host(bias), 0), roundings=1)
+    assert_near(out, ACTIVATIONS[activation](1e-3 * product + host(bias)), roundings=1)
 
 
 def test_noaux_tc(rng):

@@ -5,6 +5,8 @@ ACTIVATIONS = {
     "silu": lambda x: x * expit(x),
     "sigmoid": expit,
     "relu": lambda x: np.maximum(x, 0),
+    "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
+    "tanh": np.tanh,
     "quick_gelu": lambda x: x * expit(1.702 * x),
     "gelu": lambda x: x * ndtr(x),
     "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
