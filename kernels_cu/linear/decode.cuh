@@ -1,8 +1,8 @@
 // From an operand's codes to pairs of T, exactly, in registers.
 //
-// Decoding takes a term that holds for a whole group. For integers it takes the zero point off.
+// Decoding takes a term that holds for a whole group. For integers it takes an int8 zero point off.
 // For FP4 in groups of 16, which are too short to have sums of their own, it applies the scale:
-// e2m1 times e4m3 fits either T. All other scales are left for the caller to apply.
+// e2m1 times e4m3 fits either T. All other scales, and float zero points, are left to the caller.
 #pragma once
 
 #include "linear/problem.cuh"
@@ -10,7 +10,9 @@
 template <typename Format>
 constexpr bool DECODES_SCALE = Format::GROUP == 16;
 template <typename Format>
-constexpr bool HAS_TERMS = DECODES_SCALE<Format> || Format::HAS_ZEROS;
+constexpr bool DECODES_ZERO = Format::HAS_ZEROS && is_same<typename Format::Zero, int8_t>;
+template <typename Format>
+constexpr bool HAS_TERMS = DECODES_SCALE<Format> || DECODES_ZERO<Format>;
 
 // With DECODES_SCALE, values come out this many times too small: one factor makes up for both the
 // exponent's bias and the scale, and the whole of it would not fit T.
@@ -51,7 +53,7 @@ __device__ uint32_t decode_halves(uint32_t halves, uint32_t term) {
   using namespace codes;
   if constexpr (DECODES_SCALE<Format>) {
     return fma_pair<T>(place_e2m1(halves), term, SIGNS);
-  } else if constexpr (Format::HAS_ZEROS) {
+  } else if constexpr (DECODES_ZERO<Format>) {
     constexpr uint32_t FLIPS = powers_of_two<T>(MANTISSA_BITS<T>) | twice(1 << (Format::BITS - 1));
     const uint32_t biased = mask_and_flip(halves, twice((1 << Format::BITS) - 1), FLIPS);
     return fma_pair<T>(biased, powers_of_two<T>(0), term);
@@ -68,7 +70,7 @@ __device__ uint32_t decode_adjacent(uint32_t word, int i, uint32_t term) {
     return word;
   } else if constexpr (BITS == 8) {
     const uint32_t pair = decode_pair<T, typename Format::Code>(word, i);
-    return Format::HAS_ZEROS ? fma_pair<T>(pair, codes::powers_of_two<T>(0), term) : pair;
+    return DECODES_ZERO<Format> ? fma_pair<T>(pair, codes::powers_of_two<T>(0), term) : pair;
   } else {
     const uint32_t first = word >> 2 * i * BITS;
     return decode_halves<Format>(__byte_perm(first, first >> BITS, 0x0400), term);

@@ -5,7 +5,9 @@
 #include "linear/decode.cuh"
 #include "linear/tiling.cuh"
 
-// Whether the operand has scales that go on the sums of stretches of the depth.
+// Whether the operand has scales, or zero points, that go on the sums of stretches of the depth.
+template <typename Format>
+constexpr bool SHIFTS_SUMS = Format::HAS_ZEROS && !DECODES_ZERO<Format>;
 template <typename Format>
 constexpr bool SCALES_SUMS = Format::GROUP > 0 && !DECODES_SCALE<Format>;
 
@@ -19,7 +21,7 @@ struct alignas(8) GroupTable {
   static constexpr int PITCH = ROWS + 2;  // spreads a row's spans over the banks
 
   float scales[SCALES_SUMS<Format> ? SPANS * PITCH : 2];
-  uint32_t terms[HAS_TERMS<Format> ? SPANS * PITCH : 2];
+  uint32_t terms[HAS_TERMS<Format> || SHIFTS_SUMS<Format> ? SPANS * PITCH : 2];  // or float zeros
 
   __device__ static uint32_t index(uint32_t row, uint32_t k) {
     return k / SPAN<Format> * PITCH + row;
@@ -31,6 +33,9 @@ struct alignas(8) GroupTable {
   __device__ uint32_t term(uint32_t own, int further) const {
     return HAS_TERMS<Format> ? (terms + own)[further] : 0;
   }
+  __device__ float zero(uint32_t own, int further) const {
+    return SHIFTS_SUMS<Format> ? __uint_as_float((terms + own)[further]) : 0.0f;
+  }
 };
 
 // One thread's part in filling such tables. With a VECTOR above 1, a row's scales are adjacent and
@@ -39,6 +44,7 @@ template <typename Format, int ROWS, int VECTOR>
 class GroupLoader {
   using Table = GroupTable<Format, ROWS>;
   using Scale = typename Format::Scale;
+  using Zero = typename Format::Zero;
   static constexpr bool HAS_GROUPS = Format::GROUP > 0;
   static constexpr int ROW_THREADS = Table::SPANS / VECTOR;
   static constexpr int PASS_ROWS = THREADS / ROW_THREADS;
@@ -50,9 +56,9 @@ class GroupLoader {
   uint32_t last_group;
   int own_index = computed_once(Table::index(own_row(0), own_k()));
   const Scale* scale_rows[PASSES];
-  const int8_t* zero_rows[PASSES];
+  const Zero* zero_rows[PASSES];
   Vector<Scale, VECTOR> scales[PASSES] = {};
-  int zeros[PASSES] = {};
+  decltype(+Zero()) zeros[PASSES] = {};  // each fills a register
 
   __device__ static uint32_t own_row(int pass) {
     return pass * PASS_ROWS + threadIdx.x / ROW_THREADS;
@@ -97,8 +103,7 @@ class GroupLoader {
         scales[pass] = load<VECTOR>(own_scales(pass, step));
       }
       if (Format::HAS_ZEROS) {
-        zeros[pass] =
-            load_word<int8_t>(zero_rows[pass] + own_group(step) * operand.zeros.strides[2]);
+        zeros[pass] = load_word<Zero>(zero_rows[pass] + own_group(step) * operand.zeros.strides[2]);
       }
     }
   }
@@ -113,7 +118,8 @@ class GroupLoader {
         const float scale = own_scale(pass, i);
         if (SCALES_SUMS<Format>) table.scales[index] = scale;
         if (DECODES_SCALE<Format>) table.terms[index] = scale_term<Format>(scale);
-        if (Format::HAS_ZEROS) table.terms[index] = zero_term<Format>(zeros[pass]);
+        if (DECODES_ZERO<Format>) table.terms[index] = zero_term<Format>(zeros[pass]);
+        if (SHIFTS_SUMS<Format>) table.terms[index] = __float_as_uint(zeros[pass]);
       }
     }
   }

@@ -4,7 +4,7 @@
 // to nibbles p and p + 4, where one shift and one mask find both. Scales and zero points are
 // transposed, so that a tile's rows have theirs side by side.
 //
-// Constants: Scale, ALIGNMENT (of the rows of codes), MOVES_SCALES, HAS_ZEROS.
+// Constants: Scale, Zero, ALIGNMENT (of the rows of codes), MOVES_SCALES, HAS_ZEROS.
 
 #include "common/arrays.cuh"
 #include "common/ptx/sync.cuh"
@@ -15,10 +15,10 @@ constexpr int RUN_BYTES = 16;
 struct Params {
   Rows<const uint8_t> values;  // [batch, row, byte]
   Rows<const Scale> scales;    // [batch, block of rows, group, 1]
-  Rows<const int8_t> zeros;
+  Rows<const Zero> zeros;
   Rows<uint8_t> new_values;
   Rows<Scale> new_scales;
-  Rows<int8_t> new_zeros;
+  Rows<Zero> new_zeros;
   int rows;
   int row_runs;
   int block_rows;

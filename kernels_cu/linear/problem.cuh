@@ -16,10 +16,12 @@ constexpr int OUTPUT_FEATURES = GATED ? 2 : 1;
 
 // Code is T itself in an operand that is not quantized. A scale, and a zero point, serve
 // BLOCK_ROWS rows by GROUP elements of the depth; a GROUP of 0 is the whole depth.
-template <typename CodeT, typename ScaleT, int GROUP_SIZE, int ROWS, bool WITH_ZEROS>
+template <typename CodeT, typename ScaleT, typename ZeroT, int GROUP_SIZE, int ROWS,
+          bool WITH_ZEROS>
 struct OperandFormat {
   using Code = CodeT;
   using Scale = ScaleT;
+  using Zero = ZeroT;
   static constexpr int GROUP = GROUP_SIZE;
   static constexpr int BLOCK_ROWS = ROWS;
   static constexpr bool HAS_ZEROS = WITH_ZEROS;
@@ -28,15 +30,15 @@ struct OperandFormat {
   using Stored = typename WidestWord<IS_QUANTIZED ? 1 : 2>::Type;
 };
 
-using XFormat = OperandFormat<XCode, XScale, X_GROUP, 1, X_HAS_ZEROS>;
-using WeightFormat =
-    OperandFormat<WeightCode, WeightScale, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS, WEIGHT_HAS_ZEROS>;
+using XFormat = OperandFormat<XCode, XScale, XZero, X_GROUP, 1, X_HAS_ZEROS>;
+using WeightFormat = OperandFormat<WeightCode, WeightScale, WeightZero, WEIGHT_GROUP,
+                                   WEIGHT_BLOCK_ROWS, WEIGHT_HAS_ZEROS>;
 
 template <typename Format>
 struct Operand {
   Rows<const typename Format::Stored> values;  // [batch, row, stored element]
   Rows<const typename Format::Scale> scales;   // [batch, block of rows, group, 1]
-  Rows<const int8_t> zeros;                    // likewise
+  Rows<const typename Format::Zero> zeros;     // likewise
   Floats global_scale;                         // by batch
 
   __device__ static uint32_t group_of(uint32_t k) {
@@ -48,13 +50,13 @@ struct Operand {
     return scales.row(batch, row / Format::BLOCK_ROWS, group_of(k));
   }
 
-  __device__ const int8_t* zero_address(int batch, uint32_t row, uint32_t k) const {
+  __device__ const auto* zero_address(int batch, uint32_t row, uint32_t k) const {
     return zeros.row(batch, row / Format::BLOCK_ROWS, group_of(k));
   }
 
   // Element k of a row is (code - zero) * group_scale * row_scale.
-  __device__ int zero(int batch, int row, int k) const {
-    return Format::HAS_ZEROS ? load_word<int8_t>(zero_address(batch, row, k)) : 0;
+  __device__ auto zero(int batch, int row, int k) const {
+    return Format::HAS_ZEROS ? load_word<typename Format::Zero>(zero_address(batch, row, k)) : 0;
   }
 
   __device__ float group_scale(int batch, int row, int k) const {

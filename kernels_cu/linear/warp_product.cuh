@@ -1,181 +1,33 @@
 // One warp's part of one step: from tiles in shared memory, through registers, to its sums.
 //
-// The depth is taken in runs of 32, two mmas' worth. Of each row, a lane holds four pairs of T.
-// Which eight elements of the run those are does not matter as long as both operands agree, so the
-// weight's format picks the order that it can be decoded in fastest.
+// Group scales go on in float32, after the products of a span are summed. So do float zero points:
 //
-// Group scales go on in float32, after the products of a span are summed.
+//   sum (x - a) (w - b) = sum x w - a sum w - b (sum x - a n), for a span of n elements
 #pragma once
 
-#include "common/ptx/mma.cuh"
-#include "linear/group_table.cuh"
-#include "linear/tile_copy.cuh"
-#include "linear/wint2.cuh"
+#include "linear/run_reader.cuh"
 
-constexpr int RUN = 32;
-constexpr int RUN_PAIRS = 4;
-using Pairs = uint32_t[RUN_PAIRS];
-
-enum class Order {
-  mma,       // pair p of member m is elements 8p + 2m and 8p + 2m + 1
-  adjacent,  // 8m + 2p and 8m + 2p + 1
-  nibbles,   // 8m + p and 8m + p + 4
-};
-constexpr Order ORDER = !WeightFormat::IS_QUANTIZED || WEIGHT_IS_PREPARED ? Order::mma
-                        : WeightFormat::BITS == 4                         ? Order::nibbles
-                                                                          : Order::adjacent;
-
-template <typename Format>
-constexpr int STEP_BYTES = STEP_DEPTH * Format::BITS / 8;
-
-struct StepTiles {
-  SharedTile<BLOCK_FEATURES, STEP_BYTES<WeightFormat>> weights;
-  SharedTile<X_ROWS, STEP_BYTES<XFormat>> xs;
+// Of one span, each operand's own sums, laid out as WarpSums. A product with ones makes them.
+struct OperandSums {
+  float weights[FEATURE_MMAS][4];
+  float xs[TOKEN_MMAS][4];
 };
 
-struct StepGroups {
-  GroupTable<WeightFormat, BLOCK_FEATURES> weights;
-  GroupTable<XFormat, BLOCK_TOKENS> xs;
-};
-
-// Reads a warp's rows of one operand. `rows` counts from its first in eights, and k from the start
-// of its slice. If only one row is held, it stands for all.
-template <typename Format, int ROWS, int HELD_ROWS = ROWS>
-struct RunReader {
-  using Codes = SharedTile<HELD_ROWS, STEP_BYTES<Format>>;
-  static constexpr int BITS = Format::BITS;
-
-  const Codes& codes;
-  const GroupTable<Format, ROWS>& table;
-  uint32_t first_row;
-  Place place;
-
-  __device__ uint32_t slice_k() const { return place.slice * WARP_DEPTH; }
-
-  // Lanes differ in `lane_row` and `lane_k` alone, so the rest folds into the instruction.
-  __device__ const uint8_t* address(int rows, int k, uint32_t lane_row, uint32_t lane_k) const {
-    const uint32_t row = HELD_ROWS == 1 ? 0 : first_row + lane_row;
-    const uint32_t offset = Codes::offset(row, (slice_k() + lane_k) * BITS / 8);
-    return codes.bytes + (offset ^ k * BITS / 8) + rows * STEP_BYTES<Format>;
-  }
-
-  __device__ uint32_t term(int rows, int k, uint32_t lane_k = 0) const {
-    return table.term(table.index(first_row + place.group, slice_k() + lane_k),
-                      table.index(rows, k));
-  }
-
-  // The eight codes that are stored in this member's quarter of a run.
-  __device__ auto quarter(int rows, int k) const {
-    return load<BITS>(address(rows, k, place.group, 8 * place.member));
-  }
-
-  __device__ void read_adjacent(Pairs& pairs, int rows, int k) const {
-    constexpr int WORD_PAIRS = 16 / BITS;
-    const auto words = quarter(rows, k);
+__device__ inline void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
+                                    const WeightReader& weights, const XReader& xs, int k,
+                                    int slice_left) {
+  constexpr uint32_t ONES = codes::powers_of_two<T>(0);
+  Pairs x[TOKEN_MMAS], x_ones = {ONES, ONES, ONES, ONES};
+  clear_past_depth(x_ones, xs.place.member, slice_left - k);
 #pragma unroll
-    for (int p = 0; p < RUN_PAIRS; ++p) {
-      uint32_t word = words.pairs[p / WORD_PAIRS];
-      if constexpr (BITS == 2) word = words.words[0];
-      pairs[p] = decode_adjacent<Format>(word, p % WORD_PAIRS, term(rows, k, 8 * place.member));
+  for (int t = 0; t < TOKEN_MMAS; ++t) {
+    read_x(x[t], xs, t * MMA_TOKENS, k);
+    clear_past_depth(x[t], xs.place.member, slice_left - k);
+#pragma unroll
+    for (int p = 0; SHIFTS_SUMS<WeightFormat> && p < RUN_PAIRS; p += 2) {
+      mma_m16n8k16<T>(operand_sums.xs[t], {ONES, ONES, ONES, ONES}, x[t][p], x[t][p + 1]);
     }
   }
-
-  __device__ void read_wint2(Pairs& pairs, int rows, int k) const {
-    const Line line = tile_lines()[first_row + place.group + rows];
-    const auto bytes = quarter(rows, k);
-    line.decode(pairs, bytes[0]);
-    line.decode(pairs + 2, bytes[1]);
-  }
-
-  __device__ void read_nibbles(Pairs& pairs, int rows, int k) const {
-    if constexpr (BITS == 4) {
-      const uint32_t word = quarter(rows, k).pairs[0];
-#pragma unroll
-      for (int p = 0; p < RUN_PAIRS; ++p) {
-        const uint32_t pair_term =
-            ORDER == Order::mma ? term(rows, k + 8 * p) : term(rows, k, 8 * place.member);
-        pairs[p] = decode_nibbles<Format>(word, p, pair_term);
-      }
-    } else {
-      Pairs adjacent;
-      read_adjacent(adjacent, rows, k);
-#pragma unroll
-      for (int p = 0; p < RUN_PAIRS; ++p) {
-        pairs[p] = __byte_perm(adjacent[p / 2], adjacent[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
-      }
-    }
-  }
-
-  __device__ void read_in_mma_order(Pairs& pairs, int rows, int k) const {
-    if constexpr (!Format::IS_QUANTIZED) {
-      ldmatrix(pairs, address(rows, k, place.lane % 8, place.lane / 8 * 8));
-    } else {
-#pragma unroll
-      for (int p = 0; p < RUN_PAIRS; ++p) {
-        const auto two = load<BITS / 4>(address(rows, k + 8 * p, place.group, 2 * place.member));
-        pairs[p] = decode_adjacent<Format>(two.words[0], 0, term(rows, k + 8 * p));
-      }
-    }
-  }
-};
-
-using WeightReader = RunReader<WeightFormat, BLOCK_FEATURES>;
-using XReader = RunReader<XFormat, BLOCK_TOKENS, X_ROWS>;
-
-// The A operands of a run's two mmas, for 16 features.
-template <typename Reader>
-__device__ void read_weights(uint32_t (&operands)[2][4], const Reader& reader, int rows, int k) {
-  if constexpr (Reader::BITS == 16) {
-    const uint32_t lane = reader.place.lane;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      ldmatrix(operands[half], reader.address(rows, k + 16 * half, lane % 16, lane / 16 * 8));
-    }
-  } else {
-#pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      Pairs pairs;
-      if constexpr (Reader::BITS == 4) {
-        reader.read_nibbles(pairs, rows + 8 * lower, k);
-      } else if constexpr (WEIGHT_IS_WINT2) {
-        reader.read_wint2(pairs, rows + 8 * lower, k);
-      } else {
-        reader.read_adjacent(pairs, rows + 8 * lower, k);
-      }
-#pragma unroll
-      for (int p = 0; p < RUN_PAIRS; ++p) operands[p / 2][p % 2 * 2 + lower] = pairs[p];
-    }
-  }
-}
-
-// Past the depth, tiles hold code 0. That adds nothing unless both operands have zero points.
-__device__ inline void clear_past_depth(Pairs& pairs, int member, int depth_left) {
-#pragma unroll
-  for (int p = 0; p < RUN_PAIRS; ++p) {
-    const int low = ORDER == Order::mma        ? 8 * p + 2 * member
-                    : ORDER == Order::adjacent ? 8 * member + 2 * p
-                                               : 8 * member + p;
-    const int high = low + (ORDER == Order::nibbles ? 4 : 1);
-    pairs[p] &= (low < depth_left ? 0x0000FFFF : 0) | (high < depth_left ? 0xFFFF0000 : 0);
-  }
-}
-
-// The B operands of a run's two mmas, for 8 tokens.
-template <typename Reader>
-__device__ void read_x(Pairs& pairs, const Reader& reader, int rows, int k, int depth_left) {
-  if constexpr (ORDER == Order::mma) reader.read_in_mma_order(pairs, rows, k);
-  if constexpr (ORDER == Order::adjacent) reader.read_adjacent(pairs, rows, k);
-  if constexpr (ORDER == Order::nibbles) reader.read_nibbles(pairs, rows, k);
-  if constexpr (XFormat::HAS_ZEROS && WeightFormat::HAS_ZEROS) {
-    clear_past_depth(pairs, reader.place.member, depth_left - int(reader.slice_k()) - k);
-  }
-}
-
-__device__ inline void multiply_run(SumsOf<float>& sums, const WeightReader& weights,
-                                    const XReader& xs, int k, int depth_left) {
-  Pairs x[TOKEN_MMAS];
-#pragma unroll
-  for (int t = 0; t < TOKEN_MMAS; ++t) read_x(x[t], xs, t * MMA_TOKENS, k, depth_left);
 #pragma unroll
   for (int f = 0; f < FEATURE_MMAS; ++f) {
     uint32_t w[2][4];
@@ -186,12 +38,15 @@ __device__ inline void multiply_run(SumsOf<float>& sums, const WeightReader& wei
       for (int t = 0; t < TOKEN_MMAS; ++t) {
         mma_m16n8k16<T>(sums[f][t], w[half], x[t][2 * half], x[t][2 * half + 1]);
       }
+      if (SHIFTS_SUMS<XFormat>) {
+        mma_m16n8k16<T>(operand_sums.weights[f], w[half], x_ones[2 * half], x_ones[2 * half + 1]);
+      }
     }
   }
 }
 
 // int8 by int8, with neither zero points nor groups: a run is one mma, and nothing is decoded.
-__device__ inline void multiply_run(SumsOf<int>& sums, const WeightReader& weights,
+__device__ inline void multiply_run(SumsOf<int>& sums, OperandSums&, const WeightReader& weights,
                                     const XReader& xs, int k, int) {
   const uint32_t lane = xs.place.lane;
   uint32_t x[TOKEN_MMAS][2];
@@ -208,8 +63,10 @@ __device__ inline void multiply_run(SumsOf<int>& sums, const WeightReader& weigh
   }
 }
 
-__device__ inline void add_scaled(WarpSums& sums, const WarpSums& span_sums,
-                                  const StepGroups& groups, int k) {
+// `length` is how many elements of the span from k on lie within the depth.
+__device__ inline void add_span(WarpSums& sums, const WarpSums& span_sums,
+                                const OperandSums& operand_sums, const StepGroups& groups, int k,
+                                float length) {
   const Place place;
   const auto& [weights, xs] = groups;
   const uint32_t own_weight = weights.index(place.feature_of(0, 0), place.slice * WARP_DEPTH);
@@ -220,32 +77,44 @@ __device__ inline void add_scaled(WarpSums& sums, const WarpSums& span_sums,
     for (int t = 0; t < TOKEN_MMAS; ++t) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale =
-            weights.scale(own_weight, weights.index(f * MMA_FEATURES + i / 2 * 8, k)) *
-            xs.scale(own_x, xs.index(t * MMA_TOKENS + i % 2, k));
-        sums[f][t][i] = fmaf(span_sums[f][t][i], scale, sums[f][t][i]);
+        const int feature = weights.index(f * MMA_FEATURES + i / 2 * 8, k);
+        const int token = xs.index(t * MMA_TOKENS + i % 2, k);
+        float sum = span_sums[f][t][i], x_sum = operand_sums.xs[t][i];
+        if (SHIFTS_SUMS<XFormat>) {
+          sum -= xs.zero(own_x, token) * operand_sums.weights[f][i];
+          x_sum -= xs.zero(own_x, token) * length;
+        }
+        if (SHIFTS_SUMS<WeightFormat>) sum -= weights.zero(own_weight, feature) * x_sum;
+        const float scale = weights.scale(own_weight, feature) * xs.scale(own_x, token);
+        sums[f][t][i] = fmaf(sum, scale, sums[f][t][i]);
       }
     }
   }
 }
 
+template <typename Format>
+constexpr bool HAS_SPANS = SCALES_SUMS<Format> || SHIFTS_SUMS<Format>;
+
 // `depth_left` counts from the start of the step.
 __device__ inline void multiply_step(WarpSums& sums, const StepTiles& tiles,
                                      const StepGroups& groups, int depth_left) {
-  constexpr int X_SPAN = SCALES_SUMS<XFormat> ? SPAN<XFormat> : WARP_DEPTH;
-  constexpr int WEIGHT_SPAN = SCALES_SUMS<WeightFormat> ? SPAN<WeightFormat> : WARP_DEPTH;
+  constexpr int X_SPAN = HAS_SPANS<XFormat> ? SPAN<XFormat> : WARP_DEPTH;
+  constexpr int WEIGHT_SPAN = HAS_SPANS<WeightFormat> ? SPAN<WeightFormat> : WARP_DEPTH;
   constexpr int SUM_SPAN = X_SPAN < WEIGHT_SPAN ? X_SPAN : WEIGHT_SPAN;
-  constexpr bool IS_SCALED = SCALES_SUMS<XFormat> || SCALES_SUMS<WeightFormat>;
+  constexpr bool SUMS_SPANS = HAS_SPANS<XFormat> || HAS_SPANS<WeightFormat>;
   const Place place;
   const WeightReader weights{tiles.weights, groups.weights, place.feature};
   const XReader xs{tiles.xs, groups.xs, place.token};
+  const int slice_left = depth_left - int(xs.slice_k());
 #pragma unroll
   for (int span = 0; span < WARP_DEPTH; span += SUM_SPAN) {
     WarpSums span_sums = {};
+    OperandSums operand_sums = {};
 #pragma unroll
     for (int k = span; k < span + SUM_SPAN; k += RUN) {
-      multiply_run(IS_SCALED ? span_sums : sums, weights, xs, k, depth_left);
+      multiply_run(SUMS_SPANS ? span_sums : sums, operand_sums, weights, xs, k, slice_left);
     }
-    if (IS_SCALED) add_scaled(sums, span_sums, groups, span);
+    const int length = min(max(slice_left - span, 0), SUM_SPAN);
+    if (SUMS_SPANS) add_span(sums, span_sums, operand_sums, groups, span, length);
   }
 }

@@ -1,6 +1,6 @@
 // y = (code - zero) * scale * global_scale. Memory bounds the speed.
 //
-// Constants: T, Code, Stored (holds codes), Scale (element types), LAYOUT, HAS_ZEROS,
+// Constants: T, Code, Stored (holds codes), Scale, Zero (element types), LAYOUT, HAS_ZEROS,
 // HAS_GLOBAL_SCALE, IS_ALIGNED, and those of the included files.
 
 #include "common/ptx/sync.cuh"
@@ -11,7 +11,7 @@ constexpr int VECTOR_BYTES = VECTOR * CODE_BITS<Code> / 8;
 struct Params {
   Rows<const Stored> values;
   PerBlock<const Scale> scales;
-  PerBlock<const int8_t> zeros;
+  PerBlock<const Zero> zeros;
   PerBlock<const float> global_scale;
   Rows<T> y;
   Blocks blocks;
@@ -26,7 +26,7 @@ __device__ Vector<float, VECTOR> dequantize_vector(const Params& p, RowIndex ind
     const Block block = p.blocks.locate(index, column + first);
     const float scale = p.scales.read<LAYOUT>(block);
     const float global_scale = HAS_GLOBAL_SCALE ? p.global_scale.read({index}) : 1.0f;
-    const float zero = HAS_ZEROS ? load_word<int8_t>(p.zeros.at(block)) : 0;
+    const float zero = HAS_ZEROS ? load_word<Zero>(p.zeros.at(block)) : 0;
 #pragma unroll
     for (int i = first; i < first + SPAN; ++i) {
       if (HAS_ZEROS) values[i] -= zero;

@@ -7,8 +7,8 @@
 // ranges `measured` by an earlier pass; or the caller, who has `given` it. Every thread works out
 // the scales that it needs, and the one with a block's first element stores them.
 //
-// Constants: Code, Scale, Given (element types), SOURCE, LAYOUT, HAS_GLOBAL_SCALE, IS_ROW_LOCAL
-// (no block spans two rows), and those of range.cuh and blocks.cuh.
+// Constants: Code, Scale, Given, Zero (element types), SOURCE, LAYOUT, HAS_GLOBAL_SCALE,
+// IS_ROW_LOCAL (no block spans two rows), and those of range.cuh and blocks.cuh.
 #pragma once
 
 #include "common/scaling.cuh"
@@ -24,7 +24,8 @@ struct Scaling {
   __device__ float operator()(float x) const {
     constexpr bool IS_POWER_OF_TWO = is_same<Scale, float8_e8m0fnu>;
     const float quotient = IS_POWER_OF_TWO ? x * divisor.reciprocal : divisor.divide(x);
-    return HAS_ZEROS ? rintf(quotient) + zero : quotient;
+    if (!HAS_ZEROS) return quotient;
+    return (is_same<Zero, float> ? quotient : rintf(quotient)) + zero;  // encoding rounds the sum
   }
 };
 
@@ -51,13 +52,13 @@ __device__ inline float step_of(Range range, float steps) {
 struct Output {
   Rows<uint8_t> values;
   PerBlock<Scale> scales;
-  PerBlock<int8_t> zeros;
+  PerBlock<Zero> zeros;
   Rows<float> global_scales;
   Blocks blocks;
   RowCounter global_spanned;    // along the axes that share a global scale
   PerBlock<const Given> given;  // the global scale, if the format has one
   int64_t given_expert_stride;
-  PerBlock<const int8_t> given_zeros;
+  PerBlock<const Zero> given_zeros;
   PerBlock<const float> ranges;
   const float* whole_range;  // if the global scale is not given
   float min_abs;
@@ -98,13 +99,13 @@ struct Output {
         HAS_GLOBAL_SCALE ? clamp_scale(to_float(scale) * global.value) : to_float(scale);
     Scaling scaling = {Divisor::of(step)};
     if constexpr (HAS_ZEROS && SOURCE == ScaleSource::given) {
-      scaling.zero = load_word<int8_t>(given_zeros.at(block));
+      scaling.zero = load_word<Zero>(given_zeros.at(block));
     } else if constexpr (HAS_ZEROS) {
       scaling.zero = LEAST_INTEGER + fminf(rintf(scaling.divisor.divide(range.below)), CODE_RANGE);
     }
     if (exists && block.starts_here) {
       store_word(scales.at<LAYOUT>(block), IS_ROW_LOCAL && place.is_padding ? Scale{} : scale);
-      if (HAS_ZEROS) store_word(zeros.at(block), int8_t(scaling.zero));
+      if (HAS_ZEROS) store_word(zeros.at(block), Zero(scaling.zero));
     }
     return scaling;
   }

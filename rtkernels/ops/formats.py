@@ -152,7 +152,8 @@ class Quantized(Bundle):
         scales: One per block, with the axes of `values`; blocks at the edges may be partial. The
             axes that a block spans whole may be left out. One-byte scales may be uint8.
         format: A `Format`.
-        zeros: None, or int8 zero points shaped like `scales`.
+        zeros: None, or zero points shaped like `scales`: int8, or float32 for those that are
+            fractions or lie outside int8.
         global_scale: None, a number, or float32: one value, or one for each matrix of a stack.
             `quantize` with a scale per expert and `offsets` gives one per row.
 

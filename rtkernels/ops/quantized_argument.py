@@ -48,6 +48,11 @@ def storage_dtypes(dtype: str) -> tuple[str, ...]:
     return (dtype, DType.uint8) if dtype.startswith("float8") else (dtype,)
 
 
+def zero_dtype(zeros: Spec | None) -> DType:
+    """What to compile a kernel for, even one that reads none."""
+    return zeros.dtype if zeros else DType.int8
+
+
 def check_quantized(
     q: Quantized,
     name: str,

@@ -45,7 +45,7 @@ def test_scaled_quantize(rng, page):
 def test_scaled_mm(rng, page, element, a_rows):
     a, b = (quant.encode(rng.normal(0, 30, (rows, 64)), element) for rows in (5, 24))
     a_scales, b_scales = (rng.random((rows, 1), "float32") / 30 for rows in (a_rows, 24))
-    azp = rng.integers(-128, 128, (a_rows, 1), "int8") if element == "int8" else None
+    azp = np.float32(rng.integers(-9999, 9999, (a_rows, 1))) if element == "int8" else None
     bias = normal(rng, 24, "bfloat16")
     codes = (device(x if element == "int8" else x.view("uint8")) for x in (a, b))
     y = page.scaled_mm(

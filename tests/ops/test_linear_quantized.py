@@ -142,6 +142,31 @@ def test_odd_sizes_and_views(rng, x_format, weight_format, depth):
     assert_is_product(rk.linear(x, padded(weight)), x_values, weight_values)
 
 
+@pytest.mark.parametrize("tokens", [3, pytest.param(130, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("x_format", "weight_format", "in_float", "depth"),
+    [
+        (INT8_GROUP_ZEROS, INT8_ZEROS, "x", 333),
+        (INT8_ZEROS, INT4_32_ZEROS, "x weight", 330),
+        (INT8_ZEROS, INT8_ZEROS, "weight", 333),
+        ("bfloat16", INT4_32_ZEROS, "weight", 352),
+    ],
+    ids=name,
+)
+def test_float_zero_points(rng, x_format, weight_format, in_float, depth, tokens):
+    def shifted(role, rows, format):
+        q, values = operand(rng, (rows, depth), format)
+        if role not in in_float:
+            return q, values
+        q = dataclasses.replace(q, zeros=device(rng.normal(0, 200, q.zeros.shape), "float32"))
+        return q, quant.dequantize(quant.to_host(q))
+
+    x, x_values = shifted("x", tokens, x_format)
+    weight, weight_values = shifted("weight", 40, weight_format)
+    y = rk.linear(x, rk.prepare_weight(weight), out_dtype="float32")
+    assert_is_product(y, x_values, weight_values, rtol=1e-5)
+
+
 def test_scales_come_before_bias_and_gate_when_the_depth_is_split(rng):
     x, x_values = operand(rng, (3, 4096), rk.FP8_ROW)
     weight, weight_values = operand(rng, (40, 4096), rk.FP8_ROW)

@@ -30,7 +30,7 @@ from tests.support import (
 
 def assert_round_trip(x, format, dtype="float32", **options):
     q = rk.quantize(x, format, **options)
-    on_host = {name: host(a) if hasattr(a, "shape") else a for name, a in options.items()}
+    on_host = {name: fetch(a) if hasattr(a, "shape") else a for name, a in options.items()}
     expected = reference.quantize(host(x), format, **on_host)
     assert_identical(q, expected)
     assert_close(rk.dequantize(q, dtype=dtype), reference.dequantize(expected))
@@ -120,6 +120,10 @@ def test_the_reference_swizzles_as_the_layout_is_defined():
                 "scale": device(rng.random((2, 5, 2)), "float16"),
                 "zeros": device(rng.integers(-8, 8, (2, 5, 2)), "int8"),
             },
+        ),
+        (
+            Format("int8", (1, -1), zero_point=True),
+            lambda rng: {"scale": 0.1, "zeros": device(rng.normal(0, 99, (2, 5, 1)), "float32")},
         ),
     ],
 )

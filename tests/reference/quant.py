@@ -145,9 +145,10 @@ def quantize(x, format, *, scale=None, zeros=None, min_abs=0, max_abs=np.inf):
     codes = x / per_element(divisors, format, x.shape)
     if format.zero_point:
         if zeros is None:
-            zeros = np.clip(smallest - np.rint(low / divisors), smallest, largest)
-        zeros = np.reshape(zeros, spans.shape).astype(np.int8)
-        codes = np.rint(codes) + per_element(zeros, format, x.shape)
+            zeros = np.clip(smallest - np.rint(low / divisors), smallest, largest).astype("i1")
+        zeros = np.reshape(zeros, spans.shape)
+        codes = np.rint(codes) if zeros.dtype == np.int8 else codes
+        codes = codes + per_element(zeros, format, x.shape)
     values, scales = encode(codes, format.element), arrange_scales(scales, format.scale_layout)
     return rk.Quantized(values, scales, format, zeros=zeros, global_scale=global_scale)
 

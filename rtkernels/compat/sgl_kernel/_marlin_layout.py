@@ -17,8 +17,13 @@ FP4_SCALE_FACTOR = 2.0**7
 def integer_weight(
     words: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, groups: Tensor | None
 ) -> Any:
-    """One matrix or a stack of them; `groups` is as for `grouped_weight`."""
-    if zeros is not None:
+    """One matrix or a stack of them; `groups` is as for `grouped_weight`.
+
+    Zero points are packed, or else floats in the order of the scales.
+    """
+    if zeros is not None and zeros.is_floating_point():
+        zeros = _ordered(zeros).float() - 2 ** (bits - 1)
+    elif zeros is not None:
         zeros = _transposed(_transposed(unpacked_zeros(zeros, bits), 2, 16 // bits), 8, 8)
     codes = stored_codes(words, scales.shape[-1])
     return grouped_weight(codes, f"int{bits}", _ordered(scales), zeros, groups)

@@ -3,11 +3,14 @@
 from rtkernels.ops.linear import hopper_choice, portable_choice
 from rtkernels.ops.linear.problem import Config, Problem
 from rtkernels.ops.tiling import next_power_of_2
-from rtkernels.runtime import Device, autotune
+from rtkernels.runtime import Device, DType, autotune
 
 # H100, int4 weights of 4096 x 14336: the portable core takes 20 us to the other's 33 at 32 tokens,
 # and they are level at 64.
 PORTABLE_4_BIT_TOKENS = 32
+
+# Constants that a problem's name in an autotune file leaves out where they have these values.
+_IMPLIED_CONSTANTS = dict(XZero=DType.int8, WeightZero=DType.int8).items()
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
@@ -24,7 +27,8 @@ def chosen(problem: Problem, device: Device) -> Config:
 
     def describe() -> object:
         sizes = problem.batches, next_power_of_2(problem.tokens), problem.features, problem.depth
-        return sizes, problem.constants()
+        constants = problem.constants().items()
+        return sizes, dict(item for item in constants if item not in _IMPLIED_CONSTANTS)
 
     legal = configs(problem, device)
     return legal[0] if problem.batch_invariant else autotune.choose(legal, describe)

@@ -10,6 +10,7 @@ from rtkernels.ops import wgmma
 from rtkernels.ops.formats import Element
 from rtkernels.ops.linear.groups import Groups, groups_params
 from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.quantized_argument import zero_dtype
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
 
@@ -232,7 +233,7 @@ def method_for(problem: Problem) -> Method | None:
         return None
     if problem.gated and problem.outputs % GATE_GROUP:
         return None
-    if weight.lines is not None:
+    if weight.lines is not None or zero_dtype(weight.zeros) != DType.int8:
         return None
     if weight.element is None:
         return Method.direct

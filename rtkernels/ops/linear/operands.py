@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 from rtkernels.ops.formats import WHOLE, Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.linear.problem import Operand
-from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid, zero_grid
+from rtkernels.ops.quantized_argument import (
+    ZERO_DTYPES,
+    block_of,
+    check_quantized,
+    scale_grid,
+    zero_grid,
+)
 from rtkernels.runtime import HALVES, Array, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
@@ -65,11 +71,13 @@ def check_x(x: Spec | Quantized, shape: ShapePattern, name: str = "x") -> tuple[
     """Raise unless the kernels can read x; give its shape."""
     if isinstance(x, Spec):
         return x.require(HALVES, shape).shape
-    found = check_quantized(x, name, shape, elements=tuple(WEIGHT_ELEMENTS))
+    found = check_quantized(
+        x, name, shape, elements=tuple(WEIGHT_ELEMENTS), zero_dtypes=ZERO_DTYPES
+    )
     _check_block(x, name, free_axes=1)
     if isinstance(x.global_scale, Spec) and x.global_scale.shape not in [(), (1,)]:
         raise ValueError(
-            f"x.global_scale has shape {list(x.global_scale.shape)}; expected one value"
+            f"{name}.global_scale has shape {list(x.global_scale.shape)}; expected one value"
         )
     return found
 
@@ -81,7 +89,7 @@ def check_weight(
     if isinstance(weight, Spec):
         found = weight.require(HALVES, shape).shape
     else:
-        found = check_quantized(_as_plain(weight), name, shape)
+        found = check_quantized(_as_plain(weight), name, shape, zero_dtypes=ZERO_DTYPES)
         _check_block(weight, name, free_axes=2)
         for array in _lines(weight):
             array.require(DType.float32, found[:-1])

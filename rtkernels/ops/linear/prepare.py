@@ -6,7 +6,7 @@ from rtkernels.ops.act_order import ReorderedWeight
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.linear import operands
 from rtkernels.ops.linear.operands import RUN, PreparedWeight, has_transposed_scales
-from rtkernels.ops.quantized_argument import grid_shape
+from rtkernels.ops.quantized_argument import grid_shape, zero_dtype
 from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
 
@@ -77,6 +77,7 @@ class PrepareWeight(Op):
             "linear/prepare_weight.cu",
             THREADS=THREADS,
             Scale=old.scale_dtype,
+            Zero=zero_dtype(old.zeros),
             ALIGNMENT=old.alignment,
             MOVES_SCALES=has_transposed_scales(w.format),
             HAS_ZEROS=old.zeros is not None,

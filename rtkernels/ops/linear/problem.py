@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from rtkernels.ops.activation import Activation
 from rtkernels.ops.formats import Element
+from rtkernels.ops.quantized_argument import zero_dtype
 from rtkernels.runtime import Device, DType, Launch, Spec
 
 
@@ -100,10 +101,12 @@ class Problem:
             T=self.mma_dtype,
             XCode=self.x.element or self.mma_dtype,
             XScale=self.x.scale_dtype,
+            XZero=zero_dtype(self.x.zeros),
             X_GROUP=self.x.group,
             X_HAS_ZEROS=self.x.zeros is not None,
             WeightCode=self.weight.element or self.mma_dtype,
             WeightScale=self.weight.scale_dtype,
+            WeightZero=zero_dtype(self.weight.zeros),
             WEIGHT_GROUP=self.weight.group,
             WEIGHT_BLOCK_ROWS=self.weight.block_rows,
             WEIGHT_HAS_ZEROS=self.weight.zeros is not None,

@@ -8,7 +8,13 @@ from rtkernels.ops.act_order import PermuteColumns, ReorderedWeight
 from rtkernels.ops.formats import Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.quant.blocks import Blocks, check_block
 from rtkernels.ops.quant.output import clear_padding
-from rtkernels.ops.quantized_argument import check_quantized, grid_shape, scales_shape
+from rtkernels.ops.quantized_argument import (
+    ZERO_DTYPES,
+    check_quantized,
+    grid_shape,
+    scales_shape,
+    zero_dtype,
+)
 from rtkernels.ops.row_tiles import TileKernel, check_width, spread_tiles
 from rtkernels.ops.rows import ByRow
 from rtkernels.ops.tiling import vector_size
@@ -61,7 +67,7 @@ def _with_layout(format: Format, layout: str) -> Format:
 
 def _check_any_format(q: Quantized) -> tuple[int, ...]:
     anything: dict[str, Any] = dict(elements=tuple(Element), layouts=tuple(ScaleLayout))
-    shape = check_quantized(q, "q", per_row_global=True, **anything)
+    shape = check_quantized(q, "q", zero_dtypes=ZERO_DTYPES, per_row_global=True, **anything)
     check_block(q.format, shape, "q")
     check_width("q", shape[-1])
     return shape
@@ -89,6 +95,7 @@ class Dequantize(Op):
             Code=element,
             Stored=element.dtype,
             Scale=DType(format.scale_dtype),
+            Zero=zero_dtype(q.zeros),
             LAYOUT=ScaleLayout(format.scale_layout),
             HAS_ZEROS=q.zeros is not None,
             HAS_GLOBAL_SCALE=q.global_scale is not None,

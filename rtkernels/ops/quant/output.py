@@ -8,7 +8,7 @@ from typing import Any
 from rtkernels.ops.formats import WHOLE, Element, Format, ScaleLayout
 from rtkernels.ops.quant.blocks import Blocks, by_first_axes
 from rtkernels.ops.quant.request import Request, Results, has_global_scale, with_plain_scales
-from rtkernels.ops.quantized_argument import block_grid, grid_shape
+from rtkernels.ops.quantized_argument import block_grid, grid_shape, zero_dtype
 from rtkernels.ops.row_output import RowOutput
 from rtkernels.ops.row_tiles import RowTiles, TileKernel
 from rtkernels.ops.rows import ByRow, row_counter
@@ -128,6 +128,7 @@ class QuantizingOutput(RowOutput):
             Code=self._element,
             Scale=DType(format.scale_dtype),
             Given=given if given in FLOATS else DType(format.scale_dtype),
+            Zero=zero_dtype(self._request.zeros),
             SOURCE=self._source,
             HAS_GLOBAL_SCALE=has_global_scale(format),
             IS_ROW_LOCAL=self.blocks.is_row_local,

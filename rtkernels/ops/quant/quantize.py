@@ -48,7 +48,7 @@ def quantize(
         format: The codes and blocks to make.
         scale: A static scale: a number, a device scalar, or one per block. For a format with e4m3
             scales, such as NVFP4, it is the global scale instead: float32, one or one per matrix.
-        zeros: int8, one per block: the zero points that go with a static `scale`.
+        zeros: int8 or float32, one per block: the zero points that go with a static `scale`.
         min_abs: A floor for the scales: each is measured as if its block also held this value.
         max_abs: A number or float32 device scalar. Larger magnitudes do not raise a scale further.
         smoothing: `[width]` factors to multiply `x` by first, or `[experts, width]`.

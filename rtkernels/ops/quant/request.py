@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 from rtkernels.ops.formats import Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.quant.blocks import check_block
 from rtkernels.ops.quantized_argument import (
+    ZERO_DTYPES,
     block_of,
     check_global_scale,
     check_quantized,
     require_per_block,
     scales_shape,
     storage_dtypes,
+    zero_dtype,
 )
 from rtkernels.runtime import FLOATS, Array, DType, Spec
 
@@ -57,7 +59,7 @@ class Request(NamedTuple):
         return (
             Spec((*leading, width // (8 // element.bits)), element.dtype),
             Spec(grid, self.format.scale_dtype),
-            Spec(grid, DType.int8) if self.format.zero_point else None,
+            Spec(grid, zero_dtype(self.zeros)) if self.format.zero_point else None,
             Spec(self._global_shape(), DType.float32) if has_global_scale(self.format) else None,
         )
 
@@ -101,7 +103,7 @@ class Request(NamedTuple):
             if self.format.zero_point and self.gives_block_scales:
                 raise ValueError("a given scale with zero_point=True needs zeros; see rk.quantize")
         elif self.format.zero_point and self.gives_block_scales:
-            require_per_block(self.zeros.require(DType.int8), self.format, self.shape)
+            require_per_block(self.zeros.require(ZERO_DTYPES), self.format, self.shape)
         else:
             raise ValueError("zeros needs a format with zero_point=True, and the blocks' scale")
 
@@ -120,7 +122,14 @@ class Request(NamedTuple):
             raise TypeError("out is an array; to hold a quantized result, expected a Quantized")
         if out.format != self.format:
             raise ValueError(f"out has {out.format}; expected {self.format}")
-        check_quantized(out, "out", self.shape, layouts=tuple(ScaleLayout), per_row_global=True)
+        check_quantized(
+            out,
+            "out",
+            self.shape,
+            layouts=tuple(ScaleLayout),
+            zero_dtypes=(zero_dtype(self.zeros),),
+            per_row_global=True,
+        )
         if out.zeros is not None and not self.format.zero_point:
             raise ValueError("out.zeros is an array, but the format has no zero points")
         if not has_global_scale(self.format):

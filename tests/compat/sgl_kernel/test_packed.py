@@ -117,6 +117,9 @@ def marlin_weight(rng, kind, bits, k=K, n=N, group=GROUP):
         assert torch.equal(stack[1], tiles)
     else:
         tiles = from_gptq(codes, bits, perm)
+    if kind == "hqq":
+        zeros = rng.uniform(0, 2**bits, zeros.shape).astype(np.float16).astype(float)
+        packed_zeros = halves(marlin_scales(zeros))
     values = (codes - zeros[groups]) * scales[groups].astype(float)
     order = ints(groups[perm]), ints(perm)
     return values, tiles, halves(marlin_scales(scales)), packed_zeros, *order
@@ -136,6 +139,7 @@ def marlin_gemm(x, tiles, scales, type, *, global_scale=None, more=(None,) * 3, 
         ("shard", "uint4b8", GROUP),
         ("awq", "uint4", GROUP),
         on_gpu("awq", "uint8", GROUP),
+        ("hqq", "uint4", GROUP),
     ],
 )
 @over_rows
@@ -143,7 +147,8 @@ def test_marlin_integers(rng, kind, type, group, rows):
     type = getattr(scalar_types, type)
     x, c = (normal(rng, rows, width, dtype=torch.half) for width in (K, N))
     values, tiles, scales, *more = marlin_weight(rng, kind, type.size_bits, group=group)
-    assert marlin_gemm(x, tiles, scales, type, more=more, c=c, is_k_full=kind != "shard") is c
+    flags = dict(is_k_full=kind != "shard", is_zp_float=kind == "hqq")
+    assert marlin_gemm(x, tiles, scales, type, more=more, c=c, **flags) is c
     assert_product(c, host(x) @ values, torch.half)
 
 
@@ -170,7 +175,7 @@ def test_marlin_fp4(rng):
 @pytest.mark.parametrize(
     ("type", "options", "message"),
     [
-        ("uint4", dict(is_zp_float=True), "does not take is_zp_float"),
+        ("uint4", dict(more=(torch.ones(1, N), None, None)), "but is_zp_float is False"),
         ("uint3b4", {}, "expected one of uint4, "),
         ("uint4", {}, "b_zeros goes with"),
         ("float4_e2m1f", {}, "global_scale goes with"),

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat._refusals import refuse
 from rtkernels.compat.sgl_kernel._marlin_layout import fp4_weight, fp8_weight, integer_weight
 from rtkernels.compat.sgl_kernel._packed import (
     given,
@@ -88,8 +87,6 @@ def gptq_marlin_gemm(
     Scales and zero points are in Marlin's order. Act-order takes the `perm` that the weight was
     repacked with, and the sorted `g_idx`.
     """
-    if is_zp_float:
-        refuse("sgl_kernel.gptq_marlin_gemm", "is_zp_float", "round the zero points to integers")
     if b_q_type not in (getattr(scalar_types, name) for name in MARLIN_TYPES):
         raise ValueError(f"b_q_type is {b_q_type}; expected one of {', '.join(MARLIN_TYPES)}")
     if (*a.shape, b_scales.shape[-1]) != (size_m, size_k, size_n):
@@ -100,6 +97,8 @@ def gptq_marlin_gemm(
     zeros, global_scale = given(b_zeros), given(global_scale)
     if (zeros is None) == (b_q_type.is_integer() and not b_q_type.has_bias()):
         raise ValueError("b_zeros goes with a b_q_type of uint4 or uint8, and with no other")
+    if zeros is not None and zeros.is_floating_point() != is_zp_float:
+        raise ValueError(f"b_zeros has dtype {zeros.dtype}, but is_zp_float is {is_zp_float}")
     if (global_scale is None) == (b_q_type == scalar_types.float4_e2m1f):
         raise ValueError("global_scale goes with a b_q_type of float4_e2m1f, and with no other")
     if global_scale is not None:
