@@ -54,3 +54,8 @@ def reordered_rows(x: Tensor, order: Tensor) -> Tensor:
 
 def on_device(x: Tensor) -> Tensor:
     return x if x.is_cuda or rk.device_info().name == "simulator" else x.cuda()
+
+
+def deinterleaved_scales(scales: Tensor, features: int) -> Tensor:
+    """W4A8's `[experts, groups / run, features * run]` as `[experts, features, groups]`."""
+    return scales.unflatten(2, (features, -1)).transpose(1, 2).flatten(2)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat.flashinfer._layouts import deinterleaved_scales
 from rtkernels.compat.flashinfer._tensors import with_scales
 from rtkernels.compat.sgl_kernel._indices import expert_product, write_problem_sizes
 
@@ -43,7 +44,7 @@ def cutlass_w4a8_moe_mm(
 ) -> None:
     """`rk.grouped_linear` into `d`. `b_scales` is `[experts, groups / 4, out_features * 4]`."""
     experts, features, _ = b.shape
-    scales = b_scales.unflatten(2, (features, -1)).transpose(1, 2).flatten(2)
+    scales = deinterleaved_scales(b_scales, features)
     weights = rk.Quantized(
         b.view(torch.uint8), scales, rk.Format("int4", (1, chunk_size), scales.dtype)
     )

@@ -135,6 +135,38 @@ def test_cutlass_mxfp4_with_swiglu_constants(rng):
     layer.check(layer.cutlass(scales, use_w4_group_scaling=True, **swiglu), kind="clamped_swiglu")
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_cutlass_int4(rng, dtype):
+    """Both products' inputs are rounded to FP8, which the reference does too."""
+
+    def product(x, quants, weight, factor):
+        return factor * weight @ quant.decode(quant.encode(x * host(quants), "e4m3"), "e4m3")
+
+    format, hidden, inner = rk.Format("int4", (1, 128), "bfloat16"), 512, 256
+    shapes = (EXPERTS, 2 * inner, hidden), (EXPERTS, hidden, inner)
+    weights = [quant.quantize(rng.normal(0, 0.05, shape), format) for shape in shapes]
+    codes = [tensor(w.values).view(torch.quint4x2) for w in weights]
+    runs = [w.scales.reshape(EXPERTS, w.shape[1], -1, 2).swapaxes(1, 2) for w in weights]
+    blocks = [tensor(np.float32(run), torch.bfloat16).flatten(2).view(dtype) for run in runs]
+    quants = [tensor(rng.uniform(5, 20, width), dtype) for width in (hidden, inner)]
+    factors, empty = floats(rng.uniform(0.05, 0.1, (2, EXPERTS))), floats([])
+    x, ids = normal(rng, TOKENS, hidden, dtype=dtype), rng.integers(EXPERTS, size=(TOKENS, 1))
+
+    def call(zeros, **options):
+        scales = [*blocks, *quants, zeros, zeros, *factors]
+        return flashinfer.cutlass_fused_moe(x, ints(ids), None, *codes, dtype, scales, **options)
+
+    (y,), (first, second) = call(empty, use_w4_group_scaling=True), map(quant.dequantize, weights)
+    for token, (expert,) in enumerate(ids):
+        up_gate = product(host(x)[token], quants[0], first[expert], host(factors)[0, expert])
+        rows = activation.gated_activation(np.roll(up_gate, inner))
+        expected = product(rows, quants[1], second[expert], host(factors)[1, expert])
+        np.testing.assert_allclose(host(y)[token], expected, atol=0.04 * np.abs(expected).max())
+    for zeros, is_grouped in [(blocks[0], True), (empty, False)]:
+        with pytest.raises(ValueError, match="does not take int4 weights with zeros, or without"):
+            call(zeros, use_w4_group_scaling=is_grouped)
+
+
 def shuffled(stack, tile=128, *, interleaves=False, shuffle=flashinfer.shuffle_matrix_a):
     matrices = stack.view(EXPERTS, stack.shape[1], -1)
     if interleaves:
@@ -241,7 +273,7 @@ def test_trtllm_mxfp4_routed_and_unfinished(rng, x_format):
     ("scales", "options", "message"),
     [
         (0, dict(min_latency_mode=True), "does not take min_latency_mode"),
-        (8, dict(use_w4_group_scaling=True), "does not take int4 weights"),
+        (8, dict(use_w4_group_scaling=True), "has 8 tensors; these weights need 2"),
         (
             1,
             dict(use_deepseek_fp8_block_scale=True),

@@ -8,10 +8,16 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._refusals import refuse
-from rtkernels.compat.flashinfer._layouts import TILED, block_format, with_plain_scales
+from rtkernels.compat.flashinfer._layouts import (
+    TILED,
+    block_format,
+    deinterleaved_scales,
+    with_plain_scales,
+)
 from rtkernels.compat.flashinfer._tensors import with_scales
-from rtkernels.compat.flashinfer.fused_moe._experts import FP8_EXPERT, Experts
+from rtkernels.compat.flashinfer.fused_moe._experts import FP8_EXPERT, Experts, scaled_to_fp8
 
+INT4_GROUP = rk.Format("int4", (1, 128), "bfloat16")
 TILED_NVFP4 = block_format("e2m1", 16, False, TILED)
 TILED_MXFP4 = block_format("e2m1", 32, True, TILED)
 TILED_MXFP8 = block_format("e4m3", 32, True, TILED)
@@ -58,16 +64,21 @@ def cutlass_fused_moe(
         )
     weights, scales = (fc1_expert_weights, fc2_expert_weights), list(quant_scales or ())
     x: Any = input
+    inner_factors = None
     if use_deepseek_fp8_block_scale:
         up_gate, down = map(rk.Quantized, weights, _counted(scales, 2), [rk.FP8_BLOCK] * 2)
-    elif use_w4_group_scaling:
-        if len(scales) != 2:
+    elif fc1_expert_weights.dtype == torch.quint4x2:
+        _, _, x_factors, inner_factors, *zeros, _, _ = _counted(scales, 8)
+        if not use_w4_group_scaling or any(tensor.numel() for tensor in zeros):
             refuse(
                 "flashinfer.cutlass_fused_moe",
-                "int4 weights",
-                "give rk.fused_moe a Quantized in rk.INT4_GROUP",
+                "int4 weights with zeros, or without use_w4_group_scaling",
+                "give rk.fused_moe a Quantized of the checkpoint's codes",
             )
-        up_gate, down = map(with_plain_scales, weights, scales, [rk.MXFP4] * 2)
+        x = scaled_to_fp8(input, x_factors)
+        up_gate, down = map(_int4, weights, scales[:2], scales[6:])
+    elif use_w4_group_scaling:
+        up_gate, down = map(with_plain_scales, weights, _counted(scales, 2), [rk.MXFP4] * 2)
     elif fc1_expert_weights.dtype == torch.int64:
         x, up_gate, down = _fp4(input, input_sf, *weights, scales, use_mxfp8_act_scaling)
     elif fc1_expert_weights.dtype == torch.float8_e4m3fn:
@@ -85,10 +96,21 @@ def cutlass_fused_moe(
         down_bias=fc2_expert_biases if tp_rank == 0 else None,
         swiglu=(swiglu_alpha, swiglu_beta, swiglu_limit),
         input_quant=rk.FP8_GROUP if use_deepseek_fp8_block_scale else None,
+        inner_factors=inner_factors,
     )
     if output is None:
         output = input.new_empty((len(input), fc2_expert_weights.shape[1]), dtype=output_dtype)
     return [experts.run(x, token_final_scales, token_selected_experts, output)]
+
+
+def _int4(codes: Tensor, scales: Tensor, factor: Tensor) -> rk.Quantized:
+    """`scales` holds bfloat16 bits, whatever its dtype."""
+    return rk.Quantized(
+        codes.view(torch.uint8),
+        deinterleaved_scales(scales.view(torch.bfloat16), codes.shape[1]),
+        INT4_GROUP,
+        global_scale=factor.flatten() if factor.numel() else None,
+    )
 
 
 def _fp4(

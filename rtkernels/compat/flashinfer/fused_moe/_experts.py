@@ -9,6 +9,7 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat.flashinfer._layouts import unshuffled
+from rtkernels.compat.flashinfer._tensors import with_scales
 
 SWIGLU_DEFAULTS = 1.0, 0.0, math.inf
 FP8_EXPERT = rk.Format("e4m3", (-1, -1))
@@ -24,6 +25,7 @@ class Experts:
         is_interleaved: The rows of `up_gate` and its bias instead alternate between up and gate.
         shuffle_block: After that, both weights' rows are shuffled in blocks of so many, or 0.
         input_quant: What each product's input is quantized to, unless it is already.
+        inner_factors: What the rows between the products are multiplied by, to become FP8 codes.
     """
 
     up_gate: Any
@@ -36,13 +38,15 @@ class Experts:
     is_interleaved: bool = False
     shuffle_block: int = 0
     input_quant: rk.Format | None = None
+    inner_factors: Tensor | None = None
 
     @property
     def has_swiglu(self) -> bool:
         return any(constant is not None for constant in self.swiglu)
 
     def run(self, x: Any, weights: Tensor | None, ids: Tensor, out: Tensor) -> Tensor:
-        if not (self.has_swiglu or self.is_interleaved or self.shuffle_block):
+        has_own_steps = self.has_swiglu or self.inner_factors is not None
+        if not (has_own_steps or self.is_interleaved or self.shuffle_block):
             return rk.fused_moe(
                 x,
                 self.up_gate,
@@ -69,6 +73,8 @@ class Experts:
             both.unflatten(1, (-1, 2)).mT if self.is_interleaved else both.unflatten(1, (2, -1))
         )
         inner = self._activate(halves.flip(1).flatten(1), order.block_experts)
+        if self.inner_factors is not None:
+            inner = scaled_to_fp8(inner, self.inner_factors)
         y = self._product(self._quantized(inner), self.down, self.down_bias, order.offsets, dtype)
         return y, order.rows
 
@@ -93,6 +99,11 @@ class Experts:
         return rk.gated_activation(
             gate_up, activation="clamped_swiglu", swiglu=(alpha, beta, limit)
         )
+
+
+def scaled_to_fp8(x: Tensor, factors: Tensor) -> Any:
+    """`x * factors`, one for each column, as e4m3 codes with a scale of 1."""
+    return with_scales(rk.quantize(x, rk.FP8_TENSOR, scale=1.0, smoothing=factors.flatten()).values)
 
 
 def _gather(x: Any, tokens: Tensor) -> Any:
