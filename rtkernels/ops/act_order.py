@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.rows import row_grid
@@ -30,13 +31,17 @@ class ReorderedWeight(Quantized):
 
     @staticmethod
     def of(stored: Quantized, order: Array, places: Array) -> "ReorderedWeight":
-        fields = stored.values, stored.scales, stored.format
         return ReorderedWeight(
-            *fields, zeros=stored.zeros, order=order, places=places, kind=type(stored)
+            **_plain_fields(stored), order=order, places=places, kind=type(stored)
         )
 
     def stored(self) -> Quantized:
-        return self.kind(self.values, self.scales, self.format, zeros=self.zeros)
+        return self.kind(**_plain_fields(self))
+
+
+def _plain_fields(q: Quantized) -> dict[str, Any]:
+    names = "values", "scales", "format", "zeros", "global_scale"
+    return {name: getattr(q, name) for name in names}
 
 
 class PermuteColumns(Op):

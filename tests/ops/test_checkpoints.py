@@ -1,6 +1,7 @@
 """Most cases are tensors that the formats' own tools packed: see tests/data/pack_checkpoints.py."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
@@ -52,6 +53,14 @@ def test_linear_takes_the_result_as_it_is_or_prepared(rng, case):
         assert_close(rk.linear(x, form), expected, atol=2e-3 * expected.std())
 
 
+def test_a_weight_in_act_order_keeps_its_global_scale(rng):
+    x, weight = normal(rng, (2, 3, 96), "float16"), imported("gptq 4 act-order")
+    halved = dataclasses.replace(weight, global_scale=0.5)
+    np.testing.assert_array_equal(values_of(halved), values_of(weight) / 2)
+    y, expected = (rk.linear(x, rk.prepare_weight(w)) for w in (halved, weight))
+    assert_close(y, host(expected) / 2)
+
+
 def test_gptq_v2_stores_zero_points_as_they_are():
     zeros = (CASES["gptq 4"]["zeros"].view(np.uint32) + 0x11111111).view(np.int32)
     weight = imported("gptq 4", source="gptq_v2", zeros=zeros)
@@ -77,6 +86,10 @@ def test_wint2_is_exact(rng, shape, dtype):
         np.testing.assert_array_equal(host(y), expected.T[columns])
     with pytest.raises(TypeError, match="q has been repacked"):
         values_of(weight)
+    with pytest.raises(ValueError, match=r"weight.global_scale has shape \[2\]"):
+        rk.linear(x, dataclasses.replace(weight, global_scale=device([1, 2], "float32")))
+    with pytest.raises(ValueError, match="WINT2 codes have no zero points"):
+        rk.linear(x, dataclasses.replace(weight, zeros=weight.scales))
 
 
 @pytest.mark.parametrize(

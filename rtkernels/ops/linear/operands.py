@@ -47,13 +47,11 @@ def has_transposed_scales(prepared_format: Format) -> bool:
 
 
 def _as_plain(weight: Quantized) -> Quantized:
-    """A prepared weight with its scales viewed as any other's."""
-    if isinstance(weight, Wint2Weight):
-        return Quantized(weight.values, weight.scales, weight.format)
-    if not isinstance(weight, PreparedWeight):
+    """A repacked weight with its scales viewed as any other's."""
+    if not isinstance(weight, PreparedWeight | Wint2Weight):
         return weight
     scales, zeros, format = weight.scales, weight.zeros, weight.format
-    if has_transposed_scales(format):
+    if isinstance(weight, PreparedWeight) and has_transposed_scales(format):
         scales, zeros = transposed(scales), zeros and transposed(zeros)
         format = dataclasses.replace(format, scale_layout=ScaleLayout.plain.value)
     return Quantized(weight.values, scales, format, zeros=zeros, global_scale=weight.global_scale)
@@ -93,6 +91,8 @@ def check_weight(
         _check_block(weight, name, free_axes=2)
         for array in _lines(weight):
             array.require(DType.float32, found[:-1])
+        if isinstance(weight, Wint2Weight) and weight.zeros is not None:
+            raise ValueError(f"{name}.zeros is an array, but WINT2 codes have no zero points")
     if any(size > MAX_SIZE for size in found):
         raise ValueError(f"{name} has shape {list(found)}; the limit is {MAX_SIZE} along each axis")
     return found
