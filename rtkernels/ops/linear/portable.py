@@ -7,16 +7,18 @@ from typing import Any
 
 from rtkernels.ops.formats import Element
 from rtkernels.ops.linear import split
-from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import Device, DType, Kernel, Launch
 
-MIN_WARP_DEPTH = 64
+MIN_WARP_DEPTH, MAX_WARP_DEPTH = 64, 256
 # The next kernel's launch then overlaps the last steps (H100, a Llama-3.1-8B layer at one token:
 # 155.7 us against 157.3). With quantized weights it takes more from this kernel than it saves.
 RELEASE_STEPS = 3
 EARLY_BLOCKS_PER_SM = 4
-MAX_INTEGER_DEPTH = 2**17 - 1  # so many products of int8 codes fit an int32
+WINT2_LINE_BYTES = 8  # of a feature's `Line` in linear/wint2.cuh
+PADDING_BYTES = 128
+SHORT_GROUPS = (16, 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +77,13 @@ class Tiles:
 
     def shared_bytes(self, problem: Problem) -> int:
         """A little more than the ring of stages takes. The sums that follow it always fit."""
-        total = 8 * self.block_features if problem.weight.lines else 0
+        total = WINT2_LINE_BYTES * self.block_features if problem.weight.lines else 0
         for operand, rows in (problem.weight, self.block_features), (problem.x, self.block_tokens):
             span = math.gcd(operand.group, self._max_span(problem))
             tables = bool(operand.group) + bool(operand.zeros)
+            table_bytes = (rows + 2) * (self.step_depth // span) * 4  # see group_table.cuh
             total += self.stages * rows * self.step_depth * operand.bits // 8
-            total += 2 * tables * (rows + 2) * (self.step_depth // span) * 4 + 128
+            total += 2 * tables * table_bytes + PADDING_BYTES
         return total
 
     def _max_span(self, problem: Problem) -> int:
@@ -90,7 +93,7 @@ class Tiles:
     def _scale_vector(self, weight: Operand) -> int:
         """How many of a row's scales a thread loads at once. That pays where groups are short."""
         scales = weight.scales
-        if scales is None or weight.zeros or weight.group not in (16, 32) or scales.strides[2] != 1:
+        if not scales or weight.zeros or weight.group not in SHORT_GROUPS or scales.strides[2] != 1:
             return 1
         rows = scales.view(scales.shape[:3], scales.strides[:3])
         step_scales = self.step_depth // weight.group
@@ -123,4 +126,4 @@ class Tiles:
 def _multiplies_integers(problem: Problem) -> bool:
     operands = problem.x, problem.weight
     is_plain = all(o.element == Element.int8 and not (o.group or o.zeros) for o in operands)
-    return is_plain and problem.depth <= MAX_INTEGER_DEPTH
+    return is_plain and problem.depth <= MAX_INT32_DEPTH

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from rtkernels.ops.linear.portable import MIN_WARP_DEPTH, Tiles
+from rtkernels.ops.linear.portable import MAX_WARP_DEPTH, MIN_WARP_DEPTH, Tiles
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.tiling import ceil_div, next_power_of_2
 from rtkernels.runtime import Device
@@ -76,7 +76,7 @@ def _undivided(tiles: Tiles) -> Tiles:
     if tiles.depth_warps == 1:
         return tiles
     feature_warps = max(tiles.feature_warps, 2)
-    warp_depth = min(tiles.step_depth, 256)
+    warp_depth = min(tiles.step_depth, MAX_WARP_DEPTH)
     return dataclasses.replace(
         tiles, feature_warps=feature_warps, depth_warps=1, warp_depth=warp_depth, stages=4
     )

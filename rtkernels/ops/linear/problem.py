@@ -10,6 +10,8 @@ from rtkernels.ops.formats import Element
 from rtkernels.ops.quantized_argument import zero_dtype
 from rtkernels.runtime import Device, DType, Launch, Spec
 
+MAX_INT32_DEPTH = 2**17 - 1  # so many products of int8 codes fit an int32
+
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
