@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rtkernels.ops.activation import Activation, check_ungated
 from rtkernels.ops.cache_layout import check_layer, layer_range
 from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.views import elements_as_rows, with_leading_axes
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
@@ -185,8 +186,7 @@ class CausalConv1d(Op):
 
     def _canonical(self, array: Spec, ndim: int = 3) -> Spec:
         """As `[requests, tokens, channels]`, or `[layers, slots, rows, channels]`."""
-        if array.ndim < ndim:
-            array = array.view((1, *array.shape), (0, *array.strides))
+        array = with_leading_axes(array, ndim)
         return array.permute(*range(ndim - 2), -1, -2) if self.channels_first else array
 
     def plan(self, results: tuple[Spec, Spec | None], device: Device) -> Iterator[Launch]:
@@ -204,9 +204,9 @@ class CausalConv1d(Op):
         takes_two = tiles.along_tokens or (may_overwrite and tokens > tiles.piece)
         histories = Spec((pieces, max(width - 1, 1), channels), x.dtype) if takes_two else None
         batch = dict(
-            x=_any_strides(x),
-            y=_any_strides(y),
-            histories=_any_strides(histories),
+            x=elements_as_rows(x),
+            y=elements_as_rows(y),
+            histories=histories and elements_as_rows(histories),
             cu_seqlens=self.cu_seqlens,
             state_indices=self.state_indices,
             num_slots=states.shape[1] if states else requests,
@@ -272,18 +272,13 @@ class CausalConv1d(Op):
     def _state_params(self, states: Spec | None) -> dict[str, Any]:
         flags = self.has_initial_state
         return dict(
-            pool=_any_strides(states),
+            pool=states and elements_as_rows(states),
             cursors=self.num_accepted or self.ring_positions,
             origins=self.initial_state_indices,
             has_initial_state=flags if isinstance(flags, Spec) else None,
             are_all_fresh=flags is False,
             rows=states.shape[2] if states else 0,
         )
-
-
-def _any_strides(array: Spec | None) -> Spec | None:
-    """For a `Rows` field, whose own last axis must be contiguous."""
-    return array and array.view((*array.shape, 1), (*array.strides, 1))
 
 
 def choose_tiles(

@@ -10,6 +10,7 @@ from rtkernels.ops.quant.fusion import check_result, plan_result
 from rtkernels.ops.row_output import RowOutput
 from rtkernels.ops.row_tiles import TileKernel, check_width, whole_row_tiles
 from rtkernels.ops.rows import ByRow
+from rtkernels.ops.views import elements_as_rows
 from rtkernels.runtime import FLOATS, Device, DType, Launch, Op, Spec
 
 # A wider layer norm takes four loads a thread, so that more rows wait out its two sums at once. On
@@ -132,7 +133,7 @@ class Normalize(Op):
             {name: self._per_row(array) for name, array in arrays.items()},
             input=dict(rows=self._per_row(self.x)),
             input_bias=self.input_bias,
-            rstd=rstd and ByRow(rstd.view((*rstd.shape, 1), (*rstd.strides, 1))),
+            rstd=rstd and ByRow(elements_as_rows(rstd)),
             count=1 if self.kind is NormKind.l2 else width,
             eps=self.eps,
             weight_offset=self.weight_offset,

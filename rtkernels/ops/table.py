@@ -1,6 +1,6 @@
 """Integer arrays of several axes, in either width, without a kernel variant for each."""
 
-from rtkernels.ops.attention.views import elements_as_rows
+from rtkernels.ops.views import elements_as_rows
 from rtkernels.runtime import DType, Spec
 
 

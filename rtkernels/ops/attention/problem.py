@@ -15,11 +15,11 @@ from rtkernels.ops.attention.operands import (
     values_of,
 )
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
-from rtkernels.ops.attention.views import broadcast_to, elements_as_rows
 from rtkernels.ops.cache_layout import zero_points
 from rtkernels.ops.formats import Element
 from rtkernels.ops.quantized_argument import scale_grid, zero_grid
 from rtkernels.ops.tiling import divisor, vector_size
+from rtkernels.ops.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import DType, Spec
 
 UNBOUNDED = 2 * MAX_LENGTH

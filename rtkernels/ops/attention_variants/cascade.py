@@ -6,11 +6,11 @@ from typing import Any
 from rtkernels.ops.attention.declarations import IndexRange, PagedAttention
 from rtkernels.ops.attention.operands import Operand
 from rtkernels.ops.attention.options import Results
-from rtkernels.ops.attention.views import elements_as_rows
 from rtkernels.ops.attention_variants.calls import declare
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.tiling import ceil_div, vector_size
+from rtkernels.ops.views import elements_as_rows
 from rtkernels.runtime import HALVES, Array, Device, Kernel, Launch, Op, Spec
 
 MAX_LEVELS = 32  # as in merge_levels.cu

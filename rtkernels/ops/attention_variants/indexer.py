@@ -6,12 +6,12 @@ from typing import Any
 from rtkernels.ops.attention.declarations import IndexRange, PagedAttention
 from rtkernels.ops.attention.operands import Operand, check_operand, values_of
 from rtkernels.ops.attention.options import MAX_LENGTH
-from rtkernels.ops.attention.views import elements_as_rows
 from rtkernels.ops.attention_variants.calls import cache_as_one_head, declare
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.sampling.selection import RUN
 from rtkernels.ops.tiling import ceil_div, round_up, vector_size
+from rtkernels.ops.views import elements_as_rows
 from rtkernels.runtime import FLOATS, HALVES, Array, Device, Kernel, Launch, Op, Spec
 
 MAX_HEADS = 128

@@ -5,12 +5,12 @@ from typing import Any
 
 from rtkernels.ops import kv_cache
 from rtkernels.ops.attention.operands import Operand, values_of
-from rtkernels.ops.attention.views import broadcast_to
 from rtkernels.ops.attention_variants.calls import as_one_head, cache_as_one_head
 from rtkernels.ops.attention_variants.mla import check_latents, split_cache
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.tiling import ceil_div, vector_size
+from rtkernels.ops.views import broadcast_to
 from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
 
 THREADS = 256

@@ -11,10 +11,10 @@ from rtkernels.ops.attention import dispatch
 from rtkernels.ops.attention.declarations import Attention, IndexRange
 from rtkernels.ops.attention.options import Results
 from rtkernels.ops.attention.problem import Keys, Problem, Spans
-from rtkernels.ops.attention.views import broadcast_to, elements_as_rows
 from rtkernels.ops.attention_variants.calls import declare
 from rtkernels.ops.cache_layout import CacheLayout, cache_rows
 from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.views import elements_as_rows, with_leading_axes
 from rtkernels.runtime import HALVES, INDICES, Array, Device, Kernel, Launch, Op, Spec
 
 THREADS = 128
@@ -148,7 +148,7 @@ class BlockLists:
 
     def __init__(self, op: SparseAttention) -> None:
         self._op = op
-        self._mask = broadcast_to(op.block_mask, (1, *op.block_mask.shape)[-3:])
+        self._mask = with_leading_axes(op.block_mask, 3)
         self.patterns, self.rows, columns = self._mask.shape
         self._has_runs = not self._blocks_are_pages()
         width = columns + 1 if self._has_runs else max(columns, 1)  # one run for the diagonal
@@ -188,7 +188,7 @@ class BlockLists:
     def _cuts(offsets: Spec | None, size: int, array: Spec, count: int) -> dict[str, object]:
         words = offsets.dtype.itemsize // 4 if offsets else 0
         return dict(
-            offsets=offsets and elements_as_rows(broadcast_to(offsets, (1, *offsets.shape)[-2:])),
+            offsets=offsets and elements_as_rows(with_leading_axes(offsets, 2)),
             words=words,
             size=size,
             count=count,

@@ -11,6 +11,7 @@ from rtkernels.ops.linear_attention import tiles
 from rtkernels.ops.linear_attention.gates import check_gates, with_axes
 from rtkernels.ops.table import table
 from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import FLOATS, HALVES, INDICES, Device, Kernel, Launch, Spec
 
 MAX_KEY_DIM = 512
@@ -201,19 +202,19 @@ class Recurrence:
         )
 
     def _params(self, out: Spec, max_recurrent_tokens: int) -> dict[str, Any]:
-        indices, states = self.state_indices, _repeated(self.states, 5)
+        indices, states = self.state_indices, with_leading_axes(self.states, 5)
         flags = self.has_initial_state
         return dict(
             q=self.q,
             k=self.k,
             v=self.v,
             out=out,
-            g=with_axes(self.g if self.beta else _repeated(self.g, 2), 3),
+            g=with_axes(self.g if self.beta else with_leading_axes(self.g, 2), 3),
             beta=self.beta and with_axes(self.beta, 3),
             a_log=self.a_log and with_axes(self.a_log, 2),
             dt_bias=self.dt_bias and with_axes(self.dt_bias, 2),
             states=states,
-            new_states=_repeated(self.new_states or self.states, 5),
+            new_states=with_leading_axes(self.new_states or self.states, 5),
             has_initial_state=with_axes(flags, 2) if isinstance(flags, Spec) else None,
             are_all_fresh=flags is False,
             cu_seqlens=self.cu_seqlens,
@@ -228,8 +229,3 @@ class Recurrence:
             max_recurrent_tokens=max_recurrent_tokens,
             scale=self.q.shape[2] ** -0.5 if self.scale is None else self.scale,
         )
-
-
-def _repeated(array: Spec, ndim: int) -> Spec:
-    """With an axis in front if it lacks one, along which any index gives the same elements."""
-    return array if array.ndim == ndim else array.view((1, *array.shape), (0, *array.strides))

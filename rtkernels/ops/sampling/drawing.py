@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from rtkernels.ops.attention.views import elements_as_rows
 from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
 from rtkernels.ops.sampling.options import Filters, check_seeds, seeds
+from rtkernels.ops.views import elements_as_rows
 from rtkernels.runtime import INDICES, Array, Device, DType, Launch, Op, Spec
 
 

@@ -7,10 +7,10 @@ read whole.
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from rtkernels.ops.attention.views import elements_as_rows
 from rtkernels.ops.sampling.chunks import Chunking, Input
 from rtkernels.ops.sampling.options import check_seeds, seeds
 from rtkernels.ops.tiling import WARP_SIZE, round_up
+from rtkernels.ops.views import elements_as_rows
 from rtkernels.runtime import DType, Kernel, Launch, Spec
 
 MAX_DRAFTS = 1024

@@ -1,4 +1,4 @@
-"""Views that bring arrays into the shapes that the attention kernels index."""
+"""Views that bring arrays into the shapes that kernels index."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,12 @@ def broadcast_to(array: Spec, shape: Sequence[int]) -> Spec:
     """Missing leading axes and those of size 1 get a stride of 0."""
     strides = [0 if size == 1 else s for size, s in zip(array.shape, array.strides, strict=True)]
     return array.view(shape, [0] * (len(shape) - array.ndim) + strides)
+
+
+def with_leading_axes(array: Spec, ndim: int) -> Spec:
+    """With axes of size 1 in front, up to `ndim`. Any index along them gives the same elements."""
+    missing = ndim - array.ndim
+    return array.view((1,) * missing + array.shape, (0,) * missing + array.strides)
 
 
 def elements_as_rows(array: Spec) -> Spec:
