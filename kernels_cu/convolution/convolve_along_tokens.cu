@@ -8,6 +8,7 @@
 // Constants: RUN, and those of pieces.cuh, where VECTOR is 1.
 
 #include "common/ptx/sync.cuh"
+#include "common/warp.cuh"
 #include "convolution/pieces.cuh"
 
 constexpr int HALO = HISTORY <= 4 ? 4 : 16;
@@ -43,7 +44,7 @@ struct Run {
 // The whole warp must call it.
 __device__ void convolve(const Params& p, const Piece& piece, int channel) {
   const Batch& batch = p.batch;
-  const int lane = threadIdx.x % WARP_SIZE, count = piece.end - piece.start;
+  const int lane = lane_index(), count = piece.end - piece.start;
   const T* x = computed_once(batch.x.row(piece.request, 0, channel) + piece.first + piece.start);
   T* y = computed_once(batch.y.row(piece.request, 0, channel) + piece.first + piece.start);
   if (piece.is_padding) {

@@ -32,7 +32,7 @@ struct Piece {
 struct Batch {
   Rows<const T> x;    // [requests, tokens, channels, 1]; if IS_RAGGED, the first stride is 0
   Rows<T> y;          // likewise
-  Rows<T> histories;  // [pieces, HISTORY, channels]
+  Rows<T> histories;  // [pieces, HISTORY, channels, 1]
   Integers cu_seqlens;
   Integers state_indices;
   Integers layer;
@@ -64,7 +64,7 @@ struct Batch {
   // The tokens past the last request count as one more. All first pieces come first. Then each
   // multiple of PIECE in x stands for the next piece that starts at or after it in its request.
   __device__ Piece locate_ragged(int index) const {
-    const int multiple = (index - requests) * PIECE;
+    const int multiple = max(index - requests, 0) * PIECE;
     const bool is_first = index <= requests;
     const int request = is_first ? index : segment_of(cu_seqlens, requests + 1, multiple);
     const int first = boundary(request), length = max(boundary(request + 1) - first, 0);

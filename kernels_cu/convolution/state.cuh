@@ -65,16 +65,17 @@ struct States {
   Rows<T> pool;  // [layers, slots, rows, channels, 1]
   Integers cursors;
   Integers origins;
-  const uint8_t* has_initial_state;
-  bool are_all_fresh;
+  Rows<const uint8_t> has_initial_state;  // [requests, 1]
+  bool are_all_fresh;                     // stands in for a null has_initial_state
   int rows;
 
   __device__ State of(const Piece& piece, int channel, int64_t num_slots) const {
     int cursor = 0;
     if (KEEPING == Keeping::drafts) cursor = clamp_index(cursors[piece.request], rows - HISTORY);
     if (KEEPING == Keeping::ring) cursor = cursors[piece.request] % rows;
-    const bool is_fresh =
-        has_initial_state ? !load_word<uint8_t>(has_initial_state + piece.request) : are_all_fresh;
+    const bool is_fresh = has_initial_state
+                              ? !load_word<uint8_t>(has_initial_state.row(piece.request))
+                              : are_all_fresh;
     const int64_t origin = HAS_ORIGINS ? origins[piece.request] : piece.slot;
     const bool has_origin = !HAS_ORIGINS || (origin >= 0 && origin < num_slots);
     return {pool.row(piece.layer, piece.slot, 0, channel),

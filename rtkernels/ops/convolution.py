@@ -17,6 +17,11 @@ MAX_TOKENS = 2**30
 MAX_CHANNELS = 2**24
 MAX_STATE_ROWS = 2**16
 
+LONG_TOKENS = 32  # of the average request, from which pieces are long
+SHORT_RUN, RUN = 4, 16  # tokens; a run holds the history of the next
+PIECE_RUNS_IN_PLACE, PIECE_RUNS_ALONG_TOKENS = 4, 128
+NARROW_WIDTH = 4  # up to which a thread has registers for four channels, and else for two
+
 
 def causal_conv1d(
     x: Array,
@@ -153,9 +158,9 @@ class CausalConv1d(Op):
 
     def _check_states(self, channels: int, width: int) -> None:
         requests = self._requests()
-        per_request = [self.state_indices, self.num_accepted, self.ring_positions]
-        per_request.append(self.initial_state_indices)
-        given = [array.require(INDICES, (requests,)) for array in per_request if array is not None]
+        indices = self.state_indices, self.initial_state_indices
+        cursors = self.num_accepted, self.ring_positions
+        given = [array.require(INDICES, (requests,)) for array in filter(None, indices + cursors)]
         if isinstance(self.has_initial_state, Spec):
             given.append(self.has_initial_state.require(DType.bool, (requests,)))
         if self.states is None:
@@ -203,20 +208,7 @@ class CausalConv1d(Op):
             pieces = requests + ceil_div(tokens, tiles.piece)
         takes_two = tiles.along_tokens or (may_overwrite and tokens > tiles.piece)
         histories = Spec((pieces, max(width - 1, 1), channels), x.dtype) if takes_two else None
-        batch = dict(
-            x=elements_as_rows(x),
-            y=elements_as_rows(y),
-            histories=histories and elements_as_rows(histories),
-            cu_seqlens=self.cu_seqlens,
-            state_indices=self.state_indices,
-            num_slots=states.shape[1] if states else requests,
-            layer=self.layer,
-            num_layers=states.shape[0] if states else 1,
-            requests=requests,
-            tokens=tokens,
-            channels=channels,
-            keeps_padding=self.out is not None,
-        )
+        batch = self._batch_params(x, y, states, histories)
         params = dict(batch=batch, filter=dict(weight=self.weight, bias=self.bias))
 
         def along_channels(*, prepares: bool, convolves: bool) -> Launch:
@@ -269,13 +261,31 @@ class CausalConv1d(Op):
             return Keeping.ring
         return Keeping.latest if self.num_accepted is None else Keeping.drafts
 
+    def _batch_params(
+        self, x: Spec, y: Spec, states: Spec | None, histories: Spec | None
+    ) -> dict[str, Any]:
+        return dict(
+            x=elements_as_rows(x),
+            y=elements_as_rows(y),
+            histories=histories and elements_as_rows(histories),
+            cu_seqlens=self.cu_seqlens,
+            state_indices=self.state_indices,
+            num_slots=states.shape[1] if states else self._requests(),
+            layer=self.layer,
+            num_layers=states.shape[0] if states else 1,
+            requests=self._requests(),
+            tokens=x.shape[1],
+            channels=x.shape[2],
+            keeps_padding=self.out is not None,
+        )
+
     def _state_params(self, states: Spec | None) -> dict[str, Any]:
         flags = self.has_initial_state
         return dict(
             pool=states and elements_as_rows(states),
             cursors=self.num_accepted or self.ring_positions,
             origins=self.initial_state_indices,
-            has_initial_state=flags if isinstance(flags, Spec) else None,
+            has_initial_state=elements_as_rows(flags) if isinstance(flags, Spec) else None,
             are_all_fresh=flags is False,
             rows=states.shape[2] if states else 0,
         )
@@ -290,16 +300,17 @@ def choose_tiles(
     saving of histories.
     """
     tokens, all_tokens = x.shape[1], x.shape[0] * x.shape[1]
-    is_long = all_tokens >= 32 * requests
+    is_long = all_tokens >= LONG_TOKENS * requests
     if is_long and x.strides[1] == y.strides[1] == 1:
         run = _aligned_alike(x, y)
-        return Tiles(True, 1, run, piece=128 * run)
-    vector = min(max_vector, 4 if width <= 4 else 2)
+        return Tiles(True, 1, run, piece=PIECE_RUNS_ALONG_TOKENS * run)
+    vector = min(max_vector, 4 if width <= NARROW_WIDTH else 2)
     if tokens == 1:
         return Tiles(False, vector, run=1, piece=1)
-    if all_tokens <= 4 * requests and width <= 4:
-        return Tiles(False, vector, run=4, piece=4)
-    return Tiles(False, vector, run=16, piece=64 if is_long and may_overwrite else 16)
+    if all_tokens <= SHORT_RUN * requests and width <= SHORT_RUN:
+        return Tiles(False, vector, SHORT_RUN, piece=SHORT_RUN)
+    runs = PIECE_RUNS_IN_PLACE if is_long and may_overwrite else 1
+    return Tiles(False, vector, RUN, piece=runs * RUN)
 
 
 def _aligned_alike(x: Spec, y: Spec) -> int:

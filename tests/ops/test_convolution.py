@@ -70,7 +70,7 @@ def test_ragged_requests_match_reference(
         *(x, weight, states, device(slots)),
         **dict(bias=bias, activation="silu", channels_first=channels_first),
         cu_seqlens=device(bounds, "int32"),
-        has_initial_state=device(carries_on),
+        has_initial_state=device(np.repeat(carries_on, 2))[::2],
         out=x if in_place else None,
     )
     assert updated is states
