@@ -10,6 +10,7 @@
 #include "attention/tiles.cuh"
 #include "attention_variants/index_turn.cuh"
 #include "common/ptx/sync.cuh"
+#include "common/warp.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int COLUMNS = ceil_div(HEAD_DIM, FRAGMENT) * FRAGMENT;
@@ -42,7 +43,8 @@ __device__ void copy_query(const Params& params, const Request& request) {
     }
   }
   for (int head = threadIdx.x; head < HEAD_ROWS; head += THREADS) {
-    shared.weights[head] = head < heads ? to_float(*params.weights.row(token, head)) : 0.0f;
+    shared.weights[head] =
+        head < heads ? to_float(load<1>(params.weights.row(token, head))[0]) : 0.0f;
   }
   cp_async_commit();
   cp_async_wait<0>();
@@ -53,7 +55,7 @@ __device__ void copy_query(const Params& params, const Request& request) {
 __device__ void copy_keys(KeyRun& keys, const Cached* own) {
 #pragma unroll
   for (int first = 0; first < WARP_SIZE; first += WARP_SIZE / LINE_CHUNKS) {
-    const int row = first + threadIdx.x % WARP_SIZE / LINE_CHUNKS;
+    const int row = first + lane_index() / LINE_CHUNKS;
     const uint64_t source = __shfl_sync(FULL_WARP, uint64_t(own), row);
     keys.copy_row<HEAD_DIM, KV_VECTOR>(row, reinterpret_cast<const Cached*>(source), true);
   }
@@ -65,7 +67,7 @@ __device__ void copy_keys(KeyRun& keys, const Cached* own) {
 // Gives each lane its key's score, but for the key's scale.
 __device__ float score_keys(KeyRun& keys) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+  const int warp = threadIdx.x / WARP_SIZE, lane = lane_index();
   float products[HEAD_ROWS / FRAGMENT][RUN_BLOCKS][4] = {};
 #pragma unroll
   for (int column = 0; column < COLUMNS; column += FRAGMENT) {
@@ -115,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const uint32_t layer = p.layer();
   for (int first = blockIdx.y * THREADS + warp * WARP_SIZE; first < count;
        first += gridDim.y * THREADS) {
-    const int key = first + threadIdx.x % WARP_SIZE;
+    const int key = first + lane_index();
     const KeyPlace at = turn.place(candidates.request, min(key, count - 1));
     const float scale =
         sizeof(Cached) == 1 ? load_word<float>(p.k_scales.row(layer, at.page, at.slot)) : 1.0f;

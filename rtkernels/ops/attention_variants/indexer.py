@@ -9,6 +9,7 @@ from rtkernels.ops.attention.options import MAX_LENGTH
 from rtkernels.ops.attention_variants.calls import cache_as_one_head, declare
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
+from rtkernels.ops.ranges import MAX_INT32, check_range
 from rtkernels.ops.sampling.selection import RUN
 from rtkernels.ops.tiling import ceil_div, round_up, vector_size
 from rtkernels.ops.views import elements_as_rows
@@ -17,12 +18,11 @@ from rtkernels.runtime import FLOATS, HALVES, Array, Device, Kernel, Launch, Op,
 MAX_HEADS = 128
 MAX_HEAD_DIM = 128
 MAX_KEYS = 2**24
-MAX_SLOTS = 2**31 - 1
 MAX_SCRATCH_SCORES = 2**26  # 256 MB; more tokens than fit take turns
 SCORE_THREADS, SELECT_THREADS = 128, 1024
 BLOCK_KEYS = 256  # at least, so that copying the query pays
 BLOCKS_PER_SM = 8
-FRAGMENT = 16
+FRAGMENT = 16  # as in attention/tiles.cuh
 
 
 def indexer_select(
@@ -85,21 +85,19 @@ class IndexerSelect(Op):
 
     def check(self) -> tuple[Spec, Spec]:
         tokens, heads, head_dim = self.q.require(HALVES, ("tokens", "heads", "head_dim")).shape
-        if not 0 < heads <= MAX_HEADS or head_dim > MAX_HEAD_DIM:
+        if not 0 < heads <= MAX_HEADS or not 0 < head_dim <= MAX_HEAD_DIM or head_dim % 8:
             raise ValueError(
-                f"q has {heads} heads of {head_dim}; expected 1 to {MAX_HEADS} of at most"
-                f" {MAX_HEAD_DIM}"
+                f"q has {heads} heads of {head_dim}; expected 1 to {MAX_HEADS} heads, of a multiple"
+                f" of 8 up to {MAX_HEAD_DIM}"
             )
         self.weights.require(FLOATS, (tokens, heads))
         layers = () if self.layer is None else ("layers",)
         cache = check_operand(self.cache, "cache")
-        *_, pages, page_size, _ = cache.require(
-            shape=(*layers, "pages", "page_size", head_dim)
-        ).shape
-        if pages * page_size > MAX_SLOTS:
-            raise ValueError(f"cache has {pages * page_size} slots; the limit is {MAX_SLOTS}")
-        if not 0 < self.top_k <= MAX_LENGTH:
-            raise ValueError(f"top_k is {self.top_k}; expected 1 to {MAX_LENGTH}")
+        cache.require(shape=(*layers, "pages", "page_size", head_dim))
+        pages, page_size = cache.shape[-3:-1]
+        if pages * page_size > MAX_INT32:
+            raise ValueError(f"cache has {pages * page_size} slots; the limit is {MAX_INT32}")
+        check_range("top_k", self.top_k, 1, MAX_LENGTH)
         self._as_paged().check()
         if (keys := self.block_table.shape[-1] * page_size) > MAX_KEYS:
             raise ValueError(f"block_table has room for {keys} keys; the limit is {MAX_KEYS}")

@@ -130,6 +130,7 @@ def test_wrong_arguments(rng):
     for change, message in [
         (dict(top_k=0), "top_k is 0"),
         (dict(q=normal(rng, (1, 129, 128), "bfloat16")), "q has 129 heads"),
+        (dict(q=call["q"][..., :4], cache=call["cache"][..., :4]), "multiple of 8 up to 128"),
         (dict(weights=normal(rng, (1, 4), "float32")), "weights has shape"),
         (dict(cache=call["cache"][..., :64]), "cache has shape"),
     ]:
