@@ -13,8 +13,8 @@ struct Params {
   Rows<const T> outs;      // [level, token, head, width]
   Rows<const float> lses;  // [level, token, head, 1]
   Rows<T> out;
-  Rows<float> lse;  // or null
-  Integers first_tokens[32];
+  Rows<float> lse;            // or null
+  Integers first_tokens[32];  // for each of cascade.py's MAX_LEVELS
   Integers end_tokens[32];
   int num_levels;
   int num_heads;

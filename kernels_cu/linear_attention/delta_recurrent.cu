@@ -15,7 +15,7 @@
 
 constexpr int GROUP_THREADS = THREADS / GROUPS;
 constexpr int STRIP = GROUP_THREADS * VECTOR, STRIPS = ceil_div(VALUE_DIM, STRIP);
-constexpr int RUNS = ceil_div(KEY_DIM, GROUPS* KEY_VECTOR), ROWS = RUNS * KEY_VECTOR;
+constexpr int RUNS = ceil_div(KEY_DIM / KEY_VECTOR, GROUPS), ROWS = RUNS * KEY_VECTOR;
 constexpr int GATE_VECTOR = PER_CHANNEL ? KEY_VECTOR : 1;
 // 128 registers each, unless the gates of many channels need more.
 constexpr int MIN_BLOCKS = AHEAD > 0 ? 1 : (PER_CHANNEL ? 384 : 512) / THREADS;

@@ -9,7 +9,7 @@ from rtkernels.ops.rows import ByRow, row_grid
 from rtkernels.ops.tiling import ceil_div, vector_size
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
-GATHER_THREAD_VECTORS = 2
+COPY_THREAD_VECTORS = 2
 PACK_THREADS = 256
 
 
@@ -92,7 +92,7 @@ class GatherRows(Op):
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
         sources, width = self.x.shape
-        tiles = spread_tiles(width, vector_size(width, self.x, y), GATHER_THREAD_VECTORS)
+        tiles = spread_tiles(width, vector_size(width, self.x, y), COPY_THREAD_VECTORS)
         params = dict(x=self.x, rows=self.rows, y=ByRow(y), num_sources=sources)
         yield TileKernel("indexing/gather_rows.cu", tiles, dict(T=y.dtype), params).launch(y.shape)
 
@@ -113,7 +113,7 @@ class ScatterRows(Op):
 
     def plan(self, destination: Spec, device: Device) -> Iterator[Launch]:
         x, (targets, width) = self.x, destination.shape
-        tiles = spread_tiles(width, vector_size(width, x, destination), GATHER_THREAD_VECTORS)
+        tiles = spread_tiles(width, vector_size(width, x, destination), COPY_THREAD_VECTORS)
         params = dict(x=ByRow(x), rows=self.rows, destination=destination, num_targets=targets)
         yield TileKernel("indexing/scatter_rows.cu", tiles, dict(T=x.dtype), params).launch(x.shape)
 

@@ -51,7 +51,7 @@ def rmsnorm(
         y = Rmsnorm.call(x, weight, eps, weight_offset, quant, quant_scale, out)
         return y if quant is None else as_quantized(y, quant, out)
     shared = (x, weight, eps, weight_offset, quant, quant_scale, out)
-    results = Normalize.call(*shared, None, "rms", bias, input_bias, return_rstd)
+    results = Normalize.call(*shared, bias=bias, input_bias=input_bias, return_rstd=return_rstd)
     y = _result(results, quant, out)
     return (y, results[-1]) if return_rstd else y
 
@@ -133,7 +133,8 @@ def layernorm(
         array([[-1.,  1.]], dtype=float32)
     """
     shared = (x, weight, eps, weight_offset, quant, quant_scale, out)
-    return _result(Normalize.call(*shared, None, "layer", bias, input_bias), quant, out)
+    results = Normalize.call(*shared, kind="layer", bias=bias, input_bias=input_bias)
+    return _result(results, quant, out)
 
 
 def add_layernorm(
@@ -212,9 +213,17 @@ def gated_norm(
         >>> rk.gated_norm(x, gate, group_size=2, activation="sigmoid").round(3)
         array([[ 0.5, -0.5,  0.5,  0.5]], dtype=float32)
     """
-    gating = (_required(gate, "gate"), activation, norm_before_gate, group_size)
     return Normalize.call(
-        x, weight, eps, 0.0, None, None, out, None, kind, bias, None, False, *gating
+        x,
+        weight,
+        eps,
+        out=out,
+        kind=kind,
+        bias=bias,
+        gate=_required(gate, "gate"),
+        activation=activation,
+        norm_before_gate=norm_before_gate,
+        group_size=group_size,
     )[0]
 
 
@@ -233,7 +242,7 @@ def l2_normalize(x: Array, *, eps: float = 1e-6, out: Array | None = None) -> Ar
         >>> rk.l2_normalize(xp.asarray([[3.0, 4.0]], "float32")).round(3)
         array([[0.6, 0.8]], dtype=float32)
     """
-    return Normalize.call(x, None, eps, 0.0, None, None, out, None, "l2")[0]
+    return Normalize.call(x, eps=eps, out=out, kind="l2")[0]
 
 
 def _required(array: Array, name: str) -> Array:
@@ -296,4 +305,5 @@ def _in_full(op: Rmsnorm | AddRmsnorm, residual: Spec | None) -> Normalize:
 def rmsnorm_kernel(
     op: Rmsnorm | AddRmsnorm, residual: Spec | None, output: RowOutput
 ) -> TileKernel:
+    """For an op that launches the norm with another source of rows."""
     return _in_full(op, residual).kernel(output)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rtkernels.ops.ranges import MAX_INT32
 from rtkernels.runtime import Spec
 from rtkernels.runtime.spec import dense_strides
 
 GRID_AXES = 3
-MAX_ROWS = 2**31 - 1
+MAX_ROWS = MAX_INT32
 
 
 def row_grid(*arrays: Spec | None) -> tuple[dict[str, int], list[Spec | None]]:

@@ -128,13 +128,12 @@ class SparseAttention(Op):
             shape = (*array.shape[:axis], heads, *array.shape[axis + 1 :])
             return array.view(shape, array.strides, pattern * heads * array.strides[axis])
 
+        mean_queries = ceil_div(self.q.shape[0], lists.rows)
         options = self._as_dense(
             q=own(self.q),
             sinks=self.sinks and own(self.sinks, axis=0),
             cu_seqlens_q=lists.row_starts.select(pattern),
-            max_seqlen_q=self.block_size[0]
-            if self.block_size
-            else ceil_div(self.q.shape[0], lists.rows),
+            max_seqlen_q=self.block_size[0] if self.block_size else mean_queries,
             # Whole rows need no scratch for split keys, which each pattern would have of its own.
             batch_invariant=self.batch_invariant or lists.patterns > 1,
         )
