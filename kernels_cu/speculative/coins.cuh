@@ -13,20 +13,17 @@ struct Coins {
 
   // Decides on the draft, or among the children of the node, at this place.
   __device__ float at(int request, int place) const {
-    return are_given() ? load_word<float>(given.row(request, place))
-                       : draw(request, FINAL_DRAWS + place);
+    return given ? load_word<float>(given.row(request, place)) : draw(request, FINAL_DRAWS + place);
   }
 
   __device__ float for_chunk(int request) const {
-    return are_given() ? given_final[request] : draw(request, 0);
+    return given_final.data ? given_final[request] : draw(request, 0);
   }
 
   // The caller's one number serves both draws. One of our own keeps rare tokens' odds exact.
   __device__ float for_token(int request, float left_over) const {
-    return are_given() ? left_over : draw(request, 1);
+    return given_final.data ? left_over : draw(request, 1);
   }
-
-  __device__ bool are_given() const { return given_final.data != nullptr; }
 
   __device__ float draw(int request, int index) const {
     return seeds.for_row(request, RandomStream::verify).uniform(index);

@@ -1,7 +1,7 @@
-// The mass of every chunk of each request's residual. This is the only full read, of one row of
-// each array, spread over all SMs; memory bounds its speed.
+// The mass of every chunk of each request's residual, or with RACES its best score. This is the
+// only full read, of one row of each array, spread over all SMs; memory bounds its speed.
 //
-// Constants: those of sampling/share.cuh.
+// Constants: those of residual.cuh and sampling/share.cuh.
 
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
@@ -19,13 +19,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   release_next_kernel();
   wait_for_prior_kernel();
 
+  const TypeIf<RACES, Max, Sum> combine = {};
   const Residual residual = p.residuals[request];
   for (int chunk = first; chunk < min(first + WARP_CHUNKS, p.residuals.num_chunks()); ++chunk) {
-    const LaneValues weights = residual.weights(chunk);
-    float mass = 0.0f;
+    const LaneValues weights = residual[chunk];
+    float mass = weights[0];
 #pragma unroll
-    for (int i = 0; i < LANE_TOKENS; ++i) mass += weights[i];
-    mass = reduce_lanes(mass, Sum{});
+    for (int i = 1; i < LANE_TOKENS; ++i) mass = combine(mass, weights[i]);
+    mass = reduce_lanes(mass, combine);
     if (threadIdx.x % WARP_SIZE == 0) store_word(p.masses.row(request) + chunk, mass);
   }
 }

@@ -72,25 +72,28 @@ def test_conv_with_cached_prefix(rng, page):
     np.testing.assert_array_equal(host(states), after)
 
 
-def test_rejection_sample(rng, page):
+@pytest.mark.parametrize("has_probs", [True, False])
+def test_rejection_sample(rng, page, has_probs):
     counts = rng.integers(4, size=40)
     starts = np.cumsum([0, *counts])
     draft_probs, target_probs = rng.dirichlet(np.full(16, 3), (2, starts[-1])).astype("float32")
     drafts, bonus = rng.integers(16, size=starts[-1]), 100 + np.arange(40)
-    uniforms = rng.random(starts[-1], "float32"), rng.random(40, "float32")
-    arrays = map(device, (drafts, starts, draft_probs, target_probs, bonus))
-    tokens = host(page.rejection_sample(*arrays, tuple(map(device, uniforms)), max_drafts=3))
-    for request, got in enumerate(tokens):
-        expected = []
+    uniforms = rng.random(starts[-1], "float32")
+    noise = rng.standard_exponential(target_probs.shape, "float32")
+    tokens = page.rejection_sample(
+        *(device(drafts), device(counts), device(draft_probs) if has_probs else None),
+        *map(device, (target_probs, bonus, uniforms, noise)),
+        max_drafts=3,
+    )
+    draft_probs, expected = draft_probs if has_probs else np.eye(16)[drafts], []
+    for request, count in enumerate(counts):
+        own = []
         for row in range(starts[request], starts[request + 1]):
-            token = drafts[row]
-            if uniforms[0][row] * draft_probs[row, token] >= target_probs[row, token]:
-                residual = np.cumsum(
-                    np.maximum(target_probs[row] - draft_probs[row], 0), dtype=float
-                )
-                expected.append(np.searchsorted(residual, uniforms[1][request] * residual[-1]))
+            if uniforms[row] >= target_probs[row, drafts[row]] / draft_probs[row, drafts[row]]:
+                own.append(np.argmax((target_probs[row] - draft_probs[row]) / noise[row]))
                 break
-            expected.append(token)
+            own.append(drafts[row])
         else:
-            expected.append(bonus[request])
-        assert got.tolist() == expected + [-1] * (4 - len(expected))
+            own.append(bonus[request])
+        expected += own + [-1] * (count + 1 - len(own))
+    assert host(tokens).tolist() == expected

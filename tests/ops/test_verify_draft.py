@@ -4,7 +4,7 @@ import pytest
 import rtkernels as rk
 from tests.ops.test_sampling import DRAWS, assert_follows
 from tests.reference import speculative as reference
-from tests.support import assert_same_bits, assign, device, fetch, host, huge, poisoned, xp
+from tests.support import Padded, assert_same_bits, assign, device, fetch, host, huge, poisoned, xp
 
 LAST_UNIFORM = 1 - 2**-24
 
@@ -91,6 +91,53 @@ def test_given_uniforms_decide_each_token(rng, dtype, vocabulary, drafts, has_pr
     rows = zip(tokens, lengths, host(target), drafted, host(coins), host(finals), strict=True)
     expected = [reference.verify_draft(row[:length], *rest) for row, length, *rest in rows]
     assert list(zip(unpadded(*results), fetch(passed), strict=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vocabulary", "drafts", "shift"),
+    [
+        ("float32", 1000, 3, 0),
+        ("float32", 1000, 0, 0),
+        ("bfloat16", 9000, 2, 0),
+        pytest.param("float16", 151_936, 2, 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_given_exponentials_decide_the_final_token(rng, dtype, vocabulary, drafts, shift):
+    batch = 12
+    target, draft = rng.dirichlet(np.ones(vocabulary), (2, batch, drafts + 1))
+    target, draft = device(target, dtype), device(draft, dtype)[:, :drafts]
+    tokens = rng.integers(vocabulary, size=(batch, drafts))
+    coins = device(rng.random(tokens.shape), "float32")
+    noise = Padded(target.shape, "float32", shift=shift).array
+    *results, passed = rk.verify_draft(
+        *(device(tokens), target),
+        seed=None,
+        offset=None,
+        draft_probs=draft,
+        uniforms=(coins, None),
+        exponentials=assign(noise, rng.standard_exponential(noise.shape)),
+        return_passed=True,
+    )
+    rows = zip(tokens, *map(host, (target, draft, coins, noise)), strict=True)
+    expected = [reference.verify_draft(*row) for row in rows]
+    assert list(zip(unpadded(*results), fetch(passed), strict=True)) == expected
+
+
+def test_any_exponentials_give_a_possible_token():
+    """Ties; no noise on a token with nothing left; nothing left at all; NaN in either array."""
+    target, draft, noise = np.zeros((5, 2, 1000)), np.zeros((5, 1, 1000)), np.ones((5, 2, 1000))
+    target[:, 0, [300, 700, 701]] = 1 / 3
+    draft[1:3, 0, 300], noise[1, 0, [0, 300]] = 0.5, 0
+    draft[2, 0, [700, 701]], noise[2, 0, 701] = 0.5, 0.5
+    target[3], noise[4] = np.nan, np.nan
+    results = rk.verify_draft(
+        *(device([[5]] * 5), device(target, "float32")),
+        seed=0,
+        offset=0,
+        draft_probs=device(draft, "float32"),
+        exponentials=device(noise, "float32"),
+    )
+    assert unpadded(*results) == [[300], [700], [701], [0], [300]]
 
 
 def test_a_token_outside_the_vocabulary_ends_the_draft():
@@ -182,6 +229,11 @@ def test_final_candidate_is_drawn_from_those_that_count():
     assert_follows(fetch(tokens)[:, 0], kept / kept.sum())
 
 
+def own_randomness(*shapes):
+    given, final, noise = (shape and poisoned(shape, "float32") for shape in [(4, 2), *shapes])
+    return dict(seed=None, offset=None, uniforms=(given, final), exponentials=noise)
+
+
 @pytest.mark.parametrize(
     ("wrong", "error", "message"),
     [
@@ -191,6 +243,9 @@ def test_final_candidate_is_drawn_from_those_that_count():
         (lambda: {"num_drafts": 3}, ValueError, "num_drafts is 3; expected 0 to 2"),
         (lambda: {"offset": None}, TypeError, "offset is None"),
         (lambda: {"uniforms": (poisoned((4,), "float32"),) * 2}, ValueError, "uniforms is given"),
+        (lambda: {"exponentials": poisoned((4, 2, 8), "float32")}, ValueError, "exponentials has"),
+        (lambda: own_randomness(None, None), TypeError, r"uniforms\[1\] is None"),
+        (lambda: own_randomness((4,), (4, 3, 8)), ValueError, "exponentials is given"),
     ],
 )
 def test_wrong_arguments_are_named(wrong, error, message):

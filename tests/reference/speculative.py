@@ -8,13 +8,14 @@ def invert(weights, uniform):
 
 
 def verify_draft(drafts, target, draft_probs, coins, final):
-    """The tokens, and how many drafts pass."""
+    """The tokens, and how many drafts pass. `final` is a uniform, or rows of exponentials."""
     if draft_probs is None:
         draft_probs = np.equal.outer(drafts, np.arange(target.shape[1]))
     passes = [coins[i] * draft_probs[i, t] < target[i, t] for i, t in enumerate(drafts)]
     count = [*passes, False].index(False)
     weights = np.maximum(target[count] - (draft_probs[count] if count < len(drafts) else 0), 0)
-    return [*drafts[:count], invert(weights, final)], sum(passes)
+    token = np.argmax(weights / final[count]) if np.ndim(final) else invert(weights, final)
+    return [*drafts[:count], token], sum(passes)
 
 
 def ancestors(parents, node):

@@ -35,16 +35,16 @@ def check_rows(x: Spec, *leading: int | str) -> tuple[int, ...]:
 class Chunking:
     """Plans the kernels that include sampling/distribution.cuh.
 
-    Their tiles depend on the vocabulary alone, and so does the order of every sum. `beside` is an
-    array that they read or write along with `x`.
+    Their tiles depend on the vocabulary alone, and so does the order of every sum. `beside` are the
+    arrays that they read or write along with `x`.
     """
 
-    def __init__(self, x: Spec, input: Input, results: int, beside: Spec | None) -> None:
+    def __init__(self, x: Spec, input: Input, results: int, *beside: Spec | None) -> None:
         self.results = results
         self.chunks = ceil_div(x.shape[-1], CHUNK)
         self.chunk_bytes = CHUNK * x.dtype.itemsize
         self.constants: dict[str, Any] = dict(
-            T=x.dtype, INPUT=input, VECTOR=vector_size(x.shape[-1], x, beside), CHUNK=CHUNK
+            T=x.dtype, INPUT=input, VECTOR=vector_size(x.shape[-1], x, *beside), CHUNK=CHUNK
         )
 
     def spread(self, file: str, params: dict[str, Any], **constants: Any) -> Launch:

@@ -30,7 +30,8 @@ def verify_draft(
     offset: int | Array | None,
     draft_probs: Array | None = None,
     num_drafts: int | Array | None = None,
-    uniforms: tuple[Array, Array] | None = None,
+    uniforms: tuple[Array, Array | None] | None = None,
+    exponentials: Array | None = None,
     return_passed: bool = False,
 ) -> tuple[Array, ...]:
     """Accept the start of each draft and add one token, all with the target's distribution.
@@ -48,7 +49,9 @@ def verify_draft(
             from. Leave it out if they were chosen without chance.
         num_drafts: A number, `[]` or `[batch]`: how many drafts count.
         uniforms: Your own random numbers from 0 to below 1, float32: `[batch, drafts]` to test
-            the drafts with, and `[batch]` to draw the final token.
+            the drafts with, and `[batch]` to draw the final token, or None with `exponentials`.
+        exponentials: Your own exponential noise, float32 in the shape of `target_probs`. The final
+            token is then the one whose weight over its noise is largest; of equal ones, the first.
         return_passed: Also give how many drafts passed, those after a failure included.
 
     Returns:
@@ -61,7 +64,8 @@ def verify_draft(
         (array([[ 0,  1, -1]], dtype=int32), array([1], dtype=int32))
     """
     return VerifyDraft.call(
-        draft_tokens, target_probs, seed, offset, draft_probs, num_drafts, uniforms, return_passed
+        *(draft_tokens, target_probs, seed, offset, draft_probs, num_drafts),
+        *(uniforms, exponentials, return_passed),
     )
 
 
@@ -115,6 +119,7 @@ class VerifyDraft(Op):
     draft_probs: Spec | None
     num_drafts: Spec | int | None
     uniforms: Uniforms
+    exponentials: Spec | None
     return_passed: bool
 
     def check(self) -> tuple[Spec, ...]:
@@ -123,7 +128,11 @@ class VerifyDraft(Op):
         *_, vocabulary = check_rows(self.target_probs, batch, drafts + 1)
         if self.draft_probs is not None:
             self.draft_probs.require(self.target_probs.dtype, (batch, drafts, vocabulary))
-        check_randomness(self.seed, self.offset, self.uniforms, self.draft_tokens)
+        if self.exponentials is not None:
+            self.exponentials.require(DType.float32, self.target_probs.shape)
+        check_randomness(
+            self.seed, self.offset, self.uniforms, self.draft_tokens, self.exponentials
+        )
         return (*results, Spec((batch,), DType.int32)) if self.return_passed else results
 
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int | None]]:
@@ -148,7 +157,9 @@ class VerifyDraft(Op):
                 vocabulary=vocabulary,
             ),
         )
-        yield from draw_final(**shared, tokens=tokens, num_accepted=num_accepted)
+        yield from draw_final(
+            **shared, exponentials=self.exponentials, tokens=tokens, num_accepted=num_accepted
+        )
 
 
 class VerifyDraftCandidates(Op):

@@ -17,17 +17,25 @@ MAX_DRAFTS = 1024
 STOP_WORDS = 2  # as in speculative/stop.cuh
 
 Seed: TypeAlias = Spec | int | None
-Uniforms: TypeAlias = tuple[Spec, Spec] | None
+Uniforms: TypeAlias = tuple[Spec, Spec | None] | None
 
 
-def check_randomness(seed: Seed, offset: Seed, uniforms: Uniforms, drafts: Spec) -> None:
+def check_randomness(
+    seed: Seed, offset: Seed, uniforms: Uniforms, drafts: Spec, exponentials: Spec | None = None
+) -> None:
     if uniforms is None:
         check_seeds(seed, offset, drafts.shape[0])
-    elif seed is not None or offset is not None:
+        return
+    if seed is not None or offset is not None:
         raise ValueError("uniforms is given; expected seed and offset to be None then")
-    else:
-        uniforms[0].require(DType.float32, drafts.shape)
-        uniforms[1].require(DType.float32, drafts.shape[:1])
+    given, final = uniforms
+    given.require(DType.float32, drafts.shape)
+    if final is None and exponentials is None:
+        raise TypeError("uniforms[1] is None; expected an array, to draw the final token with")
+    if final is not None and exponentials is not None:
+        raise ValueError("exponentials is given; expected uniforms[1] to be None then")
+    if final is not None:
+        final.require(DType.float32, drafts.shape[:1])
 
 
 def coins(seed: Seed, offset: Seed, uniforms: Uniforms) -> dict[str, object]:
@@ -42,12 +50,25 @@ def new_stops(batch: int, max_rejected: int) -> Spec:
     return Spec((batch, STOP_WORDS + round_up(max_rejected, STOP_WORDS)), DType.int32)
 
 
-def draw_final(target: Spec, draft: Spec | None, stops: Spec, **params: object) -> Iterator[Launch]:
+def draw_final(
+    target: Spec,
+    draft: Spec | None,
+    stops: Spec,
+    exponentials: Spec | None = None,
+    **params: object,
+) -> Iterator[Launch]:
     """`params` are the coins, and the tokens and their count as the walk left them."""
     batch, _, vocabulary = target.shape
-    chunking = Chunking(target, Input.probs, batch, beside=draft)
+    chunking = Chunking(target, Input.probs, batch, draft, exponentials)
+    chunking.constants["RACES"] = exponentials is not None
     shared = dict(
-        residuals=dict(target=target, draft=draft, stops=stops, vocabulary=vocabulary),
+        residuals=dict(
+            target=target,
+            draft=draft,
+            exponentials=exponentials,
+            stops=stops,
+            vocabulary=vocabulary,
+        ),
         masses=Spec((batch, chunking.chunks), DType.float32),
     )
     yield chunking.spread("speculative/weigh_residual.cu", shared)

@@ -59,6 +59,7 @@ DRAFTS, PROBS = rk.Spec((64, 4), "int32"), rk.Spec((64, 5, 128256), "float32")
 NODES = rk.Spec((64, 5), "int64")
 FULL_SIZE = [
     Example(rk.verify_draft, DRAFTS, PROBS, seed=0, offset=0),
+    Example(rk.verify_draft, DRAFTS, PROBS, seed=0, offset=0, exponentials=PROBS),
     Example(rk.verify_draft_candidates, DRAFTS, rk.Spec((64, 5, 8), "int32")),
     Example(rk.build_draft_tree, NODES, rk.Spec((64,), "int32")),
     Example(rk.verify_draft_tree, NODES, NODES, NODES, PROBS, seed=0, offset=0),
