@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from rtkernels.runtime import plan
-from rtkernels.runtime.dispatch import INTERCEPTOR
+from rtkernels.runtime.dispatch import INTERCEPTOR, read_arguments
 from tests.support import POISON, assign, fetch, poisoned
 
 BAND_BYTES = 4096
@@ -41,7 +41,9 @@ class Guards:
         """For `intercepted`: runs a call with its results and scratch from here."""
         usual, guarded = framework.allocator, copy.copy(framework)
         guarded.allocator = lambda spec, gpu: lambda: self._like(usual(spec, gpu)())
-        return guarded.bind(call, arrays)(arrays, [framework.address(array) for array in arrays])
+        addresses = []
+        read_arguments(arrays, [], addresses)  # some may be host arrays of another framework
+        return guarded.bind(call, arrays)(arrays, addresses)
 
     def _like(self, array):
         return self.empty(array.shape, array.dtype)

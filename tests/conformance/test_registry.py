@@ -13,7 +13,8 @@ from tests.conformance.guards import intercepted
 from tests.conformance.support import EXAMPLES, Case, assert_identical, over_examples
 from tests.support import ON_GPU, device, fetch, xp
 
-# These need other ranks, or memory that is no array of the call's framework.
+# These need other ranks, or memory that is no array of the call's framework. test_stateful.py
+# strains them, and tests/serving/test_transfer.py the last.
 OPS_WITH_OWN_TESTS = (
     "rtkernels.comm.",
     "rtkernels.serving.pinned.",

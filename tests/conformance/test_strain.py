@@ -15,7 +15,6 @@ from rtkernels.runtime.spec import HostSpec
 from tests.conformance.guards import intercepted, run_guarded
 from tests.conformance.support import Case, assert_identical, over_examples
 from tests.support import ON_GPU, assign, device, fetch, huge, xp
-from tests.torch_support import to_torch
 
 MANY_TOKENS = 20_000 if ON_GPU else 50
 FAR = 2**32
@@ -135,6 +134,8 @@ def may_stay_on_host(case, arrays):
 
 @over_examples
 def test_an_array_from_elsewhere_is_refused_with_nothing_changed(make):
+    from tests.torch_support import to_torch
+
     case = Case(make)
     arrays = [device(array) for array in case.arrays]
     spared = may_stay_on_host(case, arrays) if len(arrays) > 1 else {0}

@@ -138,18 +138,43 @@ def test_a_captured_transfer_follows_its_indices(rng):
 
 
 @pytest.mark.gpu
-def test_layers_given_by_address(rng):
-    src, dst = random_pool(rng, 5, (12,), "layer_first"), random_pool(rng, 5, (12,), "layer_first")
+@pytest.mark.parametrize("count", [0, 3, 20_000])
+def test_layers_given_by_address(rng, count):
+    """The destination's rows have two columns to spare, and no index names its outer ones."""
+    src, dst = (random_pool(rng, count + 2, (width,), "layer_first") for width in (12, 14))
     src_layers, dst_layers = list(map(device, src)), list(map(pinned, dst))
+    pages = 1 + np.array([rng.permutation(count) for _ in range(2)], "int64")
+    pages[0, ::7], pages[1, 1::7] = -1, -(2**63)
     rk.serving.transfer_kv_by_address(
         device([layer.data.ptr for layer in src_layers], "uint64"),
         device([layer.ctypes.data for layer in dst_layers], "int64"),
-        device([4, -1, 0]),
-        device([1, 2, 3]),
+        device(pages[0], "int32"),
+        device(pages[1]),
         page_bytes=24,
+        dst_stride=28,
     )
-    dst[:, [1, 3]] = src[:, [4, 0]]
+    src_pages, dst_pages = pages[:, (pages > 0).all(0)]
+    dst[:, dst_pages, :12] = src[:, src_pages]
     np.testing.assert_array_equal([read(layer) for layer in dst_layers], dst)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda: dict(src_addresses=device([0], "int32")), TypeError, "src_addresses has dtype"),
+        (lambda: dict(dst_addresses=device([[0]])), ValueError, "dst_addresses has shape"),
+        (lambda: dict(src_pages=device([0.0])), TypeError, "src_pages has dtype"),
+        (lambda: dict(dst_pages=device([0, 1])), ValueError, "dst_pages has shape"),
+        (lambda: dict(page_bytes=0), ValueError, "page_bytes is 0"),
+        (lambda: dict(dst_stride=8), ValueError, "dst_stride is 8"),
+    ],
+)
+def test_wrong_arguments_by_address(change, error, message):
+    arrays = dict.fromkeys(
+        ["src_addresses", "dst_addresses", "src_pages", "dst_pages"], device([-1])
+    )
+    with pytest.raises(error, match=message):
+        rk.serving.transfer_kv_by_address(**dict(arrays, page_bytes=16) | change())
 
 
 @pytest.mark.gpu
