@@ -8,6 +8,7 @@
 #include "common/ptx/sync.cuh"
 #include "common/scan.cuh"
 #include "common/segments.cuh"
+#include "common/sort.cuh"
 #include "serving/batch.cuh"
 
 struct Params {
@@ -25,26 +26,13 @@ struct Shared {
   __device__ int slot_at(int rank) const { return int(queue[rank] & MAX_INT32); }
 };
 
-// A bitonic sort.
 __device__ void sort_queue(Shared& shared, const Batch& batch) {
-  const int size = 1 << (32 - __clz(max(batch.num_slots - 1, 0)));
+  const int size = sorted_size(batch.num_slots);
   for (int slot = threadIdx.x; slot < size; slot += THREADS) {
     const int64_t id = slot < batch.num_slots ? get(batch.ids, slot) : MAX_INT32;
     shared.queue[slot] = id * (int64_t(1) << 32) + slot;
   }
-  __syncthreads();
-  for (int run = 2; run <= size; run *= 2) {
-    for (int distance = run / 2; distance > 0; distance /= 2) {
-      for (int pair = threadIdx.x; pair < size / 2; pair += THREADS) {
-        const int low = 2 * pair - (pair & (distance - 1));
-        const int64_t a = shared.queue[low], b = shared.queue[low + distance];
-        const bool ascends = (low & run) == 0;
-        shared.queue[low] = ascends ? min(a, b) : max(a, b);
-        shared.queue[low + distance] = ascends ? max(a, b) : min(a, b);
-      }
-      __syncthreads();
-    }
-  }
+  sort_keys(shared.queue, size, [](int64_t a, int64_t b) { return a < b; });
 }
 
 // A request gets all the pages that it needs, if they fit after those before it, or else none.
