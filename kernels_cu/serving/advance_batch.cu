@@ -1,29 +1,24 @@
 // Takes a step's tokens into the batch. A warp takes a request: it appends one token after another
 // while they confirm its drafts, and its lanes share the stops. Latency bounds the speed.
 
-#include "common/arrays.cuh"
 #include "common/ptx/sync.cuh"
+#include "common/table.cuh"
 #include "serving/batch.cuh"
 
-// [slots, count, width] with any strides. Each sequence ends at its first negative token.
+// Each sequence ends at its first negative token.
 struct Sequences {
-  Integers tokens;
-  int64_t strides[3];
+  Table tokens;  // [slots, count, width]
   int count;
   int width;
-
-  __device__ int64_t at(int slot, int sequence, int i) const {
-    return tokens[slot * strides[0] + sequence * strides[1] + i * strides[2]];
-  }
 
   // Whether the `length` tokens of `text` end with one of this lane's share.
   __device__ bool end(int slot, const int* text, int length) const {
     for (int sequence = threadIdx.x % WARP_SIZE; sequence < count; sequence += WARP_SIZE) {
       int size = 0;
-      while (size < width && at(slot, sequence, size) >= 0) ++size;
+      while (size < width && tokens(slot, sequence, size) >= 0) ++size;
       bool matches = 0 < size && size <= length;
       for (int i = 1; matches && i <= size; ++i) {
-        matches = at(slot, sequence, size - i) == get(text, length - i);
+        matches = tokens(slot, sequence, size - i) == get(text, length - i);
       }
       if (matches) return true;
     }
@@ -34,9 +29,10 @@ struct Sequences {
 struct Params {
   Batch batch;
   Step step;
-  Sequences tokens;
+  Table tokens;  // [slots, num_tokens]
   Sequences stop_tokens;
   Sequences stop_sequences;
+  int num_tokens;
   bool adapt_drafts;
 };
 
@@ -50,8 +46,8 @@ __device__ Outcome append_tokens(const Params& p, int slot, Request request, int
   int* const history = p.batch.tokens_of(slot);
   const int* const answer = history + request.prompt_len;
   Outcome outcome = {request.length, 0, RUNNING};
-  for (int i = 0; i < p.tokens.width && outcome.status == RUNNING; ++i) {
-    const int64_t token = p.tokens.at(slot, 0, i);
+  for (int i = 0; i < p.num_tokens && outcome.status == RUNNING; ++i) {
+    const int64_t token = p.tokens(slot, i);
     if (token < 0) break;
     if (threadIdx.x % WARP_SIZE == 0) put(history, outcome.length, int(token));
     __syncwarp();

@@ -1,4 +1,4 @@
-// The state of a batch and the inputs of a step, as rtkernels/serving/batch.py describes them.
+// The state of a batch and the inputs of a step, as rtkernels/serving/state.py describes them.
 // Users may write these arrays, so whatever becomes an index is clamped as it is read.
 #pragma once
 

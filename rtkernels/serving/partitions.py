@@ -95,8 +95,10 @@ def _deal(counts: list[int], groups: list[Any], rest: list[Any], total: int) -> 
     size, hands = groups[0].sm.smCount, []
     for index, count in enumerate(counts):
         wanted = ceil_div(count, size)
-        is_last = index == len(counts) - 1
-        hands.append(groups[:wanted] if wanted <= len(groups) else (groups + rest) * is_last)
+        if wanted <= len(groups):
+            hands.append(groups[:wanted])
+        else:
+            hands.append(groups + rest if index == len(counts) - 1 else [])
         groups = groups[wanted:]
     if sum(counts) > total or not all(hands):
         raise ValueError(

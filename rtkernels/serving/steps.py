@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rtkernels.ops.ranges import MAX_INT32
+from rtkernels.ops.table import table
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div
+from rtkernels.ops.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Step, check_count
@@ -136,26 +138,21 @@ class AdvanceBatch(Op):
         return state.batch_ranges(self.batch)
 
     def plan(self, arrays: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
-        tokens, stop_tokens, stop_sequences = self.tokens, self.stop_tokens, self.stop_sequences
-        params = dict(
+        slots, stops = self.batch.lengths.size, self.stop_tokens
+        tokens = elements_as_rows(self.tokens) if self.tokens.ndim == 1 else self.tokens
+        params: dict[str, Any] = dict(
             vars(self),
-            tokens=_sequences(tokens, ("slots", "width")[: tokens.ndim]),
-            stop_tokens=_sequences(stop_tokens, ("slots", "count")),
-            stop_sequences=_sequences(stop_sequences, ("slots", "count", "width")),
+            tokens=table(tokens),
+            num_tokens=tokens.shape[1],
+            stop_tokens=_sequences(stops and elements_as_rows(stops), slots),
+            stop_sequences=_sequences(self.stop_sequences, slots),
         )
-        blocks = ceil_div(self.batch.lengths.size * WARP_SIZE, THREADS)
+        blocks = ceil_div(slots * WARP_SIZE, THREADS)
         yield state.launch("advance_batch", blocks, **params)
 
 
-def _sequences(array: Spec | None, axes: tuple[str, ...]) -> dict[str, Any]:
-    """The kernel's `Sequences`, for an array that has the last of these axes."""
-    if array is None:
-        return dict(tokens=None, strides=(0, 0, 0), count=0, width=0)
-    sizes = dict(zip(axes[-array.ndim :], array.shape, strict=True))
-    strides = dict(zip(sizes, array.strides, strict=True))
-    return dict(
-        tokens=array.view((array.size,), (1,)),  # to be indexed by offset
-        strides=[strides.get(axis, 0) for axis in ("slots", "count", "width")],
-        count=sizes.get("count", 1),
-        width=sizes.get("width", 1),
-    )
+def _sequences(array: Spec | None, slots: int) -> dict[str, Any]:
+    """The `Sequences` of serving/advance_batch.cu."""
+    count, width = array.shape[-2:] if array else (0, 0)
+    tokens = array and broadcast_to(array, (slots, count, width))
+    return dict(tokens=table(tokens), count=count, width=width)
