@@ -13,16 +13,19 @@ struct Params {
   Step next;
 };
 
-// Gives the token's position in the draft model, or NONE if no more drafts are to follow it.
-__device__ int append_draft(const Batch& batch, int slot, int token) {
+// Whether more drafts are to follow this one.
+__device__ bool append_draft(const Batch& batch, int slot, int token) {
   const Request request = batch.request(slot);
-  if (token < 0 || request.num_drafts == request.draft_limit) return NONE;
+  if (token < 0 || request.num_drafts == request.draft_limit) return false;
   put(batch.drafts_of(slot), request.num_drafts, token);
   put(batch.num_drafts, slot, request.num_drafts + 1);
-  // The draft model is one position behind: it pairs a token with the hidden state before it.
-  const int position = request.length + request.num_drafts - 1;
-  const bool goes_on = request.num_drafts + 1 < request.draft_limit;
-  return goes_on && batch.kv_slot(slot, position) != NONE ? position : NONE;
+  return request.num_drafts + 1 < request.draft_limit;
+}
+
+// Where the draft model takes the token that came from a row, or NONE if it has no page there.
+__device__ int position_after(const Params& p, int slot, int row) {
+  const int position = within(get(p.step.positions, row), NONE, p.batch.max_len) + 1;
+  return p.batch.kv_slot(slot, position) != NONE ? position : NONE;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -31,13 +34,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_prior_kernel();
 
   const int slot = blockIdx.x * THREADS + threadIdx.x;
-  if (slot <= p.batch.num_slots) put(p.next.cu_seqlens_q, slot, slot);
-  if (slot >= p.batch.num_slots) return;
-
-  const bool ran = get(p.step.outputs_of(slot), 0) >= 0;
+  const int row = slot < p.batch.num_slots ? get(p.step.outputs_of(slot), 0) : NONE;
+  const bool ran = 0 <= row && row < p.step.num_rows;
   const int token = ran ? within(p.tokens[slot], NONE, MAX_INT32) : NONE;
-  const int position = append_draft(p.batch, slot, token);
-  p.next.put_row(slot, p.batch, slot, position, token);
-  put(p.next.seq_lens, slot, position + 1);
-  put(p.next.output_rows, slot, position == NONE ? NONE : slot);
+  const bool goes_on = ran && append_draft(p.batch, slot, token);
+  p.next.put_slot(slot, p.batch, goes_on ? position_after(p, slot, row) : NONE, token);
 }

@@ -119,4 +119,13 @@ struct Step {
     put(positions, row, position);
     put(kv_slots, row, batch.kv_slot(slot, position));
   }
+
+  // For a step in which row i is slot i's. Call it for every slot, and for at least one past them.
+  __device__ void put_slot(int slot, const Batch& batch, int position, int token) const {
+    if (slot <= batch.num_slots) put(cu_seqlens_q, slot, slot);
+    if (slot >= batch.num_slots) return;
+    put_row(slot, batch, slot, position, token);
+    put(seq_lens, slot, position + 1);
+    put(output_rows, slot, position == NONE ? NONE : slot);
+  }
 };

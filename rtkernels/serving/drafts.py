@@ -39,20 +39,23 @@ def ngram_draft(batch: Batch, *, min_ngram: int = 1, max_ngram: int = 4) -> Batc
     return state.as_batch(NgramDraft.call(batch, min_ngram, max_ngram), batch.page_size)
 
 
-def begin_draft(batch: Batch, step: Step) -> Step:
-    """The first pass of an MTP or EAGLE draft model, after `advance_batch`.
+def begin_draft(batch: Batch, step: Step, *, shifted: bool = True) -> Step:
+    """The first pass of a draft model, after `advance_batch`.
 
-    Such a model pairs the target's hidden state at a position with the token at the next. This
-    pass has the rows of the target's step, so it takes the target's hidden states as they are. The
-    model keeps its own cache, under the batch's block table.
+    An MTP or EAGLE model pairs the target's hidden state at a position with the token at the next.
+    This pass has the rows of the target's step, so it takes the target's hidden states as they are.
+    The model keeps its own cache, under the batch's block table.
 
     Args:
         batch: As `advance_batch` left it.
         step: The target's.
+        shifted: False is for a plain language model, which takes each token at its own position.
+            Run it on the target's step too, to fill its cache.
 
     Returns:
         That step, with each row's token replaced by the next, or by -1 for a rejected draft. It has
-        one output for each request that can take drafts: the row of its last token.
+        one output for each request that can take drafts: the row of its last token. If it is not
+        shifted, it has only those tokens, with a row for each slot.
 
     Example:
         >>> pages, prompt = xp.arange(4), xp.asarray([5, 6, 7])
@@ -64,7 +67,13 @@ def begin_draft(batch: Batch, step: Step) -> Step:
         >>> step.tokens.tolist(), step.output_rows.tolist()
         ([6, 7, 8, -1], [[2]])
     """
-    tokens, output_rows = BeginDraft.call(batch, step)
+    return _first_pass(step, BeginDraft.call(batch, step, shifted), shifted)
+
+
+def _first_pass(step: Step, arrays: tuple[Array, ...], shifted: bool) -> Step:
+    if not shifted:
+        return Step(*arrays)
+    tokens, output_rows = arrays
     places = step.requests, step.positions, step.kv_slots, step.cu_seqlens_q, step.seq_lens
     return Step(tokens, *places, output_rows)
 
@@ -120,19 +129,23 @@ class NgramDraft(Op):
 class BeginDraft(Op):
     batch: Batch
     step: Step
+    shifted: bool
 
     def check(self) -> tuple[Spec, ...]:
         state.check_batch(self.batch)
         state.check_step(self.step, self.batch)
-        return state.new_arrays([self.step.tokens.shape, (self.batch.tokens.shape[0], 1)])
+        slots = self.batch.tokens.shape[0]
+        if self.shifted:
+            return state.new_arrays([self.step.tokens.shape, (slots, 1)])
+        return state.new_arrays(state.step_shapes(slots, slots, 1))
 
     def index_ranges(self) -> Iterator[tuple[Spec, int, int]]:
         return state.batch_ranges(self.batch)
 
     def plan(self, results: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
-        tokens, rows = results
-        blocks = ceil_div(max(tokens.size, rows.size), THREADS)
-        yield state.launch("begin_draft", blocks, **vars(self), tokens=tokens, output_rows=rows)
+        step = _first_pass(self.step, results, self.shifted)
+        blocks = ceil_div(max(step.tokens.size, step.cu_seqlens_q.size), THREADS)
+        yield state.launch("begin_draft", blocks, **vars(self), next=step)
 
 
 class AdvanceDraft(Op):

@@ -92,9 +92,13 @@ class Engine:
         elif self.drafter == "model":
             hidden = [digest(contexts.get(row, [])) for row in range(len(s.tokens))]
             self.draft(rk.serving.begin_draft(self.batch, step), np.array(hidden))
+        elif self.drafter == "plain model":
+            self.draft_cache.attend(b, s, s.tokens)
+            self.draft(rk.serving.begin_draft(self.batch, step, shifted=False), None)
 
     def draft(self, step, hidden):
-        """The draft model caches a hidden state with the next token. It knows only two tokens."""
+        """The draft model caches each token with the hidden state before it, if it takes those."""
+        shifted = hidden is not None
         b = on_host(self.batch)
         texts = [
             tokens[:length].tolist() for tokens, length in zip(b.tokens, b.lengths, strict=True)
@@ -102,12 +106,14 @@ class Engine:
         drafting = on_host(step).output_rows[:, 0] >= 0
         for _ in range(b.drafts.shape[1]):
             s = on_host(step)
-            seen = self.draft_cache.attend(b, s, hidden * VOCABULARY + s.tokens)
+            seen = self.draft_cache.attend(
+                b, s, hidden * VOCABULARY + s.tokens if shifted else s.tokens
+            )
             tokens, hidden = np.full(SLOTS, 99), np.zeros(SLOTS, int)
             for slot in np.flatnonzero(s.output_rows[:, 0] >= 0):
                 text = texts[slot]
                 pairs = [digest(text[:i]) * VOCABULARY + text[i] for i in range(1, len(text))]
-                assert seen[s.output_rows[slot, 0]] == pairs
+                assert seen[s.output_rows[slot, 0]] == (pairs if shifted else text)
                 tokens[slot], hidden[slot] = (text[-1] + 1) % 4, digest(text)
                 text.append(tokens[slot])
             _, step = rk.serving.advance_draft(self.batch, step, device(tokens))
@@ -128,6 +134,7 @@ class Engine:
         ("ngram", 22, dict(max_tokens=9)),
         ("ngram", 22, dict(max_tokens=24, reserve_pages=2)),
         ("model", 22, dict(max_tokens=11)),
+        ("plain model", 22, dict(max_tokens=11)),
     ],
 )
 def test_every_request_gets_the_tokens_that_it_gets_alone(rng, drafter, num_pages, options):
