@@ -137,6 +137,8 @@ def chain_speculative_sampling(
 
     Counters that are given are added to, and returned.
     """
+    if draft_probs.dtype != target_probs.dtype:
+        draft_probs, target_probs = draft_probs.float(), target_probs.float()
     seed = _seed(generator, draft_probs.device)
     tokens, emitted, accepted = rk.verify_draft(
         draft_token_ids,

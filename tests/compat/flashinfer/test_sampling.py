@@ -92,7 +92,7 @@ def test_chains_of_drafts():
     results = [x.tolist() for x in flashinfer.chain_speculative_sampling(*arrays)]
     assert results == [[[1, 0, -1, -1], [4, 0, 1, 3]], [2, 3], [1, 3]]
     counters = ints([10, 20]), ints([30, 40])
-    flashinfer.chain_speculative_sampling(*arrays, *counters)
+    flashinfer.chain_speculative_sampling(arrays[0].half(), *arrays[1:], *counters)
     assert [x.tolist() for x in counters] == [[12, 23], [31, 43]]
 
 
