@@ -62,6 +62,22 @@ def test_fp8_gemm_with_an_activation(rng, activation):
     assert_near(out, ACTIVATIONS[activation](1e-3 * product + host(bias)), roundings=1)
 
 
+def test_speculate_get_token_penalty_multi_scores(rng):
+    """Request 0 reaches its least length at its second row. No history holds this step's drafts."""
+    logits, requests = normal(rng, (3, 8), "float32"), [0, 0, 1]
+    pre_ids, expected = [[1, 1, 2], [3, -1, -1]], host(logits)
+    for row, request in zip(expected, requests, strict=True):
+        counts = np.bincount([token for token in pre_ids[request] if token >= 0], minlength=8)
+        scaled = np.where(row > 0, row / 2, row * 2)
+        row[:] = np.where(counts, scaled - 0.25 * counts - 0.5, row)
+    expected[[0, 2], 7] = expected[:, 5] = -np.inf
+    integers = dict(pre_ids=pre_ids, requests=requests, cur_len=[3, 3, 1], draft_index=[0, 1, 0])
+    integers |= dict(min_len=[4, 2], end_ids=[7], bad_tokens=[5])
+    arrays = {name: device(values) for name, values in integers.items()}
+    y = run("speculate_get_token_penalty_multi_scores", logits=logits, r=2, f=0.25, p=0.5, **arrays)
+    assert_close(y, expected, atol=1e-6)
+
+
 def test_noaux_tc(rng):
     scores, bias = rng.random((5, 32), "float32"), rng.random(32, "float32")
     options = dict(k=4, n_group=4, topk_group=2, factor=2.5)

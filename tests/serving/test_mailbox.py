@@ -1,4 +1,6 @@
 import collections
+import contextlib
+import tempfile
 import threading
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.serving import Status, TokenReader, publish_tokens
 from tests.serving.support import add, answers, batch_of, decoding
-from tests.support import ON_GPU, device, xp
+from tests.support import ON_GPU, device, output_of, start_python, xp
 
 
 def mailbox_for(batch):
@@ -81,6 +83,30 @@ def test_a_reader_that_races_the_steps_never_mixes_requests():
     for id, tokens in received.items():
         assert tokens == list(range(id * steps, id * steps + len(tokens)))
     assert [len(received[rounds * slots - 1 - slot]) for slot in range(slots)] == [steps] * slots
+
+
+def test_another_process_reads_a_mailbox_in_shared_memory():
+    batch = batch_of([[1]], max_new_tokens=2)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file, contextlib.ExitStack() as cleanup:
+        mailbox = np.memmap(file, "int32", "w+", shape=(1, 34)).view(np.ndarray)
+        if ON_GPU:
+            xp.cuda.runtime.hostRegister(mailbox.ctypes.data, mailbox.nbytes, 0)
+            cleanup.callback(xp.cuda.runtime.hostUnregister, mailbox.ctypes.data)
+        reader = start_python(f"""
+            import time, numpy, rtkernels as rk
+            reader = rk.serving.TokenReader(numpy.memmap({file.name!r}, "int32", shape=(1, 34)))
+            print("ready", flush=True)
+            tokens, deadline = [], time.monotonic() + 60
+            while len(tokens) < 2 and time.monotonic() < deadline:
+                tokens += [token for update in reader.poll() for token in update.tokens]
+                time.sleep(0.001)
+            assert tokens == [4, 5]
+        """)
+        assert reader.stdout.readline() == "ready\n"
+        for token in (4, 5):
+            run_step(batch, mailbox, device([token]))
+        wait()
+        output_of(reader)
 
 
 def test_wrong_mailboxes():
