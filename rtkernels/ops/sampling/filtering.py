@@ -8,6 +8,8 @@ from rtkernels.ops.sampling.options import Filters
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
 
+CUT_WORDS = 4  # as in sampling/row_cut.cuh
+
 
 def softmax(logits: Array, *, temperature: float | Array = 1.0, out: Array | None = None) -> Array:
     """The probabilities of each row's tokens.
@@ -156,7 +158,7 @@ def _plan(
     op: Filters, x: Spec, input: Input, out: Spec, output: Input, device: Device
 ) -> Iterator[Launch]:
     chunked = ChunkedRows(x, input, op.temperature, out=out)
-    cuts = Spec((chunked.results, 4), DType.float32)
+    cuts = Spec((chunked.results, CUT_WORDS), DType.float32)
     yield chunked.summarize()
     cluster = choose_cut_cluster(chunked, device)
     file = "sampling/hopper_find_cut.cu" if cluster > 1 else "sampling/find_cut.cu"
