@@ -1,7 +1,8 @@
-// Sets the logits whose bit is 0 to -inf. A thread takes a vector, and reads it only if its bits
-// differ. Memory bounds the speed.
+// Sets the logits whose bit is 0 to -inf. A warp takes a run of one row, and a lane IN_FLIGHT
+// vectors of that. It reads a vector only if its bits differ, so the loads of the row's index, the
+// bits and the logits follow each other; with several in flight, memory bounds the speed.
 //
-// Constants: T (element type), VECTOR (elements per load).
+// Constants: T (element type), VECTOR (elements per load), IN_FLIGHT.
 
 #include "common/arrays.cuh"
 #include "common/ptx/sync.cuh"
@@ -9,33 +10,56 @@
 
 constexpr int WORD_BITS = 32;
 constexpr uint32_t ALL_ALLOWED = (1u << VECTOR) - 1;
+constexpr int STEP = WARP_SIZE * VECTOR;  // tokens from one of a lane's vectors to the next
+constexpr int WARP_TOKENS = IN_FLIGHT * STEP;
 
 struct Params {
   Rows<T> logits;
   Rows<const uint32_t> bitmask;
   Integers rows;
-  int num_rows;  // that both arrays have
-  int width;     // likewise, in tokens
+  int64_t count;  // of the rows to mask
+  int num_rows;   // that both arrays have
+  int width;      // likewise, in tokens
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    apply_token_bitmask(const __grid_constant__ Params p) {
-  const uint32_t row_blocks = ceil_div(p.width, THREADS * VECTOR), entry = blockIdx.x / row_blocks;
-  const int token = (blockIdx.x % row_blocks * THREADS + threadIdx.x) * VECTOR;
-  release_next_kernel();
-  wait_for_prior_kernel();
-  const int64_t row = p.rows.data ? p.rows[entry] : entry;
-  if (row < 0 || row >= p.num_rows || token >= p.width) return;
+// The bits of the vector that starts at `token`.
+__device__ uint32_t allowed_at(const Params& p, int64_t row, int token) {
+  const uint32_t* address = p.bitmask.row(row) + token / WORD_BITS;
+  const uint32_t word = token < p.width ? load_word<uint32_t>(address) : ~0u;
+  return word >> token % WORD_BITS & ALL_ALLOWED;
+}
 
-  const uint32_t word = load_word<uint32_t>(p.bitmask.row(row) + token / WORD_BITS);
-  const uint32_t allowed = word >> token % WORD_BITS & ALL_ALLOWED;
-  if (allowed == ALL_ALLOWED) return;
-  T* logits = p.logits.row(row) + token;
-  Vector<T, VECTOR> vector = {};
-  if (allowed) vector = load<VECTOR>(logits);
+__device__ Vector<T, VECTOR> masked(Vector<T, VECTOR> vector, uint32_t allowed) {
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
     if (!(allowed >> i & 1)) vector[i] = from_float<T>(-infinity());
   }
-  store(logits, vector);
+  return vector;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    apply_token_bitmask(const __grid_constant__ Params p) {
+  const uint64_t run = (uint64_t(blockIdx.x) * THREADS + threadIdx.x) / WARP_SIZE;
+  const uint32_t row_runs = ceil_div(p.width, WARP_TOKENS);
+  const int64_t entry = run / row_runs;
+  const int first = run % row_runs * WARP_TOKENS + threadIdx.x % WARP_SIZE * VECTOR;
+  release_next_kernel();
+  wait_for_prior_kernel();
+  if (entry >= p.count) return;
+  const int64_t row = p.rows.data ? p.rows[entry] : entry;
+  if (row < 0 || row >= p.num_rows) return;
+
+  T* logits = p.logits.row(row) + first;
+  uint32_t allowed[IN_FLIGHT];
+  Vector<T, VECTOR> vectors[IN_FLIGHT] = {};
+#pragma unroll
+  for (int v = 0; v < IN_FLIGHT; ++v) allowed[v] = allowed_at(p, row, first + v * STEP);
+#pragma unroll
+  for (int v = 0; v < IN_FLIGHT; ++v) {
+    if (allowed[v] && allowed[v] != ALL_ALLOWED) vectors[v] = load<VECTOR>(logits + v * STEP);
+  }
+#pragma unroll
+  for (int v = 0; v < IN_FLIGHT; ++v) {
+    if (allowed[v] != ALL_ALLOWED) store(logits + v * STEP, masked(vectors[v], allowed[v]));
+  }
 }

@@ -6,13 +6,15 @@ from rtkernels.ops.ranges import MAX_INT64
 from rtkernels.ops.sampling.chunks import check_rows
 from rtkernels.ops.sampling.options import check_option
 from rtkernels.ops.table import table
-from rtkernels.ops.tiling import ceil_div, vector_size
+from rtkernels.ops.tiling import WARP_SIZE, ceil_div, vector_size
 from rtkernels.ops.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_HISTORY = 2**24
 MAX_PENALTY = 1e30
-BITMASK_THREADS, WORD_BITS = 256, 32
+WORD_BITS = 32
+# On an H100, 40,000 bfloat16 rows of 1,000 took 65 µs with one load in flight, and 59 with 2 or 4.
+BITMASK_THREADS, BITMASK_IN_FLIGHT = 256, 2
 PENALTY_THREADS, SLICE = 512, 8192
 
 
@@ -112,15 +114,17 @@ class ApplyTokenBitmask(Op):
         width = min(logits.shape[1], self.bitmask.shape[1] * WORD_BITS)
         vector = vector_size(width, logits)
         count = logits.shape[0] if self.rows is None else self.rows.size
+        warps = count * ceil_div(width, WARP_SIZE * vector * BITMASK_IN_FLIGHT)
         yield Launch(
             Kernel(
                 "sampling/apply_token_bitmask.cu",
                 THREADS=BITMASK_THREADS,
                 T=logits.dtype,
                 VECTOR=vector,
+                IN_FLIGHT=BITMASK_IN_FLIGHT,
             ),
-            grid=count * ceil_div(width, BITMASK_THREADS * vector),
-            params=dict(vars(self), num_rows=self._num_rows(), width=width),
+            grid=ceil_div(warps * WARP_SIZE, BITMASK_THREADS),
+            params=dict(vars(self), count=count, num_rows=self._num_rows(), width=width),
         )
 
 
