@@ -8,6 +8,7 @@ from rtkernels.ops.act_order import ReorderedWeight
 from rtkernels.ops.formats import WHOLE, Format, Quantized
 from rtkernels.ops.linear.operands import Wint2Weight
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div
+from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 256
@@ -228,9 +229,7 @@ class ImportWeight(Op):
         columns = values.shape[-1] * 8 // _stored_bits(self.bits)
 
         def stack(array: Spec | None) -> Spec | None:
-            if array is None or values.ndim == 3:
-                return array
-            return array.view((1, *array.shape), (0, *array.strides))
+            return array and with_leading_axes(array, array.ndim + 3 - values.ndim)
 
         def launch(file: str, result: Spec, params: dict[str, object], **constants: Any) -> Launch:
             kernel = Kernel(

@@ -9,6 +9,7 @@ from rtkernels.ops.formats import Quantized
 from rtkernels.ops.linear import choice, operands
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.rows import row_grid
+from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
 
 
@@ -168,7 +169,7 @@ class Linear(Op):
             operands.x_operand(self.x, x_arrays),
             operands.weight_operand(self.weight),
             out,
-            self.bias and operands.stacked(self.bias, 2),
+            self.bias and with_leading_axes(self.bias, 2),
             self.activation,
             self.gated,
             self.batch_invariant,

@@ -12,6 +12,7 @@ from rtkernels.ops.quantized_argument import (
     scale_grid,
     zero_grid,
 )
+from rtkernels.ops.views import elements_as_rows, with_leading_axes
 from rtkernels.runtime import HALVES, Array, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
@@ -132,11 +133,6 @@ def _check_block(q: Quantized, name: str, free_axes: int) -> None:
         )
 
 
-def stacked(array: Spec, ndim: int) -> Spec:
-    """With a batch axis in front if it has fewer than `ndim` axes. Every batch is then the same."""
-    return array if array.ndim == ndim else array.view((1, *array.shape), (0, *array.strides))
-
-
 def x_arrays(x: Spec | Quantized) -> list[Spec | None]:
     """The values, scales and zero points of x, all with its leading axes."""
     if isinstance(x, Spec):
@@ -155,12 +151,14 @@ def x_operand(x: Spec | Quantized, arrays: Sequence[Spec | None]) -> Operand:
 def weight_operand(weight: Spec | Quantized) -> Operand:
     """Of a checked matrix, or stack of matrices."""
     if isinstance(weight, Spec):
-        return Operand(stacked(weight, 3))
+        return Operand(with_leading_axes(weight, 3))
     plain = _as_plain(weight)
-    scales, zeros = (grid and stacked(grid, 3) for grid in (scale_grid(plain), zero_grid(plain)))
-    lines = [with_unit_axis(stacked(array, 2)) for array in _lines(weight)]
+    scales, zeros = (
+        grid and with_leading_axes(grid, 3) for grid in (scale_grid(plain), zero_grid(plain))
+    )
+    lines = [elements_as_rows(with_leading_axes(array, 2)) for array in _lines(weight)]
     return dataclasses.replace(
-        _quantized_operand(weight, stacked(weight.values, 3), scales, zeros),
+        _quantized_operand(weight, with_leading_axes(weight.values, 3), scales, zeros),
         block_rows=max(block_of(weight.format, len(weight.shape))[-2], 1),
         is_prepared=isinstance(weight, PreparedWeight),
         lines=(lines[0], lines[1]) if lines else None,
@@ -173,14 +171,9 @@ def _quantized_operand(
     return Operand(
         values,
         Element(q.format.element),
-        scales=scales and with_unit_axis(scales),
+        scales=scales and elements_as_rows(scales),
         scale_dtype=DType(q.format.scale_dtype),
-        zeros=zeros and with_unit_axis(zeros),
+        zeros=zeros and elements_as_rows(zeros),
         global_scale=1.0 if q.global_scale is None else q.global_scale,
         group=max(block_of(q.format, len(q.shape))[-1], 0),
     )
-
-
-def with_unit_axis(grid: Spec) -> Spec:
-    """Lets a `Rows` field take an array whose last axis has any stride."""
-    return grid.view((*grid.shape, 1), (*grid.strides, 1))

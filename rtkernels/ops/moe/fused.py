@@ -20,6 +20,7 @@ from rtkernels.ops.moe.product import Load, Product, launch_by_choice, stacked_x
 from rtkernels.ops.moe.sort import scratch_order, sort_launch
 from rtkernels.ops.ranges import check_range
 from rtkernels.ops.row_tiles import check_width
+from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import FLOATS, HALVES, Array, Device, DType, Launch, Op, Spec
 
 Scale: TypeAlias = Spec | float | None
@@ -141,7 +142,7 @@ class FusedMoe(Op):
         first = Problem(
             stacked_x(x.operand),
             operands.weight_operand(self.gate_up),
-            operands.stacked(inner_rows.array, 3),
+            with_leading_axes(inner_rows.array, 3),
             self.gate_up_bias,
             self.activation,
             gated=True,
@@ -151,7 +152,7 @@ class FusedMoe(Op):
         second = Problem(
             stacked_x(inner_rows.operand),
             operands.weight_operand(self.down),
-            operands.stacked(y, 3),
+            with_leading_axes(y, 3),
             self.down_bias,
             batch_invariant=self.batch_invariant,
         )

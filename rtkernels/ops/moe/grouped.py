@@ -11,6 +11,7 @@ from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.moe.choices import check_rows
 from rtkernels.ops.moe.product import Load, Product, stacked_x
 from rtkernels.ops.tiling import WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 LIST_THREADS = 256
@@ -102,7 +103,7 @@ class GroupedLinear(Op):
         problem = Problem(
             stacked_x(self.x),
             operands.weight_operand(self.weights),
-            operands.stacked(y, 3),
+            with_leading_axes(y, 3),
             self.bias,
             self.activation,
             self.gated,

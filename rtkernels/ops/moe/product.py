@@ -11,6 +11,7 @@ from rtkernels.ops.linear.groups import Groups, groups_params
 from rtkernels.ops.linear.problem import Operand, Problem
 from rtkernels.ops.moe.choices import Choices, choices_params
 from rtkernels.ops.tiling import ceil_div, divisor, round_up
+from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec
 
 FEW_ROWS = 16
@@ -44,7 +45,7 @@ class Load(NamedTuple):
 
 def stacked_x(x: Spec | Quantized) -> Operand:
     """A checked x of two axes as one batch, or of three as it is."""
-    arrays = [array and operands.stacked(array, 3) for array in operands.x_arrays(x)]
+    arrays = [array and with_leading_axes(array, 3) for array in operands.x_arrays(x)]
     return operands.x_operand(x, arrays)
 
 
