@@ -10,6 +10,7 @@ KERNEL = """#include "common/ptx/approximate.cuh"
 #include "common/ptx/async_copy.cuh"
 #include "common/ptx/convert.cuh"
 #include "common/ptx/mma.cuh"
+#include "common/ptx/read_ahead.cuh"
 #include "common/ptx/sync.cuh"
 struct Params {{ const uint32_t* in; uint32_t* out; }};
 struct Shared {{ uint32_t words[256]; }};
@@ -19,7 +20,7 @@ extern "C" __global__ void probe(Params p) {{
   {body}
 }}
 """
-BODY_LINE = 11
+BODY_LINE = 12
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +123,7 @@ WARP_BODIES = {
     "warp": """out[0] = __shfl_sync(FULL_WARP, a[0], 3 * t, 8);
                out[1] = __shfl_xor_sync(FULL_WARP, a[1], 5);
                out[2] = __shfl_up_sync(FULL_WARP, a[2], 3, 16);
-               out[3] = __shfl_down_sync(FULL_WARP, a[3], 2);
+               out[3] = __shfl_down_sync(FULL_WARP, a[3], 2) + load_reading_ahead(p.in + 4 * t).y;
                out[4] = __ballot_sync(FULL_WARP, a[0] >> 15 & 1);
                out[5] = __byte_perm(a[0], b[0], 0x7152) + load_streaming(p.in + 4 * t).z;
                out[6] = rintf(100 * exp2_approx(t / 8.0f));

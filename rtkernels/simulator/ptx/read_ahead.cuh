@@ -1,0 +1,9 @@
+// The host version of kernels_cu/common/ptx/read_ahead.cuh.
+#pragma once
+
+#include "common/ptx/memory.cuh"
+
+inline uint4 load_reading_ahead(const void* address,
+                                simulator::Site site = simulator::Site::here()) {
+  return load_word<uint4>(address, site);
+}
