@@ -1,11 +1,12 @@
 """One step of the example's model at Llama-3.1-8B's shapes, with random weights."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 import rtkernels as rk
 from benchmarks import ceilings, peers
@@ -19,8 +20,7 @@ LAYERS, WIDTH, INNER, VOCABULARY = 32, 4096, 14336, 128256
 MATRICES = "qkv", "output", "gate_up", "down"
 KEYS = 1024
 EPS = 1e-5
-# Of logits of size 1, after 32 layers that round to bfloat16 in different places.
-TYPICAL_ERROR, WORST_ERROR = 0.05, 0.25
+ERROR_MULTIPLE = 2  # of the baseline's error against float32, that ours may reach
 
 
 def _weight(rows: int, columns: int) -> torch.Tensor:
@@ -64,6 +64,17 @@ def _bytes_of(weight: torch.Tensor | rk.Quantized) -> int:
     return sum(part.nbytes for part in parts)
 
 
+@contextlib.contextmanager
+def _tf32_products() -> Iterator[None]:
+    """They round 8 times more finely than bfloat16, and spare a long prompt several seconds."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
 class Step:
     """From tokens to each request's next one.
 
@@ -85,6 +96,9 @@ class Step:
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).float()
 
     def baseline_attention(self, layer: int, *qkv: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def float32_attention(self, layer: int, *qkv: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
     def floor_us(self) -> float:
@@ -112,6 +126,30 @@ class Step:
             flashinfer.fused_add_rmsnorm(x, residual, next_norms[index], EPS)
         return linear(x if self.logit_rows is None else x[self.logit_rows], model.head)
 
+    @_tf32_products()
+    def float32_logits(self) -> torch.Tensor:
+        """With the baseline's weights, in plain torch."""
+        model = self.baseline_model
+        cos, sin = self.cos_sin[self.positions, None].chunk(2, -1)
+
+        def project(x: torch.Tensor, norm: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+            return linear(rms_norm(x, (WIDTH,), norm.float(), EPS), weight.float())
+
+        def rotate(heads: torch.Tensor) -> torch.Tensor:
+            low, high = heads.chunk(2, -1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+        x = model.embedding[self.tokens].float()
+        for index, layer in enumerate(model.layers):
+            qkv = project(x, layer.attention_norm, layer.qkv).unflatten(1, (-1, HEAD_DIM))
+            q, k, v = qkv.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
+            attended = self.float32_attention(index, rotate(q), rotate(k), v)
+            x += linear(attended.flatten(1), layer.output.float())
+            gate, up = project(x, layer.mlp_norm, layer.gate_up).chunk(2, -1)
+            x += linear(silu(gate) * up, layer.down.float())
+        rows = x if self.logit_rows is None else x[self.logit_rows]
+        return project(rows, model.final_norm, model.head)
+
     def ours(self) -> torch.Tensor:
         return rk.sample(self.our_logits(), seed=0, offset=0, temperature=0.0)
 
@@ -121,9 +159,11 @@ class Step:
     def verify(self) -> None:
         torch.cuda.synchronize()  # the weights are constant from here on
         ours = self.our_logits()  # first, so that the baseline finds the new token in the cache
-        expected = self.baseline_logits().float()
-        torch.testing.assert_close(ours, expected, rtol=0, atol=WORST_ERROR)
-        assert (ours - expected).square().mean(1).sqrt().max() < TYPICAL_ERROR
+        errors = torch.stack([ours, self.baseline_logits().float()]) - self.float32_logits()
+        for order in (2, torch.inf):  # each request's typical error, and its worst
+            our_errors, baseline_errors = torch.linalg.vector_norm(errors, order, dim=-1)
+            multiple = (our_errors / baseline_errors).max()
+            assert multiple <= ERROR_MULTIPLE, f"the error is {multiple:.2f} times the baseline's"
         torch.testing.assert_close(self.ours().long(), ours.argmax(1))
 
     def measure(self) -> Result:
@@ -140,6 +180,13 @@ class DecodeStep(Step):
 
     def baseline_attention(self, layer: int, *qkv: torch.Tensor) -> torch.Tensor:
         return self.flashinfer_attention(qkv[0], self.cache.keys[layer], self.cache.values[layer])
+
+    def float32_attention(self, layer: int, *qkv: torch.Tensor) -> torch.Tensor:
+        q, *newest = qkv
+        pools = self.cache.keys[layer], self.cache.values[layer]
+        k, v = (pool[self.pages.table].flatten(1, 2).transpose(1, 2).float() for pool in pools)
+        k[:, :, -1], v[:, :, -1] = newest
+        return scaled_dot_product_attention(q.unflatten(1, (KV_HEADS, -1)), k, v)
 
     def floor_us(self) -> float:
         layer_bytes = sum(_bytes_of(getattr(self.model.layers[0], name)) for name in MATRICES)
@@ -160,6 +207,10 @@ class Prefill(Step):
 
     def baseline_attention(self, layer: int, *qkv: torch.Tensor) -> torch.Tensor:
         return self.flashinfer_attention(*qkv)
+
+    def float32_attention(self, layer: int, *qkv: torch.Tensor) -> torch.Tensor:
+        heads = (a.repeat_interleave(HEADS // a.shape[1], 1).transpose(0, 1)[None] for a in qkv)
+        return scaled_dot_product_attention(*heads, is_causal=True)[0].transpose(0, 1)
 
     def floor_us(self) -> float:
         length = len(self.tokens)
