@@ -77,45 +77,43 @@ class Model:
         slots = rk.kv_slots(cache.block_table, requests, positions, page_size=cache.keys.shape[2])
         options = dict(cu_seqlens_q=cu_seqlens_q, batch_invariant=self.batch_invariant)
 
-        def attend(x: Array, layer: Layer, k_cache: Array, v_cache: Array) -> Array:
-            qkv = self.linear(x, layer.qkv, bias=layer.qkv_bias).reshape(count, -1, self.head_dim)
+        def add_attention(x: Array, layer: Layer, k_cache: Array, v_cache: Array) -> Array:
+            qkv = self.linear(x, layer.qkv, bias=layer.qkv_bias, norm_weight=layer.attention_norm)
             q, k_cache, v_cache = rk.qk_norm_rope(
-                *(qkv, positions, k_cache, v_cache, slots),
+                *(qkv.reshape(count, -1, self.head_dim), positions, k_cache, v_cache, slots),
                 q_weight=layer.q_norm,
                 k_weight=layer.k_norm,
                 eps=self.eps,
                 inv_freq=self.inv_freq,
                 magnitude=self.rope_magnitude,
             )
-            x = rk.paged_attention(q, k_cache, v_cache, cache.block_table, seq_lens, **options)
-            return self.linear(x.reshape(count, -1), layer.output, bias=layer.output_bias)
+            y = rk.paged_attention(q, k_cache, v_cache, cache.block_table, seq_lens, **options)
+            y = y.reshape(count, -1)
+            return self.linear(y, layer.output, bias=layer.output_bias, residual=x)
 
-        residual = rk.gather_rows(self.embedding, tokens)
-        x = rk.rmsnorm(residual, self.layers[0].attention_norm, eps=self.eps)
-        next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
+        x = rk.gather_rows(self.embedding, tokens)
         for index, layer in enumerate(self.layers):
-            x = attend(x, layer, cache.keys[index], cache.values[index])
-            x, residual = rk.add_rmsnorm(x, residual, layer.mlp_norm, eps=self.eps)
-            x = self.feed_forward(x, layer)
-            x, residual = rk.add_rmsnorm(x, residual, next_norms[index], eps=self.eps)
-
+            x = add_attention(x, layer, cache.keys[index], cache.values[index])
+            x = self.add_mlp(x, layer) if layer.router is None else self.add_experts(x, layer)
         if logit_rows is not None:
             x = rk.gather_rows(x, logit_rows)
+        x = rk.rmsnorm(x, self.final_norm, eps=self.eps)
         return self.linear(x, self.head, out_dtype="float32")
 
-    def feed_forward(self, x: Array, layer: Layer) -> Array:
-        if layer.router is None:
-            x = self.linear(
-                x, layer.gate_up, bias=layer.gate_up_bias, activation="silu", gated=True
-            )
-            return self.linear(x, layer.down, bias=layer.down_bias)
-        logits = self.linear(x, layer.router, out_dtype="float32")
+    def add_mlp(self, x: Array, layer: Layer) -> Array:
+        options = dict(norm_weight=layer.mlp_norm, activation="silu", gated=True)
+        inner = self.linear(x, layer.gate_up, bias=layer.gate_up_bias, **options)
+        return self.linear(inner, layer.down, bias=layer.down_bias, residual=x)
+
+    def add_experts(self, x: Array, layer: Layer) -> Array:
+        y = rk.rmsnorm(x, layer.mlp_norm, eps=self.eps)
+        logits = self.linear(y, layer.router, out_dtype="float32")
         routing = rk.moe_route(logits, top_k=self.experts_per_token, renormalize=self.renormalize)
-        return rk.fused_moe(
-            x, layer.gate_up, layer.down, *routing, batch_invariant=self.batch_invariant
+        y = rk.fused_moe(
+            y, layer.gate_up, layer.down, *routing, batch_invariant=self.batch_invariant
         )
+        return rk.scaled_add(x, y)
 
     def linear(self, x: Array, weight: Weight, **options: Any) -> Array:
-        return rk.linear(
-            x, weight, batch_invariant=self.batch_invariant, constant_weight=True, **options
-        )
+        options.update(norm_eps=self.eps, batch_invariant=self.batch_invariant)
+        return rk.linear(x, weight, constant_weight=True, **options)

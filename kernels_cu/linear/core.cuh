@@ -11,9 +11,11 @@
 
 #include "common/ptx/sync.cuh"
 #include "linear/epilogue.cuh"
+#include "linear/norm.cuh"
 #include "linear/warp_product.cuh"
 
 constexpr int SUM_PADDING = 4;  // sends the four token pairs of an mma to different banks
+constexpr int SQUARES_COLUMN = BLOCK_FEATURES;  // of the padding, for a norm's sums
 
 struct Shared {
   union {
@@ -63,7 +65,7 @@ __device__ XLoader x_loader(const Problem& problem, const AnyTile& tile) {
           [&](int token) { return tile.x_row(token); }};
 }
 
-__device__ inline void share_sums(const WarpSums& sums) {
+__device__ inline void share_sums(const WarpSums& sums, const Squares& squares) {
   const Place place;
   auto& slice = shared_memory<Shared>().sums[place.slice];
   __syncthreads();  // the sums take the stages' place
@@ -78,7 +80,17 @@ __device__ inline void share_sums(const WarpSums& sums) {
       }
     }
   }
+  if constexpr (NORMALIZES) {
+    squares.for_each([&](int token, float sum) { slice[token][SQUARES_COLUMN] = sum; });
+  }
   __syncthreads();
+}
+
+__device__ inline float sum_of_squares(int token) {
+  float sum = 0.0f;
+#pragma unroll
+  for (const auto& slice : shared_memory<Shared>().sums) sum += slice[token][SQUARES_COLUMN];
+  return sum;
 }
 
 // Leaves the tile's sums in shared memory. Codes are on their way STAGES - 1 steps ahead; scales
@@ -88,10 +100,12 @@ template <bool READS_WEIGHTS_ONCE = false, typename AnyTile>
 __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, WeightLoader& weights) {
   auto& ring = shared_memory<Shared>().ring;
   XLoader xs = x_loader(problem, tile);
+  const NormCopier norm([&](int) { return problem.norm_weight; }, 1, problem.depth * sizeof(T));
   const auto copy_codes = [&](int stage, int step) {
     if (step < tile.end_step) {
       weights.codes.template copy<READS_WEIGHTS_ONCE>(ring.tiles[stage].weights, step);
       xs.codes.copy(ring.tiles[stage].xs, step);
+      if constexpr (NORMALIZES) norm.copy(norm_tile(stage), step);
     }
     cp_async_commit();
   };
@@ -113,21 +127,25 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
   fetch_groups(tile.first_step + 1);
 
   WarpSums sums = {};
+  Squares squares = {};
   int stage = 0, free_stage = STAGES - 1;
+  const auto weigh = [&](auto& x, int k) {
+    if constexpr (NORMALIZES) weigh_run(x, squares, {norm_tile(stage), ring.groups[0].xs}, k);
+  };
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; ++step) {
     cp_async_wait<STAGES - 2>();
     __syncthreads();  // this step's operands are there, and no warp still reads the last step's
     if (RELEASE_STEPS > 0 && step == tile.end_step - RELEASE_STEPS) release_next_kernel();
     copy_codes(free_stage, step + STAGES - 1);
-    multiply_step(sums, ring.tiles[stage], ring.groups[step & 1],
-                  problem.depth - step * STEP_DEPTH);
+    multiply_step(sums, ring.tiles[stage], ring.groups[step & 1], problem.depth - step * STEP_DEPTH,
+                  weigh);
     publish_groups(step + 1);
     fetch_groups(step + 2);  // ahead of the barrier, or the compiler would put the loads off
     free_stage = stage;
     stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
-  share_sums(sums);
+  share_sums(sums, squares);
   release_next_kernel();
 }
 
@@ -150,8 +168,9 @@ __device__ void for_each_output(const Problem& problem, const AnyTile& tile, Use
 template <typename AnyTile>
 __device__ void store_results(const Problem& problem, const AnyTile& tile) {
   for_each_output(problem, tile, [&](int token, int output, const auto& sums) {
-    const float factor = token_factor(problem, tile.batch, tile.x_row(token));
-    store(problem.out.row(tile.batch, tile.out_row(token)) + output,
-          sums.results(problem, factor, tile.weight_batch(), output));
+    const float factor = NORMALIZES ? norm_factor(problem, sum_of_squares(token))
+                                    : token_factor(problem, tile.batch, tile.x_row(token));
+    put_results(problem.out.row(tile.batch, tile.out_row(token)) + output,
+                sums.results(problem, factor, tile.weight_batch(), output));
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/ptx/add_to_memory.cuh"
 #include "common/vector.cuh"
 #include "linear/problem.cuh"
 
@@ -31,6 +32,21 @@ __device__ inline float activated(float value) {
 
 __device__ inline float gated(float first, float second) {
   return UP_FIRST ? apply_gate<ACTIVATION>(second, first) : apply_gate<ACTIVATION>(first, second);
+}
+
+template <int N>
+__device__ void put_results(Out* out, const Vector<Out, N>& results) {
+  if constexpr (ACCUMULATES && sizeof(Out) == 2 && N == 4) {
+    add_two_pairs_to(out, results.words[0]);
+  } else if constexpr (ACCUMULATES) {
+    const auto addends = to_floats(results);
+    auto totals = to_floats(load<N>(out));
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals[i] = __fadd_rn(totals[i], addends[i]);
+    store(out, from_floats<Out>(totals));
+  } else {
+    store(out, results);
+  }
 }
 
 // The sums behind N adjacent outputs of one token, from each half of the features if gated.

@@ -5,6 +5,8 @@
 #include "common/ptx/tma.cuh"
 #include "linear/hopper_shared.cuh"
 
+static_assert(!(GROUPED && ACCUMULATES));
+
 // Adds up a warp's sums from all splits, in a fixed order, in one of their blocks. Says whether
 // that is this block.
 __device__ inline bool add_splits(Sums& sums, int warp) {
@@ -42,8 +44,15 @@ __device__ inline bool add_splits(Sums& sums, int warp) {
 struct Results {
   const Sums& sums;
   Fragment fragment;
+  int repeated_tokens;
+
+  // Whether another tile adds this token's results. This one then adds -0, which changes nothing.
+  __device__ bool is_taken(int token_group, int j) const {
+    return ACCUMULATES && fragment.token(token_group, j) < repeated_tokens;
+  }
 
   __device__ float operator()(int token_group, int output_group, int j) const {
+    if (is_taken(token_group, j)) return -0.0f;
     const float first = finished(token_group, output_group * OUTPUT_FEATURES, j);
     if constexpr (GATED) return gated(first, finished(token_group, 2 * output_group + 1, j));
     return activated(first);
@@ -58,17 +67,24 @@ struct Results {
   }
 };
 
+__device__ inline void put_result(Out* out, float result) {
+  Vector<Out, 1> rounded;
+  rounded[0] = from_float<Out>(result);
+  put_results(out, rounded);
+}
+
 __device__ inline void store_each(const Results& results, const Tile& tile,
                                   const Problem& problem) {
 #pragma unroll
   for (int i = 0; i < 2 * TOKEN_GROUPS; ++i) {
     const int t = i / 2, j = i % 2, token = results.fragment.token(t, j);
     Out* row = problem.out.row(tile.batch, tile.first_token + token) + tile.first_output;
-    const int row_end = token < tile.tokens(problem) ? problem.outputs - tile.first_output : 0;
+    const bool is_own = token < tile.tokens(problem) && !results.is_taken(t, j);
+    const int row_end = is_own ? problem.outputs - tile.first_output : 0;
 #pragma unroll
     for (int o = 0; o < OUTPUT_GROUPS; ++o) {
       const int output = results.fragment.output(o, j);
-      if (output < row_end) row[output] = from_float<Out>(results(t, o, j));
+      if (output < row_end) put_result(row + output, results(t, o, j));
     }
   }
 }
@@ -142,7 +158,8 @@ __device__ void store_panels(const Sums& sums, const Problem& problem, const Til
   for (int i = 0; i < WARP_PANELS; ++i) {
     if (i == SPARE_PANELS && SPLITS == 1) sync_consumers();
     const PanelPlace place(kept, warp, i);
-    fill_panel<Half>(*place.panel, {sums, Fragment(warp)}, place.token, place.output);
+    fill_panel<Half>(*place.panel, {sums, Fragment(warp), tile.repeated_tokens}, place.token,
+                     place.output);
   }
   fence_async_shared();
   __syncwarp();
@@ -156,7 +173,11 @@ __device__ void store_panels(const Sums& sums, const Problem& problem, const Til
     const int token = tile.first_token + fragment.first_token + place.token;
     const int output = tile.first_output + fragment.first_output() + place.output;
     if (GROUPED && token + PANEL_TOKENS > tile.first_token + tile.group_tokens) continue;
-    tma_store(out, {tile.batch, token, output}, place.panel);
+    if constexpr (ACCUMULATES) {
+      tma_add(out, {tile.batch, token, output}, place.panel);
+    } else {
+      tma_store(out, {tile.batch, token, output}, place.panel);
+    }
   }
   tma_store_commit();
 }
@@ -173,7 +194,7 @@ struct Writer {
     if constexpr (STORES_PANELS) {
       store_panels<Out>(sums, problem, tile, out, kept, warp);
     } else {
-      store_each({sums, Fragment(warp)}, tile, problem);
+      store_each({sums, Fragment(warp), tile.repeated_tokens}, tile, problem);
     }
     if (HAS_FACTORS) shared().factor_ring.release(factor_slot);
     factor_slot.advance();

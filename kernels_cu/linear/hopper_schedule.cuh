@@ -30,13 +30,24 @@ struct Schedule {
     const int first_output = min(own_column * TILE_OUTPUTS, last_first_output);
     const int first_step = steps * split_index() / SPLITS;
     const int own_steps = steps * (split_index() + 1) / SPLITS - first_step;
-    return {rows.batch, rows.weight_batch, rows.first_token, first_output,
-            first_step, own_steps,         rows.tokens,      groups};
+    return {rows.batch,
+            rows.weight_batch,
+            rows.first_token,
+            first_output,
+            first_step,
+            own_steps,
+            rows.tokens,
+            groups,
+            own_first_token(row) - rows.first_token};
+  }
+
+  __device__ static int own_first_token(uint32_t row) {
+    return (row * TOKEN_PEERS + token_peer()) * TILE_TOKENS;
   }
 
   __device__ RowTile counted_rows(uint32_t batch, uint32_t row) const {
-    const int first_token = (row * TOKEN_PEERS + token_peer()) * TILE_TOKENS;
-    return {int(min(batch, weight_batches - 1)), int(batch), min(first_token, last_first_token)};
+    const int first_token = min(own_first_token(row), last_first_token);
+    return {int(min(batch, weight_batches - 1)), int(batch), first_token};
   }
 
   // An entry of the list serves a cluster.

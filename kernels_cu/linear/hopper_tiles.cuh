@@ -52,6 +52,7 @@ struct Tile {
   int steps;
   int group_tokens;  // if GROUPED, how many of the tile's rows are its group's; perhaps none
   const Groups& groups;
+  int repeated_tokens;  // how many of its first rows another tile has too, unless GROUPED
 
   // How many rows exist from the tile's first on. It may be more than the tile has.
   __device__ int tokens(const Problem& problem) const {

@@ -14,6 +14,8 @@ constexpr uint32_t BAND_TILES = 16;
 // Tiles this narrow are chosen only where one of them covers the tokens.
 constexpr bool HOLDS_ALL_TOKENS = BLOCK_TOKENS <= 32;
 
+static_assert(!(NORMALIZES && IS_SPLIT));
+
 struct Params {
   Problem problem;
   Rows<float> partials;  // [split, batch, token, feature]
@@ -47,6 +49,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   const Tile tile = locate_tile(p);
   WeightLoader weights = weight_loader(problem, tile);
   if (blockIdx.x < p.early_tiles && problem.depth > 0) weights.prefetch(tile.first_step);
+  if (NORMALIZES && blockIdx.x == 0 && threadIdx.x == 0) {
+    prefetch_l2(problem.norm_weight, problem.depth * sizeof(T));
+  }
   wait_for_prior_kernel();
 
   multiply_tile<HOLDS_ALL_TOKENS>(problem, tile, weights);

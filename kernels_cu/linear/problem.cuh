@@ -3,10 +3,11 @@
 //   out[batch, token, :] = epilogue(x[batch, token, :] . weight[batch, feature, :])
 //
 // A gated product has two features per output: all the gates, then all the ups, or with UP_FIRST
-// the other way round.
+// the other way round. If it ACCUMULATES, results are rounded to Out and then added to `out`.
 //
 // Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
-// ACTIVATION, GATED, UP_FIRST, WEIGHT_IS_WINT2, and those of the two formats below.
+// ACTIVATION, GATED, UP_FIRST, ACCUMULATES, NORMALIZES, WEIGHT_IS_WINT2, and those of the two
+// formats below.
 #pragma once
 
 #include "common/arrays.cuh"
@@ -80,4 +81,6 @@ struct Problem {
   int depth;
   Rows<const float> slopes;   // [batch, feature, 1], only for wint2.cuh
   Rows<const float> offsets;  // likewise
+  const T* norm_weight;       // [depth], only for norm.cuh
+  float norm_eps;             // likewise
 };

@@ -13,9 +13,10 @@ struct OperandSums {
   float xs[TOKEN_MMAS][4];
 };
 
-__device__ inline void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
-                                    const WeightReader& weights, const XReader& xs, int k,
-                                    int slice_left) {
+template <typename Weigh>
+__device__ void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
+                             const WeightReader& weights, const XReader& xs, int k, int slice_left,
+                             Weigh weigh) {
   constexpr uint32_t ONES = codes::powers_of_two<T>(0);
   Pairs x[TOKEN_MMAS], x_ones = {ONES, ONES, ONES, ONES};
   clear_past_depth(x_ones, xs.place.member, slice_left - k);
@@ -28,6 +29,7 @@ __device__ inline void multiply_run(SumsOf<float>& sums, OperandSums& operand_su
       mma_m16n8k16<T>(operand_sums.xs[t], {ONES, ONES, ONES, ONES}, x[t][p], x[t][p + 1]);
     }
   }
+  weigh(x, k);
 #pragma unroll
   for (int f = 0; f < FEATURE_MMAS; ++f) {
     uint32_t w[2][4];
@@ -46,8 +48,9 @@ __device__ inline void multiply_run(SumsOf<float>& sums, OperandSums& operand_su
 }
 
 // int8 by int8, with neither zero points nor groups: a run is one mma, and nothing is decoded.
-__device__ inline void multiply_run(SumsOf<int>& sums, OperandSums&, const WeightReader& weights,
-                                    const XReader& xs, int k, int) {
+template <typename Weigh>
+__device__ void multiply_run(SumsOf<int>& sums, OperandSums&, const WeightReader& weights,
+                             const XReader& xs, int k, int, Weigh) {
   const uint32_t lane = xs.place.lane;
   uint32_t x[TOKEN_MMAS][2];
 #pragma unroll
@@ -95,9 +98,10 @@ __device__ inline void add_span(WarpSums& sums, const WarpSums& span_sums,
 template <typename Format>
 constexpr bool HAS_SPANS = SCALES_SUMS<Format> || SHIFTS_SUMS<Format>;
 
-// `depth_left` counts from the start of the step.
-__device__ inline void multiply_step(WarpSums& sums, const StepTiles& tiles,
-                                     const StepGroups& groups, int depth_left) {
+// `depth_left` counts from the start of the step. `weigh(x, k)` may change each run of x first.
+template <typename Weigh>
+__device__ void multiply_step(WarpSums& sums, const StepTiles& tiles, const StepGroups& groups,
+                              int depth_left, Weigh weigh) {
   constexpr int X_SPAN = HAS_SPANS<XFormat> ? SPAN<XFormat> : WARP_DEPTH;
   constexpr int WEIGHT_SPAN = HAS_SPANS<WeightFormat> ? SPAN<WeightFormat> : WARP_DEPTH;
   constexpr int SUM_SPAN = X_SPAN < WEIGHT_SPAN ? X_SPAN : WEIGHT_SPAN;
@@ -112,7 +116,7 @@ __device__ inline void multiply_step(WarpSums& sums, const StepTiles& tiles,
     OperandSums operand_sums = {};
 #pragma unroll
     for (int k = span; k < span + SUM_SPAN; k += RUN) {
-      multiply_run(SUMS_SPANS ? span_sums : sums, operand_sums, weights, xs, k, slice_left);
+      multiply_run(SUMS_SPANS ? span_sums : sums, operand_sums, weights, xs, k, slice_left, weigh);
     }
     const int length = min(max(slice_left - span, 0), SUM_SPAN);
     if (SUMS_SPANS) add_span(sums, span_sums, operand_sums, groups, span, length);

@@ -49,8 +49,8 @@ def autotune(folder: str | os.PathLike[str] | None = None) -> Iterator[None]:
     are kept on disk, so later blocks and processes only look them up. A graph captured in the
     block keeps them, but a shape that is first seen during a capture is not timed.
 
-    Outside the block, in other threads, under JAX and with `batch_invariant=True`, calls use the
-    default tiles. Other tiles may round differently.
+    Outside the block, in other threads, under JAX, and with `batch_invariant=True` or `residual=`,
+    calls use the default tiles. Other tiles may round differently.
 
     Args:
         folder: For the winners, a file per GPU model. By default `~/.cache/rtkernels/tuning`.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rtkernels.runtime import cache_folders, settings, source
 from rtkernels.runtime.cuda import checked, cupy, driver, is_capturing
 from rtkernels.runtime.device import Device
+from rtkernels.runtime.dtypes import HALVES
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
 from rtkernels.runtime.kernel_cache import KernelCache
@@ -274,7 +275,8 @@ def _put_tensor_maps(words: "array.array[int]", tensor_maps: list[tuple[int, Box
 
 @functools.lru_cache(maxsize=4096)
 def _encode_tensor_map(layout: BoxLayout, address: int) -> "array.array[int]":
-    element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[layout.itemsize]
+    # Copies only move bits, but a store that adds must know their type.
+    element = layout.dtype.upper() if layout.dtype in HALVES else f"UINT{8 * layout.dtype.itemsize}"
     swizzle = f"{layout.swizzle_bytes}B" if layout.swizzle_bytes else "NONE"
     answer = driver.cuTensorMapEncodeTiled(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),

@@ -106,7 +106,7 @@ class HostWork(NamedTuple):
 class BoxLayout(NamedTuple):
     """All that a tensor map holds apart from the address. Axes run from the last to the first."""
 
-    itemsize: int
+    dtype: DType
     shape: tuple[int, ...]
     stride_bytes: tuple[int, ...]
     box: tuple[int, ...]
@@ -131,5 +131,5 @@ class TensorMap:
         # The driver checks even the stride of an axis of one, which frameworks leave arbitrary.
         strides = [stride * itemsize if size > 1 else 16 for size, stride in leading]
         return BoxLayout(
-            itemsize, array.shape[::-1], tuple(strides[::-1]), self.box[::-1], self.swizzle_bytes
+            array.dtype, array.shape[::-1], tuple(strides[::-1]), self.box[::-1], self.swizzle_bytes
         )

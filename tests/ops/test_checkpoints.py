@@ -61,6 +61,14 @@ def test_a_weight_in_act_order_keeps_its_global_scale(rng):
     assert_close(y, host(expected) / 2)
 
 
+def test_a_norm_goes_with_act_order(rng):
+    x, norm_weight = normal(rng, (2, 3, 96), "float16"), normal(rng, 96, "float16")
+    weight = imported("gptq 4 act-order")
+    expected = host(rk.linear(rk.rmsnorm(x, norm_weight), weight))
+    y = rk.linear(x, weight, norm_weight=norm_weight)
+    assert_close(y, expected, atol=2e-3 * expected.std())
+
+
 def test_gptq_v2_stores_zero_points_as_they_are():
     zeros = (CASES["gptq 4"]["zeros"].view(np.uint32) + 0x11111111).view(np.int32)
     weight = imported("gptq 4", source="gptq_v2", zeros=zeros)

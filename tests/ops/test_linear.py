@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.runtime.device import TYPICAL_DEVICES
+from rtkernels.runtime.recording import record
 from tests.reference import linear as reference
+from tests.reference.norm import rmsnorm
 from tests.support import (
     HALVES,
     Padded,
@@ -17,6 +20,7 @@ from tests.support import (
     huge,
     normal,
     poisoned,
+    rounding_error,
 )
 
 SUM_ERROR = 2e-5  # of float32 sums of terms whose total is about 1
@@ -76,6 +80,69 @@ def test_views_with_any_strides_and_alignment(rng, leading, shift):
     rk.linear(x.array, weight.array, out=out.array)
     assert_is_product(out.array, x.array, weight.array)
     out.assert_padding_untouched()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((13, 136, 840), "bfloat16"),
+        pytest.param((13, 136, 840), "float16", marks=pytest.mark.gpu),
+        ((3, 35, 4104), "float32"),  # the depth is split
+        *(
+            pytest.param((tokens, features, depth), dtype, marks=pytest.mark.gpu)
+            for tokens, features, depth in [(50, 136, 4096), (1100, 4104, 256), (4224, 4096, 64)]
+            for dtype in ["float16", "bfloat16", "float32"]
+        ),
+    ],
+)
+def test_the_rounded_result_is_added_to_a_residual(rng, shape, dtype):
+    x, weight = operands(rng, *shape)
+    bias, residual = normal(rng, shape[1], "bfloat16"), Padded(shape[:2], dtype)
+    before = fetch(assign(residual.array, rng.standard_normal(shape[:2]))).copy()
+    y = rk.linear(x, weight, bias=bias, out_dtype=dtype)
+    assert_is_product(y, x, weight, bias)
+    assert rk.linear(x, weight, bias=bias, residual=residual.array) is residual.array
+    assert_same_bits(residual.array, device(before + fetch(y)))
+    residual.assert_padding_untouched()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "kernels"),
+    [
+        ((1, 136, 840), "bfloat16", {}, 1),
+        ((13, 136, 840), "bfloat16", dict(activation="silu", gated=True), 1),
+        ((13, 136, 840), "float16", {}, 2),
+        ((50, 136, 840), "bfloat16", {}, 2),
+        pytest.param((16, 28672, 4096), "bfloat16", {}, 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_norm_comes_first(rng, shape, dtype, options, kernels):
+    """Within the product or as a kernel of its own, it rounds each element of x once."""
+    x, weight = operands(rng, *shape, dtype)
+    assign(x, host(x) * np.geomspace(300, 1e-3, len(x))[:, None])
+    norm = dict(norm_weight=normal(rng, shape[2], dtype), norm_eps=1e-5)
+    normalized = rmsnorm(host(x), host(norm["norm_weight"]), eps=1e-5)
+    expected = reference.linear(normalized, host(weight), **options)
+    y = rk.linear(x, weight, **norm, **options)
+    assert_close(
+        y, expected, atol=3 * rounding_error(dtype) * np.abs(expected).max(1, keepdims=True)
+    )
+    halves = [rk.Spec(array.shape, dtype) for array in (x, weight, norm["norm_weight"])]
+    call = rk.linear, halves[:2], dict(options, norm_weight=halves[2])
+    assert len(record(*call, device=TYPICAL_DEVICES["sm_90a"])) == kernels
+
+
+def test_a_batch_invariant_norm_has_the_bits_of_rmsnorm(rng):
+    (x, weight), norm_weight = operands(rng, 13, 24, 2056), normal(rng, 2056, "bfloat16")
+    options = dict(batch_invariant=True, out_dtype="float32")
+    y = rk.linear(x, weight, norm_weight=norm_weight, **options)
+    assert_same_bits(y, rk.linear(rk.rmsnorm(x, norm_weight), weight, **options))
+
+
+def test_autotune_adds_to_a_residual_once(rng, tmp_path):
+    (x, weight), residual = operands(rng, 13, 136, 840), device(np.zeros((13, 136)), "bfloat16")
+    with rk.autotune(tmp_path):
+        assert_is_product(rk.linear(x, weight, residual=residual), x, weight)
 
 
 def test_many_bands_of_tokens(rng):
@@ -151,6 +218,10 @@ def ones(*shape, dtype="float16"):
             ValueError,
             "weight has 5 rows",
         ),
+        (lambda: {"residual": ones(4, 6)}, ValueError, "residual and out are both given"),
+        (lambda: {"residual": ones(4, 5), "out": None}, ValueError, "residual has shape"),
+        (lambda: {"norm_weight": ones(6)}, ValueError, r"norm_weight has shape \[6\]"),
+        (lambda: {"norm_weight": ones(8), "norm_eps": -1.0}, ValueError, "norm_eps is -1.0"),
         (lambda: {"out_dtype": "int32"}, TypeError, "out_dtype is int32"),
         (lambda: {"out_dtype": "float32"}, TypeError, "out has dtype float16; expected float32"),
         (lambda: {"out": ones(4, 5)}, ValueError, r"out has shape \[4, 5\]; expected \[4, 6\]"),

@@ -296,5 +296,7 @@ def test_mismatched_shapes_are_refused_by_name(rng):
         rk.linear(x, dataclasses.replace(weight, scales=weight.scales.T))
     with pytest.raises(ValueError, match=r"weight has shape \[8, 256\]; expected .*, 128\]"):
         rk.linear(normal(rng, (4, 128), "float16"), rk.prepare_weight(weight))
+    with pytest.raises(TypeError, match="norm_weight is given, but x is a Quantized"):
+        rk.linear(x, weight, norm_weight=normal(rng, 256, "float16"))
     with pytest.raises(ValueError, match=r"weight has shape \[2, 8, 16\]; expected \[3, "):
         rk.batched_linear(normal(rng, (4, 3, 16), "float16"), normal(rng, (2, 8, 16), "float16"))

@@ -125,6 +125,16 @@ __device__ void tma_store(const TensorMap& map, const int (&at)[AXES], const voi
   }
 }
 
+// Like tma_store, but adds the box to what the array holds. Its elements are float16 or bfloat16.
+__device__ inline void tma_add(const TensorMap& map, const int (&at)[3], const void* shared) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
+      " [%0, {%2, %3, %4}], [%1];"
+      :
+      : "l"(&map), "r"(shared_address(shared)), "r"(at[2]), "r"(at[1]), "r"(at[0])
+      : "memory");
+}
+
 // Closes a group of this thread's stores.
 __device__ inline void tma_store_commit() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");

@@ -1,5 +1,6 @@
 """The public products, and their checks."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from rtkernels.ops.activation import Activation
 from rtkernels.ops.formats import Quantized
 from rtkernels.ops.linear import choice, operands
 from rtkernels.ops.linear.problem import Problem
+from rtkernels.ops.norm import Rmsnorm
 from rtkernels.ops.rows import row_grid
 from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
@@ -20,6 +22,9 @@ def linear(
     bias: Array | None = None,
     activation: str | None = None,
     gated: bool = False,
+    norm_weight: Array | None = None,
+    norm_eps: float = 1e-6,
+    residual: Array | None = None,
     out_dtype: object = None,
     batch_invariant: bool = False,
     constant_weight: bool = False,
@@ -37,6 +42,10 @@ def linear(
         activation: None, one of those of `activation`, or if gated "clamped_swiglu".
         gated: The weight's rows are `[gate | up]`, and the result is `activation(gate) * up`,
             half as wide.
+        norm_weight: `[in_features]`: multiply `rmsnorm(x, norm_weight, eps=norm_eps)` in place of
+            `x`, which is then not a `Quantized`. With few rows that takes no kernel of its own.
+        norm_eps: For that norm.
+        residual: Takes the place of `out`, but the rounded result is added to what it holds.
         out_dtype: float16, bfloat16 or float32. By default that of `out`, or else that of `x`, or
             bfloat16 if `x` is quantized.
         batch_invariant: A row's bits do not depend on the other rows or on how many there are.
@@ -45,7 +54,7 @@ def linear(
         out: Where to write the result.
 
     Returns:
-        `[..., out_features]`.
+        `[..., out_features]`; or `residual`, which is updated in place.
 
     Example:
         >>> x, weight = xp.asarray([[1, 2]], "float16"), xp.asarray([[3, 4], [5, 6]], "float16")
@@ -53,9 +62,13 @@ def linear(
         array([[11., 17.]], dtype=float16)
     """
     if isinstance(weight, ReorderedWeight):
+        if norm_weight is not None:
+            norm_weight = PermuteColumns.call(norm_weight, weight.order, None)
         x, weight = PermuteColumns.call(x, weight.order, None), weight.stored()
     options = activation, gated, out_dtype, batch_invariant
-    return Linear.call(x, weight, bias, *options, out, constant_weight)
+    return Linear.call(
+        x, weight, bias, *options, out, constant_weight, residual, norm_weight, norm_eps
+    )
 
 
 def batched_linear(
@@ -148,10 +161,27 @@ class Linear(Op):
     batch_invariant: bool
     out: Spec | None
     constant_weight: bool = False
+    residual: Spec | None = None
+    norm_weight: Spec | None = None
+    norm_eps: float = 1e-6
 
     def check(self) -> Spec:
+        if self.residual is not None and self.out is not None:
+            raise ValueError("residual and out are both given; expected at most one")
         *leading, depth = operands.check_x(self.x, (..., "in_features"))
-        return check_product(self, leading, self.weight, ("out_features", depth))
+        if norm := self._norm():
+            norm.check()
+        op = self if self.residual is None else dataclasses.replace(self, out=self.residual)
+        return check_product(op, leading, self.weight, ("out_features", depth))
+
+    def _norm(self) -> Rmsnorm | None:
+        if self.norm_weight is None:
+            return None
+        if not isinstance(self.x, Spec):
+            raise TypeError("norm_weight is given, but x is a Quantized; expected an array")
+        if not self.norm_eps >= 0:
+            raise ValueError(f"norm_eps is {self.norm_eps}; expected a number that is not negative")
+        return Rmsnorm(self.x, self.norm_weight, self.norm_eps, 0.0, None, None, None)
 
     def _as_batches(self, arrays: Sequence[Spec | None]) -> list[Spec | None]:
         """Arrays with the leading axes of x as `[batch, token, last axis]`."""
@@ -162,11 +192,13 @@ class Linear(Op):
             raise ValueError("x and out have 3 leading axes that do not merge; the limit is 2")
         return [view and view.permute(batch, token, -1) for view in views]
 
-    def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
-        *x_arrays, out = self._as_batches([*operands.x_arrays(self.x), y])
+    def _problem(self, x: Spec | Quantized, y: Spec) -> Problem:
+        *x_arrays, out = self._as_batches([*operands.x_arrays(x), y])
         assert out is not None
-        problem = Problem(
-            operands.x_operand(self.x, x_arrays),
+        if out.shape[1] > operands.MAX_SIZE:
+            raise ValueError(f"x has {out.shape[1]} rows; the limit is {operands.MAX_SIZE}")
+        return Problem(
+            operands.x_operand(x, x_arrays),
             operands.weight_operand(self.weight),
             out,
             self.bias and with_leading_axes(self.bias, 2),
@@ -174,10 +206,18 @@ class Linear(Op):
             self.gated,
             self.batch_invariant,
             constant_weight=self.constant_weight,
+            accumulates=self.residual is not None,
         )
-        if problem.tokens > operands.MAX_SIZE:
-            raise ValueError(f"x has {problem.tokens} rows; the limit is {operands.MAX_SIZE}")
-        return choice.chosen(problem, device).launches(problem, device)
+
+    def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
+        problem, norm = self._problem(self.x, y), self._norm()
+        if norm and norm.weight and choice.takes_norm(problem, norm.weight, device):
+            problem = dataclasses.replace(problem, norm_weight=norm.weight, norm_eps=norm.eps)
+        elif norm and problem.depth:
+            normalized = norm.check()
+            yield from norm.plan(normalized, device)
+            problem = self._problem(normalized, y)
+        yield from choice.chosen(problem, device).launches(problem, device)
 
 
 class BatchedLinear(Linear):

@@ -1,25 +1,45 @@
 """Which core computes a product."""
 
 from rtkernels.ops.linear import hopper_choice, portable_choice
-from rtkernels.ops.linear.problem import Config, Problem
-from rtkernels.ops.tiling import next_power_of_2
-from rtkernels.runtime import Device, DType, autotune
+from rtkernels.ops.linear.problem import Config, Operand, Problem
+from rtkernels.ops.tiling import VECTOR_BYTES, next_power_of_2
+from rtkernels.runtime import Device, DType, Spec, autotune
 
 # H100, int4 weights of 4096 x 14336: the portable core takes 20 us to the other's 33 at 32 tokens,
 # and they are level at 64.
 PORTABLE_4_BIT_TOKENS = 32
+# H100, a Llama-3.1-8B layer: norms within the products save 1.3 us at one token and 1.0 at 16. They
+# cost 7 us at 64 tokens in the Hopper core, and 2 with int4 weights at one.
+MAX_NORM_TOKENS = 16
 
 # Constants that a problem's name in an autotune file leaves out where they have these values.
-_IMPLIED_CONSTANTS = dict(XZero=DType.int8, WeightZero=DType.int8).items()
+_IMPLIED_CONSTANTS = dict(
+    XZero=DType.int8, WeightZero=DType.int8, ACCUMULATES=False, NORMALIZES=False
+).items()
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
     """The legal ways to compute a problem, the one that is expected to be fastest first."""
+    if problem.norm_weight is not None:
+        return [*portable_choice.configs(problem, device, may_split=False)]
     hopper = hopper_choice.configs(problem, device)
     portable = portable_choice.configs(problem, device)
     if problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS:
         return [*portable, *hopper]
     return [*hopper, *portable]
+
+
+def takes_norm(problem: Problem, norm_weight: Spec, device: Device) -> bool:
+    """Whether a product should apply the norm itself. In float16, `x * weight` might overflow."""
+    return (
+        problem.depth > 0
+        and problem.tokens <= MAX_NORM_TOKENS
+        and not problem.batch_invariant
+        and problem.weight.element is None
+        and problem.mma_dtype == norm_weight.dtype == DType.bfloat16
+        and Operand(norm_weight).alignment == VECTOR_BYTES
+        and portable_choice.configs(problem, device)[0].splits == 1
+    )
 
 
 def chosen(problem: Problem, device: Device) -> Config:
@@ -31,4 +51,6 @@ def chosen(problem: Problem, device: Device) -> Config:
         return sizes, dict(item for item in constants if item not in _IMPLIED_CONSTANTS)
 
     legal = configs(problem, device)
-    return legal[0] if problem.batch_invariant else autotune.choose(legal, describe)
+    if problem.batch_invariant or problem.accumulates:  # timing would add the result many times
+        return legal[0]
+    return autotune.choose(legal, describe)

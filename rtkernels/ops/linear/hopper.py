@@ -158,9 +158,10 @@ class Tiles:
         )
 
     def _last_first_output(self, problem: Problem) -> int:
-        """A tile must not straddle blocks of scales, and stores whole vectors."""
+        """A tile must not straddle blocks of scales, stores whole vectors, and adds each once."""
         has_blocks = problem.x.element and problem.weight.group
-        if problem.outputs % (self.scale_span(problem) if has_blocks else GATE_GROUP):
+        grain = self.scale_span(problem) if has_blocks else GATE_GROUP
+        if problem.accumulates or problem.outputs % grain:
             return problem.outputs
         return max(problem.outputs - self.features // (2 if problem.gated else 1), 0)
 

@@ -78,6 +78,7 @@ class Tiles:
     def shared_bytes(self, problem: Problem) -> int:
         """A little more than the ring of stages takes. The sums that follow it always fit."""
         total = WINT2_LINE_BYTES * self.block_features if problem.weight.lines else 0
+        total += self.stages * self.step_depth * 2 if problem.norm_weight else 0
         for operand, rows in (problem.weight, self.block_features), (problem.x, self.block_tokens):
             span = math.gcd(operand.group, self._max_span(problem))
             tables = bool(operand.group) + bool(operand.zeros)

@@ -72,6 +72,9 @@ class Problem:
     batch_invariant: bool = False
     up_first: bool = False
     constant_weight: bool = False
+    accumulates: bool = False  # `+=` in place of `=`
+    norm_weight: Spec | None = None  # [depth], for an RMS norm of x (linear/norm.cuh)
+    norm_eps: float = 0.0
 
     @property
     def batches(self) -> int:
@@ -121,6 +124,8 @@ class Problem:
             ACTIVATION=self.activation or Activation.silu,
             GATED=self.gated,
             UP_FIRST=self.up_first,
+            ACCUMULATES=self.accumulates,
+            NORMALIZES=self.norm_weight is not None,
         )
 
     def params(self) -> dict[str, object]:
@@ -135,6 +140,8 @@ class Problem:
             depth=self.depth,
             slopes=slopes,
             offsets=offsets,
+            norm_weight=self.norm_weight,
+            norm_eps=self.norm_eps,
         )
 
 

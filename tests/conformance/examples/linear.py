@@ -10,7 +10,10 @@ def linear(rng, tokens):
 
 def linear_int4(rng, tokens):
     weight = quantize(random(rng, (16, 128)), rk.INT4_GROUP)
-    return Example(rk.linear, random(rng, (tokens, 128)), weight, activation="silu", gated=True)
+    options = dict(norm_weight=random(rng, 128), residual=random(rng, (tokens, 8)))
+    return Example(
+        rk.linear, random(rng, (tokens, 128)), weight, activation="silu", gated=True, **options
+    )
 
 
 def batched_linear(rng, tokens):
@@ -36,6 +39,16 @@ def _quantized(rows, depth, format, bits):
 FULL_SIZE = [
     Example(rk.linear, _halves(1, 7168), _halves(256, 7168), out_dtype="float32"),
     Example(rk.linear, _halves(4096, 4096), _halves(28672, 4096), activation="silu", gated=True),
+    *(
+        Example(
+            rk.linear,
+            _halves(rows, 4096),
+            _halves(4096, 4096),
+            norm_weight=_halves(4096),
+            residual=_halves(rows, 4096),
+        )
+        for rows in (1, 64)
+    ),
     Example(rk.linear, _halves(16, 4096), _quantized(28672, 4096, rk.NVFP4, 4)),
     Example(
         rk.linear, _quantized(16, 4096, rk.FP8_GROUP, 8), _quantized(28672, 4096, rk.FP8_BLOCK, 8)
