@@ -17,6 +17,13 @@ constexpr int CHUNK = WARP_SIZE;  // tokens: a lane for each
 constexpr int TOKEN_SQUARES = CHUNK / SIDE, KEY_SQUARES = KEY_DIM / SIDE;
 constexpr int BLOCK_COLUMNS = STATE_WARPS * SIDE;
 
+// As good as no memory at all, and it keeps sums of logarithms finite and precise.
+constexpr float MIN_LOG_DECAY = -60.0f;
+
+__device__ inline float log2_decay_of(float log) {
+  return LOG2_E * (log < MIN_LOG_DECAY ? MIN_LOG_DECAY : log);
+}
+
 // A lower triangular matrix over a chunk's tokens.
 template <typename Part>
 struct Triangle {

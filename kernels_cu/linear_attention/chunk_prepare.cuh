@@ -2,10 +2,7 @@
 #pragma once
 
 #include "common/scan.cuh"
-#include "linear_attention/chunk_products.cuh"
-
-// As good as no memory at all, and it keeps sums of logarithms finite and precise.
-constexpr float MIN_LOG_DECAY = -60.0f;
+#include "linear_attention/channel_decay.cuh"
 
 // A square of (I - N)^-1, for a strictly lower triangular N, and its transpose.
 struct Inverse {
@@ -95,7 +92,7 @@ struct TokenFactors {
   __device__ TokenFactors(const Params& p, Place place, TokenGates gates) {
     if (lane_index() < place.tokens_left) {
       const float log = PER_CHANNEL ? 0.0f : log_decays(p, gates.g, place.head, 0)[0];
-      log2_decay = LOG2_E * (log < MIN_LOG_DECAY ? MIN_LOG_DECAY : log);
+      log2_decay = log2_decay_of(log);
       beta = DELTA ? strength(gates.beta) : 1.0f;
     }
     if (!PER_CHANNEL) log2_decay = scan_lanes(log2_decay);
