@@ -18,14 +18,10 @@ constexpr int CONSUMER_REGISTERS =
 __device__ void init_barriers(Shared& shared) {
   shared.piece_pipeline.init(1, WARPGROUP_SIZE - WARP_SIZE);
   shared.piece_wanted.init(1);
-  shared.untransposed.init();
-  shared.q_pipeline.init(WARP_SIZE, CONSUMER_WARPS * WARP_SIZE);
-  for (int stage = 0; WIDENS && stage < KV_STAGES; ++stage) {
-    shared.k_landed[stage].init(1);
-    shared.v_landed[stage].init(1);
-  }
-  shared.k_pipeline.init(WIDENS ? VALUE_WARPS * WARP_SIZE : 1, CONSUMER_WARPS);
-  shared.v_pipeline.init(WIDENS ? VALUE_WARPS * WARP_SIZE : VALUE_WARPS, CONSUMER_WARPS);
+  shared.staging.init();
+  shared.q_pipeline.init(WARP_SIZE + 1, CONSUMER_WARPS * WARP_SIZE);
+  shared.k_pipeline.init((WIDENS ? VALUE_WARPS : 1) * WARP_SIZE, CONSUMER_WARPS);
+  shared.v_pipeline.init(VALUE_WARPS * (MULTIPLIES_FP8 ? 1 : WARP_SIZE), CONSUMER_WARPS);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

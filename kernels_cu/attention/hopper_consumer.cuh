@@ -5,12 +5,10 @@
 // consumers take turns to start their products, so one's softmax also hides behind the other's.
 #pragma once
 
+#include "attention/hopper_queries.cuh"
 #include "attention/hopper_results.cuh"
 #include "attention/hopper_values.cuh"
-#include "common/ptx/mma.cuh"
 #include "common/ptx/sync.cuh"
-
-constexpr int KEY_STEPS = ceil_div(KEY_BYTES, WGMMA_K_BYTES);
 
 class Consumer {
  public:
@@ -78,6 +76,7 @@ class Consumer {
       await_turn();
       end_turn();
       release(shared.k_pipeline, k_slot);
+      scale_slot.advance();
       shared.v_pipeline.wait_filled(v_slot);
       release(shared.v_pipeline, v_slot);
     }
@@ -110,21 +109,15 @@ class Consumer {
   }
 
   __device__ void read_queries() {
-    if constexpr (Q_IN_REGISTERS) {
-      const int row = warp * WARP_ROWS + lane_index() % WARP_ROWS;
-#pragma unroll
-      for (int step = 0; step < KEY_STEPS; ++step) {
-        const int byte = step * WGMMA_K_BYTES + lane_index() / WARP_ROWS * CHUNK_BYTES;
-        ldmatrix(queries[step], shared.q[q_slot.stage].at(row, byte));
-      }
-      release_queries();
-    }
+    queries.read(shared.q[q_slot.stage], warp);
+    if (Q_IN_REGISTERS) release_queries();
   }
 
   __device__ void begin(const HeadPiece& piece) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       rows[i] = query_row(p, piece.request, piece.tile, piece.kv_head, thread_row(warp, i));
+      if (CONVERTS_QUERIES) rows[i].scale *= queries.units[i];
     }
     softmax = {};
     if (piece.is_first) softmax.start_with_sinks(p, rows);
@@ -144,9 +137,9 @@ class Consumer {
       const int byte = step * WGMMA_K_BYTES;
       const MatrixDescriptor columns = k + KeyPanels::offset(byte);
       if constexpr (Q_IN_REGISTERS) {
-        wgmma<Query>(flat(scores), queries[step], columns, step > 0);
+        wgmma<Key>(flat(scores), queries.fragments[step], columns, step > 0);
       } else {
-        wgmma<Query>(flat(scores), q + QueryPanels::offset(byte), columns, step > 0);
+        wgmma<Key>(flat(scores), q + QueryPanels::offset(byte), columns, step > 0);
       }
     }
     wgmma_commit();
@@ -169,11 +162,15 @@ class Consumer {
     pin_registers(scores);
     release(shared.k_pipeline, k_slot);
     if (!Q_IN_REGISTERS && Q_STAGES == 1 && key_tiles.begin == key_tiles.end) release_queries();
+    const KeyScales& scales = shared.scales[scale_slot.stage];
+    scale_slot.advance();
+    if (HAS_KEY_SCALES) scale_keys(scores, scales.k, 1.0f);
     modify_scores(scores, p, piece.request, rows, first_key);
     if (!seen_by_all.covers({first_key, first_key + TILE_KEYS})) {
       mask_outside_window(scores, rows, first_key);
     }
     values.weigh(scores, softmax, rows);
+    if (HAS_KEY_SCALES) scale_keys(scores, scales.v, WEIGHT_BOOST);
     pin_registers(scores);
   }
 
@@ -202,12 +199,13 @@ class Consumer {
   Slot<Q_STAGES> q_slot = {};
   Slot<KV_STAGES> k_slot = {};
   Slot<KV_STAGES> v_slot = {};
+  Slot<SCALE_STAGES> scale_slot = {};
 
   QueryRow rows[2];
   Span key_tiles;  // that are left
   Span seen_by_all;
   Softmax softmax;
-  uint32_t queries[KEY_STEPS][4];
+  Queries queries;
   Scores scores;
   WeightedValues<Weight> values;
 };

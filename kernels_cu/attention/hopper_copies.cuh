@@ -2,13 +2,11 @@
 //
 // Where all of its keys in a tile exist, in runs of BOX_KEYS, the copy engine moves them. Otherwise
 // the lanes gather rows with cp_async, and put zeros for missing ones: a weight of zero would not
-// cancel a NaN in an unused slot.
+// cancel a NaN in an unused slot. Either way every lane arrives once on the buffer's barrier.
 #pragma once
 
 #include "attention/hopper_layout.cuh"
-#include "common/codes.cuh"
 #include "common/ptx/async_copy.cuh"
-#include "common/ptx/mma.cuh"
 
 // Copies the row that each of the first ROWS lanes points at, or zeros for a null pointer. Eight
 // lanes copy a row together. They get its address through shared memory, four at a time, because
@@ -54,16 +52,12 @@ struct TileCopier {
   const TensorMap& map;
   int first_row;
 
-  // Fills the ring's next buffer.
+  // Fills the ring's next buffer, for which it waits only after the table is read.
   template <typename Tile, int STAGES>
   __device__ void copy(const KeyTile& keys, Tile (&ring)[STAGES], Pipeline<STAGES>& pipeline,
                        Slot<STAGES> slot) const {
-    copy(keys, ring[slot.stage], [&]() -> Mbarrier& { return pipeline.acquire(slot); });
-  }
-
-  // `acquire` waits for the buffer, after the table is read, and gives the barrier to report on.
-  template <typename Tile, typename Acquire>
-  __device__ void copy(const KeyTile& keys, Tile& tile, Acquire acquire) const {
+    const auto acquire = [&]() -> Mbarrier& { return pipeline.acquire(slot); };
+    Tile& tile = ring[slot.stage];
     const int first_key = keys.first_key + first_row;
     if (BOX_KEYS > 0 && keys.readable.covers({first_key, first_key + KEYS})) {
       copy_boxes(keys, first_key, tile, acquire);
@@ -80,7 +74,7 @@ struct TileCopier {
     const int key = first_key + min(lane_index(), BOXES - 1) * BOX_KEYS;
     const KeyPlace place = p.place(keys.request, key, p.table_entry(keys.request, key));
     Mbarrier& filled = acquire();
-    if (elect_one()) filled.arrive_expecting(KEYS * PANEL_BYTES * tile.COUNT);
+    filled.arrive_expecting(KEYS * PANEL_BYTES * tile.COUNT / WARP_SIZE);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
       // Packed requests all lie in the one page.
@@ -116,71 +110,18 @@ struct TileCopier {
       gather_rows<RUN_KEYS>(tile, first_row + run * RUN_KEYS,
                             keys.readable.has(key) ? row : nullptr);
     }
-    filled.hold_for_cp_async();
-    __syncwarp();
-    if (lane_index() == 0) filled.arrive();
+    filled.arrive_after_cp_async();
   }
 };
 
-// Turns the FP8 values of a warp's keys from rows into columns.
-//
-// A lane's weights are for keys 2t, 2t + 1, 8 + 2t and 9 + 2t of every 16, where wgmma expects 4t
-// to 4t + 3. Storing the values' keys in that order saves moving the weights between lanes.
-__device__ inline void transpose_values(ValueOperand& to, const ValuePanels* ring, int stage,
-                                        int first_key) {
-  constexpr int IN_FLIGHT = 4;  // loads; 2 and 6 are within 1% on an H100
-  constexpr int RUNS = VALUE_WARP_KEYS / WARP_SIZE, COUNT = RUNS * VALUE_COLUMNS / CHUNK_BYTES;
-  // A lane gets two columns. Half the lanes store the odd one first, against bank conflicts.
-  const int lane = lane_index(), column = lane % 8 * 2 + (lane / 4 + lane / 8) % 2;
-  const uint32_t first_bytes = lane < 16 ? 0x6420 : 0x7531, second_bytes = first_bytes ^ 0x1111;
-  // With the stage in it, the compiler does not keep an address for every chunk in a register.
-  const uint32_t row = stage * sizeof(ValuePanels) + swizzled_offset(first_key + lane, 0);
-  uint32_t pairs[COUNT][4];
-#pragma unroll
-  for (int ahead = 0; ahead < COUNT + IN_FLIGHT; ++ahead) {
-    if (const int i = ahead - IN_FLIGHT; i >= 0) {
-      uint32_t quads[4];
-#pragma unroll
-      for (int m = 0; m < 4; ++m) {
-        const uint32_t* halves = pairs[i] + m / 2 * 2;
-        quads[m] = __byte_perm(halves[0], halves[1], m % 2 ? second_bytes : first_bytes);
-      }
-      const int key = first_key + i % RUNS * WARP_SIZE + lane / 16 * 16;
-      stmatrix(to.at(column, key) + i / RUNS * CHUNK_BYTES * PANEL_BYTES, quads);
-    }
-    if (ahead < COUNT) {
-      const uint8_t* chunk = ring->bytes + (row ^ ahead / RUNS * CHUNK_BYTES);
-      ldmatrix_transposed(pairs[ahead], chunk + ahead % RUNS * WARP_SIZE * PANEL_BYTES);
-    }
-  }
-}
-
-// The first panels of a tile of 16-bit rows, as they hold the rows' 8-bit codes.
-template <int ROW_BYTES>
-__device__ auto& codes_of(Panels<TILE_KEYS, ROW_BYTES>& tile) {
-  return reinterpret_cast<Panels<TILE_KEYS, ROW_BYTES / 2>&>(tile);
-}
-
-// Widens the codes of a warp's keys in place, eight rows at a time. Eight lanes take a row, and
-// each makes a chunk of every panel. Half a warp has rows four apart, which lie in different banks.
-template <typename As, typename Code, int ROW_BYTES>
-__device__ void widen_rows(Panels<TILE_KEYS, ROW_BYTES>& tile, int first_key) {
-  using Tile = Panels<TILE_KEYS, ROW_BYTES>;
-  constexpr int CHUNKS = 2 * Tile::COUNT;
-  const int lane = lane_index(), first_row = lane / 8 % 2 * 4 + lane / 16;
-  const auto row = [&](int i) { return first_row + i % 2 * 2; };
-  const auto byte = [&](int i) { return i / 2 * PANEL_BYTES + lane % 8 * CHUNK_BYTES; };
-#pragma unroll 2
-  for (int key = first_key; key < first_key + VALUE_WARP_KEYS; key += 8) {
-    Vector<uint32_t, 2> codes[CHUNKS];
-#pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) {
-      codes[i].words[0] = load_word<uint2>(tile.at(row(i), byte(i) / 2) + key * PANEL_BYTES);
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) {
-      store_word(tile.at(row(i), byte(i)) + key * PANEL_BYTES, widen_eight<As, Code>(codes[i]));
-    }
+// Keys that may not be read get scales of 0.
+__device__ inline void copy_scales(KeyScales& to, const Problem& p, const KeyTile& keys) {
+#pragma unroll 1
+  for (int row = lane_index(); row < TILE_KEYS; row += WARP_SIZE) {
+    const int key = keys.first_key + row;
+    const bool is_read = keys.readable.has(key);
+    const KeyPlace at = p.place(keys.request, key, is_read ? p.table_entry(keys.request, key) : 0);
+    cp_async<4>(to.k + row, p.k_scales.row(keys.layer, at.page, at.slot, keys.kv_head), is_read);
+    cp_async<4>(to.v + row, p.v_scales.row(keys.layer, at.page, at.slot, keys.kv_head), is_read);
   }
 }

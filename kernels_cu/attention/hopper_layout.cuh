@@ -27,10 +27,15 @@ constexpr bool MULTIPLIES_FP8 = sizeof(Query) == 1;
 static_assert(!MULTIPLIES_FP8 || TILE_KEYS == PANEL_BYTES);
 constexpr int TRANSPOSED_ROWS = VALUE_COLUMNS + 8;  // the last ones hold 1
 
-// 8-bit keys and values for a 16-bit q land in their stage as they are, and are widened there.
+// 8-bit keys and values for a 16-bit q are widened on their way to a stage. Codes become float16 in
+// the fewest instructions, but weights that carry their values' scales may need bfloat16's range.
 constexpr bool WIDENS = sizeof(Cached) < sizeof(Query);
-// What weights and values are multiplied as. Codes widen to float16 in the fewest instructions.
-using Weight = TypeIf<WIDENS, float16, Query>;
+using Key = TypeIf<WIDENS, float16, Query>;                        // what q and k are multiplied as
+using Weight = TypeIf<WIDENS && !HAS_KEY_SCALES, float16, Query>;  // and weights and v
+
+// A tile's scales are copied only once the consumers have come to the third tile before it, so
+// their place needs no release.
+constexpr int SCALE_STAGES = HAS_KEY_SCALES ? 4 : 1;
 
 // More than the producers can be ahead of the consumers, so a piece's place needs no release.
 constexpr int PIECES_KEPT = 8;
@@ -67,21 +72,36 @@ using ValuePanels = Panels<TILE_KEYS, VALUE_BYTES>;
 using ValueOperand =
     Panels<MULTIPLIES_FP8 ? TRANSPOSED_ROWS : TILE_KEYS, MULTIPLIES_FP8 ? TILE_KEYS : VALUE_BYTES>;
 
-// FP8 values as they arrive.
-template <bool>
-struct Untransposed {
-  static constexpr bool IS_USED = false;
-
+// Where keys and values land, if not in their stage. The kind also sets the producers' roles.
+struct Unstaged {
   __device__ void init() {}
 };
 
-template <>
-struct Untransposed<true> {
-  static constexpr bool IS_USED = true;
+struct Untransposed {
   ValuePanels v[KV_STAGES];
   Pipeline<KV_STAGES> pipeline;
 
-  __device__ void init() { pipeline.init(1, VALUE_WARPS * WARP_SIZE); }
+  __device__ void init() { pipeline.init(WARP_SIZE, VALUE_WARPS * WARP_SIZE); }
+};
+
+// A third buffer was no faster on an H100. Widening within the stages was 6% slower.
+struct Unwidened {
+  Panels<TILE_KEYS, HEAD_DIM> k[1];
+  Panels<TILE_KEYS, VALUE_DIM> v[1];
+  Pipeline<1> k_pipeline;  // a filled buffer also announces the tile's scales
+  Pipeline<1> v_pipeline;
+
+  __device__ void init() {
+    k_pipeline.init((HAS_KEY_SCALES ? 2 : 1) * WARP_SIZE, VALUE_WARPS * WARP_SIZE);
+    v_pipeline.init(WARP_SIZE, VALUE_WARPS * WARP_SIZE);
+  }
+};
+
+using Staging = TypeIf<MULTIPLIES_FP8, Untransposed, TypeIf<WIDENS, Unwidened, Unstaged>>;
+
+struct KeyScales {
+  alignas(8) float k[HAS_KEY_SCALES ? TILE_KEYS : 1];
+  alignas(8) float v[HAS_KEY_SCALES ? TILE_KEYS : 1];
 };
 
 struct Shared {
@@ -89,7 +109,8 @@ struct Shared {
   KeyPanels k[KV_STAGES];
   ValueOperand v[KV_STAGES];
   uint8_t results[CONSUMER_WARPS][8 * VALUE_COLUMNS * sizeof(T)];
-  Untransposed<MULTIPLIES_FP8> untransposed;
+  Staging staging;
+  KeyScales scales[SCALE_STAGES];
   alignas(16) uint64_t gathered_rows[WARPGROUP_SIZE];  // their addresses
   HeadPiece pieces[PIECES_KEPT];
   Pipeline<PIECES_KEPT> piece_pipeline;  // to the warps that copy keys and values
@@ -97,8 +118,6 @@ struct Shared {
   Pipeline<Q_STAGES> q_pipeline;  // a filled stage also announces the next piece
   Pipeline<KV_STAGES> k_pipeline;
   Pipeline<KV_STAGES> v_pipeline;
-  Mbarrier k_landed[KV_STAGES];  // and is yet to be widened
-  Mbarrier v_landed[KV_STAGES];
 };
 
 // Tells the compiler that the lanes agree on a value. Branches on such values let it keep stages

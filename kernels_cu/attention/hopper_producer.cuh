@@ -1,8 +1,11 @@
 // The Hopper kernel's first warpgroup. One warp draws pieces and copies their queries, one copies
-// keys, and two copy values. If those have 8 bits, the second copies both, and the other two
-// transpose the values for a product in FP8, or else widen keys and values.
+// keys, and two provide values. How, the `Staging` says:
+//   Unstaged      The two copy the values.
+//   Untransposed  The second warp copies the values too, and the two transpose them.
+//   Unwidened     The second warp copies both as codes, and the two widen both.
 #pragma once
 
+#include "attention/hopper_codes.cuh"
 #include "attention/hopper_copies.cuh"
 
 // The next piece is drawn when so many tiles of keys are left to copy. 4 was no faster on an H200.
@@ -35,92 +38,112 @@ __device__ inline void deal_pieces(const Params& params) {
       const Query* query = at.in(p.q);
       gather_rows<WARP_SIZE>(shared.q[slot.stage], first, row < num_rows ? query : nullptr);
     }
-    filled.hold_for_cp_async();
-    filled.arrive();
+    filled.arrive_after_cp_async();
+    if (lane_index() == 0) filled.arrive();  // publishes the piece
     if (num_rows == 0) return;
     shared.piece_wanted.wait(number % 2);
   }
 }
 
-// Calls `visit(keys, wants_next_piece)` for each tile of keys of each piece.
+// A tile of keys, by its piece and its number in the request.
+struct Step {
+  const HeadPiece* piece;
+  int tile;
+
+  __device__ KeyTile keys(const Problem& p) const {
+    const Span readable = uniform(p.keys_of_any(piece->request, piece->request.tokens));
+    return {piece->request, readable, p.layer(), uint32_t(uniform(piece->kv_head)),
+            tile * TILE_KEYS};
+  }
+
+  // By the one warp that copies keys.
+  __device__ void ask_for_next_piece() const {
+    const bool is_due = tile == max(piece->key_tiles.end - DRAW_AHEAD, piece->key_tiles.begin);
+    if (is_due && lane_index() == 0) shared_memory<Shared>().piece_wanted.arrive();
+  }
+};
+
 template <typename Visit>
-__device__ void for_each_key_tile(const Problem& p, Visit visit) {
+__device__ void for_each_step(Visit visit) {
   Shared& shared = shared_memory<Shared>();
-  const uint32_t layer = p.layer();
   for (uint32_t number = 0;; ++number) {
     shared.piece_pipeline.wait_filled(piece_slot(number));
     const HeadPiece& piece = shared.pieces[number % PIECES_KEPT];
     if (uniform(piece.tile.num_rows) == 0) return;
-    const Request request = piece.request;
-    const Span readable = uniform(p.keys_of_any(request, request.tokens));
     const Span tiles = uniform(piece.key_tiles);
-    const uint32_t kv_head = uniform(piece.kv_head);
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const KeyTile keys = {request, readable, layer, kv_head, tile * TILE_KEYS};
-      visit(keys, tile == max(tiles.end - DRAW_AHEAD, tiles.begin));
-    }
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) visit(Step{&piece, tile});
     shared.piece_pipeline.release(piece_slot(number));
   }
 }
 
-template <typename Tile>
-__device__ void copy_codes(const TileCopier<TILE_KEYS>& copier, const KeyTile& keys,
-                           Tile (&ring)[KV_STAGES], Pipeline<KV_STAGES>& pipeline,
-                           Mbarrier (&landed)[KV_STAGES], Slot<KV_STAGES> slot) {
-  copier.copy(keys, codes_of(ring[slot.stage]), [&]() -> Mbarrier& {
-    pipeline.acquire(slot);
-    return landed[slot.stage];
-  });
-}
-
-template <typename Staging>
-__device__ void copy_keys(const Params& params, Staging& staging) {
+template <typename Kind>
+__device__ void copy_keys(const Params& params, Kind& staging) {
   const Problem& p = params.problem;
   Shared& shared = shared_memory<Shared>();
   const TileCopier<TILE_KEYS> k_copier = {p, p.k, params.k_map}, v_copier = {p, p.v, params.v_map};
   Slot<KV_STAGES> slot = {};
-  for_each_key_tile(p, [&](const KeyTile& keys, bool wants_next_piece) {
-    if (wants_next_piece && lane_index() == 0) shared.piece_wanted.arrive();
-    if constexpr (WIDENS) {
-      copy_codes(k_copier, keys, shared.k, shared.k_pipeline, shared.k_landed, slot);
-      copy_codes(v_copier, keys, shared.v, shared.v_pipeline, shared.v_landed, slot);
-    } else {
-      k_copier.copy(keys, shared.k, shared.k_pipeline, slot);
-    }
-    if constexpr (Staging::IS_USED) v_copier.copy(keys, staging.v, staging.pipeline, slot);
+  for_each_step([&](Step step) {
+    const KeyTile keys = step.keys(p);
+    step.ask_for_next_piece();
+    k_copier.copy(keys, shared.k, shared.k_pipeline, slot);
+    if constexpr (is_same<Kind, Untransposed>)
+      v_copier.copy(keys, staging.v, staging.pipeline, slot);
     slot.advance();
   });
 }
 
-// Tells the consumers that this thread has written its part of a stage.
-__device__ inline void publish(Mbarrier& filled) {
-  fence_async_shared();
-  filled.arrive();
+__device__ inline void copy_keys(const Params& params, Unwidened& codes) {
+  const Problem& p = params.problem;
+  const TileCopier<TILE_KEYS> k_copier = {p, p.k, params.k_map}, v_copier = {p, p.v, params.v_map};
+  Slot<1> slot = {};
+  Slot<SCALE_STAGES> scale_slot = {};
+  for_each_step([&](Step step) {
+    const KeyTile keys = step.keys(p);
+    step.ask_for_next_piece();
+    k_copier.copy(keys, codes.k, codes.k_pipeline, slot);
+    if constexpr (HAS_KEY_SCALES) {
+      copy_scales(shared_memory<Shared>().scales[scale_slot.stage], p, keys);
+      codes.k_pipeline.filled[slot.stage].arrive_after_cp_async();
+    }
+    v_copier.copy(keys, codes.v, codes.v_pipeline, slot);
+    slot.advance();
+    scale_slot.advance();
+  });
 }
 
-template <typename Code = Cached>
-__device__ void provide_values(const Params& params, Untransposed<false>&, int first_key) {
+__device__ inline void provide_values(const Params& params, Unstaged&, int first_key) {
   const Problem& p = params.problem;
   Shared& shared = shared_memory<Shared>();
   const TileCopier<VALUE_WARP_KEYS> copier = {p, p.v, params.v_map, first_key};
   Slot<KV_STAGES> slot = {};
-  for_each_key_tile(p, [&](const KeyTile& keys, bool) {
-    if constexpr (sizeof(Code) == 1) {
-      shared.k_landed[slot.stage].wait(slot.parity);
-      widen_rows<Query, Code>(shared.k[slot.stage], first_key);
-      publish(shared.k_pipeline.filled[slot.stage]);
-      shared.v_landed[slot.stage].wait(slot.parity);
-      widen_rows<Weight, Code>(shared.v[slot.stage], first_key);
-      publish(shared.v_pipeline.filled[slot.stage]);
-    } else {
-      copier.copy(keys, shared.v, shared.v_pipeline, slot);
-    }
+  for_each_step([&](Step step) {
+    copier.copy(step.keys(p), shared.v, shared.v_pipeline, slot);
     slot.advance();
   });
 }
 
-__device__ inline void provide_values(const Params& params, Untransposed<true>& staging,
-                                      int first_key) {
+template <typename Code = Cached>
+__device__ void provide_values(const Params&, Unwidened& codes, int first_key) {
+  Shared& shared = shared_memory<Shared>();
+  Slot<1> code_slot = {};
+  Slot<KV_STAGES> slot = {};
+  const auto widen = [&](auto as, auto& to, auto& pipeline, auto& from, auto& code_pipeline) {
+    code_pipeline.wait_filled(code_slot);
+    Mbarrier& filled = pipeline.acquire(slot);
+    widen_rows<decltype(as), Code>(to[slot.stage], from[code_slot.stage], first_key);
+    fence_async_shared();
+    code_pipeline.release(code_slot);
+    filled.arrive();
+  };
+  for_each_step([&](Step) {
+    widen(Key{}, shared.k, shared.k_pipeline, codes.k, codes.k_pipeline);
+    widen(Weight{}, shared.v, shared.v_pipeline, codes.v, codes.v_pipeline);
+    code_slot.advance();
+    slot.advance();
+  });
+}
+
+__device__ inline void provide_values(const Params& params, Untransposed& staging, int first_key) {
   constexpr uint32_t ONES = 0x38383838;  // in e4m3
   Shared& shared = shared_memory<Shared>();
   const int row = VALUE_COLUMNS + lane_index() / 4, byte = lane_index() % 4 * CHUNK_BYTES;
@@ -128,7 +151,7 @@ __device__ inline void provide_values(const Params& params, Untransposed<true>& 
     store_word(tile.at(row, first_key + byte), uint4{ONES, ONES, ONES, ONES});
   }
   Slot<KV_STAGES> slot = {};
-  for_each_key_tile(params.problem, [&](const KeyTile&, bool) {
+  for_each_step([&](Step) {
     staging.pipeline.wait_filled(slot);
     Mbarrier& filled = shared.v_pipeline.acquire(slot);
     transpose_values(shared.v[slot.stage], staging.v, slot.stage, first_key);
@@ -141,7 +164,7 @@ __device__ inline void provide_values(const Params& params, Untransposed<true>& 
 }
 
 __device__ __forceinline__ void produce(const Params& params) {
-  auto& staging = shared_memory<Shared>().untransposed;
+  auto& staging = shared_memory<Shared>().staging;
   const int warp = warp_index();
   if (warp == 0) {
     deal_pieces(params);

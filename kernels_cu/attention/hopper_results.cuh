@@ -64,7 +64,8 @@ __device__ void write_results(const Params& params, const HeadPiece& piece, int 
   const Problem& p = params.problem;
   const QueryTile tile = piece.tile;
   const int kv_head = piece.kv_head, slot = uniform(piece.slot);
-  const auto [factors, lse] = softmax.totals(head_scale(p.v_scales, p.layer(), kv_head));
+  const float value_scale = head_scale(p.v_scales, p.layer(), kv_head) / WEIGHT_BOOST;
+  const auto [factors, lse] = softmax.totals(value_scale);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int row = thread_row(warp, i);

@@ -17,7 +17,8 @@ constexpr int STEP_KEYS = WGMMA_K_BYTES / sizeof(Query);
 constexpr int VALUE_STEPS = TILE_KEYS / STEP_KEYS;
 
 // Weights may reach 2^8 before a row's peak moves, so the sums seldom need scaling: 4% on an H200.
-constexpr int PEAK_SLACK = 8;
+// In float16, weights that carry their values' scales have no room for that.
+constexpr int PEAK_SLACK = HAS_KEY_SCALES && is_same<Weight, float16> ? 0 : 8;
 
 template <int BLOCKS>
 __device__ auto flat(float (&tile)[BLOCKS][4]) -> float (&)[4 * BLOCKS] {

@@ -14,6 +14,7 @@ from rtkernels.runtime import HALVES, Device, DType, Kernel, Launch, Spec, Tenso
 
 THREADS = 3 * 128
 TILE_ROWS = 128
+TILE_KEYS = 128, 96, 64, 48
 MAX_HEAD_DIM = 256
 MAX_FP8_VALUE_DIM = 128
 MAX_TINY_TOKENS = 64  # portable, and here, on an H100: 32 tokens 5.5 and 10 us, 128 18 and 10.5
@@ -23,6 +24,7 @@ VALUE_WARPS = 2
 KV_STAGES = 2
 PANEL_BYTES = 128
 FP8_ROWS_OF_ONES = 8
+SCALE_STAGES = 4
 BUFFER_BYTES = 224 * 1024  # of shared memory; barriers and pieces take the rest
 
 MAX_TILE_REGISTERS = 176  # of a consumer's thread, for scores, weights and their product
@@ -56,7 +58,7 @@ def suits(problem: Problem) -> bool:
         return False
     query, cached = element_of(problem.options.q), element_of(problem.keys.k)
     is_fp8 = query == cached == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM
-    if not (query in HALVES or is_fp8) or problem.has_key_scales:
+    if not (query in HALVES or (is_fp8 and not problem.has_key_scales)):
         return False
     if max(problem.head_dim, problem.value_dim) > MAX_HEAD_DIM:
         return False
@@ -72,32 +74,38 @@ def _has_whole_vectors(array: Spec) -> bool:
     return math.gcd(array.row_alignment, array.shape[-1] * array.dtype.itemsize) == VECTOR_BYTES
 
 
-def choose_tiles(head_dim: int, value_dim: int, itemsize: int, modifies_scores: bool) -> Tiles:
+def _widens(problem: Problem) -> bool:
+    return problem.k.dtype.itemsize < problem.q.dtype.itemsize
+
+
+def choose_tiles(problem: Problem) -> Tiles:
     """As many keys as registers and shared memory allow, then a second buffer for queries.
 
     Where 32 registers are left for them, queries there are 4% faster (H200, heads of 128).
     """
-    if itemsize == 1:
+    options, dims = problem.options, (problem.head_dim, problem.value_dim)
+    if problem.q.dtype.itemsize == 1:
         return Tiles(keys=PANEL_BYTES, q_stages=2)
-    key_bytes, value_bytes = (round_up(2 * dim, PANEL_BYTES) for dim in (head_dim, value_dim))
-    if max(head_dim, value_dim) <= 128 and not modifies_scores:
+    modifies_scores = any((options.softcap, options.alibi_slopes, options.mask, problem.headers))
+    if max(dims) <= 128 and not modifies_scores:
         return Tiles(keys=128, q_stages=1, q_in_registers=True)
+    key_bytes, value_bytes = (round_up(2 * dim, PANEL_BYTES) for dim in dims)
+    code_bytes = sum(round_up(dim, PANEL_BYTES) for dim in dims) if _widens(problem) else 0
+    scale_bytes = SCALE_STAGES * 2 * DType.float32.itemsize if problem.has_key_scales else 0
 
     def fits(tiles: Tiles) -> bool:
         queries = tiles.q_stages * TILE_ROWS * key_bytes
-        stages = KV_STAGES * tiles.keys * (key_bytes + value_bytes)
+        keys = tiles.keys * (KV_STAGES * (key_bytes + value_bytes) + code_bytes + scale_bytes)
         results = TILE_ROWS // 2 * value_bytes
         registers = tiles.keys // 2 + tiles.keys // 4 + value_bytes // 4
-        return queries + stages + results <= BUFFER_BYTES and registers <= MAX_TILE_REGISTERS
+        return queries + keys + results <= BUFFER_BYTES and registers <= MAX_TILE_REGISTERS
 
-    return next(filter(fits, (Tiles(keys, stages) for keys in (128, 96, 64) for stages in (2, 1))))
+    return next(filter(fits, (Tiles(keys, stages) for keys in TILE_KEYS for stages in (2, 1))))
 
 
 def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     """One block lists the work, a block on each SM does it, and split tiles are merged."""
-    options, itemsize = problem.options, problem.q.dtype.itemsize
-    modifies_scores = any((options.softcap, options.alibi_slopes, options.mask, problem.headers))
-    tiles = choose_tiles(problem.head_dim, problem.value_dim, itemsize, modifies_scores)
+    tiles = choose_tiles(problem)
     part_tiles = _min_part_tiles(problem, tiles)
     slots = _count_slots(problem, part_tiles * tiles.keys, device.multiprocessors)
     splits = Splits(problem, records=slots // 2, slots=slots, tile_rows=TILE_ROWS)
@@ -135,8 +143,9 @@ def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel
     value_columns = round_up(problem.value_dim, PANEL_BYTES // dtype.itemsize)
     if dtype not in HALVES:
         value_columns += FP8_ROWS_OF_ONES
-    weight = DType.float16 if problem.k.dtype.itemsize < dtype.itemsize else dtype
-    forms = wgmma.Form(tiles.keys, dtype, dtype), wgmma.Form(value_columns, weight, weight)
+    key = DType.float16 if _widens(problem) else dtype
+    weight = dtype if problem.has_key_scales else key
+    forms = wgmma.Form(tiles.keys, key, key), wgmma.Form(value_columns, weight, weight)
     return Kernel(
         "attention/attention_hopper.cu",
         THREADS=THREADS,
@@ -173,7 +182,7 @@ def _count_slots(problem: Problem, part_keys: int, blocks: int) -> int:
 
 def _box_keys(problem: Problem, tiles: Tiles) -> int:
     """How many of a producer warp's keys the copy engine can move at once, or 0."""
-    warp_keys = tiles.keys // VALUE_WARPS
+    warp_keys = tiles.keys if _widens(problem) else tiles.keys // VALUE_WARPS
     keys = math.gcd(warp_keys, problem.page_size) if problem.is_paged else warp_keys
     return keys if keys >= MIN_BOX_KEYS and has_map(problem.k) and has_map(problem.v) else 0
 

@@ -86,11 +86,27 @@ def test_bits_do_not_depend_on_which_block_draws_a_piece(rng):
         (("e4m3", "head"), "bfloat16", (128, 128), 16),
         (("int8", "tensor"), "float16", (256, 256), 1),
         (("e5m2", "head"), "bfloat16", (176, 48), 16),
+        (("int8", "token"), "bfloat16", (128, 128), 16),
+        (("e4m3", "token"), "float16", (256, 256), 32),
     ],
 )
 def test_codes_that_widen(rng, quant, dtype, dims, page_size):
     batch = Batch(rng, UNEVEN, heads=(8, 2), dims=dims, dtype=dtype, quant=quant)
     batch.check(batch.paged(page_size, layer=1))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("quant", "dims"), [("e4m3", (128, 128)), ("e5m2", (176, 48))])
+def test_bfloat16_queries_of_any_size_meet_codes(rng, quant, dims):
+    """They are multiplied as float16, whose range is far smaller."""
+    batch = Batch(rng, UNEVEN, heads=(8, 2), dims=dims, quant=(quant, "head"))
+    ordinary = batch.q.values
+    for size in 2.0**-60, 2.0**60:
+        batch.q.values = [
+            q * size * 2.0 ** rng.integers(-40, 1, (*q.shape[:2], 1)) for q in ordinary
+        ]
+        batch.q.values[0][3] = 0
+        batch.check(batch.paged(layer=1), scale=0.1 / size)
 
 
 def fp8_errors(batch, arguments, **options):
