@@ -53,8 +53,10 @@ struct StepCodes {
 template <typename Sums>
 __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
   constexpr int HALF = STEP_PRODUCTS / 2;
-  consumer.for_each_step(steps, [&](int index, const GroupWords* groups) {
+#pragma unroll 1
+  for (int index = 0; index < steps; ++index) {
     const MatrixDescriptor b = b_rows(consumer.stage());
+    const GroupWords* groups = consumer.wait_for_words(index);
     consumer.wait_for_stage();
     StepCodes codes;
     codes.read(consumer.stage(), groups, Fragment(consumer.warp));
@@ -70,10 +72,11 @@ __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
         wgmma<OperandA, OperandB>(sums, a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
       }
       wgmma_commit();
+      if (first > 0) consumer.release_words(index, steps);
       wgmma_wait<1>();
       if (first == 0) consumer.move_on();
     }
-  });
+  }
   wgmma_wait<0>();
   pin_registers(sums);
 }

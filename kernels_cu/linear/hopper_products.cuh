@@ -22,6 +22,14 @@ struct Products {
       : a(k_major(WEIGHTS_ARE_A ? stage.weights : stage.x) + warp / 4 * WGMMA_M * X_STEP_BYTES),
         b(b_rows(stage)) {}
 
+  // Goes on to the ring's next stage. New descriptors would be worked out as late as can be, while
+  // the tensor cores wait.
+  __device__ void advance(Slot<STAGES> next) {
+    const int jump = (next.stage == 0 ? 1 - STAGES : 1) * int(sizeof(Stage) / 16);
+    a.low += jump;
+    b.low += jump;
+  }
+
   template <typename SliceSums>
   __device__ void start(SliceSums& sums, int slice, bool accumulate) const {
     wgmma_fence();
@@ -43,20 +51,16 @@ struct Consumer {
   uint32_t held;           // the stage
   RemoteBarrier held_for;  // lane i releases it to peer i
 
-  // Calls visit(index, group words) for each of a tile's steps.
-  template <typename Visit>
-  __device__ void for_each_step(int steps, Visit visit) {
-#pragma unroll 1
-    for (int index = 0; index < steps;) {
-      if (HAS_CHUNKS) shared().chunk_ring.wait_filled(chunk_slot);
-      const GroupWords* groups = shared().chunks[chunk_slot.stage].groups;
-      const int end = HAS_CHUNKS ? min(index + CHUNK_STEPS, steps) : steps;
-#pragma unroll 1
-      do {
-        visit(index, groups);
-        groups += STEP_GROUPS;
-      } while (++index < end);
-      if (HAS_CHUNKS) shared().chunk_ring.release(chunk_slot);
+  // The scales or decoding words of a tile's step, once the helpers have written them.
+  __device__ const GroupWords* wait_for_words(uint32_t index) const {
+    if (HAS_CHUNKS) shared().chunk_ring.wait_filled(chunk_slot);
+    return shared().chunks[chunk_slot.stage].groups + index % CHUNK_STEPS * STEP_GROUPS;
+  }
+
+  // Once those are read. A chunk goes back to the helpers after its last step.
+  __device__ void release_words(uint32_t index, int steps) {
+    if (HAS_CHUNKS && (index % CHUNK_STEPS == CHUNK_STEPS - 1 || index + 1 == steps)) {
+      shared().chunk_ring.release(chunk_slot);
       chunk_slot.advance();
     }
   }
@@ -81,23 +85,27 @@ struct Consumer {
 
   // For a consumer whose rows all lie past a group's end. It leaves the tensor cores to the other.
   __device__ void skip(int steps) {
-    for_each_step(steps, [&](int, const GroupWords*) {
+#pragma unroll 1
+    for (int index = 0; index < steps; ++index) {
+      wait_for_words(index);
+      release_words(index, steps);
       wait_for_stage();
       move_on();
-    });
+    }
   }
 };
 
 // A step's products are queued while the last one's still run.
 template <typename Sums>
 __device__ void sum_directly(Sums& sums, Consumer& consumer, int steps) {
-  consumer.for_each_step(steps, [&](int index, const GroupWords*) {
+#pragma unroll 1
+  for (int index = 0; index < steps; ++index) {
     const Products products(consumer.stage(), consumer.warp);
     consumer.wait_for_stage();
     products.start(sums, 0, index > 0);
     wgmma_wait<1>();
     consumer.move_on();
-  });
+  }
   wgmma_wait<0>();
   pin_registers(sums);
 }

@@ -43,7 +43,8 @@ __device__ void sum_promoting(Sums& sums, Consumer& consumer, int steps) {
   for (auto& sum : sums) sum = 0;
   Products products(consumer.stage(), consumer.warp);
   consumer.wait_for_stage();
-  consumer.for_each_step(steps, [&](int index, const GroupWords* groups) {
+#pragma unroll 1
+  for (int index = 0; index < steps; ++index) {
     const Slot<STAGES> own = consumer.slot;
     StepScales scales;
 #pragma unroll
@@ -51,13 +52,12 @@ __device__ void sum_promoting(Sums& sums, Consumer& consumer, int steps) {
       Partial partial[SLICE_SUMS];
       products.start(partial, slice, false);
       if (slice == 0) {
-        // Passes at once, but its branch keeps ptxas from putting these reads between the products.
-        if (HAS_CHUNKS) consumer.wait_for_stage();
-        scales.read(*groups, Fragment(consumer.warp));
+        scales.read(*consumer.wait_for_words(index), Fragment(consumer.warp));
         consumer.move_on();
+        consumer.release_words(index, steps);
       }
       if (slice == SLICES - 1) {
-        products = Products(consumer.stage(), consumer.warp);
+        products.advance(consumer.slot);
         // The last step waits for its own stage again, which is cheaper than a branch.
         shared().stage_ring.wait_filled(index + 1 < steps ? consumer.slot : own);
       }
@@ -65,5 +65,5 @@ __device__ void sum_promoting(Sums& sums, Consumer& consumer, int steps) {
       pin_registers(partial);
       scales.add(sums, slice, partial);
     }
-  });
+  }
 }

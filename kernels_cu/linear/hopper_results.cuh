@@ -62,8 +62,9 @@ struct Results {
     const float sum = sums[sum_index(token_group, feature_group, j)];
     if (!HAS_FACTORS) return sum;
     const TileFactors& factors = shared().factors;
-    return finish(sum, factors.tokens[fragment.token(token_group, j)],
-                  factors.features[fragment.feature(feature_group, j)]);
+    const float token_factor = factors.tokens[fragment.token(token_group, j)];
+    if (!FEATURES_DIFFER) return sum * token_factor;
+    return finish(sum, token_factor, factors.features[fragment.feature(feature_group, j)]);
   }
 };
 
@@ -109,17 +110,17 @@ template <typename Half>
 __device__ void fill_panel(Panel& panel, const Results& results, int token, int output) {
   constexpr int ACROSS = PANEL_OUTPUTS / 8, MATRICES = PANEL_TOKENS / 8 * ACROSS;
   static_assert(MATRICES % 4 == 0);
+  uint32_t pairs[MATRICES / 4][4];  // all made first: reads of factors cannot pass a stmatrix
+#pragma unroll
+  for (int m = 0; m < MATRICES; ++m) {
+    const int t = token / 8 + m / ACROSS, o = output / 8 + m % ACROSS;
+    pairs[m / 4][m % 4] = pack_pair<Half>(results(t, o, 0), results(t, o, 1));
+  }
 #pragma unroll
   for (int first = 0; first < MATRICES; first += 4) {
-    uint32_t pairs[4];
-#pragma unroll
-    for (int m = first; m < first + 4; ++m) {
-      const int t = token / 8 + m / ACROSS, o = output / 8 + m % ACROSS;
-      pairs[m % 4] = pack_pair<Half>(results(t, o, 0), results(t, o, 1));
-    }
     const uint32_t m = first + lane_index() / 8, row = m / ACROSS * 8 + lane_index() % 8;
     stmatrix<WEIGHTS_ARE_A>(panel.bytes + swizzled_offset<PANEL_ROW_BYTES>(row, m % ACROSS * 16),
-                            pairs);
+                            pairs[first / 4]);
   }
 }
 
@@ -148,38 +149,40 @@ __device__ inline void sync_consumers() {
   (GROUPED ? barrier_sync_apart : barrier_sync)(1, CONSUMER_WARPS * WARP_SIZE);
 }
 
-// Leaves two groups of stores under way: first those from the kept stage, then the spare panels'.
+// Hands a full panel to the copy engine, unless its group ends in it.
+__device__ inline void send_panel(const PanelPlace& place, const Tile& tile, const TensorMap& out,
+                                  Fragment fragment) {
+  fence_async_shared();
+  __syncwarp();
+  const int row = fragment.first_token + place.token;
+  if (!elect_one() || (GROUPED && row + PANEL_TOKENS > tile.group_tokens)) return;
+  const int output = tile.first_output + fragment.first_output() + place.output;
+  const int at[] = {tile.batch, tile.first_token + row, output};
+  if constexpr (ACCUMULATES) {
+    tma_add(out, at, place.panel);
+  } else {
+    tma_store(out, at, place.panel);
+  }
+}
+
+// The copy engine is slower than the warps, so it gets each panel as soon as that is full. Leaves
+// two groups of stores under way: first those from the kept stage, then the spare panels'.
 template <typename Half>
 __device__ void store_panels(const Sums& sums, const Problem& problem, const Tile& tile,
                              const TensorMap& out, Stage& kept, int warp) {
+  const Fragment fragment(warp);
   tma_store_wait<0>();
   __syncwarp();
-#pragma unroll
-  for (int i = 0; i < WARP_PANELS; ++i) {
-    if (i == SPARE_PANELS && SPLITS == 1) sync_consumers();
-    const PanelPlace place(kept, warp, i);
-    fill_panel<Half>(*place.panel, {sums, Fragment(warp), tile.repeated_tokens}, place.token,
-                     place.output);
-  }
-  fence_async_shared();
-  __syncwarp();
-  if (GROUPED && tile.group_tokens % PANEL_TOKENS) store_partial_panels(problem, tile, kept, warp);
-  if (!elect_one()) return;
+  if (STAGE_PANELS > 0 && SPLITS == 1) sync_consumers();
 #pragma unroll
   for (int i = WARP_PANELS - 1; i >= 0; --i) {
-    if (i == SPARE_PANELS - 1) tma_store_commit();
     const PanelPlace place(kept, warp, i);
-    const Fragment fragment(warp);
-    const int token = tile.first_token + fragment.first_token + place.token;
-    const int output = tile.first_output + fragment.first_output() + place.output;
-    if (GROUPED && token + PANEL_TOKENS > tile.first_token + tile.group_tokens) continue;
-    if constexpr (ACCUMULATES) {
-      tma_add(out, {tile.batch, token, output}, place.panel);
-    } else {
-      tma_store(out, {tile.batch, token, output}, place.panel);
-    }
+    fill_panel<Half>(*place.panel, {sums, fragment, tile.repeated_tokens}, place.token,
+                     place.output);
+    send_panel(place, tile, out, fragment);
+    if (i == SPARE_PANELS || i == 0) tma_store_commit();
   }
-  tma_store_commit();
+  if (GROUPED && tile.group_tokens % PANEL_TOKENS) store_partial_panels(problem, tile, kept, warp);
 }
 
 struct Writer {

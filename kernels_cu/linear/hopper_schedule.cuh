@@ -1,6 +1,7 @@
 // Which tiles each block of the Hopper core computes, and in what order.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "linear/hopper_shared.cuh"
 
 // Counts clusters' tiles. They are numbered down bands of `band_height` tiles of tokens, to and
@@ -10,7 +11,9 @@ struct Schedule {
   uint32_t count;
   uint32_t token_tiles;
   uint32_t feature_tiles;
-  uint32_t band_height;
+  IndexDivisor batch_tiles;  // On an H100, plain divisions took 280 cycles more a tile.
+  IndexDivisor band_tiles;
+  IndexDivisor band_height;
   uint32_t weight_batches;
   uint32_t steps;
   int last_first_token;  // The copy engine is slow past an array's end, so the last tiles overlap.
@@ -18,13 +21,14 @@ struct Schedule {
   Groups groups;
 
   __device__ Tile tile(uint32_t index, uint32_t token_tiles) const {
-    const uint32_t batch_tiles = token_tiles * feature_tiles, batch = index / batch_tiles;
-    const uint32_t band_tiles = band_height * feature_tiles,
-                   band = index % batch_tiles / band_tiles;
-    const uint32_t in_band = index % batch_tiles % band_tiles;
-    const uint32_t height = min(band_height, token_tiles - band * band_height);
-    const uint32_t row = band * band_height + in_band % height;
-    const uint32_t column = band % 2 ? feature_tiles - 1 - in_band / height : in_band / height;
+    const uint32_t batch = batch_tiles.quotient(index), in_batch = batch_tiles.remainder(index);
+    const uint32_t band = band_tiles.quotient(in_batch), in_band = band_tiles.remainder(in_batch);
+    const uint32_t first_row = band * band_height.value;
+    const uint32_t height = min(band_height.value, token_tiles - first_row);
+    const uint32_t along =
+        height == band_height.value ? band_height.quotient(in_band) : in_band / height;
+    const uint32_t row = first_row + in_band - along * height;
+    const uint32_t column = band % 2 ? feature_tiles - 1 - along : along;
     const RowTile rows = GROUPED ? listed_rows(row) : counted_rows(batch, row);
     const int own_column = column * FEATURE_PEERS + feature_peer();
     const int first_output = min(own_column * TILE_OUTPUTS, last_first_output);

@@ -21,11 +21,13 @@ struct alignas(8 * PANEL_ROW_BYTES) Panel {
   uint8_t bytes[PANEL_TOKENS * PANEL_ROW_BYTES];
 };
 
-// What the epilogue needs to know of each row of a tile.
+// What the epilogue needs to know of each row of a tile. A scale that all features share is part of
+// the tokens' factors.
 constexpr bool HAS_FACTORS = HAS_BIAS || WeightFormat::IS_QUANTIZED;
+constexpr bool FEATURES_DIFFER = HAS_BIAS || (HAS_FACTORS && WeightFormat::GROUP == 0);
 struct TileFactors {
   alignas(16) float tokens[HAS_FACTORS ? TILE_TOKENS : 1];
-  alignas(16) FeatureFactors features[HAS_FACTORS ? TILE_FEATURES : 1];
+  alignas(16) FeatureFactors features[FEATURES_DIFFER ? TILE_FEATURES : 1];
 };
 
 // Scales that change along the depth come in chunks of several steps, so that helpers read runs of
@@ -48,7 +50,7 @@ constexpr int WEIGHT_SCALES = GATED ? 2 : SLICES;
 // A word for each row of A, or of x if it is quantized. The four more words hold the weight's block
 // scales, and put the groups that helpers write at once in different banks.
 constexpr int CHUNK_ROWS = XFormat::IS_QUANTIZED ? TILE_TOKENS : TILE_FEATURES;
-struct GroupWords {
+struct alignas(16) GroupWords {
   uint32_t rows[HAS_CHUNKS ? CHUNK_ROWS : 1];
   float weight_scales[4];
 };

@@ -136,6 +136,21 @@ def test_scales_keep_step_over_many_tiles(rng, force, tiles, x_format, weight_fo
     assert_is_quantized_product(rk.linear(x, weight), x_values, weight_values)
 
 
+@pytest.mark.parametrize("tokens", [1300, 1301, 100])  # aligned, not, and fewer than a tile's
+@pytest.mark.parametrize(
+    "tiles", [Tiles(128, 256, peers=2), Tiles(64, 32), Tiles(128, 64, splits=2)], ids=str
+)
+def test_both_layouts_of_scales_give_the_same_bits(rng, force, tiles, tokens):
+    force(tiles)
+    x, weight = operands(rng, tokens, 3840, 2336)
+    weight = rk.quantize(weight, rk.FP8_BLOCK)
+    by_token, by_group = (
+        rk.linear(rk.quantize(x, format), weight)
+        for format in (rk.FP8_GROUP, quantized.FP8_GROUP_TRANSPOSED)
+    )
+    assert_same_bits(by_group, by_token)
+
+
 def test_each_head_has_its_own_weight_and_scales(rng):
     x, x_values = quantized.operand(rng, (150, 3, 256), rk.FP8_GROUP)
     weight, weight_values = quantized.operand(rng, (3, 264, 256), rk.FP8_BLOCK)

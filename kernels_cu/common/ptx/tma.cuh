@@ -71,6 +71,14 @@ __device__ void tma_load(void* shared, const TensorMap& map, const int (&at)[AXE
   }
 }
 
+// Likewise for a stretch of whole, aligned 16-byte chunks, which needs no map.
+__device__ inline void tma_load(void* shared, const void* global, uint32_t bytes,
+                                Mbarrier& landed) {
+  asm volatile("cp.async.bulk" TMA_TO_SHARED " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(&landed))
+               : "memory");
+}
+
 // Loads to the same place, and counts towards the same barrier, in each block whose bit is set.
 template <int AXES>
 __device__ void tma_multicast(void* shared, const TensorMap& map, const int (&at)[AXES],

@@ -28,6 +28,10 @@ class Groups:
     def __post_init__(self) -> None:
         self.scratch = Spec(((self.capacity + 1) * TILE_FIELDS,), DType.int32)
 
+    @property
+    def gathers(self) -> bool:
+        return self.sources is not None
+
 
 def _list_params(groups: Groups | None) -> dict[str, object]:
     starts = dict(num_tiles=0, num_drawn=1, tiles=TILE_FIELDS)

@@ -9,9 +9,9 @@ from typing import Any
 from rtkernels.ops import wgmma
 from rtkernels.ops.formats import Element
 from rtkernels.ops.linear.groups import Groups, groups_params
-from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
 from rtkernels.ops.quantized_argument import zero_dtype
-from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.tiling import ceil_div, divisor
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
 
 WARPGROUP_SIZE = 128
@@ -23,7 +23,6 @@ MAX_PANEL_SIDE = 64
 MIN_PANEL_SIZE = 256  # what one stmatrix stores
 GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
 BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
-MAX_INT32_DEPTH = 2**17 - 1  # so that int8 products cannot overflow their sum
 MAX_MAP_STRIDE_BYTES = 2**40
 
 
@@ -91,26 +90,11 @@ class Tiles:
     def launches(
         self, problem: Problem, device: Device, groups: Groups | None = None
     ) -> Iterator[Launch]:
-        token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
-        count = problem.batches * token_tiles * feature_tiles
-        gathers = groups is not None and groups.sources is not None
-        band_tiles = token_tiles
-        if groups is not None:
-            token_tiles, band_tiles = groups.group_tiles, groups.band_tiles
-            count = groups.capacity * feature_tiles
+        gathers = groups is not None and groups.gathers
+        schedule = self._schedule(problem, groups)
+        count = schedule["count"]
         clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
         x_map, out_map = self._x_map(problem), self._out_map(problem)
-        schedule = dict(
-            count=count,
-            token_tiles=token_tiles,
-            feature_tiles=feature_tiles,
-            band_height=min(BAND_TOKENS // (self.tokens * self.token_peers), band_tiles),
-            weight_batches=problem.weight.values.shape[0],
-            steps=count_steps(problem),
-            last_first_token=max(problem.tokens - self.tokens, 0),
-            last_first_output=self._last_first_output(problem),
-            groups=groups_params(groups),
-        )
         kernel = Kernel(
             "linear/linear_hopper.cu",
             SHARED_BYTES=device.shared_bytes,
@@ -129,6 +113,26 @@ class Tiles:
             x_rows=0 if gathers else x_map.box[1] * self.feature_peers,
         )
         yield Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
+
+    def _schedule(self, problem: Problem, groups: Groups | None) -> dict[str, Any]:
+        token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
+        batches, batch_rows, band_rows = problem.batches, token_tiles, token_tiles
+        if groups is not None:
+            batches, batch_rows, band_rows = 1, groups.capacity, groups.band_tiles
+        band_height = min(BAND_TOKENS // (self.tokens * self.token_peers), band_rows)
+        return dict(
+            count=batches * batch_rows * feature_tiles,
+            token_tiles=groups.group_tiles if groups else token_tiles,
+            feature_tiles=feature_tiles,
+            batch_tiles=divisor(batch_rows * feature_tiles),
+            band_tiles=divisor(band_height * feature_tiles),
+            band_height=divisor(band_height),
+            weight_batches=problem.weight.values.shape[0],
+            steps=count_steps(problem),
+            last_first_token=max(problem.tokens - self.tokens, 0),
+            last_first_output=self._last_first_output(problem),
+            groups=groups_params(groups),
+        )
 
     def _constants(self, problem: Problem) -> dict[str, Any]:
         method = method_for(problem)

@@ -120,7 +120,7 @@ class Product:
         tiles, groups = self._tiles, self.groups
         if isinstance(tiles, hopper.Tiles):
             return tiles.launches(self.problem, self._device, groups)
-        return [_portable_launch(self.problem, tiles, groups, groups.sources is not None)]
+        return [_portable_launch(self.problem, tiles, groups, groups.gathers)]
 
 
 def launch_by_choice(

@@ -7,6 +7,7 @@ from rtkernels.ops.linear.hopper import Tiles
 from rtkernels.ops.moe import fused, grouped, product
 from tests.ops.moe.test_fused import EXPERTS, Layer
 from tests.ops.moe.test_grouped import assert_groups, offsets_of
+from tests.ops.test_linear_quantized import FP8_GROUP_TRANSPOSED, operand
 from tests.support import assign, host, normal
 
 pytestmark = pytest.mark.hopper
@@ -34,3 +35,12 @@ def test_many_draws_of_tiles_with_one_step(rng, tiles):
     x, weights = normal(rng, (sizes.sum(), 64), "bfloat16"), normal(rng, (400, 224, 64), "bfloat16")
     y = rk.grouped_linear(x, weights, offsets_of(sizes))
     assert_groups(y, host(x), host(weights), sizes)
+
+
+@pytest.mark.parametrize("tiles", [Tiles(128, 256, peers=2)], ids=str)
+def test_scales_of_aligned_and_other_groups_in_turns(rng, tiles):
+    sizes = [256, 130, 40, 302, 0, 129, 3, 388] * 6
+    x, x_values = operand(rng, (sum(sizes), 1152), FP8_GROUP_TRANSPOSED)
+    weights, weight_values = operand(rng, (len(sizes), 512, 1152), rk.FP8_BLOCK)
+    y = rk.grouped_linear(x, weights, offsets_of(sizes))
+    assert_groups(y, x_values, weight_values, sizes)
