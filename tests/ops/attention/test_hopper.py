@@ -109,6 +109,15 @@ def test_bfloat16_queries_of_any_size_meet_codes(rng, quant, dims):
         batch.check(batch.paged(layer=1), scale=0.1 / size)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_scales_for_each_token_without_pages_and_with_split_keys(rng, dtype):
+    lengths = [(1, 9000), (70, 5000), (3, 50), (200, 1100)]
+    batch = Batch(rng, lengths, dims=(64, 64), dtype=dtype, quant=("e5m2", "token"))
+    sinks = device(rng.standard_normal(4) + 8, "float32")
+    batch.check(batch.ragged(), causal=True, softcap=5.0, window=(4000, 0), sinks=sinks)
+
+
 def fp8_errors(batch, arguments, **options):
     """Relative to the results' size. Each weight is rounded to e4m3, by up to a sixteenth."""
     function = rk.paged_attention if "block_table" in arguments else rk.attention
