@@ -30,50 +30,18 @@ template <typename Visit>
 __device__ void visit_own_tile(const Problem& p, Visit visit) {
   visit_whole_tile<PIECE_ROWS, TILE>(p, (gridDim.x - 1 - blockIdx.x) / CLUSTER, [&](Piece piece) {
     if constexpr (KEY_PEERS > 1) {
-      const uint32_t rank = blockIdx.x % KEY_PEERS;
-      piece.key_tiles = piece.key_tiles.part<KEY_PEERS>(rank);
-      piece.slot = blockIdx.x;
-      piece.is_first = rank == 0;
+      piece.key_tiles = piece.key_tiles.part<KEY_PEERS>(key_rank());
+      piece.is_first = key_rank() == 0;
     }
     visit(piece);
   });
-}
-
-// By the consumers of all the key peers. The producers count as arrived once they have ended.
-__device__ void join_parts(const Params& params, const QueryTile& tile) {
-  constexpr uint32_t COLUMNS = 4, ROW_RUNS = VALUE_DIM / COLUMNS;
-  constexpr uint32_t PASS_ROWS = KEY_PEERS * 2 * WARPGROUP_SIZE / ROW_RUNS, BATCH = 8 / KEY_PEERS;
-  const uint32_t rank = blockIdx.x % KEY_PEERS, first_slot = blockIdx.x - rank;
-  const uint32_t thread = rank * 2 * WARPGROUP_SIZE + threadIdx.x - WARPGROUP_SIZE;
-  const int column = thread % ROW_RUNS * COLUMNS;
-  cluster_sync();
-#pragma unroll 1
-  for (int first = thread / ROW_RUNS; first < tile.num_rows; first += BATCH * PASS_ROWS) {
-    State<COLUMNS> parts[BATCH][KEY_PEERS];
-#pragma unroll
-    for (int i = 0; i < BATCH * KEY_PEERS; ++i) {
-      const int row = min(first + i / KEY_PEERS * PASS_ROWS, tile.num_rows - 1);
-      parts[i / KEY_PEERS][i % KEY_PEERS] =
-          params.splits.read<COLUMNS>(first_slot + i % KEY_PEERS, 0, row, column);
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      const Output& output = params.problem.output;
-      const int row = first + i * PASS_ROWS;
-      if (row < tile.num_rows) output.write(output.place(tile, 0, row), column, merge(parts[i]));
-    }
-  }
 }
 
 // Each role walks the block's pieces for itself.
 template <typename Role>
 __device__ __forceinline__ SplitTile play(const Params& params, const Share& share) {
   Role role(params);
-  const auto visit = [&](const Piece& piece) {
-    role(piece);
-    if constexpr (KEY_PEERS > 1 && (is_same<Role, Scorer> || is_same<Role, Follower>))
-      join_parts(params, piece.tile);
-  };
+  const auto visit = [&](const Piece& piece) { role(piece); };
   if constexpr (SPLITS_KEYS) {
     return visit_share<PIECE_ROWS, TILE>(params.problem, blockIdx.x / CLUSTER, share, visit);
   }
@@ -97,13 +65,6 @@ __device__ void prefetch_keys(const Params& params) {
   });
 }
 
-// A block's barriers must exist for as long as the other may signal them.
-__device__ void meet_row_peers() {
-  if (ROW_PEERS == 1) return;
-  cluster_arrive_relaxed();
-  cluster_wait();
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     mla_hopper(const __grid_constant__ Params params) {
   const Problem& p = params.problem;
@@ -118,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     prefetch_tensor_map(params.v_map);
   }
   __syncthreads();
-  meet_row_peers();
+  if (ROW_PEERS > 1) meet_peers();
   release_next_kernel();
   if (blockIdx.x < p.num_requests) p.prefetch_indices(blockIdx.x);
   if (HAS_BOXES && !SPLITS_KEYS) prefetch_keys(params);
@@ -141,5 +102,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     grow_registers<FOLLOWER_REGISTERS>();
     play<Follower>(params, share);
   }
-  meet_row_peers();
+  if (ROW_PEERS > 1) meet_peers();  // a block's barriers must last while the other may signal them
 }

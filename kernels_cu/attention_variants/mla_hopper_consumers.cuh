@@ -1,7 +1,7 @@
 // The two warpgroups of the Hopper MLA kernel that multiply: the scorer and the follower.
 #pragma once
 
-#include "attention_variants/mla_hopper_layout.cuh"
+#include "attention_variants/mla_hopper_results.cuh"
 
 constexpr int SLACK = HAS_KEY_SCALES ? 0 : 8;  // see Softmax; scaled weights have no room for any
 
@@ -12,13 +12,7 @@ class Consumer {
   __device__ explicit Consumer(const Params& params) : params(params), p(params.problem) {}
 
  protected:
-  using Values = float[HALF / 8][4];
   using Weights = Vector<uint32_t, 4>[STEPS];
-
-  __device__ static int thread_row(int i) {
-    return first_block_row() + group_thread() / WARP_SIZE * FRAGMENT +
-           threadIdx.x % WARP_SIZE / ROW_LANES + 8 * i;
-  }
 
   // Gathered rows need a fence. With boxes they are the queries, and keys at the two ends.
   __device__ void await_keys(const Piece& piece, int tile) {
@@ -42,39 +36,10 @@ class Consumer {
     wgmma_commit();
     wgmma_wait<0>();
     pin_registers(values);
-    const int lane = threadIdx.x % WARP_SIZE;
+    const int lane = lane_index();
     if (ROW_PEERS == 1 && lane < RELEASING_LANES) shared.key_pipeline.release(key_slot);
     if (ROW_PEERS > 1 && lane < ROW_PEERS) shared.key_pipeline.release_to(key_slot, lane);
     key_slot.advance();
-  }
-
-  // Only the scorer's `lse` is used.
-  __device__ void write_results(const Piece& piece, const Values& values, PerRow factors,
-                                PerRow lse) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = thread_row(i);
-      if (row >= piece.tile.num_rows) break;
-      if (piece.slot == NOT_SPLIT) {
-        const RowPlace at = p.output.place(piece.tile, 0, row);
-        write_row(at.in(p.output.out), values, i, factors[i]);
-        if (FIRST_COLUMN == 0 && p.output.lse) store_word(at.in(p.output.lse), lse[i]);
-      } else {
-        write_row(params.splits.values.row(piece.slot, 0, row), values, i, factors[i]);
-        if (FIRST_COLUMN == 0) store_word(params.splits.lses.row(piece.slot, 0, row), lse[i]);
-      }
-    }
-  }
-
-  template <typename Element>
-  __device__ static void write_row(Element* row, const Values& values, int i, float factor) {
-#pragma unroll
-    for (int block = 0; block < HALF / 8; ++block) {
-      Vector<float, 2> pair;
-      pair[0] = values[block][2 * i] * factor;
-      pair[1] = values[block][2 * i + 1] * factor;
-      store(row + FIRST_COLUMN + key_in_tile(block, 0), from_floats<Element>(pair));
-    }
   }
 
   const Params& params;
@@ -116,7 +81,7 @@ class Scorer : Consumer<0> {
 
     const auto [factors, lse] = softmax.totals(head_scale(p.v_scales, p.layer(), 0) / WEIGHT_BOOST);
     hand_over(factors, nullptr);
-    write_results(piece, values, factors, lse);
+    write_results<0>(params, piece, values, factors, lse);
   }
 
  private:
@@ -136,7 +101,7 @@ class Scorer : Consumer<0> {
   }
 
   __device__ void release_queries() {
-    if (threadIdx.x % WARP_SIZE == 0) shared.query_pipeline.release(query_slot);
+    if (lane_index() == 0) shared.query_pipeline.release(query_slot);
     query_slot.advance();
   }
 
@@ -170,26 +135,27 @@ class Follower : Consumer<HALF> {
   using Consumer::Consumer;
 
   __device__ __forceinline__ void operator()(const Piece& piece) {
+    const Handover& handover = shared.handover;
     Values values = {};
     for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
-      Weights weights;
       await_keys(piece, tile);
-      const PerRow shrink = take_over(&weights);
+      shared.handover_pipeline.wait_filled(handover_slot);
+      const PerRow shrink = handover.factors[group_thread()];
+      Weights weights;
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step)
+        weights[step] = handover.weights[step][group_thread()];
+      release_handover();
       add_weighted_values(values, weights, shrink);
     }
-    write_results(piece, values, take_over(nullptr), {});
+    shared.handover_pipeline.wait_filled(handover_slot);
+    write_results<HALF>(params, piece, values, handover.factors[group_thread()], {});
+    release_handover();
   }
 
  private:
-  __device__ PerRow take_over(Weights* weights) {
-    shared.handover_pipeline.wait_filled(handover_slot);
-    const PerRow factors = shared.handover.factors[group_thread()];
-#pragma unroll
-    for (int step = 0; weights && step < STEPS; ++step) {
-      (*weights)[step] = shared.handover.weights[step][group_thread()];
-    }
+  __device__ void release_handover() {
     shared.handover_pipeline.release(handover_slot);
     handover_slot.advance();
-    return factors;
   }
 };

@@ -7,6 +7,7 @@
 #include "common/pipeline.cuh"
 #include "common/ptx/tma.cuh"
 #include "common/ptx/wgmma.cuh"
+#include "common/warp.cuh"
 
 constexpr int TILE = 64;  // rows, keys, and columns of a panel
 constexpr int PIECE_ROWS = ROW_PEERS * TILE;
@@ -21,6 +22,22 @@ constexpr bool WIDENS = sizeof(Cached) == 1;
 // Of a warp, that give a buffer of keys back to one block. Each has read scales for itself.
 constexpr int RELEASING_LANES = HAS_KEY_SCALES ? WARP_SIZE : 1;
 static_assert(HEAD_DIM == TILE && THREADS == 3 * WARPGROUP_SIZE);
+
+__device__ inline int group_thread() { return threadIdx.x % WARPGROUP_SIZE; }
+
+__device__ inline int first_block_row() { return blockIdx.x % ROW_PEERS * TILE; }
+
+// Of a consumer's two, in the piece.
+__device__ inline int thread_row(int i) {
+  return first_block_row() + group_thread() / WARP_SIZE * FRAGMENT + lane_index() / ROW_LANES +
+         8 * i;
+}
+
+// A barrier for the cluster that publishes no writes.
+__device__ inline void meet_peers() {
+  cluster_arrive_relaxed();
+  cluster_wait();
+}
 
 using Panel = SharedTile<T, TILE, TILE>;  // which is swizzled as wgmma wants it
 constexpr int ROW_BYTES = sizeof(Panel) / TILE;
@@ -44,6 +61,17 @@ struct Panels {
 struct Handover {
   Vector<uint32_t, 4> weights[STEPS][WARPGROUP_SIZE];
   PerRow factors[WARPGROUP_SIZE];  // of the sums so far
+
+  // A piece's last handover has no weights. Each warp then has two stretches of their room.
+  __device__ uint8_t* staging(int half, int turn) {
+    return reinterpret_cast<uint8_t*>(&weights[2 * half + turn][group_thread() - lane_index()]);
+  }
+};
+
+// A key peer's results, for the others to read.
+struct Part {
+  float values[TILE][VALUE_DIM + 8];  // padded against bank conflicts
+  float lses[TILE];
 };
 
 struct Params {
@@ -56,7 +84,10 @@ struct Params {
 
 struct Shared {
   Panels queries;
-  Panels keys[STAGES];
+  union {
+    Panels keys[STAGES];
+    Part part;
+  };
   float key_scales[STAGES][TILE];
   Handover handover;
   Pipeline<1> query_pipeline;
@@ -64,7 +95,3 @@ struct Shared {
   Pipeline<1> handover_pipeline;
   ShareSearch search;
 };
-
-__device__ inline int group_thread() { return threadIdx.x % WARPGROUP_SIZE; }
-
-__device__ inline int first_block_row() { return blockIdx.x % ROW_PEERS * TILE; }

@@ -42,7 +42,7 @@ class Producer {
   const Params& params;
   const Problem& p;
   Shared& shared = shared_memory<Shared>();
-  const int lane = threadIdx.x % WARP_SIZE;
+  const int lane = lane_index();
   const int first_row = warp_index() * WARP_KEYS;
   const uint32_t layer = p.layer();
   Slot<1> query_slot = {};
@@ -132,7 +132,8 @@ class Widener : Producer {
         shared.key_scales[key_slot.stage][first_row + lane] = key.scale;
       filled.arrive();
       key_slot.advance();
-      prefetch(key = next);
+      key = next;
+      if (lane >= WARP_KEYS) prefetch(key);
       if (tile == tiles.begin) copy_queries(piece.tile);
     }
   }
@@ -154,8 +155,8 @@ class Widener : Producer {
             HAS_KEY_SCALES ? load_word<float>(p.v_scales.row(layer, at.page, at.slot)) : 1.0f};
   }
 
-  __device__ void prefetch(const Key& key) const {
-    if (lane >= WARP_KEYS && key.codes) prefetch_l2(key.codes, PANELS * TILE);
+  __device__ static void prefetch(const Key& key) {
+    if (key.codes) prefetch_l2(key.codes, PANELS * TILE);
   }
 
   __device__ void read(const Key& key, int pass) {

@@ -97,8 +97,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     division = choose_division(problem, device.multiprocessors)
     tile_rows, cluster = division.row_peers * TILE, division.row_peers * division.key_peers
     clusters = division.workers or portable.count_tile_numbers(problem, tile_rows)
-    slots = 2 * clusters if division.workers else clusters * division.key_peers
-    splits = Splits(problem, records=clusters, slots=slots, tile_rows=tile_rows)
+    splits = Splits(problem, records=clusters, slots=2 * clusters, tile_rows=tile_rows)
     k_map, v_map = (
         TensorMap(array, (1, 1, BOX_KEYS, 1, TILE)) if _has_boxes(problem) else None
         for array in (problem.k, problem.v)
@@ -107,7 +106,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
         k_map=k_map,
         v_map=v_map,
         problem=problem.params(),
-        splits=splits.params if slots > clusters else NO_SPLITS,
+        splits=splits.params if division.workers else NO_SPLITS,
         tile_parts=division.tile_parts,
     )
     yield Launch(

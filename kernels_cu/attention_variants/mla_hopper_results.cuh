@@ -1,0 +1,111 @@
+// Where the consumers of the Hopper MLA kernel put a piece's results: in the output, in scratch for
+// merge_splits.cu, or in shared memory, from where the key peers join them.
+#pragma once
+
+#include "attention_variants/mla_hopper_layout.cuh"
+
+constexpr int CONSUMERS_BARRIER = 1;
+
+// A thread's sums over its group's half of the columns.
+using Values = float[HALF / 8][4];
+
+// One of a thread's two rows.
+template <int FIRST_COLUMN>
+struct ResultRow {
+  const Values& values;
+  int i;
+  float factor;
+  float lse;  // known only to the scorer
+
+  __device__ float2 pair(int block) const {
+    return {values[block][2 * i] * factor, values[block][2 * i + 1] * factor};
+  }
+
+  __device__ void write_part(float* part_values, float* part_lse) const {
+#pragma unroll
+    for (int block = 0; block < HALF / 8; ++block) {
+      store_word(part_values + FIRST_COLUMN + key_in_tile(block, 0), pair(block));
+    }
+    if (FIRST_COLUMN == 0) store_word(part_lse, lse);
+  }
+
+  // By the whole warp. A pass through its part of the handover gives each lane of the row 16
+  // adjacent bytes of every 64. At 128 heads on an H100, stores of 4 bytes took 5 us longer.
+  __device__ void write(const Output& output, RowPlace at, bool exists) const {
+    constexpr int RUN_BYTES = ROW_LANES * CHUNK_BYTES, RUN_COLUMNS = RUN_BYTES / sizeof(T);
+    const int lane = lane_index(), chunk = lane % ROW_LANES;
+    const int stored = swizzled_offset<RUN_BYTES>(lane % 8, lane / 8 * CHUNK_BYTES);
+    const int loaded = swizzled_offset<RUN_BYTES>(lane / ROW_LANES, chunk * CHUNK_BYTES);
+    if (FIRST_COLUMN == 0 && exists && output.lse) store_word(at.in(output.lse), lse);
+    T* columns = computed_once(at.in(output.out) + FIRST_COLUMN + chunk * Panel::CHUNK);
+#pragma unroll
+    for (int run = 0; run < HALF / RUN_COLUMNS; ++run) {
+      uint8_t* staged = shared_memory<Shared>().handover.staging(FIRST_COLUMN / HALF, run % 2);
+      uint32_t pairs[ROW_LANES];
+#pragma unroll
+      for (int m = 0; m < ROW_LANES; ++m) {
+        const float2 floats = pair(run * ROW_LANES + m);
+        pairs[m] = pack_pair<T>(floats.x, floats.y);
+      }
+      stmatrix(staged + stored, pairs);
+      __syncwarp();
+      const uint4 word = load_word<uint4>(staged + loaded);
+      if (exists) store_word(columns + run * RUN_COLUMNS, word);
+    }
+    __syncwarp();
+  }
+};
+
+__device__ inline uint32_t key_rank() { return blockIdx.x % KEY_PEERS; }
+
+// The consumers of all key peers share out the rows, and read every peer's part of each.
+__device__ void join_parts(const Output& output, const QueryTile& tile) {
+  constexpr uint32_t COLUMNS = VALUE_DIM / WARPGROUP_SIZE, GROUPS = 2 * KEY_PEERS;
+  constexpr uint32_t BATCH = 8 / KEY_PEERS;  // rows whose loads are in flight together
+  const int column = group_thread() * COLUMNS, group = 2 * key_rank() + warpgroup_index() - 1;
+  cluster_sync();  // the producers count as arrived once they have ended
+#pragma unroll 1
+  for (int first = group; first < tile.num_rows; first += BATCH * GROUPS) {
+    State<COLUMNS> states[BATCH][KEY_PEERS];
+#pragma unroll
+    for (int i = 0; i < BATCH * KEY_PEERS; ++i) {
+      const int row = first + i / KEY_PEERS * GROUPS;
+      const Part& part = *cluster_pointer(&shared_memory<Shared>().part, i % KEY_PEERS);
+      if (row >= tile.num_rows) break;
+      states[i / KEY_PEERS][i % KEY_PEERS] = {load<COLUMNS>(part.values[row] + column),
+                                              part.lses[row]};
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int row = first + i * GROUPS;
+      if (row < tile.num_rows) output.write(output.place(tile, 0, row), column, merge(states[i]));
+    }
+  }
+  meet_peers();  // a block's part must last while others read it
+}
+
+// By the whole warpgroup.
+template <int FIRST_COLUMN>
+__device__ void write_results(const Params& params, const Piece& piece, const Values& values,
+                              PerRow factors, PerRow lse) {
+  const Output& output = params.problem.output;
+  // The part takes the place of the keys, which the other group may still be reading.
+  if (KEY_PEERS > 1) barrier_sync_apart(CONSUMERS_BARRIER, 2 * WARPGROUP_SIZE);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t row = thread_row(i);
+    const bool exists = row < piece.tile.num_rows;
+    const ResultRow<FIRST_COLUMN> result = {values, i, factors[i], lse[i]};
+    if constexpr (KEY_PEERS > 1) {
+      Part& part = shared_memory<Shared>().part;
+      if (exists) result.write_part(part.values[row], &part.lses[row]);
+    } else if (SPLITS_KEYS && piece.slot != NOT_SPLIT) {
+      const Splits& splits = params.splits;
+      if (!exists) continue;
+      result.write_part(splits.values.row(piece.slot, 0, row), splits.lses.row(piece.slot, 0, row));
+    } else if (__any_sync(FULL_WARP, exists)) {
+      result.write(output, output.place(piece.tile, 0, row), exists);
+    }
+  }
+  if constexpr (KEY_PEERS > 1) join_parts(output, piece.tile);
+}
