@@ -229,11 +229,7 @@ __device__ void add_weighted_values(Values& values, const Scores& weights, Stage
 #pragma unroll
   for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
     uint32_t packed[4], v[4];
-#pragma unroll
-    for (int m = 0; m < 4; ++m) {
-      const float* pair = weights[key / 8 + m / 2] + m % 2 * 2;
-      packed[m] = pack_pair<Weight>(pair[0], pair[1]);
-    }
+    round_weights<Weight>(packed, weights, key / FRAGMENT);
 #pragma unroll
     for (int column = 0; column < WARP_COLUMNS; column += FRAGMENT) {
       stage.v.read<Weight, true>(v, warp.key + key, warp.column + column);
@@ -363,8 +359,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
       multiply(scores, base, inputs, stage, warp, first_key);
       modify_scores(scores, p, piece.request, rows, first_key);
       if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, first_key);
-      const PerRow shrink = softmax.weigh(scores, rows);
-      if (__any_sync(FULL_WARP, shrink[0] != 1 || shrink[1] != 1)) scale_rows(values, shrink);
+      shrink_sums(values, softmax.weigh(scores, rows));
       if (SCALES_EACH_VALUE) scale_keys(scores, inputs.v_scales[stage] + warp.key, WEIGHT_BOOST);
       add_weighted_values(values, scores, inputs.stages[stage], warp);
     }

@@ -20,16 +20,6 @@ constexpr int VALUE_STEPS = TILE_KEYS / STEP_KEYS;
 // In float16, weights that carry their values' scales have no room for that.
 constexpr int PEAK_SLACK = HAS_KEY_SCALES && is_same<Weight, float16> ? 0 : 8;
 
-template <int BLOCKS>
-__device__ auto flat(float (&tile)[BLOCKS][4]) -> float (&)[4 * BLOCKS] {
-  return reinterpret_cast<float (&)[4 * BLOCKS]>(tile);
-}
-
-template <int BLOCKS>
-__device__ void shrink_sums(float (&sums)[BLOCKS][4], PerRow factors) {
-  if (__any_sync(FULL_WARP, factors[0] != 1.0f || factors[1] != 1.0f)) scale_rows(sums, factors);
-}
-
 template <typename Element, int BYTES = sizeof(Element)>
 class WeightedValues {
  public:
@@ -41,13 +31,8 @@ class WeightedValues {
 
   __device__ void round(const Scores& scores) {
 #pragma unroll
-    for (int step = 0; step < VALUE_STEPS; ++step) {
-#pragma unroll
-      for (int m = 0; m < 4; ++m) {
-        const float* pair = scores[2 * step + m / 2] + m % 2 * 2;
-        weights[step][m] = pack_pair<Element>(pair[0], pair[1]);
-      }
-    }
+    for (int step = 0; step < VALUE_STEPS; ++step)
+      round_weights<Element>(weights[step], scores, step);
   }
 
   __device__ void shrink() { shrink_sums(sums, shrinkage); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/scores.cuh"
+#include "common/ptx/narrow.cuh"
 #include "common/reduce.cuh"
 
 constexpr int ROW_LANES = 4;
@@ -20,6 +21,28 @@ __device__ void scale_rows(float (&tile)[BLOCKS][4], PerRow factors) {
   for (int block = 0; block < BLOCKS; ++block) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) tile[block][i] *= factors[i / 2];
+  }
+}
+
+// By the whole warp, for factors that are mostly 1.
+template <int BLOCKS>
+__device__ void shrink_sums(float (&sums)[BLOCKS][4], PerRow factors) {
+  if (__any_sync(FULL_WARP, factors[0] != 1.0f || factors[1] != 1.0f)) scale_rows(sums, factors);
+}
+
+// A tile as wgmma takes it.
+template <int BLOCKS>
+__device__ auto flat(float (&tile)[BLOCKS][4]) -> float (&)[4 * BLOCKS] {
+  return reinterpret_cast<float (&)[4 * BLOCKS]>(tile);
+}
+
+// The weights of one step of 16 keys, as a product's first operand.
+template <typename Element, int BLOCKS>
+__device__ void round_weights(uint32_t (&pairs)[4], const float (&weights)[BLOCKS][4], int step) {
+#pragma unroll
+  for (int m = 0; m < 4; ++m) {
+    const float* pair = weights[2 * step + m / 2] + m % 2 * 2;
+    pairs[m] = pack_pair<Element>(pair[0], pair[1]);
   }
 }
 

@@ -23,15 +23,14 @@ class Consumer {
 
   // Ends a step, and gives the tile's buffer back.
   __device__ void add_weighted_values(Values& values, Weights& weights, PerRow shrink) {
-    if (__any_sync(FULL_WARP, shrink[0] != 1.0f || shrink[1] != 1.0f)) scale_rows(values, shrink);
+    shrink_sums(values, shrink);
     const MatrixDescriptor v =
         mn_major(&shared.keys[key_slot.stage].panels[FIRST_COLUMN / TILE], sizeof(Panel));
     pin_registers(values);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-      wgmma<T, T, true>(reinterpret_cast<float (&)[HALF / 2]>(values), weights[step].elements,
-                        v + step * FRAGMENT * ROW_BYTES);
+      wgmma<T, T, true>(flat(values), weights[step].elements, v + step * FRAGMENT * ROW_BYTES);
     }
     wgmma_commit();
     wgmma_wait<0>();
@@ -74,7 +73,9 @@ class Scorer : Consumer<0> {
       const PerRow shrink = softmax.weigh<SLACK>(scores, rows);
       if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage], WEIGHT_BOOST);
       Weights weights;
-      round_weights(weights, scores);
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step)
+        round_weights<T>(weights[step].elements, scores, step);
       hand_over(shrink, &weights);
       add_weighted_values(values, weights, shrink);
     }
@@ -93,7 +94,7 @@ class Scorer : Consumer<0> {
 #pragma unroll
     for (int step = 0; step < PANELS * STEPS; ++step) {
       const int byte = step / STEPS * sizeof(Panel) + step % STEPS * WGMMA_K_BYTES;
-      wgmma<T>(reinterpret_cast<float (&)[TILE / 2]>(scores), q + byte, k + byte, step > 0);
+      wgmma<T>(flat(scores), q + byte, k + byte, step > 0);
     }
     wgmma_commit();
     wgmma_wait<0>();
@@ -103,17 +104,6 @@ class Scorer : Consumer<0> {
   __device__ void release_queries() {
     if (lane_index() == 0) shared.query_pipeline.release(query_slot);
     query_slot.advance();
-  }
-
-  __device__ static void round_weights(Weights& weights, const Scores& scores) {
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-#pragma unroll
-      for (int m = 0; m < 4; ++m) {
-        const float* pair = scores[2 * step + m / 2] + m % 2 * 2;
-        weights[step][m] = pack_pair<T>(pair[0], pair[1]);
-      }
-    }
   }
 
   __device__ void hand_over(PerRow factors, const Weights* weights) {

@@ -2,6 +2,7 @@
 // merge_splits.cu, or in shared memory, from where the key peers join them.
 #pragma once
 
+#include "attention/result_row.cuh"
 #include "attention_variants/mla_hopper_layout.cuh"
 
 constexpr int CONSUMERS_BARRIER = 1;
@@ -9,48 +10,29 @@ constexpr int CONSUMERS_BARRIER = 1;
 // A thread's sums over its group's half of the columns.
 using Values = float[HALF / 8][4];
 
-// One of a thread's two rows.
+// A row of such a half. Only the scorer, whose half is the first, knows the log-sum-exp.
 template <int FIRST_COLUMN>
-struct ResultRow {
-  const Values& values;
-  int i;
-  float factor;
-  float lse;  // known only to the scorer
-
-  __device__ float2 pair(int block) const {
-    return {values[block][2 * i] * factor, values[block][2 * i + 1] * factor};
-  }
+struct HalfRow {
+  ResultRow<HALF / 8> result;
+  float lse;
 
   __device__ void write_part(float* part_values, float* part_lse) const {
-#pragma unroll
-    for (int block = 0; block < HALF / 8; ++block) {
-      store_word(part_values + FIRST_COLUMN + key_in_tile(block, 0), pair(block));
-    }
+    result.write_floats<HALF>(part_values + FIRST_COLUMN);
     if (FIRST_COLUMN == 0) store_word(part_lse, lse);
   }
 
-  // By the whole warp. A pass through its part of the handover gives each lane of the row 16
-  // adjacent bytes of every 64. At 128 heads on an H100, stores of 4 bytes took 5 us longer.
+  // By the whole warp. At 128 heads on an H100, stores of 4 bytes took 5 us longer.
   __device__ void write(const Output& output, RowPlace at, bool exists) const {
-    constexpr int RUN_BYTES = ROW_LANES * CHUNK_BYTES, RUN_COLUMNS = RUN_BYTES / sizeof(T);
-    const int lane = lane_index(), chunk = lane % ROW_LANES;
-    const int stored = swizzled_offset<RUN_BYTES>(lane % 8, lane / 8 * CHUNK_BYTES);
-    const int loaded = swizzled_offset<RUN_BYTES>(lane / ROW_LANES, chunk * CHUNK_BYTES);
+    const Pass pass;
     if (FIRST_COLUMN == 0 && exists && output.lse) store_word(at.in(output.lse), lse);
-    T* columns = computed_once(at.in(output.out) + FIRST_COLUMN + chunk * Panel::CHUNK);
+    T* columns = computed_once(at.in(output.out) + FIRST_COLUMN + pass.column);
 #pragma unroll
     for (int run = 0; run < HALF / RUN_COLUMNS; ++run) {
       uint8_t* staged = shared_memory<Shared>().handover.staging(FIRST_COLUMN / HALF, run % 2);
-      uint32_t pairs[ROW_LANES];
-#pragma unroll
-      for (int m = 0; m < ROW_LANES; ++m) {
-        const float2 floats = pair(run * ROW_LANES + m);
-        pairs[m] = pack_pair<T>(floats.x, floats.y);
-      }
-      stmatrix(staged + stored, pairs);
+      result.stage(staged + pass.stored, run);
       __syncwarp();
-      const uint4 word = load_word<uint4>(staged + loaded);
-      if (exists) store_word(columns + run * RUN_COLUMNS, word);
+      const uint4 vector = load_word<uint4>(staged + pass.loaded);
+      if (exists) store_word(columns + run * RUN_COLUMNS, vector);
     }
     __syncwarp();
   }
@@ -95,7 +77,7 @@ __device__ void write_results(const Params& params, const Piece& piece, const Va
   for (int i = 0; i < 2; ++i) {
     const uint32_t row = thread_row(i);
     const bool exists = row < piece.tile.num_rows;
-    const ResultRow<FIRST_COLUMN> result = {values, i, factors[i], lse[i]};
+    const HalfRow<FIRST_COLUMN> result = {{values, i, factors[i]}, lse[i]};
     if constexpr (KEY_PEERS > 1) {
       Part& part = shared_memory<Shared>().part;
       if (exists) result.write_part(part.values[row], &part.lses[row]);
