@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rtkernels.runtime import DType
 
+WARPGROUP_SIZE = 128
 K_BYTES = 32
 
 _PTX_TYPES = {

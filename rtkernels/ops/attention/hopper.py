@@ -9,10 +9,11 @@ from rtkernels.ops import wgmma
 from rtkernels.ops.attention.operands import element_of
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits, in_one_array
-from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div, round_up
+from rtkernels.ops.copy_engine import has_map, has_whole_vectors
+from rtkernels.ops.tiling import ceil_div, round_up
 from rtkernels.runtime import HALVES, Device, DType, Kernel, Launch, Spec, TensorMap
 
-THREADS = 3 * 128
+THREADS = 3 * wgmma.WARPGROUP_SIZE
 TILE_ROWS = 128
 TILE_KEYS = 128, 96, 64, 48
 MAX_HEAD_DIM = 256
@@ -29,7 +30,6 @@ BUFFER_BYTES = 224 * 1024  # of shared memory; barriers and pieces take the rest
 
 MAX_TILE_REGISTERS = 176  # of a consumer's thread, for scores, weights and their product
 MIN_BOX_KEYS = 8  # the period of the swizzle
-MAX_MAP_STRIDE_BYTES = 2**40
 
 # As in hopper_queues.cuh and plan_hopper.cu.
 PLAN_THREADS = 256
@@ -62,16 +62,12 @@ def suits(problem: Problem) -> bool:
         return False
     if max(problem.head_dim, problem.value_dim) > MAX_HEAD_DIM:
         return False
-    if not all(map(_has_whole_vectors, (problem.q, problem.k, problem.v, problem.out))):
+    if not all(map(has_whole_vectors, (problem.q, problem.k, problem.v, problem.out))):
         return False
     if problem.options.batch_invariant:
         return cached in HALVES
     is_tiny = max(problem.likely_max_keys, problem.total_tokens) <= MAX_TINY_TOKENS
     return problem.likely_max_queries * problem.group > TILE_ROWS // 2 and not is_tiny
-
-
-def _has_whole_vectors(array: Spec) -> bool:
-    return math.gcd(array.row_alignment, array.shape[-1] * array.dtype.itemsize) == VECTOR_BYTES
 
 
 def _widens(problem: Problem) -> bool:
@@ -185,13 +181,6 @@ def _box_keys(problem: Problem, tiles: Tiles) -> int:
     warp_keys = tiles.keys if _widens(problem) else tiles.keys // VALUE_WARPS
     keys = math.gcd(warp_keys, problem.page_size) if problem.is_paged else warp_keys
     return keys if keys >= MIN_BOX_KEYS and has_map(problem.k) and has_map(problem.v) else 0
-
-
-def has_map(array: Spec) -> bool:
-    """The copy engine knows no empty, reversed or broadcast axes."""
-    strides = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
-    limit = MAX_MAP_STRIDE_BYTES // array.dtype.itemsize
-    return array.size > 0 and all(0 < stride < limit for stride in strides)
 
 
 def _tensor_map(array: Spec, box_keys: int) -> TensorMap | None:

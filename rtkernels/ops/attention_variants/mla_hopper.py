@@ -4,16 +4,17 @@ import dataclasses
 from collections.abc import Iterator
 
 from rtkernels.ops import wgmma
-from rtkernels.ops.attention import hopper, portable
+from rtkernels.ops.attention import portable
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
+from rtkernels.ops.copy_engine import has_map
 from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div, count_clusters
 from rtkernels.runtime import Device, Kernel, Launch, TensorMap
 
 LATENT_DIM, PE_DIM = 512, 64
 TILE = 64  # rows, keys, and columns of a panel
 BOX_KEYS = 16  # a producer warp's share of a tile
-THREADS = 384
+THREADS = 3 * wgmma.WARPGROUP_SIZE
 
 # What equal shares cost on an H100, in tiles of keys that a block could have done instead.
 SECOND_PIECE_STEPS = 1.5
@@ -118,7 +119,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
 
 def _has_boxes(problem: Problem) -> bool:
     is_direct = problem.k_scales is None and problem.page_size % BOX_KEYS == 0
-    return is_direct and all(map(hopper.has_map, (problem.k, problem.v)))
+    return is_direct and all(map(has_map, (problem.k, problem.v)))
 
 
 def _kernel(problem: Problem, division: Division) -> Kernel:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from rtkernels.ops import wgmma
+from rtkernels.ops.copy_engine import has_map
 from rtkernels.ops.formats import Element
 from rtkernels.ops.linear.groups import Groups, groups_params
-from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
+from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Problem
 from rtkernels.ops.quantized_argument import zero_dtype
 from rtkernels.ops.tiling import ceil_div, divisor
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
 
-WARPGROUP_SIZE = 128
 WGMMA_ROWS = 64
 WARP_ROWS = 16
 X_STEP_BYTES = 128
@@ -23,7 +23,6 @@ MAX_PANEL_SIDE = 64
 MIN_PANEL_SIZE = 256  # what one stmatrix stores
 GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
 BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
-MAX_MAP_STRIDE_BYTES = 2**40
 
 
 class Method(enum.Enum):
@@ -144,7 +143,7 @@ class Tiles:
         consumers = self.a_rows // WGMMA_ROWS
         panel_tokens, panel_outputs = self._panel(problem)
         return problem.constants() | dict(
-            THREADS=(consumers + 1) * WARPGROUP_SIZE,
+            THREADS=(consumers + 1) * wgmma.WARPGROUP_SIZE,
             headers=wgmma.headers(form),
             METHOD=method,
             OperandA=form.a,
@@ -205,7 +204,7 @@ class Tiles:
     def _out_map(self, problem: Problem) -> TensorMap | None:
         """None where results must be stored one by one."""
         out, (tokens, outputs) = problem.out, self._panel(problem)
-        if out.dtype.itemsize != 2 or tokens * outputs < MIN_PANEL_SIZE or not _is_mappable(out):
+        if out.dtype.itemsize != 2 or tokens * outputs < MIN_PANEL_SIZE or not has_map(out):
             return None
         return _swizzled(out, (1, tokens, outputs))
 
@@ -223,18 +222,10 @@ def count_steps(problem: Problem) -> int:
     return ceil_div(problem.depth, _step_depth(problem))
 
 
-def _is_mappable(array: Spec) -> bool:
-    leading = zip(array.shape[:-1], array.strides, strict=False)
-    return Operand(array).alignment == 16 and all(
-        size == 1 or 0 < stride * array.dtype.itemsize < MAX_MAP_STRIDE_BYTES
-        for size, stride in leading
-    )
-
-
 def method_for(problem: Problem) -> Method | None:
     """How the core computes a product, or None if it cannot."""
     x, weight = problem.x, problem.weight
-    if not (problem.depth and _is_mappable(x.values) and _is_mappable(weight.values)):
+    if not (has_map(x.values) and has_map(weight.values)):
         return None
     if problem.gated and problem.outputs % GATE_GROUP:
         return None
