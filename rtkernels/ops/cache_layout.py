@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import INDICES, DType, Spec
 
 
@@ -66,8 +67,7 @@ def check_kv_caches(
 
 def cache_rows(cache: Spec, layout: CacheLayout) -> Spec:
     """A checked cache as `[layers, pages, page_size, kv_heads, head_dim]`, for a `Rows` field."""
-    if cache.ndim == 4:
-        cache = cache.view((1, *cache.shape), (0, *cache.strides))
+    cache = with_leading_axes(cache, 5)
     return cache if layout is CacheLayout.NHD else cache.permute(0, 1, 3, 2, 4)
 
 

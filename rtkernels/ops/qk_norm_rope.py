@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rtkernels.ops.cache_argument import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Element, Quantized
-from rtkernels.ops.kv_cache import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
 from rtkernels.ops.normalize import check_factors
 from rtkernels.ops.ranges import MAX_INT32
 from rtkernels.ops.rope_angles import Angles

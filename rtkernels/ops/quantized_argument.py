@@ -142,6 +142,11 @@ def block_grid(array: Spec, format: Format, shape: Sequence[int]) -> Spec:
     return array.view(grid, [0 if n == 1 else s for n, s in zip(grid, strides, strict=True)])
 
 
+def values_of(argument: Spec | Quantized) -> Spec:
+    """The array that is stored, whether it holds codes or plain values."""
+    return argument if isinstance(argument, Spec) else argument.values
+
+
 def scale_grid(q: Quantized) -> Spec:
     """A checked argument's scales with one axis per axis of its values. No stride need be 1."""
     return block_grid(q.scales, q.format, q.shape)

@@ -17,6 +17,12 @@ def with_leading_axes(array: Spec, ndim: int) -> Spec:
     return array.view((1,) * missing + array.shape, (0,) * missing + array.strides)
 
 
+def with_trailing_axes(array: Spec, ndim: int) -> Spec:
+    """With axes of size 1 at its end, up to `ndim`."""
+    ones = (1,) * (ndim - array.ndim)
+    return array.view(array.shape + ones, array.strides + ones)
+
+
 def elements_as_rows(array: Spec) -> Spec:
     """With a last axis of 1, so that a `Rows` field takes any strides."""
-    return array.view((*array.shape, 1), (*array.strides, 1))
+    return with_trailing_axes(array, array.ndim + 1)

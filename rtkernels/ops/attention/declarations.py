@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from rtkernels.ops.attention import dispatch
-from rtkernels.ops.attention.operands import Operand, check_keys_and_values, values_of
+from rtkernels.ops.attention.operands import Operand, check_keys_and_values
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results, count_requests
 from rtkernels.ops.attention.problem import Keys, Problem, Spans, mask_columns
 from rtkernels.ops.cache_layout import CacheLayout, cache_rows, check_kv_caches, layer_range
+from rtkernels.ops.quantized_argument import values_of
 from rtkernels.ops.tiling import round_up
 from rtkernels.ops.views import broadcast_to
 from rtkernels.runtime import INDICES, Device, Launch, Op, Spec

@@ -72,10 +72,6 @@ def element_of(operand: Operand) -> DType:
     return operand.dtype if isinstance(operand, Spec) else Element(operand.format.element).dtype
 
 
-def values_of(operand: Operand) -> Spec:
-    return operand if isinstance(operand, Spec) else operand.values
-
-
 def scales_of(operand: Operand) -> Spec | None:
     """With an axis for each of the values' axes, of stride 0 where a scale is shared."""
     return None if isinstance(operand, Spec) else scale_grid(operand)

@@ -12,12 +12,11 @@ from rtkernels.ops.attention.operands import (
     is_int4,
     scaled_axes,
     scales_of,
-    values_of,
 )
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
 from rtkernels.ops.cache_layout import zero_points
 from rtkernels.ops.formats import Element
-from rtkernels.ops.quantized_argument import scale_grid, zero_grid
+from rtkernels.ops.quantized_argument import scale_grid, values_of, zero_grid
 from rtkernels.ops.tiling import divisor, vector_size
 from rtkernels.ops.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import DType, Spec

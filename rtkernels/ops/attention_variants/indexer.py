@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rtkernels.ops.attention.declarations import IndexRange, PagedAttention
-from rtkernels.ops.attention.operands import Operand, check_operand, values_of
+from rtkernels.ops.attention.operands import Operand, check_operand
 from rtkernels.ops.attention.options import MAX_LENGTH
 from rtkernels.ops.attention_variants.calls import cache_as_one_head, declare
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
+from rtkernels.ops.quantized_argument import values_of
 from rtkernels.ops.ranges import MAX_INT32, check_range
 from rtkernels.ops.sampling.selection import RUN
 from rtkernels.ops.tiling import ceil_div, round_up, vector_size

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rtkernels.ops import kv_cache
-from rtkernels.ops.attention.operands import Operand, values_of
+from rtkernels.ops.attention.operands import Operand
 from rtkernels.ops.attention_variants.calls import as_one_head, cache_as_one_head
 from rtkernels.ops.attention_variants.mla import check_latents, split_cache
+from rtkernels.ops.cache_argument import updated
 from rtkernels.ops.cache_layout import CacheLayout
 from rtkernels.ops.formats import Quantized
+from rtkernels.ops.kv_cache import WriteKvCache
+from rtkernels.ops.quantized_argument import values_of
 from rtkernels.ops.tiling import ceil_div, vector_size
 from rtkernels.ops.views import broadcast_to
 from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
@@ -47,7 +49,7 @@ def write_mla_cache(
         [[[0.0, 0.0, 0.0], [1.0, 1.0, 2.0]]]
     """
     values, scales, pe_values = WriteMlaCache.call(latent, pe, cache, slots, pe_cache, layer)
-    return kv_cache.updated(cache, values, scales) if pe_cache is None else (values, pe_values)
+    return updated(cache, values, scales) if pe_cache is None else (values, pe_values)
 
 
 def concat_heads(x: Array, y: Array, *, out: Array | None = None) -> Array:
@@ -87,7 +89,7 @@ class WriteMlaCache(Op):
         scales = self.cache.scales if isinstance(self.cache, Quantized) and written_scales else None
         return values_of(self.cache), scales, self.pe_cache
 
-    def _as_keys_and_values(self) -> kv_cache.WriteKvCache:
+    def _as_keys_and_values(self) -> WriteKvCache:
         """Where one scale covers both parts, both sides are the joined rows."""
         tokens, latent_dim = self.latent.shape
         pe_dim = self.pe.shape[1] if self.pe else 0
@@ -100,7 +102,7 @@ class WriteMlaCache(Op):
             sides = as_one_head(self.pe), as_one_head(self.latent)
         if self._writes_one_side():
             caches = (cache_as_one_head(self.cache),) * 2
-        return kv_cache.WriteKvCache(*sides, *caches, self.slots, CacheLayout.NHD, self.layer)
+        return WriteKvCache(*sides, *caches, self.slots, CacheLayout.NHD, self.layer)
 
     def _writes_one_side(self) -> bool:
         return self.pe is None or isinstance(self.cache, Quantized)

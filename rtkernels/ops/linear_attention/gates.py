@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.views import with_trailing_axes
 from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
 
 THREADS = 256
@@ -53,7 +54,7 @@ class GatedDeltaGates(Op):
         return Spec.result(a.shape, "float32", g), Spec.result(b.shape, b.dtype, beta)
 
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
-        a = with_axes(self.a, 3)
+        a = with_trailing_axes(self.a, 3)
         tokens, heads, channels = a.shape
         kernel = Kernel(
             "linear_attention/gated_delta_gates.cu",
@@ -67,11 +68,11 @@ class GatedDeltaGates(Op):
         )
         params = dict(
             a=a,
-            b=with_axes(self.b, 3),
-            a_log=with_axes(self.a_log, 2),
-            dt_bias=with_axes(self.dt_bias, 2),
-            g=with_axes(results[0], 3),
-            beta=with_axes(results[1], 3),
+            b=with_trailing_axes(self.b, 3),
+            a_log=with_trailing_axes(self.a_log, 2),
+            dt_bias=with_trailing_axes(self.dt_bias, 2),
+            g=with_trailing_axes(results[0], 3),
+            beta=with_trailing_axes(results[1], 3),
             num_tokens=tokens,
         )
         yield Launch(kernel, grid=ceil_div(a.size, THREADS), params=params)
@@ -85,9 +86,3 @@ def check_gates(g: Spec, beta: Spec, a_log: Spec | None, dt_bias: Spec | None) -
         dt_bias.require(FLOATS, g.shape[1:])
     elif given := a_log or dt_bias:
         raise ValueError(f"a_log and dt_bias go together; got only {given.name}")
-
-
-def with_axes(array: Spec, ndim: int) -> Spec:
-    """With axes of size one at its end, so that a `Rows` field takes all its own strides."""
-    ones = (1,) * (ndim - array.ndim)
-    return array.view(array.shape + ones, array.strides + ones)

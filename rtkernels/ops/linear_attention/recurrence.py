@@ -8,10 +8,10 @@ from typing import Any
 from rtkernels.ops import wgmma
 from rtkernels.ops.cache_layout import check_layer, layer_range
 from rtkernels.ops.linear_attention import tiles
-from rtkernels.ops.linear_attention.gates import check_gates, with_axes
+from rtkernels.ops.linear_attention.gates import check_gates
 from rtkernels.ops.table import table
 from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
-from rtkernels.ops.views import with_leading_axes
+from rtkernels.ops.views import with_leading_axes, with_trailing_axes
 from rtkernels.runtime import FLOATS, HALVES, INDICES, Device, Kernel, Launch, Spec
 
 MAX_KEY_DIM = 512
@@ -209,13 +209,13 @@ class Recurrence:
             k=self.k,
             v=self.v,
             out=out,
-            g=with_axes(self.g if self.beta else with_leading_axes(self.g, 2), 3),
-            beta=self.beta and with_axes(self.beta, 3),
-            a_log=self.a_log and with_axes(self.a_log, 2),
-            dt_bias=self.dt_bias and with_axes(self.dt_bias, 2),
+            g=with_trailing_axes(self.g if self.beta else with_leading_axes(self.g, 2), 3),
+            beta=self.beta and with_trailing_axes(self.beta, 3),
+            a_log=self.a_log and with_trailing_axes(self.a_log, 2),
+            dt_bias=self.dt_bias and with_trailing_axes(self.dt_bias, 2),
             states=states,
             new_states=with_leading_axes(self.new_states or self.states, 5),
-            has_initial_state=with_axes(flags, 2) if isinstance(flags, Spec) else None,
+            has_initial_state=with_trailing_axes(flags, 2) if isinstance(flags, Spec) else None,
             are_all_fresh=flags is False,
             cu_seqlens=self.cu_seqlens,
             state_indices=table(indices),
