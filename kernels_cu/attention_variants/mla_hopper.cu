@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     prefetch_tensor_map(params.v_map);
   }
   __syncthreads();
-  if (ROW_PEERS > 1) meet_peers();
+  if (ROW_PEERS > 1) cluster_sync_relaxed();
   release_next_kernel();
   if (blockIdx.x < p.num_requests) p.prefetch_indices(blockIdx.x);
   if (HAS_BOXES && !SPLITS_KEYS) prefetch_keys(params);
@@ -102,5 +102,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     grow_registers<FOLLOWER_REGISTERS>();
     play<Follower>(params, share);
   }
-  if (ROW_PEERS > 1) meet_peers();  // a block's barriers must last while the other may signal them
+  // A block's barriers must last while the other may signal them.
+  if (ROW_PEERS > 1) cluster_sync_relaxed();
 }

@@ -33,12 +33,6 @@ __device__ inline int thread_row(int i) {
          8 * i;
 }
 
-// A barrier for the cluster that publishes no writes.
-__device__ inline void meet_peers() {
-  cluster_arrive_relaxed();
-  cluster_wait();
-}
-
 using Panel = SharedTile<T, TILE, TILE>;  // which is swizzled as wgmma wants it
 constexpr int ROW_BYTES = sizeof(Panel) / TILE;
 

@@ -63,7 +63,7 @@ __device__ void join_parts(const Output& output, const QueryTile& tile) {
       if (row < tile.num_rows) output.write(output.place(tile, 0, row), column, merge(states[i]));
     }
   }
-  meet_peers();  // a block's part must last while others read it
+  cluster_sync_relaxed();  // a block's part must last while others read it
 }
 
 // By the whole warpgroup.

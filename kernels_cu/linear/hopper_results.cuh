@@ -13,8 +13,7 @@ __device__ inline bool add_splits(Sums& sums, int warp) {
   Inbox& inbox = reinterpret_cast<Inbox*>(shared().stages)[warp / SPLITS];
   Mbarrier& filled = shared().inbox_filled[warp / SPLITS];
   const int split = split_index(), owner = warp % SPLITS;
-  cluster_arrive_relaxed();  // The other roles count as arrived once they have ended.
-  cluster_wait();
+  cluster_sync_relaxed();  // The other roles count as arrived once they have ended.
   if (owner != split) {
 #pragma unroll
     for (int q = 0; q < THREAD_QUADS; ++q) {

@@ -66,10 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warp == 3 && GROUPED && !GATHERS && elect_one()) prefetch_tensor_map(p.x);
   if (warp == PRODUCER_WARP && !GROUPED && elect_one()) producer.prefetch(first_tile());
   __syncthreads();
-  if constexpr (CLUSTER > 1) {
-    cluster_arrive_relaxed();
-    cluster_wait();
-  }
+  if constexpr (CLUSTER > 1) cluster_sync_relaxed();
   release_next_kernel();
   if (warp == PRODUCER_WARP && !GROUPED && p.early_steps > 0 && elect_one())
     producer.load_early(first_tile());

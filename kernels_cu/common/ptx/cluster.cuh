@@ -49,3 +49,8 @@ __device__ inline void cluster_sync() {
   cluster_arrive();
   cluster_wait();
 }
+
+__device__ inline void cluster_sync_relaxed() {
+  cluster_arrive_relaxed();
+  cluster_wait();
+}
