@@ -20,7 +20,8 @@ __device__ void init_barriers(Shared& shared) {
   shared.piece_wanted.init(1);
   shared.staging.init();
   shared.q_pipeline.init(WARP_SIZE + 1, CONSUMER_WARPS * WARP_SIZE);
-  shared.k_pipeline.init((WIDENS ? VALUE_WARPS : 1) * WARP_SIZE, CONSUMER_WARPS);
+  shared.k_pipeline.init((WIDENS ? VALUE_WARPS : 1) * WARP_SIZE,
+                         CONSUMER_WARPS * (HAS_KEY_SCALES ? WARP_SIZE : 1));
   shared.v_pipeline.init(VALUE_WARPS * (MULTIPLIES_FP8 ? 1 : WARP_SIZE), CONSUMER_WARPS);
 }
 

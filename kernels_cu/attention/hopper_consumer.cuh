@@ -75,10 +75,10 @@ class Consumer {
       shared.k_pipeline.wait_filled(k_slot);
       await_turn();
       end_turn();
-      release(shared.k_pipeline, k_slot);
+      release_keys();
       scale_slot.advance();
       shared.v_pipeline.wait_filled(v_slot);
-      release(shared.v_pipeline, v_slot);
+      release_values();
     }
   }
 
@@ -96,10 +96,15 @@ class Consumer {
     barrier_arrive(1 + (index + 1) % CONSUMERS, 2 * WARPGROUP_SIZE);
   }
 
-  template <int STAGES>
-  __device__ static void release(Pipeline<STAGES>& pipeline, Slot<STAGES>& slot) {
-    if (elect_one()) pipeline.release(slot);
-    slot.advance();
+  // By every lane that has read scales itself, or else by one.
+  __device__ void release_keys() {
+    if (HAS_KEY_SCALES || elect_one()) shared.k_pipeline.release(k_slot);
+    k_slot.advance();
+  }
+
+  __device__ void release_values() {
+    if (elect_one()) shared.v_pipeline.release(v_slot);
+    v_slot.advance();
   }
 
   // By every lane, since each has read q itself.
@@ -160,7 +165,7 @@ class Consumer {
     const int first_key = key_tiles.begin++ * TILE_KEYS;
     wgmma_wait<WITH_VALUES ? 1 : 0>();
     pin_registers(scores);
-    release(shared.k_pipeline, k_slot);
+    release_keys();
     if (!Q_IN_REGISTERS && Q_STAGES == 1 && key_tiles.begin == key_tiles.end) release_queries();
     const KeyScales& scales = shared.scales[scale_slot.stage];
     scale_slot.advance();
@@ -181,7 +186,7 @@ class Consumer {
     if (!MULTIPLIES_FP8)
       shared.v_pipeline.wait_filled({v_slot.stage, v_slot.parity ^ (softmax.sum[0] < 0)});
     wgmma_wait<0>();
-    release(shared.v_pipeline, v_slot);
+    release_values();
     values.collect();
   }
 
