@@ -1,7 +1,7 @@
 // The first warpgroup of the Hopper MLA kernel. Each warp brings in WARP_KEYS of every tile.
 //
 // Keys that are missing become zeros: a weight of zero would not cancel a NaN. A piece's queries
-// follow its first tile, because their buffer is free later.
+// are asked for after its first keys, because their buffer is free later.
 #pragma once
 
 #include "attention_variants/mla_hopper_layout.cuh"
@@ -120,6 +120,7 @@ class Widener : Producer {
 #pragma unroll
     for (int pass = 0; pass < PASSES_IN_FLIGHT; ++pass) read(key, pass);
     prefetch(key);
+    if (tiles.size() > 0) copy_queries(piece.tile);
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       const Key next = find(piece.request, tile + 1, readable);
       Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
@@ -134,7 +135,6 @@ class Widener : Producer {
       key_slot.advance();
       key = next;
       if (lane >= WARP_KEYS) prefetch(key);
-      if (tile == tiles.begin) copy_queries(piece.tile);
     }
   }
 
@@ -155,8 +155,13 @@ class Widener : Producer {
             HAS_KEY_SCALES ? load_word<float>(p.v_scales.row(layer, at.page, at.slot)) : 1.0f};
   }
 
+  // Line by line, since the lanes would take turns at prefetches of whole rows.
   __device__ static void prefetch(const Key& key) {
-    if (key.codes) prefetch_l2(key.codes, PANELS * TILE);
+    constexpr int LINE_BYTES = 128;
+#pragma unroll
+    for (int byte = 0; byte < PANELS * TILE; byte += LINE_BYTES) {
+      if (key.codes) prefetch_l2(key.codes + byte);
+    }
   }
 
   __device__ void read(const Key& key, int pass) {

@@ -20,7 +20,7 @@ THREADS = 3 * wgmma.WARPGROUP_SIZE
 SECOND_PIECE_STEPS = 1.5
 MERGE_LAUNCH_STEPS = 3  # with the search for shares
 MERGE_STEPS = 1  # on top of a launch that finds nothing to merge
-MERGE_ROW_STEPS = 1 / 16
+MERGE_ROW_STEPS = 1 / 8
 # So many of the SMs use all of memory's bandwidth, with a 16-bit cache.
 SATURATING_SHARE = 0.55
 # Of a block with a whole tile or a fixed part of one. Past that, one long request among short ones
@@ -60,19 +60,29 @@ def choose_key_peers(query_tiles: int, key_tiles: int, itemsize: int, sms: int) 
     return None
 
 
+def _uneven_steps(query_tiles: int, key_tiles: int, workers: int) -> float:
+    return query_tiles * (key_tiles + 1) / workers + SECOND_PIECE_STEPS
+
+
+def favours_whole_tiles(query_tiles: int, key_tiles: int, rows: int, available: int) -> bool:
+    """Whether idle workers in the last wave cost less than split tiles and their merge."""
+    merge_steps = MERGE_STEPS + rows * MERGE_ROW_STEPS
+    whole_steps = ceil_div(query_tiles, available) * (key_tiles + 1)
+    return whole_steps <= _uneven_steps(query_tiles, key_tiles, available) + merge_steps
+
+
 def choose_shares(query_tiles: int, key_tiles: int, rows: int, available: int) -> tuple[int, int]:
     """How many workers there are, and how many of them each query tile is likely to have.
 
     Some stay idle if requests of one length then divide evenly, and that saves more than it costs.
     """
-    uneven_steps = query_tiles * (key_tiles + 1) / available + SECOND_PIECE_STEPS
     parts = min(available // query_tiles, key_tiles)
     if parts > 1:
-        is_even = ceil_div(key_tiles, parts) + 1 <= uneven_steps
+        is_even = ceil_div(key_tiles, parts) + 1 <= _uneven_steps(query_tiles, key_tiles, available)
         return (query_tiles * parts, parts) if is_even else (available, 1)
-    waves = ceil_div(query_tiles, available)
-    is_even = waves * (key_tiles + 1) <= uneven_steps + MERGE_STEPS + rows * MERGE_ROW_STEPS
-    return ceil_div(query_tiles, waves) if is_even else available, 1
+    if favours_whole_tiles(query_tiles, key_tiles, rows, available):
+        return ceil_div(query_tiles, ceil_div(query_tiles, available)), 1
+    return available, 1
 
 
 def choose_division(problem: Problem, sms: int) -> Division:
@@ -88,8 +98,11 @@ def choose_division(problem: Problem, sms: int) -> Division:
     itemsize = problem.k.dtype.itemsize
     if key_peers := choose_key_peers(count_query_tiles(TILE), key_tiles, itemsize, sms):
         return Division(key_peers=key_peers) if key_peers > 1 else Division(row_peers)
-    query_tiles = count_query_tiles(row_peers * TILE)
-    workers, parts = choose_shares(query_tiles, key_tiles, min(rows, TILE), sms // row_peers)
+    work = count_query_tiles(row_peers * TILE), key_tiles, min(rows, TILE), sms // row_peers
+    # With an 8-bit cache, a block for each tile is 3 to 8% faster on an H100 than even shares.
+    if itemsize == 1 and key_tiles <= MAX_FIXED_STEPS and favours_whole_tiles(*work):
+        return Division(row_peers)
+    workers, parts = choose_shares(*work)
     return Division(row_peers, workers=workers, tile_parts=parts)
 
 

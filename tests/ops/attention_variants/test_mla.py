@@ -93,6 +93,7 @@ def test_requests_of_several_tiles(rng):
 @pytest.mark.parametrize(
     ("division", "quant"),
     [
+        (Division(), ("e4m3", "tensor")),
         (Division(key_peers=2), None),
         (Division(key_peers=8), ("e4m3", "token")),
         (Division(workers=60, tile_parts=5), None),
