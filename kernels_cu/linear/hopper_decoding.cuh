@@ -51,43 +51,31 @@ struct StepCodes {
 
 // Half a step is decoded while the half before is multiplied.
 template <typename Sums>
-__device__ void add_decoded_step(Sums& sums, Consumer& consumer, const GroupWords* groups,
-                                 int index) {
-  constexpr int HALF = STEP_PRODUCTS / 2;
-  const MatrixDescriptor b = b_rows(consumer.stage());
-  consumer.wait_for_stage();
-  StepCodes codes;
-  codes.read(consumer.stage(), groups, Fragment(consumer.warp));
-#pragma unroll
-  for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
-    uint32_t a[HALF][4];
-#pragma unroll
-    for (int i = 0; i < 4 * HALF; ++i) a[i / 4][i % 4] = codes.decode(first + i / 4, i % 4);
-    pin_registers(a);
-    wgmma_fence();
-#pragma unroll
-    for (int k = first; k < first + HALF; ++k) {
-      wgmma<OperandA, OperandB>(sums, a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
-    }
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (first == 0) consumer.move_on();
-  }
-}
-
-// Chunk by chunk. At 33 tokens on an H100, a flat loop over the steps was 4 to 16% slower.
-template <typename Sums>
 __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
+  constexpr int HALF = STEP_PRODUCTS / 2;
 #pragma unroll 1
-  for (int index = 0; index < steps;) {
-    const GroupWords* groups = consumer.wait_for_chunk();
-    const int end = HAS_CHUNKS ? min(index + CHUNK_STEPS, steps) : steps;
-#pragma unroll 1
-    do {
-      add_decoded_step(sums, consumer, groups, index);
-      groups += STEP_GROUPS;
-    } while (++index < end);
-    consumer.release_chunk();
+  for (int index = 0; index < steps; ++index) {
+    const MatrixDescriptor b = b_rows(consumer.stage());
+    const GroupWords* groups = consumer.wait_for_words(index);
+    consumer.wait_for_stage();
+    StepCodes codes;
+    codes.read(consumer.stage(), groups, Fragment(consumer.warp));
+#pragma unroll
+    for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
+      uint32_t a[HALF][4];
+#pragma unroll
+      for (int i = 0; i < 4 * HALF; ++i) a[i / 4][i % 4] = codes.decode(first + i / 4, i % 4);
+      pin_registers(a);
+      wgmma_fence();
+#pragma unroll
+      for (int k = first; k < first + HALF; ++k) {
+        wgmma<OperandA, OperandB>(sums, a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
+      }
+      wgmma_commit();
+      if (first > 0) consumer.release_words(index, steps);
+      wgmma_wait<1>();
+      if (first == 0) consumer.move_on();
+    }
   }
   wgmma_wait<0>();
   pin_registers(sums);

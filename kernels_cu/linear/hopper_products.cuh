@@ -51,25 +51,18 @@ struct Consumer {
   uint32_t held;           // the stage
   RemoteBarrier held_for;  // lane i releases it to peer i
 
-  // The scales or decoding words of the next CHUNK_STEPS steps, once the helpers have written them.
-  __device__ const GroupWords* wait_for_chunk() const {
-    if (HAS_CHUNKS) shared().chunk_ring.wait_filled(chunk_slot);
-    return shared().chunks[chunk_slot.stage].groups;
-  }
-
-  __device__ void release_chunk() {
-    if (!HAS_CHUNKS) return;
-    shared().chunk_ring.release(chunk_slot);
-    chunk_slot.advance();
-  }
-
-  // The same two for a loop that goes step by step.
+  // The scales or decoding words of a tile's step, once the helpers have written them.
   __device__ const GroupWords* wait_for_words(uint32_t index) const {
-    return wait_for_chunk() + index % CHUNK_STEPS * STEP_GROUPS;
+    if (HAS_CHUNKS) shared().chunk_ring.wait_filled(chunk_slot);
+    return shared().chunks[chunk_slot.stage].groups + index % CHUNK_STEPS * STEP_GROUPS;
   }
 
+  // Once those are read. A chunk goes back to the helpers after its last step.
   __device__ void release_words(uint32_t index, int steps) {
-    if (index % CHUNK_STEPS == CHUNK_STEPS - 1 || index + 1 == steps) release_chunk();
+    if (HAS_CHUNKS && (index % CHUNK_STEPS == CHUNK_STEPS - 1 || index + 1 == steps)) {
+      shared().chunk_ring.release(chunk_slot);
+      chunk_slot.advance();
+    }
   }
 
   __device__ const Stage& stage() const { return shared().stages[slot.stage]; }
