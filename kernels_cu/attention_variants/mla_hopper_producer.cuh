@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention_variants/mla_hopper_layout.cuh"
+#include "common/prefetch.cuh"
 
 // Eight lanes take a row, so a warp needs several passes.
 constexpr int PASS_ROWS = WARP_SIZE / LINE_CHUNKS, PASSES = WARP_KEYS / PASS_ROWS;
@@ -155,13 +156,8 @@ class Widener : Producer {
             HAS_KEY_SCALES ? load_word<float>(p.v_scales.row(layer, at.page, at.slot)) : 1.0f};
   }
 
-  // Line by line, since the lanes would take turns at prefetches of whole rows.
   __device__ static void prefetch(const Key& key) {
-    constexpr int LINE_BYTES = 128;
-#pragma unroll
-    for (int byte = 0; byte < PANELS * TILE; byte += LINE_BYTES) {
-      if (key.codes) prefetch_l2(key.codes + byte);
-    }
+    prefetch_row<PANELS * TILE>(key.codes, key.codes != nullptr);
   }
 
   __device__ void read(const Key& key, int pass) {

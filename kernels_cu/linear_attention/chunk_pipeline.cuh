@@ -9,6 +9,7 @@
 // Constants: those of problem.cuh, STATE_WARPS, STAGES.
 #pragma once
 
+#include "common/prefetch.cuh"
 #include "common/ptx/sync.cuh"
 #include "linear_attention/chunk_prepare.cuh"
 

@@ -1,6 +1,7 @@
 // How one warp fills a Chunk.
 #pragma once
 
+#include "common/prefetch.cuh"
 #include "common/scan.cuh"
 #include "linear_attention/channel_decay.cuh"
 
@@ -143,13 +144,6 @@ __device__ void put_mixing(Chunk& chunk, const Triangle<Square>& minus_l, const 
     chunk.mixing.put(TO_WRITES + down, across, (to_writes * beta[across]).rounded());
     chunk.mixing.put(TO_OUTPUTS + down, across, (to_outputs * beta[across]).rounded());
   });
-}
-
-template <int ELEMENTS, typename Element>
-__device__ void prefetch_row(const Element* row) {
-  constexpr int LINE_BYTES = 128;
-#pragma unroll
-  for (int i = 0; i < ELEMENTS; i += LINE_BYTES / sizeof(Element)) prefetch_l2(row + i);
 }
 
 // Starts to bring in q and k, as one group of copies.
