@@ -89,5 +89,6 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 @functools.cache
 def all_rows() -> list[Row]:
-    names = [f"{rows.__name__}.{module.name}" for module in pkgutil.iter_modules(rows.__path__)]
+    modules = pkgutil.walk_packages(rows.__path__, f"{rows.__name__}.")
+    names = [module.name for module in modules if not module.ispkg]
     return [row for name in names for row in importlib.import_module(name).ROWS]

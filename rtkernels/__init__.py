@@ -4,20 +4,18 @@ The public API is the names in `__all__`, those in the `__all__` of the modules 
 `rtkernels.compat`. Everything else in the subpackages is private.
 """
 
-from rtkernels import comm, frameworks, serving, simulator, transformers
-from rtkernels.ops.activation import activation, gated_activation
-from rtkernels.ops.attention import Hook, attention, merge_states, paged_attention
-from rtkernels.ops.attention_variants import (
+from rtkernels import comm, frameworks, serving, transformers
+from rtkernels.backends import device_info
+from rtkernels.ops.activation import activation, gated_activation, scaled_add
+from rtkernels.ops.attention import (
+    Hook,
+    attention,
     cascade_attention,
-    concat_heads,
-    indexer_select,
-    mla_attention,
-    sparse_attention,
-    write_mla_cache,
+    merge_states,
+    pack_bits,
+    paged_attention,
 )
-from rtkernels.ops.checkpoints import import_weight
-from rtkernels.ops.convolution import causal_conv1d
-from rtkernels.ops.formats import (
+from rtkernels.ops.common.formats import (
     FP8_BLOCK,
     FP8_GROUP,
     FP8_ROW,
@@ -30,13 +28,22 @@ from rtkernels.ops.formats import (
     Format,
     Quantized,
 )
-from rtkernels.ops.hadamard import hadamard_transform
-from rtkernels.ops.indexing import gather_rows, pack_bits, scatter_rows
-from rtkernels.ops.kv_cache import gather_kv_cache, write_kv_cache
-from rtkernels.ops.linear import batched_linear, linear, prepare_weight
-from rtkernels.ops.linear_attention.gates import gated_delta_gates
-from rtkernels.ops.linear_attention.projection import split_gated_projection
-from rtkernels.ops.linear_attention.rules import gated_delta_rule, linear_attention
+from rtkernels.ops.kv_cache import (
+    gather_kv_cache,
+    kv_slots,
+    paged_seq_lens,
+    token_positions,
+    write_kv_cache,
+)
+from rtkernels.ops.linear import (
+    batched_linear,
+    gather_rows,
+    import_weight,
+    linear,
+    prepare_weight,
+    scatter_rows,
+)
+from rtkernels.ops.mla import concat_heads, mla_attention, write_mla_cache
 from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
 from rtkernels.ops.norm import (
     add_layernorm,
@@ -46,12 +53,15 @@ from rtkernels.ops.norm import (
     layernorm,
     rmsnorm,
 )
-from rtkernels.ops.paging import kv_slots, paged_seq_lens, token_positions
-from rtkernels.ops.qk_norm_rope import qk_norm_rope
-from rtkernels.ops.quant.dequantize import dequantize, swizzle_scales
-from rtkernels.ops.quant.quantize import quantize
-from rtkernels.ops.rope import rope
-from rtkernels.ops.rope_parameters import rope_frequencies, rope_magnitude
+from rtkernels.ops.quant import dequantize, hadamard_transform, quantize, swizzle_scales
+from rtkernels.ops.recurrent import (
+    causal_conv1d,
+    gated_delta_gates,
+    gated_delta_rule,
+    linear_attention,
+    split_gated_projection,
+)
+from rtkernels.ops.rope import qk_norm_rope, rope, rope_frequencies, rope_magnitude
 from rtkernels.ops.sampling import (
     apply_penalties,
     apply_token_bitmask,
@@ -62,7 +72,7 @@ from rtkernels.ops.sampling import (
     token_logprobs,
     top_k,
 )
-from rtkernels.ops.scaled_add import scaled_add
+from rtkernels.ops.sparse import indexer_select, sparse_attention
 from rtkernels.ops.speculative import (
     build_draft_tree,
     verify_draft,
@@ -71,9 +81,8 @@ from rtkernels.ops.speculative import (
 )
 from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
+from rtkernels.runtime.dispatch import use_frameworks as _use_frameworks
 from rtkernels.runtime.errors import CompileError, DeviceError
-from rtkernels.runtime.plugins import Plugins as _Plugins
-from rtkernels.runtime.plugins import device_info
 from rtkernels.runtime.recording import precompile
 from rtkernels.runtime.tree import Bundle as _Bundle
 
@@ -168,8 +177,6 @@ __all__ = [
     "write_mla_cache",
 ]
 
-_Plugins.framework_for = frameworks.framework_for
-_Plugins.active_tracer = frameworks.active_tracer
-_Plugins.simulator = simulator.simulator
+_use_frameworks(frameworks.framework_for, frameworks.active_tracer)
 _Bundle._register_pytrees = frameworks.register_pytrees
 frameworks.register_pytrees()

@@ -1,3 +1,3 @@
-from rtkernels.cli import main
+from rtkernels.tools.cli import main
 
 raise SystemExit(main())

@@ -1,12 +1,11 @@
 """Every kernel file compiles with NVRTC for every target that would use it. Needs no GPU."""
 
 import functools
-from pathlib import Path
 
 import pytest
 
+from rtkernels.backends.cuda.nvrtc import compile_offline
 from rtkernels.runtime.device import PORTABLE_SHARED_BYTES, TYPICAL_DEVICES
-from rtkernels.runtime.nvrtc import compile_offline
 from rtkernels.runtime.recording import record
 from rtkernels.runtime.source import KERNELS
 from tests.conformance.examples import collect
@@ -26,7 +25,7 @@ def kernels_for(target):
 
 def variants(file, target):
     """All variants for the two main targets. The rest take one, to keep the suite quick."""
-    is_hopper_only = "hopper" in Path(file).name
+    is_hopper_only = "/sm90/" in file
     planned_for = "sm_90a" if is_hopper_only else target
     chosen = [kernel for kernel in kernels_for(planned_for) if kernel.file == file]
     portable = [kernel for kernel in kernels_for("sm_80") if kernel.file == file]
@@ -35,7 +34,7 @@ def variants(file, target):
 
 @pytest.mark.parametrize(
     ("file", "target"),
-    [(f, t) for f in FILES for t in TARGETS if t == "sm_90a" or "hopper" not in Path(f).name],
+    [(f, t) for f in FILES for t in TARGETS if t == "sm_90a" or "/sm90/" not in f],
 )
 def test_kernel_compiles(file, target):
     kernels = variants(file, target)

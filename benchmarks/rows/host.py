@@ -13,7 +13,7 @@ import torch
 import rtkernels as rk
 from benchmarks import peers
 from benchmarks.harness import Result, Row, randn
-from benchmarks.rows.decode import HEAD_DIM, HEADS, Pages, flashinfer_decode
+from benchmarks.rows.attention.decode import HEAD_DIM, HEADS, Pages, flashinfer_decode
 
 CALLS_PER_ROUND = 200  # few enough that the launch queue never fills
 ROUNDS = 25

@@ -11,8 +11,8 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 import rtkernels as rk
 from benchmarks import ceilings, peers
 from benchmarks.harness import Result, Row, randn
-from benchmarks.rows.decode import HEAD_DIM, HEADS, KV_HEADS, Pages, flashinfer_decode
-from benchmarks.rows.prefill import flashinfer_ragged
+from benchmarks.rows.attention.decode import HEAD_DIM, HEADS, KV_HEADS, Pages, flashinfer_decode
+from benchmarks.rows.attention.prefill import flashinfer_ragged
 from benchmarks.timing import time_us
 from examples.llm.model import Cache, Layer, Model
 

@@ -5,7 +5,7 @@ import torch
 import rtkernels as rk
 from benchmarks import peers
 from benchmarks.harness import Case, Row, randn
-from benchmarks.rows.decode import LLAMA, Heads
+from benchmarks.rows.attention.decode import LLAMA, Heads
 
 Q_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 

@@ -11,19 +11,10 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Case, Row
-from benchmarks.rows import (
-    activation,
-    attention_variants,
-    decode,
-    linear,
-    linear_hopper,
-    moe,
-    norm,
-    prefill,
-    rope,
-    sampling,
-)
-from benchmarks.rows.decode import LLAMA, Heads
+from benchmarks.rows import activation, mla, moe, norm, rope, sampling
+from benchmarks.rows.attention import decode, prefill
+from benchmarks.rows.attention.decode import LLAMA, Heads
+from benchmarks.rows.linear import few_rows, many_rows
 
 MIN_SPEEDUP = 0.85
 BATCHES = 3, 7, 33, 200
@@ -93,20 +84,20 @@ def _row_ops() -> Iterator[Row]:
 
 
 def _linear() -> Iterator[Row]:
-    yield from _rows("linear", linear.linear, _products((*BATCHES, 80, 160, 300, 1100), WEIGHTS))
+    yield from _rows("linear", few_rows.linear, _products((*BATCHES, 80, 160, 300, 1100), WEIGHTS))
     yield from _rows(
-        "linear/f16", linear.linear, _products(BATCHES, [(4096, 11008)]), dtype=torch.float16
+        "linear/f16", few_rows.linear, _products(BATCHES, [(4096, 11008)]), dtype=torch.float16
     )
     quantized = WEIGHTS[:4]
     # cuBLAS takes block scales only for a multiple of four rows.
-    yield from _rows("linear-fp8-block", linear.fp8_block, _products((4, 36, 200, 1100), quantized))
     yield from _rows(
-        "linear-fp8-row", linear_hopper.fp8_row, _products((7, 33, 200, 1100), quantized)
+        "linear-fp8-block", few_rows.fp8_block, _products((4, 36, 200, 1100), quantized)
     )
+    yield from _rows("linear-fp8-row", many_rows.fp8_row, _products((7, 33, 200, 1100), quantized))
     # Past a few rows, cuBLAS on the dequantized weight is faster than torch's int4 product.
-    yield from _rows("linear-int4", linear.int4_against_torch, _products((3, 7), quantized))
+    yield from _rows("linear-int4", few_rows.int4_against_torch, _products((3, 7), quantized))
     yield from _rows(
-        "linear-int4", linear_hopper.int4_against_bfloat16, _products((33, 200), quantized)
+        "linear-int4", many_rows.int4_against_bfloat16, _products((33, 200), quantized)
     )
 
 
@@ -125,8 +116,8 @@ def _attention() -> Iterator[Row]:
     yield from _rows("paged-prefill/fp8-cache", _prefill_over_fp8, shapes)
     yield from _rows("paged-prefill/fp8-flashinfer", prefill.appended_over_fp8, shapes)
     shapes = [(3, 8192), (7, 1024), (33, 3072), (200, 512)]
-    yield from _rows("mla", attention_variants.mla, _products((16, 64, 128), shapes))
-    yield from _rows("mla/fp8-cache", attention_variants.fp8_mla, _products((16, 128), shapes[2:]))
+    yield from _rows("mla", mla.mla, _products((16, 64, 128), shapes))
+    yield from _rows("mla/fp8-cache", mla.fp8_mla, _products((16, 128), shapes[2:]))
 
 
 def _experts() -> Iterator[Row]:

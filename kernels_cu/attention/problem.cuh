@@ -12,7 +12,7 @@
 #include "attention/hooks.cuh"
 #include "attention/rows.cuh"
 #include "common/segments.cuh"
-#include "kvcache/zero_points.cuh"
+#include "kv_cache/zero_points.cuh"
 
 constexpr int MAX_LENGTH = 1 << 29;  // so that a position plus an unbounded window fits an int
 

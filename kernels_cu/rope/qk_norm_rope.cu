@@ -9,7 +9,7 @@
 // HEAD_DIM, Q_HEADS, K_HEADS, V_HEADS, THREAD_HEADS, and those of the included files.
 
 #include "common/ptx/sync.cuh"
-#include "kvcache/cache_head.cuh"
+#include "kv_cache/cache_head.cuh"
 #include "norm/statistics.cuh"
 #include "rope/rotation.cuh"
 

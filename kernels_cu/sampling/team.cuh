@@ -2,7 +2,7 @@
 // takes the same decisions; they divide only the reading of the row.
 #pragma once
 
-// The team of one block. sampling/hopper_find_cut.cu has a team of several.
+// The team of one block. sampling/sm90/find_cut_sm90.cu has a team of several.
 //
 // All threads of a team call `add_up` and `broadcast` together, each for a place of its own in
 // shared memory, and with one block they have nothing to do.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from rtkernels.comm.group import BOX_BYTES, LANES, THREADS, Group, Kind
-from rtkernels.ops.tiling import VECTOR_BYTES, ceil_div, round_up
+from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, round_up
 from rtkernels.runtime import FLOATS, Device, Launch, Op, Spec
 from rtkernels.runtime.device import MIB
 from rtkernels.runtime.kernel import HostWork

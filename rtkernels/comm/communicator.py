@@ -10,9 +10,9 @@ from rtkernels.comm.connection import Connection, Engine, all_gather_of, load_nc
 from rtkernels.comm.experts import Combine, Dispatch, Dispatched
 from rtkernels.comm.group import MAX_PEERS, Group
 from rtkernels.comm.norm import AllReduceAddRmsnorm
-from rtkernels.ops.formats import Format, Quantized
-from rtkernels.ops.quant.request import as_quantized
-from rtkernels.ops.ranges import check_range
+from rtkernels.ops.common.formats import Format, Quantized
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.quant import as_quantized
 from rtkernels.runtime import Array
 from rtkernels.runtime.annotations import converter_for
 

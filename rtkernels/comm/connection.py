@@ -15,9 +15,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from rtkernels.backends import pinned
 from rtkernels.comm.group import MAX_PEERS, CommError, Group, Status, workspace_bytes
 from rtkernels.comm.workspaces import current_memory
-from rtkernels.runtime import pinned, settings
+from rtkernels.runtime import settings
 from rtkernels.runtime.errors import DeviceError
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from rtkernels.comm.collectives import collective
 from rtkernels.comm.group import BOX_BYTES, LANES, Group, Kind
-from rtkernels.ops.formats import Quantized, ScaleLayout
-from rtkernels.ops.moe.choices import MAX_ROWS, check_choices
-from rtkernels.ops.quantized_argument import block_of, check_quantized, scale_grid
-from rtkernels.ops.ranges import check_range
-from rtkernels.ops.tiling import VECTOR_BYTES, round_up, vector_size
+from rtkernels.ops.common.formats import Quantized, ScaleLayout
+from rtkernels.ops.common.quantized_argument import block_of, check_quantized, scale_grid
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.tiling import VECTOR_BYTES, round_up, vector_size
+from rtkernels.ops.moe import MAX_ROWS, check_choices
 from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
 from rtkernels.runtime.kernel import HostWork
 

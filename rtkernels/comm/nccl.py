@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from cupy.cuda import nccl
 
+from rtkernels.backends.cuda import gpu
+from rtkernels.backends.cuda.libraries import checked, cupy, driver, is_capturing
 from rtkernels.comm.group import CommError, Failure, Kind, Status
-from rtkernels.runtime import DType, gpu
-from rtkernels.runtime.cuda import checked, cupy, driver, is_capturing
+from rtkernels.runtime import DType
 
 POLL_SECONDS = 0.05
 MESSAGE_BYTES = 512  # more than ranks tell each other while they connect

@@ -7,11 +7,11 @@ from typing import Any
 
 from rtkernels.comm.collectives import check_invariance, collective, takes_two_shots
 from rtkernels.comm.group import BOX_BYTES, LANES, Group, Kind
+from rtkernels.ops.common.row_output import RowOutput
+from rtkernels.ops.common.row_tiles import TileKernel
+from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE
 from rtkernels.ops.norm import AddRmsnorm, rmsnorm_kernel
-from rtkernels.ops.quant.fusion import plan_result
-from rtkernels.ops.row_output import RowOutput
-from rtkernels.ops.row_tiles import TileKernel
-from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE
+from rtkernels.ops.quant import plan_result
 from rtkernels.runtime import Device, Launch, Spec
 from rtkernels.runtime.kernel import HostWork
 from rtkernels.runtime.params import require_dense

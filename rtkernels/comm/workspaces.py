@@ -7,8 +7,9 @@ import os
 import tempfile
 from typing import Protocol
 
+from rtkernels.backends import backend_for
 from rtkernels.runtime import Device, settings
-from rtkernels.runtime.plugins import HOST, backend_for
+from rtkernels.runtime.interfaces import HOST
 
 
 class Memory(Protocol):
@@ -38,7 +39,8 @@ class _GpuMemory:
     """CUDA IPC."""
 
     def __init__(self) -> None:
-        from rtkernels.runtime import cuda, gpu
+        from rtkernels.backends.cuda import gpu
+        from rtkernels.backends.cuda import libraries as cuda
 
         self._cuda, self._card = cuda, gpu.current()
         self.device = self._card.device

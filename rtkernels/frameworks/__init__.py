@@ -9,7 +9,7 @@ import sys
 from operator import attrgetter
 
 from rtkernels.frameworks.pytrees import register_bundles
-from rtkernels.runtime.plugins import Framework, Tracer
+from rtkernels.runtime.interfaces import Framework, Tracer
 from rtkernels.runtime.spec import Spec
 
 # Our module for each framework, with the classes of its arrays in the module of the same name.

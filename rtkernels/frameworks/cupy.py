@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from rtkernels.backends import backend_for
+from rtkernels.backends.cuda.libraries import cupy
 from rtkernels.frameworks.graph_memory import keep_for_graph, release_finished_graphs
 from rtkernels.frameworks.numpy import element_strides
-from rtkernels.runtime.cuda import cupy
 from rtkernels.runtime.eager import EagerFramework
+from rtkernels.runtime.interfaces import Layout, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import Layout, Runner
 from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 
@@ -70,4 +71,4 @@ class CuPy(EagerFramework):
         return lambda: current_stream(device).ptr
 
 
-FRAMEWORK = CuPy()
+FRAMEWORK = CuPy(backend_for)

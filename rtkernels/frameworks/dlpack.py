@@ -4,9 +4,10 @@ import ctypes
 from collections.abc import Hashable
 from typing import Any
 
+from rtkernels.backends import backend_for
 from rtkernels.runtime.eager import EagerFramework
+from rtkernels.runtime.interfaces import HOST, Framework, Layout, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import HOST, Framework, Layout, Runner
 from rtkernels.runtime.spec import ALIGNMENT_BITS, Array
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13
@@ -99,4 +100,4 @@ class DLPack(Framework):
         return other.name in ("CuPy", "NumPy")
 
 
-FRAMEWORK = DLPack()
+FRAMEWORK = DLPack(backend_for)

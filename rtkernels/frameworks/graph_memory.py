@@ -7,7 +7,7 @@ while each replay still writes to them. torch and XLA guard against that themsel
 import ctypes
 import threading
 
-from rtkernels.runtime.cuda import checked, driver, is_capturing
+from rtkernels.backends.cuda.libraries import checked, driver, is_capturing
 from rtkernels.runtime.spec import Array
 
 _SEMAPHORE_BYTES = 64  # at least sizeof(sem_t)

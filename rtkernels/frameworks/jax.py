@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
 
+from rtkernels.backends import backend_for
 from rtkernels.frameworks.dlpack import read_capsule
 from rtkernels.runtime import settings
 from rtkernels.runtime.dispatch import INTERCEPTOR
 from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.index_check import check_indices
+from rtkernels.runtime.interfaces import HOST, Framework, Launcher, Layout, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import HOST, Framework, Launcher, Layout, Runner, backend_for
 from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec, byte_span
 
 
@@ -164,4 +165,4 @@ def _varying_like(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Arr
     ]
 
 
-FRAMEWORK = Jax()
+FRAMEWORK = Jax(backend_for)

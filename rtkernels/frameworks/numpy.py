@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the FP8 types)
 import numpy as np
 
+from rtkernels.backends import backend_for
 from rtkernels.runtime.eager import EagerFramework
+from rtkernels.runtime.interfaces import HOST, Layout, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import HOST, Layout, Runner
 from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 
@@ -57,4 +58,4 @@ def _poisoned(spec: Spec) -> Array:
     return array
 
 
-FRAMEWORK = NumPy()
+FRAMEWORK = NumPy(backend_for)

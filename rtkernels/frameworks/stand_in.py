@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 from typing import Any
 
+from rtkernels.backends import backend_for
+from rtkernels.runtime.interfaces import DEFAULT_DEVICE, Framework, Layout, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import DEFAULT_DEVICE, Framework, Layout, Runner
 from rtkernels.runtime.spec import Array
 
 
@@ -24,4 +25,4 @@ class StandIn(Framework):
         return call.pick_results(arrays + call.new_results)
 
 
-FRAMEWORK = StandIn()
+FRAMEWORK = StandIn(backend_for)

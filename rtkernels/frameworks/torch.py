@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from rtkernels.backends import backend_for
 from rtkernels.runtime.eager import EagerFramework
+from rtkernels.runtime.interfaces import HOST, Layout, NeedsTracing, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import HOST, Layout, NeedsTracing, Runner
 from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -143,4 +144,4 @@ def refuse_backward(op_name: str, results: Any, inputs: Sequence[Array]) -> Any:
     return tuple(map(guard, results)) if isinstance(results, tuple) else guard(results)
 
 
-FRAMEWORK = Torch()
+FRAMEWORK = Torch(backend_for)

@@ -16,8 +16,8 @@ from rtkernels.frameworks.pytrees import register_bundles
 from rtkernels.frameworks.torch import device_number, refuse_backward
 from rtkernels.runtime import plan, tree
 from rtkernels.runtime.dtypes import DType
+from rtkernels.runtime.interfaces import Layout
 from rtkernels.runtime.op import REGISTRY, Op
-from rtkernels.runtime.plugins import Layout
 
 _BUNDLE = "rtkernels.Bundle"
 

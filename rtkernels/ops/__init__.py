@@ -1,1 +1,4 @@
-"""The ops, a module or package per family: public function, checks, and choice of kernel."""
+"""The ops, a package per family: public functions, checks, and choice of kernel.
+
+Families meet only in `common` or through each other's `__init__`.
+"""

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from rtkernels.runtime import cache_folders, plan
-from rtkernels.runtime.dispatch import INTERCEPTOR, read_arguments, remember
+from rtkernels.runtime.dispatch import INTERCEPTOR, describe_call, read_arguments, remember
 from rtkernels.runtime.dtypes import DType
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.errors import DeviceError
+from rtkernels.runtime.interfaces import Runner
 from rtkernels.runtime.op import Op
-from rtkernels.runtime.plugins import Runner, backend_for
 from rtkernels.runtime.spec import Array, Spec
 from rtkernels.runtime.tuning_file import TuningFile, entry_name
 
@@ -99,14 +99,14 @@ class _Tuner:
     def _new_runner(
         self, key: Hashable, op: type[Op], arguments: tuple[Any, ...], addresses: list[int]
     ) -> Runner:
-        framework, call, arrays = plan.describe_call(op, arguments)
+        framework, call, arrays = describe_call(op, arguments)
         is_final = True
 
         def quickest(configs: Sequence[Config], describe: Callable[[], object]) -> Config:
             nonlocal is_final
             if not isinstance(framework, EagerFramework):
                 return configs[0]
-            file = self._file_for(backend_for(call.device).device)
+            file = self._file_for(framework.backend_for(call.device).device)
             entry = entry_name(op._name, describe(), configs)
             by_name = {repr(config): config for config in configs}
             if file.winners.get(entry) not in by_name:
@@ -132,7 +132,7 @@ def _race(
     configs: Sequence[Config],
 ) -> Config | None:
     """The quickest config on the caller's arrays, from a cold L2. None during a graph capture."""
-    backend, stream = backend_for(call.device), framework.stream_getter(call.device)()
+    backend, stream = framework.backend_for(call.device), framework.stream_getter(call.device)()
     if backend.is_capturing(stream):
         return None
     runners: dict[int, Runner] = {}

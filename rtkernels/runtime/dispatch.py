@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rtkernels.runtime import plan, tree
-from rtkernels.runtime.plugins import NeedsTracing, Plugins, Runner, Tracer
+from rtkernels.runtime.interfaces import Framework, NeedsTracing, Runner, Tracer
 from rtkernels.runtime.spec import Array
 
 if TYPE_CHECKING:
@@ -19,6 +19,23 @@ INTERCEPTOR: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("op"
 
 _READERS: dict[type, Callable[[Any, list[Array], list[int]], Hashable]] = {}
 _runners_lock = threading.Lock()
+
+framework_for: Callable[[type], Framework | None]
+active_tracer: Callable[[], Tracer | None]
+
+
+def use_frameworks(
+    find_framework: Callable[[type], Framework | None], find_tracer: Callable[[], Tracer | None]
+) -> None:
+    """The package says once how arrays are recognised, since a call brings nothing but them."""
+    global framework_for, active_tracer
+    framework_for, active_tracer = find_framework, find_tracer
+
+
+def describe_call(
+    op: type["Op"], arguments: Sequence[Any]
+) -> tuple[Framework, plan.Call, list[Array]]:
+    return plan.check_arrays(op, arguments, framework_for)
 
 
 def read_arguments(values: Sequence[Any], arrays: list[Array], addresses: list[int]) -> Hashable:
@@ -41,7 +58,7 @@ def _read_nested(value: Any, arrays: list[Array], addresses: list[int]) -> Any:
 def _find_reader(kind: type) -> Callable[[Any, list[Array], list[int]], Hashable]:
     if issubclass(kind, (tuple, list, tree.Bundle)):
         return _READERS.setdefault(kind, _read_nested)
-    framework = Plugins.framework_for(kind)
+    framework = framework_for(kind)
     return _READERS.setdefault(kind, framework.read if framework else _read_plain)
 
 
@@ -55,7 +72,7 @@ def _cold_call(op: type["Op"], arguments: tuple[Any, ...]) -> Any:
         return redirection.tracer(op, arguments)
     if interceptor := INTERCEPTOR.get():
         return interceptor(op, arguments)
-    framework, call, _ = plan.describe_call(op, arguments)
+    framework, call, _ = describe_call(op, arguments)
     runner = framework.bind(call, arrays)
     remember(op._runners, key, runner)
     return runner(arrays, addresses)
@@ -74,7 +91,7 @@ def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> 
 _CALL = """
 def make_call(_op, _runners, _type=type):
     def call({fields}):
-        _tracer = Plugins.active_tracer()
+        _tracer = active_tracer()
         if _tracer is not None:
             return _tracer(_op, ({fields},))
         _arrays, _addresses = [], []

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rtkernels.runtime import settings
 from rtkernels.runtime.index_check import check_indices
+from rtkernels.runtime.interfaces import HOST, Framework, Runner
 from rtkernels.runtime.plan import Call, Plan
-from rtkernels.runtime.plugins import HOST, Framework, Runner, backend_for
 from rtkernels.runtime.spec import Array, HostSpec, Spec, byte_span
 
 
@@ -33,7 +33,7 @@ class EagerFramework(Framework):
         return call.pick_results(arrays + [self.zeros(s, call.device) for s in call.new_results])
 
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
-        backend = backend_for(call.device)
+        backend = self.backend_for(call.device)
         _refuse_broadcast_outputs(call)
         plan = call.plan(backend.device)
         hazards = list(_hazards(call))

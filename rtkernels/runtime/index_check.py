@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from rtkernels.runtime.interfaces import Backend
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.plugins import Backend
 from rtkernels.runtime.spec import Array, byte_span, locate
 
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from rtkernels.runtime.annotations import Converter, converter_for
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.dispatch import entry_point
+from rtkernels.runtime.interfaces import Runner
 from rtkernels.runtime.kernel import HostWork, Launch
-from rtkernels.runtime.plugins import Runner
 from rtkernels.runtime.spec import Spec
 
 REGISTRY: dict[str, type["Op"]] = {}

@@ -7,17 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rtkernels.runtime import tree
 from rtkernels.runtime.device import Device
+from rtkernels.runtime.interfaces import DEFAULT_DEVICE, HOST, Backend, Framework, Launcher, Layout
 from rtkernels.runtime.kernel import HostWork, Launch
 from rtkernels.runtime.params import ParamsTemplate, require_dense
-from rtkernels.runtime.plugins import (
-    DEFAULT_DEVICE,
-    HOST,
-    Backend,
-    Framework,
-    Launcher,
-    Layout,
-    Plugins,
-)
 from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, HostSpec, Spec, locate
 
 if TYPE_CHECKING:
@@ -136,12 +128,14 @@ def check_call(
     return Call(op(*values), inputs, devices[0]), arrays
 
 
-def describe_call(op: type["Op"], arguments: Sequence[Any]) -> tuple[Framework, Call, list[Array]]:
+def check_arrays(
+    op: type["Op"], arguments: Sequence[Any], framework_for: Callable[[type], Framework | None]
+) -> tuple[Framework, Call, list[Array]]:
     """Check a call on arrays of any one framework."""
     frameworks: list[tuple[Framework, str]] = []
 
     def describe(value: Any, name: str) -> Layout | None:
-        framework = Plugins.framework_for(type(value))
+        framework = framework_for(type(value))
         if framework is None:
             return None
         layout = framework.describe(value)

@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rtkernels.runtime import plan, tree
+from rtkernels.runtime import dispatch, tree
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.dispatch import INTERCEPTOR
+from rtkernels.runtime.interfaces import Backend, Framework
 from rtkernels.runtime.kernel import Kernel
 from rtkernels.runtime.op import Op
-from rtkernels.runtime.plugins import Framework, Plugins, backend_for
 
 
 def record(
@@ -19,30 +18,35 @@ def record(
     kwargs: Mapping[str, Any] | None = None,
     *,
     device: Device | None = None,
-) -> list[tuple[int, Kernel]]:
+) -> list[tuple[Backend | None, Kernel]]:
     """Call `function` with its ops checked and planned, but not run.
 
-    Gives each kernel with the number of the device that it would run on. With `device`, plans
-    are made for that card instead, which need not be there.
+    Gives each kernel with the backend that it would run on. With `device`, plans are made for
+    that card instead, which need not be there, and there is no backend.
     """
-    found: dict[tuple[int, Kernel], None] = {}
+    found: dict[tuple[Backend | None, Kernel], None] = {}
 
     def note_kernels(op: type[Op], arguments: tuple[Any, ...]) -> Any:
-        framework, call, arrays = plan.describe_call(op, arguments)
-        steps = call.plan(device or backend_for(call.device).device).kernel_steps
-        found.update({(call.device, step.launch.kernel): None for step in steps})
+        framework, call, arrays = dispatch.describe_call(op, arguments)
+        backend = None
+        if device is None:
+            backend = framework.backend_for(call.device)
+            steps = call.plan(backend.device).kernel_steps
+        else:
+            steps = call.plan(device).kernel_steps
+        found.update({(backend, step.launch.kernel): None for step in steps})
         return framework.skip(call, arrays)
 
     kwargs = kwargs or {}
     framework = _first_framework((args, tuple(kwargs.values())))
-    token = INTERCEPTOR.set(note_kernels)
+    token = dispatch.INTERCEPTOR.set(note_kernels)
     try:
         if framework is None:
             function(*args, **kwargs)
         else:
             framework.rehearse(function, *args, **kwargs)
     finally:
-        INTERCEPTOR.reset(token)
+        dispatch.INTERCEPTOR.reset(token)
     return list(found)
 
 
@@ -53,7 +57,7 @@ def _first_framework(arguments: Any) -> Framework | None:
         if isinstance(leaf, Mapping):
             tree.map_leaves(visit, list(leaf.values()))
         else:
-            frameworks.append(Plugins.framework_for(type(leaf)))
+            frameworks.append(dispatch.framework_for(type(leaf)))
 
     tree.map_leaves(visit, arguments)
     return next(filter(None, frameworks), None)
@@ -77,7 +81,7 @@ def precompile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> in
 
     kernels = record(function, args, kwargs)
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        builds = [pool.submit(backend_for(device).load, kernel) for device, kernel in kernels]
+        builds = [pool.submit(backend.load, kernel) for backend, kernel in kernels if backend]
         finished = concurrent.futures.as_completed(builds)
         for build in tqdm(finished, "Compiling", len(builds), unit="kernel", disable=None):
             build.result()

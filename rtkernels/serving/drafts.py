@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Step, check_count

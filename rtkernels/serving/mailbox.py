@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
 from rtkernels.runtime import Array, Device, DType, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Status

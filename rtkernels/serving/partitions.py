@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import settings
 from rtkernels.runtime.errors import DeviceError
 
@@ -22,7 +22,7 @@ class PartitionStream:
     """
 
     def __init__(self, card: Any, resources: list[Any]) -> None:
-        from rtkernels.runtime.cuda import checked, driver
+        from rtkernels.backends.cuda.libraries import checked, driver
 
         default = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM.value
         non_blocking = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
@@ -69,7 +69,7 @@ def partition_streams(
         raise ValueError(f"multiprocessors is {counts}; expected one or more positive counts")
     if settings.simulate():
         raise DeviceError("partition_streams needs a GPU; the simulator has no streams")
-    from rtkernels.runtime import gpu
+    from rtkernels.backends.cuda import gpu
 
     card = gpu.current() if device is None else gpu.numbered(device)
     with card.as_current(), contextlib.ExitStack() as on_failure:
@@ -83,7 +83,7 @@ def partition_streams(
 
 def _groups_of(card: Any) -> tuple[list[Any], list[Any]]:
     """The smallest groups of SMs that the driver makes, and the rest if there is one."""
-    from rtkernels.runtime.cuda import checked, driver
+    from rtkernels.backends.cuda.libraries import checked, driver
 
     kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     whole = checked(driver.cuDeviceGetDevResource(card.handle, kind))

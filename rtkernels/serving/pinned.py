@@ -5,7 +5,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec, pinned
+from rtkernels.backends import pinned
+from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import HostSpec
 
 UPLOAD_THREADS = 128
@@ -73,5 +74,5 @@ class UploadSmall(Op):
         return self.out
 
     def plan(self, out: Spec, device: Device) -> Iterator[Launch]:
-        kernel = Kernel("transfer/upload_small.cu", THREADS=UPLOAD_THREADS, T=out.dtype)
+        kernel = Kernel("serving/upload_small.cu", THREADS=UPLOAD_THREADS, T=out.dtype)
         yield Launch(kernel, grid=1, params=dict(words=self.values, out=out, count=out.size))

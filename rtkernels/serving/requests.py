@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from rtkernels.ops.ranges import MAX_INT32
-from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.common.ranges import MAX_INT32
+from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, check_count

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from rtkernels.ops.ranges import check_range
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec, pinned
+from rtkernels.backends import pinned
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import FixedSpec
 
 MAX_LAYERS = 2**16
@@ -145,4 +146,4 @@ class PostLayer(Op):
     def plan(self, cache: Spec, device: Device) -> Iterator[Launch]:
         steps = FixedSpec(self.address, (self.num_layers,), DType.uint64)
         params = dict(steps=steps, layer=self.layer, num_layers=self.num_layers)
-        yield Launch(Kernel("transfer/post_layer.cu", THREADS=1), grid=1, params=params)
+        yield Launch(Kernel("serving/post_layer.cu", THREADS=1), grid=1, params=params)

@@ -5,8 +5,8 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.ranges import MAX_INT32, check_range
-from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.common.ranges import MAX_INT32, check_range
+from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import Array, Bundle, DType, Kernel, Launch, Spec
 
 MAX_SLOTS = 4096  # the scheduler sorts them in shared memory

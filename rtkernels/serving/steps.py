@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.ranges import MAX_INT32
-from rtkernels.ops.table import table
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div
-from rtkernels.ops.views import broadcast_to, elements_as_rows
+from rtkernels.ops.common.ranges import MAX_INT32
+from rtkernels.ops.common.table import table
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
+from rtkernels.ops.common.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Step, check_count

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rtkernels.ops.ranges import check_range
-from rtkernels.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import HostSpec
 
@@ -297,6 +297,6 @@ def _launch(
         page_chunks=page_chunks,
         copied_layers=copied_layers,
     )
-    kernel = Kernel("transfer/transfer_kv.cu", THREADS=THREADS, VECTOR=vector, DEPTH=DEPTH)
+    kernel = Kernel("serving/transfer_kv.cu", THREADS=THREADS, VECTOR=vector, DEPTH=DEPTH)
     grid = min(ceil_div(num_chunks, THREADS // WARP_SIZE), op.max_blocks or blocks)
     return Launch(kernel, grid=grid, params=params)

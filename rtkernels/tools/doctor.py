@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 import rtkernels
+from rtkernels.backends.cuda.nvrtc import bindings
 from rtkernels.runtime import cache_folders, settings
-from rtkernels.runtime.nvrtc import bindings
 
 
 def _driver_cuda_version() -> tuple[int, int]:
@@ -40,7 +40,7 @@ def _nvrtc() -> str:
 
 
 def _cupy() -> str:
-    from rtkernels.runtime.cuda import cupy
+    from rtkernels.backends.cuda.libraries import cupy
 
     return str(cupy.__version__)
 
@@ -70,7 +70,7 @@ def _kernel() -> str:
     if settings.simulate():
         y = rtkernels.rmsnorm(x, eps=0.0)
     else:
-        from rtkernels.runtime.cuda import cupy
+        from rtkernels.backends.cuda.libraries import cupy
 
         y = rtkernels.rmsnorm(cupy.asarray(x), eps=0.0).get()
     if not np.allclose(y, x / np.sqrt(np.mean(x * x)), atol=1e-5):

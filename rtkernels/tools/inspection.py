@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import rtkernels
+from rtkernels.backends.cuda.nvrtc import compile_offline
 from rtkernels.runtime import Device, DType, Spec
-from rtkernels.runtime.nvrtc import compile_offline
 from rtkernels.runtime.recording import record
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.simulator import backend
+from rtkernels.backends.simulator import backend
 from tests.support import ON_GPU, xp
 
 MAX_RANKS = 4

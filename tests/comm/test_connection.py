@@ -147,7 +147,7 @@ def resources():
 
 
 def is_mapped(address):
-    from rtkernels.runtime.cuda import driver
+    from rtkernels.backends.cuda.libraries import driver
 
     return not driver.cuMemGetAddressRange(address)[0]
 

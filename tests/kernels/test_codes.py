@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.ops.formats import Element
+from rtkernels.ops.common.formats import Element
 from tests.reference import quant as reference
 from tests.support import device, fetch
 

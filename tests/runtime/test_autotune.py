@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.runtime import autotune, plugins
+from rtkernels.backends import backend_for
+from rtkernels.runtime import autotune
+from rtkernels.runtime.interfaces import DEFAULT_DEVICE
 from tests.support import assert_close, device, fetch, host, normal, xp
 
 
@@ -21,7 +23,7 @@ class Pick(rk.Op):
     def plan(self, result, device):
         config = autotune.choose(self.configs, lambda: self.seq_lens.shape)
         params = dict(page_indptr=self.seq_lens, last_page_len=config, seq_lens=result)
-        kernel = rk.Kernel("kvcache/paged_seq_lens.cu", THREADS=32)
+        kernel = rk.Kernel("kv_cache/paged_seq_lens.cu", THREADS=32)
         return [
             rk.Launch(kernel, grid=1, params=dict(params, num_requests=1, page_size=1))
         ] * config
@@ -45,7 +47,7 @@ def races(monkeypatch):
         times.append([90.0, 1.0, 60.0][len(times) % 3])
         return times[-1]
 
-    monkeypatch.setattr(plugins.backend_for(plugins.DEFAULT_DEVICE), "time_us", time_us)
+    monkeypatch.setattr(backend_for(DEFAULT_DEVICE), "time_us", time_us)
     return lambda: len(times) // (3 * autotune.ROUNDS)
 
 

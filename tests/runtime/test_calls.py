@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.ops.norm import Rmsnorm
+from rtkernels.ops.norm.functions import Rmsnorm
 from rtkernels.runtime.dispatch import MAX_PLANS_PER_OP
 from tests.support import ON_GPU, assert_same_bits, fetch, normal, xp
 

@@ -179,7 +179,7 @@ def test_wrong_arguments_by_address(change, error, message):
 
 @pytest.mark.gpu
 def test_pinned_memory_is_freed_with_its_last_view():
-    from rtkernels.runtime.cuda import driver
+    from rtkernels.backends.cuda.libraries import driver
 
     view = rk.serving.pinned_empty((4, 1024), "float32")[2]
     address = view.ctypes.data

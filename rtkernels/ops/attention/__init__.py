@@ -4,8 +4,42 @@
 which `dispatch` gives to the `portable` or the Hopper kernel.
 """
 
+from rtkernels.ops.attention import dispatch, portable
+from rtkernels.ops.attention.calls import as_one_head, cache_as_one_head, declare
+from rtkernels.ops.attention.cascade import cascade_attention
+from rtkernels.ops.attention.declarations import Attention, IndexRange, PagedAttention
 from rtkernels.ops.attention.functions import attention, paged_attention
 from rtkernels.ops.attention.hooks import Hook
+from rtkernels.ops.attention.masks import pack_bits
 from rtkernels.ops.attention.merge import merge_states
+from rtkernels.ops.attention.operands import Operand, check_operand
+from rtkernels.ops.attention.options import MAX_HEAD_DIM, MAX_LENGTH, Results
+from rtkernels.ops.attention.problem import Keys, Problem, Spans
+from rtkernels.ops.attention.splits import NO_SPLITS, Splits
 
-__all__ = ["Hook", "attention", "merge_states", "paged_attention"]
+__all__ = [
+    "MAX_HEAD_DIM",
+    "MAX_LENGTH",
+    "NO_SPLITS",
+    "Attention",
+    "Hook",
+    "IndexRange",
+    "Keys",
+    "Operand",
+    "PagedAttention",
+    "Problem",
+    "Results",
+    "Spans",
+    "Splits",
+    "as_one_head",
+    "attention",
+    "cache_as_one_head",
+    "cascade_attention",
+    "check_operand",
+    "declare",
+    "dispatch",
+    "merge_states",
+    "pack_bits",
+    "paged_attention",
+    "portable",
+]

@@ -6,10 +6,10 @@ from rtkernels.ops.attention import dispatch
 from rtkernels.ops.attention.operands import Operand, check_keys_and_values
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results, count_requests
 from rtkernels.ops.attention.problem import Keys, Problem, Spans, mask_columns
-from rtkernels.ops.cache_layout import CacheLayout, cache_rows, check_kv_caches, layer_range
-from rtkernels.ops.quantized_argument import values_of
-from rtkernels.ops.tiling import round_up
-from rtkernels.ops.views import broadcast_to
+from rtkernels.ops.common.cache_layout import CacheLayout, cache_rows, check_kv_caches, layer_range
+from rtkernels.ops.common.quantized_argument import values_of
+from rtkernels.ops.common.tiling import round_up
+from rtkernels.ops.common.views import broadcast_to
 from rtkernels.runtime import INDICES, Device, Launch, Op, Spec
 
 IndexRange = tuple[Spec, int | None, int | None]

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from rtkernels.ops.attention import hopper, portable, short_decode
+from rtkernels.ops.attention import portable
 from rtkernels.ops.attention.problem import Problem
+from rtkernels.ops.attention.sm90 import persistent, short_decode
 from rtkernels.runtime import Device, Launch
 
 
@@ -12,6 +13,6 @@ def launches(problem: Problem, device: Device) -> Iterable[Launch]:
         return []
     if device.hopper and (launch := short_decode.launch(problem, device)):
         return [launch]
-    if device.hopper and hopper.suits(problem):
-        return hopper.launches(problem, device)
+    if device.hopper and persistent.suits(problem):
+        return persistent.launches(problem, device)
     return portable.launches(problem, device)

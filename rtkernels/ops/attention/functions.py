@@ -4,7 +4,7 @@ from typing import Any
 
 from rtkernels.ops.attention.declarations import Attention, PagedAttention
 from rtkernels.ops.attention.hooks import Hook
-from rtkernels.ops.formats import Quantized
+from rtkernels.ops.common.formats import Quantized
 from rtkernels.runtime import Array
 
 

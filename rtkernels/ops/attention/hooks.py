@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from rtkernels.ops.views import elements_as_rows
+from rtkernels.ops.common.views import elements_as_rows
 from rtkernels.runtime import FLOATS, Array, Bundle, DType, Spec
 
 MAX_ARGUMENTS = 8

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from rtkernels.ops.rows import MAX_ROWS
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
-from rtkernels.ops.views import broadcast_to, elements_as_rows
+from rtkernels.ops.common.rows import MAX_ROWS
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
+from rtkernels.ops.common.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
 
 MAX_LISTED_PARTS = 8  # as in merge_states.cu

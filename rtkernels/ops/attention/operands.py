@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from rtkernels.ops.cache_layout import CacheLayout
-from rtkernels.ops.formats import WHOLE, Element, Quantized
-from rtkernels.ops.quantized_argument import ZERO_DTYPES, block_of, check_quantized, scale_grid
+from rtkernels.ops.common.cache_layout import CacheLayout
+from rtkernels.ops.common.formats import WHOLE, Element, Quantized
+from rtkernels.ops.common.quantized_argument import (
+    ZERO_DTYPES,
+    block_of,
+    check_quantized,
+    scale_grid,
+)
 from rtkernels.runtime import DType, Spec
 
 Operand: TypeAlias = Spec | Quantized

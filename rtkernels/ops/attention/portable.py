@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rtkernels.ops.attention.operands import is_int4
 from rtkernels.ops.attention.problem import ALL_REQUESTS, Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
 from rtkernels.runtime import Device, Kernel, Launch
 
 WARPS = 4

@@ -14,11 +14,11 @@ from rtkernels.ops.attention.operands import (
     scales_of,
 )
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
-from rtkernels.ops.cache_layout import zero_points
-from rtkernels.ops.formats import Element
-from rtkernels.ops.quantized_argument import scale_grid, values_of, zero_grid
-from rtkernels.ops.tiling import divisor, vector_size
-from rtkernels.ops.views import broadcast_to, elements_as_rows
+from rtkernels.ops.common.cache_layout import zero_points
+from rtkernels.ops.common.formats import Element
+from rtkernels.ops.common.quantized_argument import scale_grid, values_of, zero_grid
+from rtkernels.ops.common.tiling import divisor, vector_size
+from rtkernels.ops.common.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import DType, Spec
 
 UNBOUNDED = 2 * MAX_LENGTH

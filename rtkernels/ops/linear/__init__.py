@@ -1,6 +1,28 @@
-"""Matrix products."""
+"""Matrix products (GEMM), and their weights."""
 
-from rtkernels.ops.linear.api import batched_linear, linear
+from rtkernels.ops.linear import operands, portable, portable_choice, sm90
+from rtkernels.ops.linear.api import batched_linear, check_product, linear
+from rtkernels.ops.linear.checkpoints import import_weight
+from rtkernels.ops.linear.groups import Groups, groups_params, tile_list_params
+from rtkernels.ops.linear.indexing import gather_rows, scatter_rows
 from rtkernels.ops.linear.prepare import prepare_weight
+from rtkernels.ops.linear.problem import Operand, Problem
 
-__all__ = ["batched_linear", "linear", "prepare_weight"]
+__all__ = [
+    "Groups",
+    "Operand",
+    "Problem",
+    "batched_linear",
+    "check_product",
+    "gather_rows",
+    "groups_params",
+    "import_weight",
+    "linear",
+    "operands",
+    "portable",
+    "portable_choice",
+    "prepare_weight",
+    "scatter_rows",
+    "sm90",
+    "tile_list_params",
+]

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from rtkernels.ops.act_order import PermuteColumns, ReorderedWeight
 from rtkernels.ops.activation import Activation
-from rtkernels.ops.formats import Quantized
+from rtkernels.ops.common.formats import Quantized
+from rtkernels.ops.common.rows import row_grid
+from rtkernels.ops.common.views import with_leading_axes
 from rtkernels.ops.linear import choice, operands
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.norm import Rmsnorm
-from rtkernels.ops.rows import row_grid
-from rtkernels.ops.views import with_leading_axes
+from rtkernels.ops.quant import PermuteColumns, ReorderedWeight
 from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
 
 

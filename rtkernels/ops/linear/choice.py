@@ -1,8 +1,8 @@
 """Which core computes a product."""
 
-from rtkernels.ops.linear import hopper_choice, portable_choice
+from rtkernels.ops.common.tiling import VECTOR_BYTES, next_power_of_2
+from rtkernels.ops.linear import portable_choice, sm90
 from rtkernels.ops.linear.problem import Config, Operand, Problem
-from rtkernels.ops.tiling import VECTOR_BYTES, next_power_of_2
 from rtkernels.runtime import Device, DType, Spec, autotune
 
 # H100, int4 weights of 4096 x 14336: the portable core takes 20 us to the other's 33 at 32 tokens,
@@ -22,7 +22,7 @@ def configs(problem: Problem, device: Device) -> list[Config]:
     """The legal ways to compute a problem, the one that is expected to be fastest first."""
     if problem.norm_weight is not None:
         return [*portable_choice.configs(problem, device, may_split=False)]
-    hopper = hopper_choice.configs(problem, device)
+    hopper = sm90.configs(problem, device)
     portable = portable_choice.configs(problem, device)
     if problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS:
         return [*portable, *hopper]

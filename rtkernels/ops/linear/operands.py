@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
-from rtkernels.ops.formats import WHOLE, Element, Format, Quantized, ScaleLayout
-from rtkernels.ops.linear.problem import Operand
-from rtkernels.ops.quantized_argument import (
+from rtkernels.ops.common.formats import WHOLE, Element, Format, Quantized, ScaleLayout
+from rtkernels.ops.common.quantized_argument import (
     ZERO_DTYPES,
     block_of,
     check_quantized,
     scale_grid,
     zero_grid,
 )
-from rtkernels.ops.views import elements_as_rows, with_leading_axes
+from rtkernels.ops.common.views import elements_as_rows, with_leading_axes
+from rtkernels.ops.linear.problem import Operand
 from rtkernels.runtime import HALVES, Array, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.formats import Element
+from rtkernels.ops.common.formats import Element
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.ops.linear import split
 from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import Device, DType, Kernel, Launch
 
 MIN_WARP_DEPTH, MAX_WARP_DEPTH = 64, 256

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
+from rtkernels.ops.common.tiling import ceil_div, next_power_of_2
 from rtkernels.ops.linear.portable import MAX_WARP_DEPTH, MIN_WARP_DEPTH, Tiles
 from rtkernels.ops.linear.problem import Problem
-from rtkernels.ops.tiling import ceil_div, next_power_of_2
 from rtkernels.runtime import Device
 from rtkernels.runtime.device import PORTABLE_SHARED_BYTES
 

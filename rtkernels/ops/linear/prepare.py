@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from rtkernels.ops.act_order import ReorderedWeight
-from rtkernels.ops.formats import Quantized
+from rtkernels.ops.common.formats import Quantized
+from rtkernels.ops.common.quantized_argument import grid_shape, zero_dtype
+from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.linear import operands
 from rtkernels.ops.linear.operands import RUN, PreparedWeight, has_transposed_scales
-from rtkernels.ops.quantized_argument import grid_shape, zero_dtype
-from rtkernels.ops.tiling import ceil_div
+from rtkernels.ops.quant import ReorderedWeight
 from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
 
 THREADS = 256

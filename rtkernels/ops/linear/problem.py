@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from rtkernels.ops.activation import Activation
-from rtkernels.ops.formats import Element
-from rtkernels.ops.quantized_argument import zero_dtype
+from rtkernels.ops.common.formats import Element
+from rtkernels.ops.common.quantized_argument import zero_dtype
 from rtkernels.runtime import Device, DType, Launch, Spec
 
 MAX_INT32_DEPTH = 2**17 - 1  # so many products of int8 codes fit an int32

@@ -1,7 +1,7 @@
 """What every core needs to split a product's depth between blocks (linear/finish_split.cu)."""
 
+from rtkernels.ops.common.tiling import ceil_div, vector_size
 from rtkernels.ops.linear.problem import Problem
-from rtkernels.ops.tiling import ceil_div, vector_size
 from rtkernels.runtime import Kernel, Launch, Spec
 
 THREADS = 128

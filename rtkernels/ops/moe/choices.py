@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rtkernels.ops.tiling import divisor
+from rtkernels.ops.common.tiling import divisor
 from rtkernels.runtime import INDICES, Spec
 
 MAX_EXPERTS = 4096

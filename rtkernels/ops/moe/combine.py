@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from rtkernels.ops.common.row_tiles import check_width
+from rtkernels.ops.common.tiling import ceil_div, divisor, vector_size
 from rtkernels.ops.moe.choices import Choices, check_choices, check_rows, choices_params
-from rtkernels.ops.row_tiles import check_width
-from rtkernels.ops.tiling import ceil_div, divisor, vector_size
 from rtkernels.runtime import FLOATS, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from rtkernels.ops.activation import Activation
-from rtkernels.ops.formats import Format, Quantized
-from rtkernels.ops.linear import operands
-from rtkernels.ops.linear.problem import Problem
+from rtkernels.ops.common.formats import Format, Quantized
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.row_tiles import check_width
+from rtkernels.ops.common.views import with_leading_axes
+from rtkernels.ops.linear import Problem, operands
 from rtkernels.ops.moe.choices import (
     MAX_EXPERTS,
     MAX_ROWS,
@@ -18,9 +20,6 @@ from rtkernels.ops.moe.combine import combine_launch
 from rtkernels.ops.moe.inputs import Input
 from rtkernels.ops.moe.product import Load, Product, launch_by_choice, stacked_x
 from rtkernels.ops.moe.sort import scratch_order, sort_launch
-from rtkernels.ops.ranges import check_range
-from rtkernels.ops.row_tiles import check_width
-from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import FLOATS, HALVES, Array, Device, DType, Launch, Op, Spec
 
 Scale: TypeAlias = Spec | float | None

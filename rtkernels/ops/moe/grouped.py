@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 
 from rtkernels.ops.activation import Activation
-from rtkernels.ops.formats import Quantized
-from rtkernels.ops.linear import operands
-from rtkernels.ops.linear.api import check_product
-from rtkernels.ops.linear.groups import tile_list_params
-from rtkernels.ops.linear.problem import Problem
+from rtkernels.ops.common.formats import Quantized
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.common.views import with_leading_axes
+from rtkernels.ops.linear import Problem, check_product, operands, tile_list_params
 from rtkernels.ops.moe.choices import check_rows
 from rtkernels.ops.moe.product import Load, Product, stacked_x
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, vector_size
-from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 LIST_THREADS = 256

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from rtkernels.ops.formats import WHOLE, Format, Quantized
+from rtkernels.ops.common.formats import WHOLE, Format, Quantized
+from rtkernels.ops.common.quantized_argument import block_of
 from rtkernels.ops.linear import operands
-from rtkernels.ops.quant.quantize import Source
-from rtkernels.ops.quant.request import Request, as_quantized, has_global_scale
-from rtkernels.ops.quantized_argument import block_of
+from rtkernels.ops.quant import Request, Source, as_quantized, has_global_scale
 from rtkernels.runtime import DType, Launch, Spec
 
 

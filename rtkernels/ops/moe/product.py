@@ -5,13 +5,20 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rtkernels.ops.formats import Quantized
-from rtkernels.ops.linear import hopper, hopper_choice, operands, portable, portable_choice
-from rtkernels.ops.linear.groups import Groups, groups_params
-from rtkernels.ops.linear.problem import Operand, Problem
+from rtkernels.ops.common.formats import Quantized
+from rtkernels.ops.common.tiling import ceil_div, divisor, round_up
+from rtkernels.ops.common.views import with_leading_axes
+from rtkernels.ops.linear import (
+    Groups,
+    Operand,
+    Problem,
+    groups_params,
+    operands,
+    portable,
+    portable_choice,
+    sm90,
+)
 from rtkernels.ops.moe.choices import Choices, choices_params
-from rtkernels.ops.tiling import ceil_div, divisor, round_up
-from rtkernels.ops.views import with_leading_axes
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec
 
 FEW_ROWS = 16
@@ -80,11 +87,11 @@ def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Til
 
 def choose_tiles(
     problem: Problem, load: Load, device: Device, gathers: bool
-) -> portable.Tiles | hopper.Tiles:
+) -> portable.Tiles | sm90.Tiles:
     """The first of `linear`'s choices that a grouped product can use."""
     row_bytes = problem.x.values.strides[1] * problem.x.values.dtype.itemsize
     if not gathers or row_bytes < MAX_GATHERED_STRIDE_BYTES:
-        for tiles in hopper_choice.configs(_as_batched(problem, load), device, is_grouped=True):
+        for tiles in sm90.configs(_as_batched(problem, load), device, is_grouped=True):
             if not (gathers and tiles.feature_peers > 1):
                 return tiles
     return portable_tiles(problem, load, device)
@@ -104,7 +111,7 @@ class Product:
         tiles = self._tiles = choose_tiles(problem, load, device, sources is not None)
         tile_tokens = (
             tiles.tokens * tiles.token_peers
-            if isinstance(tiles, hopper.Tiles)
+            if isinstance(tiles, sm90.Tiles)
             else tiles.block_tokens
         )
         self.groups = Groups(
@@ -118,7 +125,7 @@ class Product:
 
     def launches(self) -> Iterable[Launch]:
         tiles, groups = self._tiles, self.groups
-        if isinstance(tiles, hopper.Tiles):
+        if isinstance(tiles, sm90.Tiles):
             return tiles.launches(self.problem, self._device, groups)
         return [_portable_launch(self.problem, tiles, groups, groups.gathers)]
 

@@ -4,10 +4,10 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.row_output import check_valid_tokens
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, divisor, next_power_of_2
 from rtkernels.ops.moe.choices import check_rows
-from rtkernels.ops.ranges import check_range
-from rtkernels.ops.row_output import check_valid_tokens
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, divisor, next_power_of_2
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_EXPERTS = 2048

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rtkernels.ops.linear.groups import Groups, tile_list_params
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.tiling import ceil_div, round_up
+from rtkernels.ops.linear import Groups, tile_list_params
 from rtkernels.ops.moe.choices import (
     MAX_EXPERTS,
     MAX_ROWS,
@@ -12,8 +14,6 @@ from rtkernels.ops.moe.choices import (
     check_rows,
     choices_params,
 )
-from rtkernels.ops.ranges import check_range
-from rtkernels.ops.tiling import ceil_div, round_up
 from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 512

@@ -1,1 +1,24 @@
 """Quantizing and dequantizing, alone and as the last step of other row kernels."""
+
+from rtkernels.ops.quant.act_order import PermuteColumns, ReorderedWeight
+from rtkernels.ops.quant.dequantizing import dequantize, swizzle_scales
+from rtkernels.ops.quant.fusion import check_result, plan_result
+from rtkernels.ops.quant.hadamard import hadamard_transform
+from rtkernels.ops.quant.quantizing import Source, quantize
+from rtkernels.ops.quant.request import Request, Results, as_quantized, has_global_scale
+
+__all__ = [
+    "PermuteColumns",
+    "ReorderedWeight",
+    "Request",
+    "Results",
+    "Source",
+    "as_quantized",
+    "check_result",
+    "dequantize",
+    "hadamard_transform",
+    "has_global_scale",
+    "plan_result",
+    "quantize",
+    "swizzle_scales",
+]

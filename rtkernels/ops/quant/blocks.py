@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from rtkernels.ops.formats import WHOLE, Format, ScaleLayout
-from rtkernels.ops.quantized_argument import STRIDED_LAYOUTS, block_grid, block_of
-from rtkernels.ops.rows import ByRow, row_counter
+from rtkernels.ops.common.formats import WHOLE, Format, ScaleLayout
+from rtkernels.ops.common.quantized_argument import STRIDED_LAYOUTS, block_grid, block_of
+from rtkernels.ops.common.rows import ByRow, row_counter
 from rtkernels.runtime import Spec
 
 

@@ -7,11 +7,11 @@ a scale depends on; otherwise the op's result goes through scratch memory.
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from rtkernels.ops.formats import Format, Quantized
+from rtkernels.ops.common.formats import Format, Quantized
+from rtkernels.ops.common.row_output import RowOutput
 from rtkernels.ops.quant.output import Producer, QuantizingOutput, clear_empty
-from rtkernels.ops.quant.quantize import Source
+from rtkernels.ops.quant.quantizing import Source
 from rtkernels.ops.quant.request import Request, Results
-from rtkernels.ops.row_output import RowOutput
 from rtkernels.runtime import Launch, Spec
 
 

@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
-from rtkernels.ops.formats import WHOLE, Element, Format, ScaleLayout
+from rtkernels.ops.common.formats import WHOLE, Element, Format, ScaleLayout
+from rtkernels.ops.common.quantized_argument import block_grid, grid_shape, zero_dtype
+from rtkernels.ops.common.row_output import RowOutput
+from rtkernels.ops.common.row_tiles import RowTiles, TileKernel
+from rtkernels.ops.common.rows import ByRow, row_counter
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
 from rtkernels.ops.quant.blocks import Blocks, by_first_axes
 from rtkernels.ops.quant.request import Request, Results, has_global_scale, with_plain_scales
-from rtkernels.ops.quantized_argument import block_grid, grid_shape, zero_dtype
-from rtkernels.ops.row_output import RowOutput
-from rtkernels.ops.row_tiles import RowTiles, TileKernel
-from rtkernels.ops.rows import ByRow, row_counter
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div
 from rtkernels.runtime import FLOATS, DType, Kernel, Launch, Spec
 
 CLEAR_THREADS = 256

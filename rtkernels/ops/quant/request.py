@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from rtkernels.ops.formats import Element, Format, Quantized, ScaleLayout
-from rtkernels.ops.quant.blocks import check_block
-from rtkernels.ops.quantized_argument import (
+from rtkernels.ops.common.formats import Element, Format, Quantized, ScaleLayout
+from rtkernels.ops.common.quantized_argument import (
     ZERO_DTYPES,
     block_of,
     check_global_scale,
@@ -16,6 +15,7 @@ from rtkernels.ops.quantized_argument import (
     storage_dtypes,
     zero_dtype,
 )
+from rtkernels.ops.quant.blocks import check_block
 from rtkernels.runtime import FLOATS, Array, DType, Spec
 
 Results: TypeAlias = tuple[Spec, Spec, Spec | None, Spec | None]

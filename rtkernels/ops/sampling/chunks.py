@@ -7,7 +7,7 @@ chunk. Others, with a block per row, work from those and read only the chunks th
 import enum
 from typing import Any
 
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import FLOATS, DType, Kernel, Launch, Spec
 
 MAX_VOCABULARY = 2**21  # a row's chunk summaries must fit in shared memory

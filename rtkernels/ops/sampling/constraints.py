@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from rtkernels.ops.ranges import MAX_INT64
+from rtkernels.ops.common.ranges import MAX_INT64
+from rtkernels.ops.common.table import table
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.common.views import broadcast_to, elements_as_rows
 from rtkernels.ops.sampling.chunks import check_rows
 from rtkernels.ops.sampling.options import check_option
-from rtkernels.ops.table import table
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, vector_size
-from rtkernels.ops.views import broadcast_to, elements_as_rows
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_HISTORY = 2**24

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from rtkernels.ops.common.views import elements_as_rows
 from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
 from rtkernels.ops.sampling.options import Filters, check_seeds, seeds
-from rtkernels.ops.views import elements_as_rows
 from rtkernels.runtime import INDICES, Array, Device, DType, Launch, Op, Spec
 
 
@@ -88,7 +88,7 @@ class Sample(Op, Filters):
         )
         if device.hopper and prefers_one_kernel(chunked, self.top_k, device):
             yield chunked.per_row(
-                "sampling/hopper_sample.cu", params, CLUSTER, WARP_CHUNKS=WARP_CHUNKS
+                "sampling/sm90/sample_sm90.cu", params, CLUSTER, WARP_CHUNKS=WARP_CHUNKS
             )
         else:
             yield chunked.summarize()
@@ -100,7 +100,7 @@ MIN_CHUNKS, MAX_CHUNKS = 448, 2048
 
 
 def prefers_one_kernel(chunked: ChunkedRows, top_k: Spec | int, device: Device) -> bool:
-    """Whether hopper_sample.cu beats two kernels: if there is enough reading to hide its draws.
+    """Whether sample_sm90.cu beats two kernels: if there is enough reading to hide its draws.
 
     On an H100, with top-p, 256 float32 rows of 128,256 took 69 µs against 73, and 1024 took 220
     against 244. It lost 3% at 256 with top-k, 25% in bfloat16, and 5% on 512 rows of 65,792.

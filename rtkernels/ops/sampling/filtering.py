@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
 from rtkernels.ops.sampling.options import Filters
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
 
 CUT_WORDS = 4  # as in sampling/row_cut.cuh
@@ -114,7 +114,7 @@ class Softmax(Op):
             yield from self._unfiltered().plan(probs, device)
             return
         yield Launch(
-            Kernel("sampling/hopper_softmax.cu", **tiles, **chunked.constants),
+            Kernel("sampling/sm90/softmax_sm90.cu", **tiles, **chunked.constants),
             grid=chunked.results * tiles["CLUSTER"],
             cluster=tiles["CLUSTER"],
             params=dict(distributions=chunked.distributions, out=probs),
@@ -161,7 +161,7 @@ def _plan(
     cuts = Spec((chunked.results, CUT_WORDS), DType.float32)
     yield chunked.summarize()
     cluster = choose_cut_cluster(chunked, device)
-    file = "sampling/hopper_find_cut.cu" if cluster > 1 else "sampling/find_cut.cu"
+    file = "sampling/sm90/find_cut_sm90.cu" if cluster > 1 else "sampling/find_cut.cu"
     yield chunked.per_row(
         file, dict(summaries=chunked.summaries, filters=op.row_filters(), cuts=cuts), cluster
     )

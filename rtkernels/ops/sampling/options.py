@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from rtkernels.ops.ranges import MAX_INT64, check_range
+from rtkernels.ops.common.ranges import MAX_INT64, check_range
 from rtkernels.runtime import INDICES, DType, Spec
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
 from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
-from rtkernels.ops.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_WIDTH = 2**24

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.ranges import check_range
-from rtkernels.ops.sampling.chunks import check_rows
-from rtkernels.ops.sampling.options import check_option, check_seeds, seeds
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.table import table
+from rtkernels.ops.common.tiling import WARP_SIZE
+from rtkernels.ops.sampling import check_option, check_rows, check_seeds, seeds
 from rtkernels.ops.speculative.final import (
     MAX_DRAFTS,
     Seed,
@@ -15,8 +16,6 @@ from rtkernels.ops.speculative.final import (
     draw_final,
     new_stops,
 )
-from rtkernels.ops.table import table
-from rtkernels.ops.tiling import WARP_SIZE
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_CANDIDATES = 4096

@@ -7,10 +7,9 @@ read whole.
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from rtkernels.ops.sampling.chunks import Chunking, Input
-from rtkernels.ops.sampling.options import check_seeds, seeds
-from rtkernels.ops.tiling import WARP_SIZE, round_up
-from rtkernels.ops.views import elements_as_rows
+from rtkernels.ops.common.tiling import WARP_SIZE, round_up
+from rtkernels.ops.common.views import elements_as_rows
+from rtkernels.ops.sampling import Chunking, Input, check_seeds, seeds
 from rtkernels.runtime import DType, Kernel, Launch, Spec
 
 MAX_DRAFTS = 1024

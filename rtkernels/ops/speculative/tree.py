@@ -4,8 +4,10 @@ import enum
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from rtkernels.ops.ranges import MAX_INT32, check_range
-from rtkernels.ops.sampling.chunks import check_rows
+from rtkernels.ops.common.ranges import MAX_INT32, check_range
+from rtkernels.ops.common.table import table
+from rtkernels.ops.common.tiling import ceil_div
+from rtkernels.ops.sampling import check_rows
 from rtkernels.ops.speculative.final import (
     MAX_DRAFTS,
     Seed,
@@ -15,8 +17,6 @@ from rtkernels.ops.speculative.final import (
     draw_final,
     new_stops,
 )
-from rtkernels.ops.table import table
-from rtkernels.ops.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128

@@ -18,7 +18,7 @@ from tests.compat.sgl_kernel.operands import (
     raw,
 )
 from tests.compat.support import host, ints, normal, tensor
-from tests.ops.test_checkpoints import CASES
+from tests.ops.linear.test_checkpoints import CASES
 from tests.reference import moe, quant
 
 K, N, GROUP = 96, 64, 32

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from tests.ops.linear.test_linear_quantized import INT2_ZEROS, name
 from tests.ops.moe.test_grouped import gpu
-from tests.ops.test_linear_quantized import INT2_ZEROS, name
 from tests.reference import moe as reference
 from tests.reference import quant
 from tests.support import (

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.ops.test_linear_quantized import (
+from tests.ops.linear.test_linear_quantized import (
     FP8_GROUP_TRANSPOSED,
     INT4_32_ZEROS,
     INT8_ZEROS,

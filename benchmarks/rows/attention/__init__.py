@@ -1,0 +1,1 @@
+"""Decode, prefill and shared prefixes."""

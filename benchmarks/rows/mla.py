@@ -1,0 +1,66 @@
+import dataclasses
+from functools import partial
+
+import torch
+
+import rtkernels as rk
+from benchmarks import peers
+from benchmarks.harness import Case, Row, randn
+from benchmarks.rows.attention.decode import (
+    steps,
+    with_fp8_caches,
+    workspace,
+)
+
+LATENT_DIM, PE_DIM, MLA_PAGE_SIZE, MLA_SCALE = 512, 64, 64, 192**-0.5
+
+
+def _mla_pages(batch: int, keys: int) -> tuple[torch.Tensor, torch.Tensor]:
+    pages = torch.randperm(batch * keys // MLA_PAGE_SIZE, dtype=torch.int32, device="cuda")
+    return pages.view(batch, -1), torch.full((batch,), keys, dtype=torch.int32, device="cuda")
+
+
+def mla(heads: int, batch: int = 64, keys: int = 4096) -> Case:
+    """FlashInfer's plan is made on the host beforehand, and is not timed."""
+    width = keys // MLA_PAGE_SIZE
+    table, seq_lens = _mla_pages(batch, keys)
+    wrapper = peers.flashinfer().mla.BatchMLAPagedAttentionWrapper(workspace(), backend="fa3")
+    lists = steps(batch), steps(batch, width), table.flatten(), seq_lens
+    sizes = heads, LATENT_DIM, PE_DIM, MLA_PAGE_SIZE
+    wrapper.plan(*lists, *sizes, False, MLA_SCALE, torch.bfloat16, torch.bfloat16)
+
+    def ours(*inputs: torch.Tensor) -> torch.Tensor:
+        *others, pe_cache = inputs
+        return rk.mla_attention(*others, table, seq_lens, pe_cache=pe_cache, scale=MLA_SCALE)
+
+    return Case(
+        make_inputs=lambda: [
+            randn(*leading, dim)
+            for leading in ((batch, heads), (batch * width, MLA_PAGE_SIZE))
+            for dim in (LATENT_DIM, PE_DIM)
+        ],
+        ours=ours,
+        baselines=[wrapper.run],
+        read_bytes=2 * batch * (keys + heads) * (LATENT_DIM + PE_DIM),
+        flops=2 * batch * heads * keys * (2 * LATENT_DIM + PE_DIM),
+        tolerance=0.04,
+    )
+
+
+def fp8_mla(heads: int, batch: int, keys: int) -> Case:
+    """A joined cache, since only that can be quantized."""
+    split = mla(heads, batch, keys)
+    table, seq_lens = _mla_pages(batch, keys)
+
+    def make_inputs() -> tuple[torch.Tensor, ...]:
+        q_nope, q_pe, *caches = split.make_inputs()
+        return q_nope, q_pe, torch.cat(caches, dim=-1)
+
+    ours = partial(rk.mla_attention, block_table=table, seq_lens=seq_lens, scale=MLA_SCALE)
+    return with_fp8_caches(dataclasses.replace(split, make_inputs=make_inputs, ours=ours), 1)
+
+
+ROWS = [
+    Row("mla/h16", 1.05, partial(mla, 16)),
+    Row("mla/h128", 1.03, partial(mla, 128)),
+]

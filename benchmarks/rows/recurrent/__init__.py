@@ -1,0 +1,1 @@
+"""The delta rule and the short convolution."""

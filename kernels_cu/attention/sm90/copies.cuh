@@ -1,0 +1,127 @@
+// How one warp of the Hopper kernel brings rows into shared memory.
+//
+// Where all of its keys in a tile exist, in runs of BOX_KEYS, the copy engine moves them. Otherwise
+// the lanes gather rows with cp_async, and put zeros for missing ones: a weight of zero would not
+// cancel a NaN in an unused slot. Either way every lane arrives once on the buffer's barrier.
+#pragma once
+
+#include "attention/sm90/layout.cuh"
+#include "common/ptx/async_copy.cuh"
+
+// Copies the row that each of the first ROWS lanes points at, or zeros for a null pointer. Eight
+// lanes copy a row together. They get its address through shared memory, four at a time, because
+// ptxas would wait for shuffles one by one.
+template <int ROWS, int TILE, int ROW_BYTES>
+__device__ void gather_rows(Panels<TILE, ROW_BYTES>& tile, int first_row, const void* own_row) {
+  constexpr int LANES = PANEL_BYTES / CHUNK_BYTES, BATCH = 4, PASS_ROWS = WARP_SIZE / LANES * BATCH;
+  const int row = lane_index() / LANES * BATCH, byte = lane_index() % LANES * CHUNK_BYTES;
+  uint64_t* sources = shared_memory<Shared>().gathered_rows + threadIdx.x - lane_index();
+  __syncwarp();
+  sources[lane_index()] = uint64_t(own_row);
+  __syncwarp();
+#pragma unroll 1
+  for (int first = 0; first < ROWS; first += PASS_ROWS) {
+    const auto batch = load<BATCH>(sources + first + row);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      uint8_t* chunk = tile.at(row + i, byte) + (first_row + first) * PANEL_BYTES;
+#pragma unroll
+      for (int start = 0; start < ROW_BYTES; start += PANEL_BYTES) {
+        const bool is_read = batch[i] != 0 && start + byte < ROW_BYTES;
+        cp_async(chunk + tile.offset(start), reinterpret_cast<uint8_t*>(batch[i]) + start + byte,
+                 is_read);
+      }
+    }
+  }
+}
+
+// One tile of keys of one KV head.
+struct KeyTile {
+  Request request;
+  Span readable;
+  uint32_t layer;
+  uint32_t kv_head;
+  int first_key;
+};
+
+// Copies KEYS rows of a tile of k or v, from `first_row` on.
+template <int KEYS>
+struct TileCopier {
+  const Problem& p;
+  const Rows<const Cached>& array;
+  const TensorMap& map;
+  int first_row;
+
+  // Fills the ring's next buffer, for which it waits only after the table is read.
+  template <typename Tile, int STAGES>
+  __device__ void copy(const KeyTile& keys, Tile (&ring)[STAGES], Pipeline<STAGES>& pipeline,
+                       Slot<STAGES> slot) const {
+    const auto acquire = [&]() -> Mbarrier& { return pipeline.acquire(slot); };
+    Tile& tile = ring[slot.stage];
+    const int first_key = keys.first_key + first_row;
+    if (BOX_KEYS > 0 && keys.readable.covers({first_key, first_key + KEYS})) {
+      copy_boxes(keys, first_key, tile, acquire);
+    } else {
+      gather(keys, first_key, tile, acquire);
+    }
+  }
+
+  template <typename Tile, typename Acquire>
+  __device__ void copy_boxes(const KeyTile& keys, int first_key, Tile& tile,
+                             Acquire acquire) const {
+    constexpr int BOXES = KEYS / (BOX_KEYS > 0 ? BOX_KEYS : KEYS);
+    constexpr int PANEL_COLUMNS = PANEL_BYTES / sizeof(Cached);
+    const int key = first_key + min(lane_index(), BOXES - 1) * BOX_KEYS;
+    const KeyPlace place = p.place(keys.request, key, p.table_entry(keys.request, key));
+    Mbarrier& filled = acquire();
+    filled.arrive_expecting(KEYS * PANEL_BYTES * tile.COUNT / WARP_SIZE);
+#pragma unroll
+    for (int box = 0; box < BOXES; ++box) {
+      // Packed requests all lie in the one page.
+      const int page = __shfl_sync(FULL_WARP, array.strides[1] ? place.page : 0, box);
+      const int slot = __shfl_sync(FULL_WARP, place.slot, box);
+      uint8_t* rows = tile.bytes + (first_row + box * BOX_KEYS) * PANEL_BYTES;
+      if (elect_one()) {
+#pragma unroll
+        for (int panel = 0; panel < tile.COUNT; ++panel) {
+          const int at[] = {int(keys.layer), page, slot, int(keys.kv_head), panel * PANEL_COLUMNS};
+          tma_load(rows + panel * tile.STRIDE, map, at, filled);
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  template <typename Tile, typename Acquire>
+  __device__ void gather(const KeyTile& keys, int first_key, Tile& tile, Acquire acquire) const {
+    constexpr int RUN_KEYS = KEYS % WARP_SIZE == 0 ? WARP_SIZE : WARP_SIZE / 2;
+    int entries[KEYS / RUN_KEYS];
+#pragma unroll
+    for (int run = 0; run < KEYS / RUN_KEYS; ++run) {
+      const int key = first_key + run * RUN_KEYS + lane_index();
+      entries[run] = keys.readable.has(key) ? p.table_entry(keys.request, key) : 0;
+    }
+    Mbarrier& filled = acquire();
+#pragma unroll
+    for (int run = 0; run < KEYS / RUN_KEYS; ++run) {
+      const int key = first_key + run * RUN_KEYS + lane_index();
+      const KeyPlace at = p.place(keys.request, key, entries[run]);
+      const Cached* row = array.row(keys.layer, at.page, at.slot, keys.kv_head);
+      gather_rows<RUN_KEYS>(tile, first_row + run * RUN_KEYS,
+                            keys.readable.has(key) ? row : nullptr);
+    }
+    filled.arrive_after_cp_async();
+  }
+};
+
+// Keys that may not be read get scales of 0.
+__device__ inline void copy_scales(KeyScales& to, const Problem& p, const KeyTile& keys) {
+#pragma unroll 1
+  for (int row = lane_index(); row < TILE_KEYS; row += WARP_SIZE) {
+    const int key = keys.first_key + row;
+    const bool is_read = keys.readable.has(key);
+    const KeyPlace at = p.place(keys.request, key, is_read ? p.table_entry(keys.request, key) : 0);
+    cp_async<4>(to.k + row, p.k_scales.row(keys.layer, at.page, at.slot, keys.kv_head), is_read);
+    cp_async<4>(to.v + row, p.v_scales.row(keys.layer, at.page, at.slot, keys.kv_head), is_read);
+  }
+}

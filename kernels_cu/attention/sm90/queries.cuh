@@ -1,0 +1,69 @@
+// A consumer warp's 16 rows of q, as wgmma's first operand.
+//
+// Codes widen to float16 in a quarter of the instructions that bfloat16 takes, so a bfloat16 q is
+// converted instead. Each row counts in a power of two that brings its largest element to 2^14 or
+// more. That is exact for all elements above 2^-31 of the largest.
+#pragma once
+
+#include "attention/sm90/layout.cuh"
+#include "attention/softmax.cuh"
+#include "common/ptx/mma.cuh"
+
+constexpr int KEY_STEPS = ceil_div(KEY_BYTES, WGMMA_K_BYTES);
+constexpr bool CONVERTS_QUERIES = !is_same<Query, Key>;
+
+class Queries {
+ public:
+  PerRow units = {1.0f, 1.0f};
+
+  // Before a piece's first product. With Q_IN_REGISTERS the tile is then free.
+  __device__ void read(QueryPanels& tile, int warp) {
+    if constexpr (CONVERTS_QUERIES) find_units(tile, warp);
+    if constexpr (CONVERTS_QUERIES || Q_IN_REGISTERS) {
+#pragma unroll
+      for (int step = 0; step < KEY_STEPS; ++step) {
+        ldmatrix(fragments[step], own_row(tile, warp, step));
+        if constexpr (CONVERTS_QUERIES) convert(fragments[step]);
+        if constexpr (!Q_IN_REGISTERS) stmatrix(own_row(tile, warp, step), fragments[step]);
+      }
+      if constexpr (!Q_IN_REGISTERS) fence_async_shared();
+    }
+  }
+
+  uint32_t fragments[KEY_STEPS][4];
+
+ private:
+  __device__ static uint8_t* own_row(QueryPanels& tile, int warp, int step) {
+    const int row = warp * WARP_ROWS + lane_index() % WARP_ROWS;
+    return tile.at(row, step * WGMMA_K_BYTES + lane_index() / WARP_ROWS * CHUNK_BYTES);
+  }
+
+  __device__ void find_units(QueryPanels& tile, int warp) {
+    constexpr uint32_t EXPONENT = 0x7F800000;
+    float largest[4] = {};
+#pragma unroll
+    for (int step = 0; step < KEY_STEPS; ++step) {
+      uint32_t pairs[4];
+      ldmatrix(pairs, own_row(tile, warp, step));
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const float2 pair = unpack_pair<bfloat16>(pairs[m]);
+        largest[m] = fmaxf(largest[m], fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float of_row = reduce_lanes<ROW_LANES>(fmaxf(largest[row], largest[row + 2]), Max{});
+      units[row] = __uint_as_float(__float_as_uint(fmaxf(of_row * 0x1p-14f, 0x1p-126f)) & EXPONENT);
+    }
+  }
+
+  __device__ void convert(uint32_t (&pairs)[4]) const {
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const float2 pair = unpack_pair<bfloat16>(pairs[m]);
+      const float factor = rcp_approx(units[m % 2]);
+      pairs[m] = pack_pair<float16>(pair.x * factor, pair.y * factor);
+    }
+  }
+};

@@ -1,0 +1,154 @@
+// A consumer's sum of weights v, in 16 bits and in FP8. For each tile of keys, the calls are:
+//   weigh    turns its scores into weights, while the product of the tile before may still run
+//   collect  follows the wait for that product
+//   round    makes the weights wgmma's operand
+//   shrink   brings the sums to the tile's peak, unless it is a piece's first
+//   start    starts the tile's own product, a step later
+//   prepare  does what else can be done while that runs
+#pragma once
+
+#include "attention/sm90/layout.cuh"
+#include "attention/softmax.cuh"
+#include "common/ptx/narrow.cuh"
+
+using Scores = float[TILE_KEYS / 8][4];
+
+constexpr int STEP_KEYS = WGMMA_K_BYTES / sizeof(Query);
+constexpr int VALUE_STEPS = TILE_KEYS / STEP_KEYS;
+
+// Weights may reach 2^8 before a row's peak moves, so the sums seldom need scaling: 4% on an H200.
+// In float16, weights that carry their values' scales have no room for that.
+constexpr int PEAK_SLACK = HAS_KEY_SCALES && is_same<Weight, float16> ? 0 : 8;
+
+template <typename Element, int BYTES = sizeof(Element)>
+class WeightedValues {
+ public:
+  float sums[VALUE_COLUMNS / 8][4];
+
+  __device__ void weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2]) {
+    shrinkage = softmax.weigh<PEAK_SLACK>(scores, rows);
+  }
+
+  __device__ void round(const Scores& scores) {
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; ++step)
+      round_weights<Element>(weights[step], scores, step);
+  }
+
+  __device__ void shrink() { shrink_sums(sums, shrinkage); }
+
+  __device__ void start(const uint8_t* tile) {
+    const MatrixDescriptor v = mn_major(tile, ValuePanels::STRIDE);
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; ++step) {
+      const MatrixDescriptor keys = v + step * STEP_KEYS * PANEL_BYTES;
+      wgmma<Element, Element, true>(flat(sums), weights[step], keys, step > 0 || has_sums);
+    }
+    has_sums = true;
+  }
+
+  __device__ void prepare(Softmax&) const {}
+
+  __device__ void collect() {
+    pin_registers(sums);
+    pin_registers(weights);
+  }
+
+  __device__ Softmax completed(const Softmax& softmax) const { return softmax; }
+  __device__ void clear() { has_sums = false; }
+
+ private:
+  uint32_t weights[VALUE_STEPS][4];
+  PerRow shrinkage;
+  bool has_sums = false;
+};
+
+// Softmax, not the products, bounds FP8, and tensor cores keep only 14 bits of an FP8 sum. So:
+//   - The code of an e4m3 number is nearly its logarithm, in eighths. Rounding a scaled logit thus
+//     gives a weight without an exponential, off by 3.2% (rms) where exact rounding is off by 2.7%.
+//   - A column beside v's adds up the weights as they were rounded.
+//   - Each tile has a product of its own, which joins the sums in float32. Otherwise 4096 keys
+//     lose 8%. That also lets each tile's greatest weight be e4m3's greatest number.
+template <typename Element>
+class WeightedValues<Element, 1> {
+ public:
+  float sums[TRANSPOSED_ROWS / 8][4] = {};
+
+  __device__ void weigh(Scores& scores, Softmax&, const QueryRow (&rows)[2]) {
+    const PerRow greatests = greatest_scores(scores);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float greatest = greatests[row], factor = rows[row].softmax_factor();
+      greatest_logits[row] = greatest * factor;
+      // Rounding down keeps the greatest code from becoming NaN's.
+      const float slope = CODES_PER_DOUBLING * factor;
+      const float offset = greatest == -infinity() ? 0 : __fmaf_rd(-slope, greatest, GREATEST_CODE);
+#pragma unroll
+      for (auto& block : scores) {
+#pragma unroll
+        for (int i = 2 * row; i < 2 * row + 2; ++i) block[i] = fmaf(block[i], slope, offset);
+      }
+    }
+  }
+
+  __device__ void round(const Scores& scores) {
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; ++step) {
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const float* low = scores[4 * step + m / 2 * 2] + m % 2 * 2;
+        const float* high = scores[4 * step + m / 2 * 2 + 1] + m % 2 * 2;
+        weights[step][m] = cvt_uint8_quad(low[0], low[1], high[0], high[1]);
+      }
+    }
+  }
+
+  __device__ void shrink() const {}
+
+  __device__ void start(const uint8_t* tile) {
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; ++step) {
+      wgmma<Element>(flat(product), weights[step], k_major(tile) + step * WGMMA_K_BYTES, step > 0);
+    }
+  }
+
+  // These weights do not depend on the row's peak, so it can be kept while tensor cores work.
+  __device__ void prepare(Softmax& softmax) {
+    PerRow shrinkage;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      shrinkage[row] = softmax.raise_peak<PEAK_SLACK>(row, greatest_logits[row]);
+      scales[row] = softmax.weight(row, greatest_logits[row]) * (1 / GREATEST_WEIGHT);
+    }
+    shrink_sums(sums, shrinkage);
+  }
+
+  __device__ void collect() {
+    pin_registers(product);
+    pin_registers(weights);
+#pragma unroll
+    for (int i = 0; i < TRANSPOSED_ROWS / 2; ++i)
+      flat(sums)[i] += flat(product)[i] * scales[i / 2 % 2];
+  }
+
+  // Softmax itself has only counted the sinks.
+  __device__ Softmax completed(Softmax softmax) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      softmax.sum[row] += sums[VALUE_COLUMNS / 8][2 * row] / ROW_LANES;
+    return softmax;
+  }
+
+  __device__ void clear() {
+#pragma unroll
+    for (float& sum : flat(sums)) sum = 0.0f;
+  }
+
+ private:
+  static constexpr float GREATEST_WEIGHT = 448, GREATEST_CODE = 126, CODES_PER_DOUBLING = 8;
+
+  uint32_t weights[VALUE_STEPS][4];
+  float product[TRANSPOSED_ROWS / 8][4];
+  PerRow greatest_logits;  // of the last tile weighed
+  PerRow scales;           // of `product`
+};

@@ -1,0 +1,82 @@
+// The Hopper core's main loop for quantized weights and a 16-bit x. The weights are wgmma's A,
+// which it takes from registers, so each warp decodes just its own 16 rows, and once for all
+// tokens.
+#pragma once
+
+#include "common/ptx/mma.cuh"
+#include "linear/sm90/products.cuh"
+
+// One step of this thread's codes, and what its two rows' groups need for decoding. Register i of
+// a product is for row i % 2, and for the pair of codes at 8 * (i / 2) + 2 * (lane % 4).
+struct StepCodes {
+  static constexpr int BITS = WeightFormat::BITS;
+  uint32_t words[WEIGHT_IS_PREPARED ? 4 : 4 * STEP_PRODUCTS];
+  uint32_t group_words[STEP_GROUPS][2];
+
+  __device__ void read(const Stage& stage, const GroupWords* groups, Fragment fragment) {
+    if constexpr (WEIGHT_IS_PREPARED) {
+      const uint32_t row = fragment.first_feature + lane_index() % 16;
+      ldmatrix(reinterpret_cast<uint32_t (&)[4]>(words),
+               stage.weights + swizzled_offset<WEIGHT_STEP_BYTES>(row, lane_index() / 16 * 16));
+    } else {
+      using Pair = WidestWord<BITS == 8 ? 2 : 1>::Type;
+#pragma unroll
+      for (int i = 0; i < 4 * STEP_PRODUCTS; ++i) {
+        const uint32_t bit = (8 * (i / 2) + 2 * (lane_index() % 4)) * BITS;
+        const uint32_t offset =
+            swizzled_offset<WEIGHT_STEP_BYTES>(fragment.feature(i % 2, 0), bit / 8);
+        words[i] = load_word<Pair>(stage.weights + offset) >> bit % 8;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * STEP_GROUPS; ++i) {
+      group_words[i / 2][i % 2] = HAS_CHUNKS ? groups[i / 2].rows[fragment.feature(i % 2, 0)] : 0;
+    }
+  }
+
+  template <typename Format = WeightFormat>
+  __device__ uint32_t decode(int product, int i) const {
+    const uint32_t word = group_words[product * STEP_GROUPS / STEP_PRODUCTS][i % 2];
+    const uint32_t term = DECODES_SCALE<Format> ? word : __byte_perm(word, 0, 0x1010);
+    uint32_t pair;
+    if constexpr (WEIGHT_IS_PREPARED && Format::BITS == 4) {
+      pair = decode_nibbles<Format>(words[product / 2 * 2 + i % 2], product % 2 * 2 + i / 2, term);
+    } else {
+      pair = decode_adjacent<Format>(words[4 * product + i], 0, term);
+    }
+    if (Format::GROUP == 0 || DECODES_SCALE<Format>) return pair;
+    return fma_pair<T>(pair, __byte_perm(word, 0, 0x3232), codes::SIGNS);
+  }
+};
+
+// Half a step is decoded while the half before is multiplied.
+template <typename Sums>
+__device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
+  constexpr int HALF = STEP_PRODUCTS / 2;
+#pragma unroll 1
+  for (int index = 0; index < steps; ++index) {
+    const MatrixDescriptor b = b_rows(consumer.stage());
+    const GroupWords* groups = consumer.wait_for_words(index);
+    consumer.wait_for_stage();
+    StepCodes codes;
+    codes.read(consumer.stage(), groups, Fragment(consumer.warp));
+#pragma unroll
+    for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
+      uint32_t a[HALF][4];
+#pragma unroll
+      for (int i = 0; i < 4 * HALF; ++i) a[i / 4][i % 4] = codes.decode(first + i / 4, i % 4);
+      pin_registers(a);
+      wgmma_fence();
+#pragma unroll
+      for (int k = first; k < first + HALF; ++k) {
+        wgmma<OperandA, OperandB>(sums, a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
+      }
+      wgmma_commit();
+      if (first > 0) consumer.release_words(index, steps);
+      wgmma_wait<1>();
+      if (first == 0) consumer.move_on();
+    }
+  }
+  wgmma_wait<0>();
+  pin_registers(sums);
+}

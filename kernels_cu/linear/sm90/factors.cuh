@@ -1,0 +1,150 @@
+// The Hopper core's helpers: warps that put scales and biases in shared memory, ready to use.
+// Consumers thus never wait for global memory, nor hold addresses in their scarce registers.
+//
+// Each helper reads all its values before it waits for their buffer, so its reads overlap.
+#pragma once
+
+#include "common/ptx/tma.cuh"
+#include "linear/sm90/gather.cuh"
+
+// A thread's share of ROWS rows: every STRIDE-th from `first` on.
+template <typename Value, int ROWS, int STRIDE>
+struct Share {
+  static constexpr int COUNT = ceil_div(ROWS, STRIDE);
+  int first;
+  Value values[COUNT];
+
+  template <typename ValueOfRow>
+  __device__ void read(ValueOfRow value_of_row) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) values[i] = value_of_row(first + i * STRIDE);
+  }
+
+  __device__ void write(Value* rows) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (i < ROWS / STRIDE || first + i * STRIDE < ROWS) rows[first + i * STRIDE] = values[i];
+    }
+  }
+};
+
+constexpr int CHUNK_ROW_STRIDE = HELPERS / CHUNK_GROUPS;
+using ChunkShare = Share<uint32_t, CHUNK_ROWS, CHUNK_ROW_STRIDE>;
+
+// Steps a pointer from row to row: every instruction here delays the consumers' additions.
+__device__ inline void read_x_scales(ChunkShare& share, const Problem& problem, const Tile& tile,
+                                     int k) {
+  if constexpr (GATHERS) {
+    return share.read([&](int row) {
+      return __float_as_uint(problem.x.group_scale(0, tile.token(problem, row), k));
+    });
+  }
+  const int rows = tile.tokens(problem);
+  const auto* address = problem.x.scale_address(tile.batch, tile.first_token + share.first, k);
+  share.read([&](int row) {
+    const float scale = row < rows ? to_float(load<1>(address)[0]) : 0.0f;
+    address += CHUNK_ROW_STRIDE * problem.x.scales.strides[1];
+    return __float_as_uint(scale);
+  });
+}
+
+// Whether the copy engine can bring each group's scales of the tile's tokens, as one stretch. On an
+// H100 that makes a step of FP8 1.5% shorter.
+__device__ inline bool has_runs_of_x_scales(const Problem& problem, const Tile& tile) {
+  if (GATHERS || XFormat::GROUP == 0 || !is_same<XFormat::Scale, float>) return false;
+  const auto& strides = problem.x.scales.strides;
+  const auto first = uint64_t(problem.x.scale_address(tile.batch, tile.first_token, 0));
+  const bool is_aligned = (first | strides[2] * sizeof(float)) % 16 == 0;
+  return strides[1] == 1 && is_aligned && tile.tokens(problem) >= TILE_TOKENS;
+}
+
+// A pair of T: the term that decoding takes, and the scale that is left to apply after it.
+__device__ inline uint32_t decoding_word(const Problem& problem, int batch, int feature, int k) {
+  const float scale = problem.weight.group_scale(batch, feature, k);
+  if (DECODES_SCALE<WeightFormat>) return scale_term<WeightFormat>(scale);
+  const uint32_t term = zero_term<WeightFormat>(problem.weight.zero(batch, feature, k));
+  return __byte_perm(term, pack_pair<T>(scale, scale), 0x5410);
+}
+
+struct Helper {
+  const Problem& problem;
+  int thread;
+  Slot<CHUNKS> chunk_slot;
+  Slot<1> factor_slot;
+  Slot<STAGES> stage_slot;
+
+  // Factors come last: their buffer is free only once the tile before has been finished.
+  __device__ void load(const Tile& tile) {
+    if constexpr (GATHERS) {
+      gather(tile);
+    } else {
+      const bool has_runs = has_runs_of_x_scales(problem, tile);
+      for (int step = 0; HAS_CHUNKS && step < tile.steps; step += CHUNK_STEPS)
+        load_chunk(tile, tile.first_step + step, has_runs);
+    }
+    if (HAS_FACTORS) load_factors(tile);
+  }
+
+  __device__ void gather(const Tile& tile) {
+    const GatheredRows rows(problem, tile, thread);
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step) {
+      Mbarrier& filled = shared().stage_ring.acquire(stage_slot);
+      rows.copy(shared().stages[stage_slot.stage], problem, tile, step);
+      filled.arrive_after_cp_async();
+      stage_slot.advance();
+      if (HAS_CHUNKS && step % CHUNK_STEPS == 0) load_chunk(tile, step, false);
+    }
+  }
+
+  __device__ void load_chunk(const Tile& tile, int first_step, bool has_runs) {
+    const int group = thread % CHUNK_GROUPS, part = thread / CHUNK_GROUPS % WEIGHT_SCALES;
+    const int k =
+        min(first_step * STEP_DEPTH + group * (STEP_DEPTH / STEP_GROUPS), problem.depth - 1);
+    ChunkShare share = {thread / CHUNK_GROUPS};
+    float weight_scale;
+    if constexpr (XFormat::IS_QUANTIZED) {
+      const int feature = tile.feature(problem, part * (GATED ? 8 : SLICE_ROWS));
+      if (share.first == part)
+        weight_scale = problem.weight.group_scale(tile.weight_batch, feature, k);
+      if (XFormat::GROUP > 0 && !has_runs) read_x_scales(share, problem, tile, k);
+    } else {
+      share.read([&](int row) {
+        return decoding_word(problem, tile.weight_batch, tile.feature(problem, row), k);
+      });
+    }
+
+    Mbarrier& filled = shared().chunk_ring.acquire(chunk_slot);
+    GroupWords& words = shared().chunks[chunk_slot.stage].groups[group];
+    if (!has_runs) share.write(words.rows);
+    if (XFormat::IS_QUANTIZED && share.first == part) words.weight_scales[part] = weight_scale;
+    if (has_runs && share.first == 0) {
+      filled.arrive_expecting(sizeof(words.rows));
+      tma_load(words.rows, problem.x.scale_address(tile.batch, tile.first_token, k),
+               sizeof(words.rows), filled);
+    } else {
+      filled.arrive();
+    }
+    chunk_slot.advance();
+  }
+
+  __device__ void load_factors(const Tile& tile) {
+    Share<float, TILE_TOKENS, HELPERS> tokens = {thread};
+    Share<FeatureFactors, TILE_FEATURES, HELPERS> features = {thread};
+    const auto factors_of = [&](int row) {
+      return feature_factors(problem, tile.weight_batch, tile.feature(problem, row));
+    };
+    const float common_scale = FEATURES_DIFFER ? 1.0f : factors_of(0).scale;
+    tokens.read([&](int row) {
+      const float factor = token_factor(problem, tile.batch, tile.token(problem, row));
+      return factor * SHORTFALL<WeightFormat> * common_scale;
+    });
+    if (FEATURES_DIFFER) features.read(factors_of);
+
+    Mbarrier& filled = shared().factor_ring.acquire(factor_slot);
+    tokens.write(shared().factors.tokens);
+    if (FEATURES_DIFFER) features.write(shared().factors.features);
+    filled.arrive();
+    factor_slot.advance();
+  }
+};

@@ -1,0 +1,151 @@
+// The two warpgroups of the Hopper MLA kernel that multiply: the scorer and the follower.
+#pragma once
+
+#include "mla/sm90/results.cuh"
+
+constexpr int SLACK = HAS_KEY_SCALES ? 0 : 8;  // see Softmax; scaled weights have no room for any
+
+// What the scorer and the follower both do, each with its half of the columns.
+template <int FIRST_COLUMN>
+class Consumer {
+ public:
+  __device__ explicit Consumer(const Params& params) : params(params), p(params.problem) {}
+
+ protected:
+  using Weights = Vector<uint32_t, 4>[STEPS];
+
+  // Gathered rows need a fence. With boxes they are the queries, and keys at the two ends.
+  __device__ void await_keys(const Piece& piece, int tile) {
+    shared.key_pipeline.wait_filled(key_slot);
+    const bool is_at_end = tile == piece.key_tiles.begin || tile + 1 == piece.key_tiles.end;
+    if (!HAS_BOXES || is_at_end) fence_async_shared();
+  }
+
+  // Ends a step, and gives the tile's buffer back.
+  __device__ void add_weighted_values(Values& values, Weights& weights, PerRow shrink) {
+    shrink_sums(values, shrink);
+    const MatrixDescriptor v =
+        mn_major(&shared.keys[key_slot.stage].panels[FIRST_COLUMN / TILE], sizeof(Panel));
+    pin_registers(values);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      wgmma<T, T, true>(flat(values), weights[step].elements, v + step * FRAGMENT * ROW_BYTES);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(values);
+    const int lane = lane_index();
+    if (ROW_PEERS == 1 && lane < RELEASING_LANES) shared.key_pipeline.release(key_slot);
+    if (ROW_PEERS > 1 && lane < ROW_PEERS) shared.key_pipeline.release_to(key_slot, lane);
+    key_slot.advance();
+  }
+
+  const Params& params;
+  const Problem& p;
+  Shared& shared = shared_memory<Shared>();
+  Slot<STAGES> key_slot = {};
+  Slot<1> handover_slot = {};
+};
+
+class Scorer : Consumer<0> {
+ public:
+  using Consumer::Consumer;
+
+  __device__ __forceinline__ void operator()(const Piece& piece) {
+    const QueryRow rows[2] = {query_row(p, piece.request, piece.tile, 0, thread_row(0)),
+                              query_row(p, piece.request, piece.tile, 0, thread_row(1))};
+    const Span seen_by_all = p.keys_of_all(piece.request, p.tokens_of(piece.tile));
+    Softmax softmax;
+    if (piece.is_first) softmax.start_with_sinks(p, rows);
+    Values values = {};
+    if (piece.key_tiles.size() > 0) shared.query_pipeline.wait_filled(query_slot);
+
+    for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
+      const Span keys = {tile * TILE, (tile + 1) * TILE};
+      Scores scores;
+      await_keys(piece, tile);
+      multiply_keys(scores);
+      if (tile + 1 == piece.key_tiles.end) release_queries();
+      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage], 1.0f);
+      modify_scores(scores, p, piece.request, rows, keys.begin);
+      if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, keys.begin);
+      const PerRow shrink = softmax.weigh<SLACK>(scores, rows);
+      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage], WEIGHT_BOOST);
+      Weights weights;
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step)
+        round_weights<T>(weights[step].elements, scores, step);
+      hand_over(shrink, &weights);
+      add_weighted_values(values, weights, shrink);
+    }
+
+    const auto [factors, lse] = softmax.totals(head_scale(p.v_scales, p.layer(), 0) / WEIGHT_BOOST);
+    hand_over(factors, nullptr);
+    write_results<0>(params, piece, values, factors, lse);
+  }
+
+ private:
+  using Scores = float[TILE / 8][4];
+
+  __device__ void multiply_keys(Scores& scores) {
+    const MatrixDescriptor q = k_major(&shared.queries), k = k_major(&shared.keys[key_slot.stage]);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < PANELS * STEPS; ++step) {
+      const int byte = step / STEPS * sizeof(Panel) + step % STEPS * WGMMA_K_BYTES;
+      wgmma<T>(flat(scores), q + byte, k + byte, step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(scores);
+  }
+
+  __device__ void release_queries() {
+    if (lane_index() == 0) shared.query_pipeline.release(query_slot);
+    query_slot.advance();
+  }
+
+  __device__ void hand_over(PerRow factors, const Weights* weights) {
+    Mbarrier& filled = shared.handover_pipeline.acquire(handover_slot);
+    shared.handover.factors[group_thread()] = factors;
+#pragma unroll
+    for (int step = 0; weights && step < STEPS; ++step) {
+      shared.handover.weights[step][group_thread()] = (*weights)[step];
+    }
+    filled.arrive();
+    handover_slot.advance();
+  }
+
+  Slot<1> query_slot = {};
+};
+
+class Follower : Consumer<HALF> {
+ public:
+  using Consumer::Consumer;
+
+  __device__ __forceinline__ void operator()(const Piece& piece) {
+    const Handover& handover = shared.handover;
+    Values values = {};
+    for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
+      await_keys(piece, tile);
+      shared.handover_pipeline.wait_filled(handover_slot);
+      const PerRow shrink = handover.factors[group_thread()];
+      Weights weights;
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step)
+        weights[step] = handover.weights[step][group_thread()];
+      release_handover();
+      add_weighted_values(values, weights, shrink);
+    }
+    shared.handover_pipeline.wait_filled(handover_slot);
+    write_results<HALF>(params, piece, values, handover.factors[group_thread()], {});
+    release_handover();
+  }
+
+ private:
+  __device__ void release_handover() {
+    shared.handover_pipeline.release(handover_slot);
+    handover_slot.advance();
+  }
+};

@@ -1,0 +1,184 @@
+// The first warpgroup of the Hopper MLA kernel. Each warp brings in WARP_KEYS of every tile.
+//
+// Keys that are missing become zeros: a weight of zero would not cancel a NaN. A piece's queries
+// are asked for after its first keys, because their buffer is free later.
+#pragma once
+
+#include "common/prefetch.cuh"
+#include "mla/sm90/layout.cuh"
+
+// Eight lanes take a row, so a warp needs several passes.
+constexpr int PASS_ROWS = WARP_SIZE / LINE_CHUNKS, PASSES = WARP_KEYS / PASS_ROWS;
+
+// Calls `visit(panel, map, corner)` for the boxes that hold the WARP_KEYS keys from this place on.
+template <typename Visit>
+__device__ void for_each_box(const Params& params, uint32_t layer, KeyPlace at, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < PANELS; ++i) {
+    const int corner[] = {int(layer), int(at.page), int(at.slot), 0, i % LATENT_PANELS * TILE};
+    visit(i, i < LATENT_PANELS ? params.v_map : params.k_map, corner);
+  }
+}
+
+class Producer {
+ public:
+  __device__ explicit Producer(const Params& params) : params(params), p(params.problem) {}
+
+ protected:
+  __device__ int row_of(int pass) const { return pass * PASS_ROWS + lane / LINE_CHUNKS; }
+
+  __device__ void copy_queries(const QueryTile& tile) {
+    Mbarrier& filled = shared.query_pipeline.acquire(query_slot);
+#pragma unroll 1
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const int row = first_row + row_of(pass);
+      const RowPlace at = p.output.place(tile, 0, first_block_row() + row);
+      const bool exists = first_block_row() + row < tile.num_rows;
+      shared.queries.copy_row(row, at.in(p.latent_q), at.in(p.q), exists);
+    }
+    filled.arrive_after_cp_async();
+    query_slot.advance();
+  }
+
+  const Params& params;
+  const Problem& p;
+  Shared& shared = shared_memory<Shared>();
+  const int lane = lane_index();
+  const int first_row = warp_index() * WARP_KEYS;
+  const uint32_t layer = p.layer();
+  Slot<1> query_slot = {};
+  Slot<STAGES> key_slot = {};
+};
+
+// For 16-bit keys. Where some are missing, or the pages are small, the lanes gather rows.
+template <typename Element>
+class Copier : Producer {
+ public:
+  using Producer::Producer;
+
+  __device__ __forceinline__ void operator()(const Piece& piece) {
+    const Span readable = p.keys_of_any(piece.request, p.tokens_of(piece.tile));
+    for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
+      const int first_key = tile * TILE + first_row;
+      if (HAS_BOXES && readable.covers({first_key, first_key + WARP_KEYS})) {
+        copy_boxes(piece.request, first_key);
+      } else {
+        gather_keys(piece.request, first_key, readable);
+      }
+      __syncwarp();
+      key_slot.advance();
+      if (tile == piece.key_tiles.begin) copy_queries(piece.tile);
+    }
+  }
+
+ private:
+  __device__ void copy_boxes(const Request& request, int first_key) {
+    const KeyPlace at = p.place(request, first_key, p.table_entry(request, first_key));
+    Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
+    if (!elect_one()) return filled.arrive();
+    filled.arrive_expecting(PANELS * WARP_KEYS * ROW_BYTES);
+    if ((first_row / WARP_KEYS + blockIdx.x) % ROW_PEERS != 0) return;
+    // Keys that no other piece will read leave L2 first, which is 2 to 5% faster on an H100.
+    const Evict evict = p.num_query_tiles<PIECE_ROWS>(request) == 1 ? Evict::first : Evict::normal;
+    for_each_box(params, layer, at, [&](int panel, const TensorMap& map, const auto& corner) {
+      void* rows = shared.keys[key_slot.stage].panels[panel].rows[first_row];
+      if constexpr (ROW_PEERS > 1) {
+        tma_multicast(rows, map, corner, filled, (1 << ROW_PEERS) - 1, evict);
+      } else {
+        tma_load(rows, map, corner, filled, evict);
+      }
+    });
+  }
+
+  __device__ void gather_keys(const Request& request, int first_key, Span readable) {
+    const int own_key = first_key + lane % WARP_KEYS;
+    const int own_entry = readable.has(own_key) ? p.table_entry(request, own_key) : 0;
+    Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
+#pragma unroll 1
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const int row = row_of(pass), key = first_key + row;
+      const KeyPlace at = p.place(request, key, __shfl_sync(FULL_WARP, own_entry, row));
+      const Element *latent = p.v.row(layer, at.page, at.slot),
+                    *rotary = p.k.row(layer, at.page, at.slot);
+      shared.keys[key_slot.stage].copy_row(first_row + row, latent, rotary, readable.has(key));
+    }
+    filled.arrive_after_cp_async();
+  }
+};
+
+// For 8-bit keys, whose rotary codes follow the latent ones. They widen in registers. Those hold
+// too few to cover memory's latency, but enough for L2's, so later tiles are prefetched.
+template <typename Code>
+class Widener : Producer {
+ public:
+  using Producer::Producer;
+
+  __device__ __forceinline__ void operator()(const Piece& piece) {
+    const Span tiles = piece.key_tiles;
+    const Span readable = p.keys_of_any(piece.request, p.tokens_of(piece.tile)) &
+                          Span{tiles.begin * TILE, tiles.end * TILE};
+    Key key = find(piece.request, tiles.begin, readable);
+#pragma unroll
+    for (int pass = 0; pass < PASSES_IN_FLIGHT; ++pass) read(key, pass);
+    prefetch(key);
+    if (tiles.size() > 0) copy_queries(piece.tile);
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      const Key next = find(piece.request, tile + 1, readable);
+      Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        write(pass);
+        read(pass + PASSES_IN_FLIGHT < PASSES ? key : next, (pass + PASSES_IN_FLIGHT) % PASSES);
+      }
+      if (HAS_KEY_SCALES && lane < WARP_KEYS)
+        shared.key_scales[key_slot.stage][first_row + lane] = key.scale;
+      filled.arrive();
+      key_slot.advance();
+      key = next;
+      if (lane >= WARP_KEYS) prefetch(key);
+    }
+  }
+
+ private:
+  static constexpr int PASSES_IN_FLIGHT = 2;
+
+  struct Key {
+    const Code* codes;  // null if it is missing
+    float scale;
+  };
+
+  // The first half of the warp finds its keys of this tile, and the second half those of the next.
+  __device__ Key find(const Request& request, int tile, Span readable) const {
+    const int key = (tile + lane / WARP_KEYS) * TILE + first_row + lane % WARP_KEYS;
+    if (!readable.has(key)) return {};
+    const KeyPlace at = p.place(request, key, p.table_entry(request, key));
+    return {p.v.row(layer, at.page, at.slot),
+            HAS_KEY_SCALES ? load_word<float>(p.v_scales.row(layer, at.page, at.slot)) : 1.0f};
+  }
+
+  __device__ static void prefetch(const Key& key) {
+    prefetch_row<PANELS * TILE>(key.codes, key.codes != nullptr);
+  }
+
+  __device__ void read(const Key& key, int pass) {
+    const uint64_t row = __shfl_sync(FULL_WARP, uint64_t(key.codes), row_of(pass));
+    const Code* first = computed_once(reinterpret_cast<const Code*>(row) + column());
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) {
+      codes[pass % PASSES_IN_FLIGHT][i].words[0] =
+          row ? load_word<uint2>(first + i * TILE) : uint2{};
+    }
+  }
+
+  __device__ void write(int pass) const {
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) {
+      store_word(shared.keys[key_slot.stage].panels[i].at(first_row + row_of(pass), column()),
+                 widen_eight<T, Code>(codes[pass % PASSES_IN_FLIGHT][i]));
+    }
+  }
+
+  __device__ int column() const { return lane % LINE_CHUNKS * Panel::CHUNK; }
+
+  Vector<uint32_t, 2> codes[PASSES_IN_FLIGHT][PANELS];
+};

@@ -1,0 +1,154 @@
+// The rule of problem.cuh on tensor cores, a chunk of tokens at a time; chunk.cuh has the formulas.
+//
+// A block takes some columns of one head's state through whole requests. Each of STAGES warps owns
+// a Chunk in shared memory: it fills that with every STAGES-th chunk, and later writes its outputs.
+// Each of STATE_WARPS warps holds 16 columns of the state in its accumulators, transposed, and goes
+// through all chunks in order. Nothing but the inputs and outputs touches global memory. With few
+// requests the chain of products in a state warp bounds the speed, and with many, memory.
+//
+// Constants: those of problem.cuh, STATE_WARPS, STAGES.
+#pragma once
+
+#include "common/prefetch.cuh"
+#include "common/ptx/sync.cuh"
+#include "recurrent/chunk_prepare.cuh"
+
+constexpr int HEAD_BLOCKS = VALUE_DIM / BLOCK_COLUMNS;
+static_assert(VALUE_DIM % BLOCK_COLUMNS == 0 && KEY_DIM % SIDE == 0);
+
+struct Shared {
+  Chunk stages[STAGES];
+};
+
+// What a stage's own warp tells the state warps, and what they tell it.
+enum class Event { filled, used };
+static_assert(STAGES >= 2 && 2 * STAGES <= 16);
+
+constexpr int STAGE_THREADS = (STATE_WARPS + 1) * WARP_SIZE;
+
+__device__ void announce(Event event, int stage) {
+  barrier_arrive(2 * stage + int(event), STAGE_THREADS);
+}
+__device__ void await(Event event, int stage) {
+  barrier_sync(2 * stage + int(event), STAGE_THREADS);
+}
+
+// The requests that are chunked are dealt out in turn along the grid's second axis.
+template <typename Function>
+__device__ void for_own_requests(const Params& p, Function visit) {
+  int until_own = blockIdx.y;
+  for (int first = 0; first < p.num_requests; first += WARP_SIZE) {
+    const int index = first + lane_index();
+    const Request own = index < p.num_requests ? p.request(index) : Request{};
+    for (uint32_t left = __ballot_sync(FULL_WARP, p.is_chunked(own)); left; left &= left - 1) {
+      if (until_own-- > 0) continue;
+      until_own = gridDim.y - 1;
+      const int lane = __ffs(left) - 1;
+      const auto share = [=](int value) { return __shfl_sync(FULL_WARP, value, lane); };
+      visit(first + lane, Request{share(own.first_token), share(own.tokens), share(own.slot)});
+    }
+  }
+}
+
+// S^T: rows are the warp's value columns, and columns are key channels.
+struct Strip {
+  Square squares[KEY_SQUARES];
+
+  // Calls `visit(entry in registers, entry in memory)`.
+  template <typename Element, typename Function>
+  __device__ void pair_up(Element* strip, int64_t key_stride, Function visit) {
+#pragma unroll
+    for (int i = 0; i < KEY_SQUARES * Square::ENTRIES; ++i) {
+      const int step = i / Square::ENTRIES, e = i % Square::ENTRIES;
+      visit(squares[step][e],
+            strip + (step * SIDE + Square::column(e)) * key_stride + Square::row(e));
+    }
+  }
+
+  __device__ void decay(const Chunk& chunk) {
+#pragma unroll
+    for (int step = 0; step < KEY_SQUARES; ++step) {
+      const Square& old = squares[step];
+      squares[step] =
+          PER_CHANNEL ? old * by_column(chunk.decay + step * SIDE) : old * chunk.decay[0];
+    }
+  }
+};
+
+// The kernel's file has these two. The first takes the state past a chunk, and leaves the outputs
+// in it. The second goes between filling a chunk and handing it over.
+__device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale);
+__device__ void publish_chunk();
+
+__device__ void prefetch_state(const Params& p, int slot, Place place) {
+  const int64_t layer = p.layer[0];
+#pragma unroll 1
+  for (int key = lane_index(); key < KEY_DIM; key += WARP_SIZE) {
+    prefetch_row<BLOCK_COLUMNS>(p.states.row(layer, slot, place.head, key) + place.first_column);
+  }
+}
+
+__device__ void write_outputs(const Params& p, Chunk& chunk, Place place) {
+  if (place.tokens_left == 0) return;
+  T* out = p.out.row(place.first_token, place.head) + place.first_column;
+  chunk.values.copy_out(out, p.out.strides[0], place.tokens_left);
+}
+
+__device__ void serve_stage(const Params& p, int own_stage, int head, int first_column) {
+  Chunk* stages = shared_memory<Shared>().stages;
+  stages[own_stage].mixing.put(TO_WRITES, 1, {});  // above the diagonal
+  stages[own_stage].mixing.put(TO_OUTPUTS, 1, {});
+  Place finished{head, first_column, 0, 0};  // whose outputs are still in the stage
+  int first_stage = 0;                       // of the next request
+  for_own_requests(p, [&](int index, Request request) {
+    const int chunks = ceil_div(request.tokens, CHUNK);
+    for (int i = (own_stage + STAGES - first_stage) % STAGES; i < chunks; i += STAGES) {
+      // Were the stage known to stay the same, every address in it would take up a register.
+      Chunk& chunk = stages[computed_once(own_stage)];
+      const int done = i * CHUNK;
+      const Place place{head, first_column, request.first_token + done, request.tokens - done};
+      if (i == 0 && !p.starts_from_zero(index)) prefetch_state(p, request.slot, place);
+      fetch_keys(p, chunk, place);
+      const TokenGates gates(p, place);
+      write_outputs(p, chunk, finished);  // while those are on their way
+      prepare_chunk(p, chunk, place, gates);
+      publish_chunk();
+      announce(Event::filled, own_stage);
+      await(Event::used, own_stage);
+      finished = place;
+    }
+    first_stage = (first_stage + chunks) % STAGES;
+  });
+  write_outputs(p, stages[own_stage], finished);
+}
+
+__device__ void carry_state(const Params& p, int warp, int head, int column) {
+  int stage = 0;
+  for_own_requests(p, [&](int index, Request request) {
+    Strip strip;
+    if (!p.starts_from_zero(index)) {
+      strip.pair_up(p.states.row(p.layer[0], request.slot, head) + column, p.states.strides[3],
+                    [](float& held, const State* stored) { held = load_float(stored); });
+    }
+    for (int left = request.tokens; left > 0; left -= CHUNK, stage = (stage + 1) % STAGES) {
+      await(Event::filled, stage);
+      advance(strip, shared_memory<Shared>().stages[stage], warp, p.scale);
+      announce(Event::used, stage);
+    }
+    strip.pair_up(p.new_states.row(p.layer[0], request.slot, head) + column,
+                  p.new_states.strides[3],
+                  [](float held, State* stored) { store_word(stored, from_float<State>(held)); });
+  });
+}
+
+__device__ void run_chunks(const Params& p) {
+  const int head = blockIdx.x / HEAD_BLOCKS;
+  const int first_column = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS;
+  const int warp = __shfl_sync(FULL_WARP, threadIdx.x / WARP_SIZE, 0);
+  if (warp < STATE_WARPS) {
+    carry_state(p, warp, head, first_column + warp * SIDE);
+  } else {
+    serve_stage(p, warp - STATE_WARPS, head, first_column);
+  }
+  release_next_kernel();
+}

@@ -1,0 +1,128 @@
+// scores[token, key] = sum over heads of weights[token, head] * relu(q[token, head] . k[key]).
+//
+// A token's heads are the rows of the product, and stay in shared memory. The warps of its blocks,
+// along the grid's second axis, take turns at runs of WARP_SIZE keys. Memory bounds a decode step.
+//
+// Further constants: Weight (element type), HEAD_ROWS (the heads, in whole fragments), Q_VECTOR and
+// KV_VECTOR (elements per load).
+
+#include "attention/scores.cuh"
+#include "attention/tiles.cuh"
+#include "common/ptx/sync.cuh"
+#include "common/warp.cuh"
+#include "sparse/index_turn.cuh"
+
+constexpr int WARPS = THREADS / WARP_SIZE;
+constexpr int COLUMNS = ceil_div(HEAD_DIM, FRAGMENT) * FRAGMENT;
+constexpr int RUN_BLOCKS = WARP_SIZE / 8;
+
+using KeyRun = SharedTile<Cached, WARP_SIZE, COLUMNS>;
+
+struct Params {
+  Turn turn;
+  Rows<const Weight> weights;  // [token, head, 1]
+};
+
+struct Shared {
+  SharedTile<T, HEAD_ROWS, COLUMNS> q;
+  KeyRun keys[WARPS];
+  float weights[HEAD_ROWS];
+  float sums[WARPS][WARP_SIZE];
+};
+
+__device__ void copy_query(const Params& params, const Request& request) {
+  const Problem& p = params.turn.problem;
+  Shared& shared = shared_memory<Shared>();
+  const int token = params.turn.token(), heads = p.output.group.value;
+  for (int head = threadIdx.x / LINE_CHUNKS; head < HEAD_ROWS; head += THREADS / LINE_CHUNKS) {
+    const T* source = p.q.row(request.index, token, head);
+    if constexpr (sizeof(Cached) == 1) {
+      shared.q.copy_row_as_widened<HEAD_DIM, Q_VECTOR>(head, source, head < heads);
+    } else {
+      shared.q.copy_row<HEAD_DIM, Q_VECTOR>(head, source, head < heads);
+    }
+  }
+  for (int head = threadIdx.x; head < HEAD_ROWS; head += THREADS) {
+    shared.weights[head] =
+        head < heads ? to_float(load<1>(params.weights.row(token, head))[0]) : 0.0f;
+  }
+  cp_async_commit();
+  cp_async_wait<0>();
+  __syncthreads();
+}
+
+// Each lane gives the address of one key.
+__device__ void copy_keys(KeyRun& keys, const Cached* own) {
+#pragma unroll
+  for (int first = 0; first < WARP_SIZE; first += WARP_SIZE / LINE_CHUNKS) {
+    const int row = first + lane_index() / LINE_CHUNKS;
+    const uint64_t source = __shfl_sync(FULL_WARP, uint64_t(own), row);
+    keys.copy_row<HEAD_DIM, KV_VECTOR>(row, reinterpret_cast<const Cached*>(source), true);
+  }
+  cp_async_commit();
+  cp_async_wait<0>();
+  __syncwarp();
+}
+
+// Gives each lane its key's score, but for the key's scale.
+__device__ float score_keys(KeyRun& keys) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = threadIdx.x / WARP_SIZE, lane = lane_index();
+  float products[HEAD_ROWS / FRAGMENT][RUN_BLOCKS][4] = {};
+#pragma unroll
+  for (int column = 0; column < COLUMNS; column += FRAGMENT) {
+    uint32_t q[4], k[RUN_BLOCKS / 2][4];
+#pragma unroll
+    for (int i = 0; i < RUN_BLOCKS / 2; ++i) keys.read<T, false>(k[i], i * FRAGMENT, column);
+#pragma unroll
+    for (int head = 0; head < HEAD_ROWS; head += FRAGMENT) {
+      shared.q.read<T, false>(q, head, column);
+#pragma unroll
+      for (int i = 0; i < RUN_BLOCKS; ++i) {
+        mma_m16n8k16<T>(products[head / FRAGMENT][i], q, k[i / 2][i % 2], k[i / 2][i % 2 + 2]);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * RUN_BLOCKS; ++i) {
+    float sum = 0.0f;
+#pragma unroll
+    for (int head = 0; head < HEAD_ROWS; head += 8) {
+      const float product = products[head / FRAGMENT][i / 2][head % FRAGMENT / 4 + i % 2];
+      sum += shared.weights[head + lane / 4] * (product < 0.0f ? 0.0f : product);
+    }
+#pragma unroll
+    for (int distance = 4; distance < WARP_SIZE; distance *= 2) {
+      sum += __shfl_xor_sync(FULL_WARP, sum, distance);
+    }
+    if (lane < 4) shared.sums[warp][key_in_tile(i / 2, i)] = sum;
+  }
+  __syncwarp();
+  return shared.sums[warp][lane];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    index_scores(const __grid_constant__ Params params) {
+  const Turn& turn = params.turn;
+  const Problem& p = turn.problem;
+  release_next_kernel();
+  wait_for_prior_kernel();
+
+  const Candidates candidates = turn.candidates();
+  const int count = candidates.count, warp = threadIdx.x / WARP_SIZE;
+  if (count <= turn.top_k || blockIdx.y * THREADS >= count) return;
+  copy_query(params, candidates.request);
+
+  KeyRun& keys = shared_memory<Shared>().keys[warp];
+  const uint32_t layer = p.layer();
+  for (int first = blockIdx.y * THREADS + warp * WARP_SIZE; first < count;
+       first += gridDim.y * THREADS) {
+    const int key = first + lane_index();
+    const KeyPlace at = turn.place(candidates.request, min(key, count - 1));
+    const float scale =
+        sizeof(Cached) == 1 ? load_word<float>(p.k_scales.row(layer, at.page, at.slot)) : 1.0f;
+    copy_keys(keys, p.k.row(layer, at.page, at.slot));
+    const float score = fmaxf(scale * score_keys(keys), -infinity());  // which a NaN becomes
+    if (key < count) store_word(turn.scores.row(blockIdx.x) + key, score);
+  }
+}

@@ -1,0 +1,1 @@
+"""Real GPUs: CuPy's `RawModule` compiles, and the driver launches."""

@@ -1,0 +1,295 @@
+"""Compiles kernels through CuPy and launches them through the driver."""
+
+import array
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rtkernels.backends.cuda.libraries import checked, cupy, driver, is_capturing
+from rtkernels.backends.cuda.nvrtc import compile_options, translation_unit
+from rtkernels.backends.kernel_cache import KernelCache
+from rtkernels.runtime import cache_folders, settings, source
+from rtkernels.runtime.device import Device
+from rtkernels.runtime.dtypes import HALVES
+from rtkernels.runtime.errors import CompileError, DeviceError
+from rtkernels.runtime.interfaces import Launcher
+from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
+from rtkernels.runtime.params import TENSOR_MAP_BYTES
+from rtkernels.runtime.plan import Step
+from rtkernels.runtime.spec import Spec
+
+MIN_CAPABILITY = 80
+DEPENDENT_LAUNCH_CAPABILITY = 90
+MAX_PORTABLE_CLUSTER = 8
+
+_Attribute = driver.CUdevice_attribute
+_FunctionAttribute = driver.CUfunction_attribute
+_LaunchAttribute = driver.CUlaunchAttributeID
+
+
+class _Function(NamedTuple):
+    owner: Any  # the CuPy kernel, which keeps the module loaded
+    handle: Any
+    shared_bytes: int
+    is_dependent: bool
+
+
+class _LaunchBuffers:
+    """What cuLaunchKernelEx reads, built once and then only patched."""
+
+    __slots__ = ("_arguments", "arguments_address", "config", "stream", "words")
+
+    def __init__(self, step: Step, function: _Function) -> None:
+        self.stream = 0
+        self.config = _launch_config(step.launch, function)
+        self.words = step.params.new_words()
+        self._arguments = ctypes.c_void_p(self.words.buffer_info()[0])
+        self.arguments_address = ctypes.addressof(self._arguments)
+
+
+class Gpu:
+    """One card, through its primary context, which CuPy, torch and JAX all use."""
+
+    def __init__(self, ordinal: int) -> None:
+        checked(driver.cuInit(0))
+        self.ordinal = ordinal
+        self.handle = handle = checked(driver.cuDeviceGet(ordinal))
+        self.device = _query(handle)
+        if self.device.capability < MIN_CAPABILITY:
+            raise DeviceError(f"{self.device.name} is {self.device.target}; the kernels need sm_80")
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
+        self._functions = KernelCache(self.device.target, self._build)
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def release(self, free: Callable[[Any], Any], resource: Any) -> None:
+        """Call a driver function that frees something, once no kernel can be using it."""
+        with self.as_current():
+            driver.cuCtxSynchronize()
+            free(resource)
+
+    def load(self, kernel: Kernel) -> _Function:
+        return self._functions(kernel)
+
+    def _build(self, kernel: Kernel) -> _Function:
+        facts = source.read(kernel)
+        with self.as_current():
+            module = _compile(translation_unit(kernel), compile_options(self.device))
+            try:
+                entry = module.get_function(kernel.name)
+            except cupy.cuda.driver.CUDADriverError as error:
+                message = f'{kernel.file} must define an extern "C" kernel named {kernel.name}'
+                raise CompileError(message) from error
+            handle = driver.CUfunction(entry.kernel.ptr)
+            shared_bytes = self._reserve_shared(kernel, module, handle) if facts.uses_shared else 0
+        can_overlap = self.device.capability >= DEPENDENT_LAUNCH_CAPABILITY
+        return _Function(entry, handle, shared_bytes, facts.waits_for_prior_kernel and can_overlap)
+
+    def _reserve_shared(self, kernel: Kernel, module: Any, handle: Any) -> int:
+        units: int = module.get_function(source.SHARED_PROBE).max_threads_per_block
+        shared_bytes = units * source.SHARED_UNIT_BYTES
+        if shared_bytes > self.device.shared_bytes:
+            raise DeviceError(
+                f"{kernel} needs {shared_bytes} bytes of shared memory;"
+                f" {self.device.name} has {self.device.shared_bytes}"
+            )
+        limit = _FunctionAttribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(handle, limit, shared_bytes))
+        return shared_bytes
+
+    def launcher(self, step: Step, arrays: Sequence[Spec]) -> Launcher:
+        function = self.load(step.launch.kernel)
+        if step.launch.cluster > MAX_PORTABLE_CLUSTER:
+            allow = _FunctionAttribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            with self.as_current():
+                checked(driver.cuFuncSetAttribute(function.handle, allow, 1))
+        idle: list[_LaunchBuffers] = []  # a thread takes one for the time of its launch
+        context, current_context = int(self._context), cupy.cuda.driver.ctxGetCurrent
+        pointers, tensor_maps = step.params.pointers, step.params.tensor_maps
+        copies_arrays, copy_arrays = bool(step.params.copies), step.params.copy_arrays
+        handle, launch_kernel = function.handle, driver.cuLaunchKernelEx
+
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            if current_context() != context:
+                with self.as_current():
+                    return launch(addresses, stream)
+            try:
+                buffers = idle.pop()
+            except IndexError:
+                buffers = _LaunchBuffers(step, function)
+            if buffers.stream != stream:
+                buffers.stream = buffers.config.hStream = stream
+            words = buffers.words
+            for word, slot, offset in pointers:
+                words[word] = addresses[slot] + offset
+            if copies_arrays:
+                copy_arrays(words, addresses)
+            if tensor_maps:
+                _put_tensor_maps(words, tensor_maps)
+            answer = launch_kernel(buffers.config, handle, buffers.arguments_address, 0)
+            idle.append(buffers)
+            if answer[0]:
+                checked(answer)
+
+        return launch
+
+    def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
+        with self.as_current():
+            first, last = (
+                driver.cuMemHostGetDevicePointer(address + offset, 0)
+                for offset in (span[0], span[1] - 1)
+            )
+        if first[0] or last[0]:
+            raise ValueError(
+                f"{name} is in host memory that is not pinned; expected an array on the GPU, from"
+                " rk.serving.pinned_empty, or from torch with pin_memory=True"
+            )
+        return int(first[1]) - span[0]
+
+    def read_bytes(self, address: int, count: int, stream: int) -> bytes | None:
+        with self.as_current():
+            if is_capturing(stream):
+                return None
+            copy = ctypes.create_string_buffer(count)
+            checked(driver.cuMemcpyDtoHAsync(ctypes.addressof(copy), address, count, stream))
+            checked(driver.cuStreamSynchronize(stream))
+        return copy.raw
+
+    def copy_bytes(self, destination: int, source: int, count: int, stream: int) -> None:
+        with self.as_current():
+            checked(driver.cuMemcpyDtoDAsync(destination, source, count, stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.as_current():
+            return is_capturing(stream)
+
+    def time_us(self, work: Callable[[], object], stream: int) -> float:
+        with self.as_current(), contextlib.ExitStack() as cleanup:
+            start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
+            for event in (start, end):
+                cleanup.callback(driver.cuEventDestroy, event)
+            checked(driver.cuEventRecord(start, stream))
+            work()
+            checked(driver.cuEventRecord(end, stream))
+            checked(driver.cuEventSynchronize(end))
+            return 1000 * float(checked(driver.cuEventElapsedTime(start, end)))
+
+
+@functools.cache
+def numbered(ordinal: int) -> Gpu:
+    return Gpu(ordinal)
+
+
+def current() -> Gpu:
+    return numbered(current_number())
+
+
+def current_number() -> int:
+    try:
+        return int(cupy.cuda.runtime.getDevice())
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise DeviceError(f"there is no usable GPU ({error}); try `rtkernels doctor`") from None
+
+
+def _query(handle: Any) -> Device:
+    def attribute(name: str) -> int:
+        which = getattr(_Attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(which, handle)))
+
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    return Device(
+        name=checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode(),
+        capability=capability,
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        hopper=capability == 90 and not settings.portable(),
+    )
+
+
+def _compile(code: str, options: tuple[str, ...]) -> Any:
+    def attempt() -> Any:
+        module = cupy.RawModule(code=code, options=options)
+        module.compile()
+        return module
+
+    try:
+        try:
+            return attempt()
+        except OSError:
+            folder = cache_folders.gpu_cache()
+            if cache_folders.writable(folder) == folder:
+                raise
+            os.environ["CUPY_CACHE_IN_MEMORY"] = "1"  # CuPy's only switch, read at each compile
+            return attempt()
+    except cupy.cuda.compiler.CompileException as error:
+        raise CompileError(error.get_message()) from None
+    except cupy.cuda.driver.CUDADriverError as error:
+        raise DeviceError(str(error)) from error
+
+
+def _launch_config(launch: Launch, function: _Function) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.constants["THREADS"], 1, 1
+    config.sharedMemBytes = function.shared_bytes
+    attributes = _launch_attributes(function.is_dependent, launch.cluster)
+    if attributes:
+        config.attrs = attributes
+        config.numAttrs = len(attributes)
+    return config
+
+
+@functools.cache
+def _launch_attributes(is_dependent: bool, cluster: int) -> list[Any]:
+    attributes = []
+    if is_dependent:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = _LaunchAttribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
+    if cluster > 1:
+        shape = driver.CUlaunchAttribute()
+        shape.id = _LaunchAttribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = shape.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        attributes.append(shape)
+    return attributes
+
+
+def _put_tensor_maps(words: "array.array[int]", tensor_maps: list[tuple[int, BoxLayout]]) -> None:
+    """Each map's first word holds the address of its array so far."""
+    for word, layout in tensor_maps:
+        encoded = _encode_tensor_map(layout, words[word])
+        words[word : word + len(encoded)] = encoded
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode_tensor_map(layout: BoxLayout, address: int) -> "array.array[int]":
+    # Copies only move bits, but a store that adds must know their type.
+    element = layout.dtype.upper() if layout.dtype in HALVES else f"UINT{8 * layout.dtype.itemsize}"
+    swizzle = f"{layout.swizzle_bytes}B" if layout.swizzle_bytes else "NONE"
+    answer = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        len(layout.shape),
+        address,
+        [driver.cuuint64_t(size) for size in layout.shape],
+        [driver.cuuint64_t(stride) for stride in layout.stride_bytes or (0,)],
+        [driver.cuuint32_t(size) for size in layout.box],
+        [driver.cuuint32_t(1) for _ in layout.box],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    tensor_map = checked(answer)
+    return array.array("Q", ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))

@@ -1,0 +1,1 @@
+"""What several families share: rows, tiling, and `Quantized` and cache arguments."""

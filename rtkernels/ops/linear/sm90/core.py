@@ -1,0 +1,247 @@
+"""The Hopper core (linear/sm90/linear_sm90.cu): which products it takes, and in which tiles."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rtkernels.ops.common import wgmma
+from rtkernels.ops.common.formats import Element
+from rtkernels.ops.common.quantized_argument import zero_dtype
+from rtkernels.ops.common.tiling import ceil_div, divisor
+from rtkernels.ops.common.tma import has_map
+from rtkernels.ops.linear.groups import Groups, groups_params
+from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Problem
+from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
+
+WGMMA_ROWS = 64
+WARP_ROWS = 16
+X_STEP_BYTES = 128
+MAX_SLICE_ROWS = 128
+MAX_PANEL_SIDE = 64
+MIN_PANEL_SIZE = 256  # what one stmatrix stores
+GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
+BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
+
+
+class Method(enum.Enum):
+    """The main loops of linear/sm90/products.cuh."""
+
+    direct = enum.auto()
+    promoted = enum.auto()
+    decoded = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """A block's tile and its cluster, in the terms of linear/sm90/tiles.cuh."""
+
+    tokens: int
+    features: int
+    weights_are_a: bool = False
+    peers: int = 1
+    splits: int = 1
+    shares_x: bool = False
+
+    def __post_init__(self) -> None:
+        assert self.a_rows in (WGMMA_ROWS, 2 * WGMMA_ROWS), "the kernel would wait for ever"
+
+    @property
+    def a_rows(self) -> int:
+        return self.features if self.weights_are_a else self.tokens
+
+    @property
+    def b_rows(self) -> int:
+        return self.tokens if self.weights_are_a else self.features
+
+    @property
+    def slice_rows(self) -> int:
+        """Of B, in one of the promoted method's products."""
+        return self.b_rows // ceil_div(self.b_rows, MAX_SLICE_ROWS)
+
+    def scale_span(self, problem: Problem) -> int:
+        """How many outputs must share each of the weight's scales, if x is quantized too."""
+        is_halved = problem.gated or self.slice_rows < self.b_rows
+        return self.features // 2 if is_halved else self.features
+
+    @property
+    def token_peers(self) -> int:
+        """Blocks that load the weights between them."""
+        return 1 if self.shares_x else self.peers
+
+    @property
+    def feature_peers(self) -> int:
+        """Blocks that load x between them."""
+        return self.peers if self.shares_x else 1
+
+    @property
+    def cluster(self) -> int:
+        return self.peers * self.splits
+
+    def counts(self, tokens: int, features: int) -> tuple[int, int]:
+        """How many clusters' tiles cover the tokens, and the features."""
+        return (
+            ceil_div(tokens, self.tokens * self.token_peers),
+            ceil_div(features, self.features * self.feature_peers),
+        )
+
+    def launches(
+        self, problem: Problem, device: Device, groups: Groups | None = None
+    ) -> Iterator[Launch]:
+        gathers = groups is not None and groups.gathers
+        schedule = self._schedule(problem, groups)
+        count = schedule["count"]
+        clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
+        x_map, out_map = self._x_map(problem), self._out_map(problem)
+        kernel = Kernel(
+            "linear/sm90/linear_sm90.cu",
+            SHARED_BYTES=device.shared_bytes,
+            STORES_PANELS=out_map is not None,
+            GROUPED=groups is not None,
+            GATHERS=gathers,
+            **self._constants(problem),
+        )
+        params = dict(
+            x=None if gathers else x_map,
+            weights=self._weight_map(problem),
+            out=out_map,
+            problem=problem.params(),
+            schedule=schedule,
+            early_steps=count_steps(problem) // self.splits if problem.constant_weight else 0,
+            x_rows=0 if gathers else x_map.box[1] * self.feature_peers,
+        )
+        yield Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
+
+    def _schedule(self, problem: Problem, groups: Groups | None) -> dict[str, Any]:
+        token_tiles, feature_tiles = self.counts(problem.tokens, problem.features)
+        batches, batch_rows, band_rows = problem.batches, token_tiles, token_tiles
+        if groups is not None:
+            batches, batch_rows, band_rows = 1, groups.capacity, groups.band_tiles
+        band_height = min(BAND_TOKENS // (self.tokens * self.token_peers), band_rows)
+        return dict(
+            count=batches * batch_rows * feature_tiles,
+            token_tiles=groups.group_tiles if groups else token_tiles,
+            feature_tiles=feature_tiles,
+            batch_tiles=divisor(batch_rows * feature_tiles),
+            band_tiles=divisor(band_height * feature_tiles),
+            band_height=divisor(band_height),
+            weight_batches=problem.weight.values.shape[0],
+            steps=count_steps(problem),
+            last_first_token=max(problem.tokens - self.tokens, 0),
+            last_first_output=self._last_first_output(problem),
+            groups=groups_params(groups),
+        )
+
+    def _constants(self, problem: Problem) -> dict[str, Any]:
+        method = method_for(problem)
+        x, weight = problem.x.element, problem.weight.element
+        types = (x.dtype, weight.dtype) if x and weight else (problem.mma_dtype,) * 2
+        columns = self.slice_rows if method == Method.promoted else self.b_rows
+        form = wgmma.Form(columns, *(types[::-1] if self.weights_are_a else types))
+        partial = DType.int32 if x == Element.int8 else DType.float32
+        consumers = self.a_rows // WGMMA_ROWS
+        panel_tokens, panel_outputs = self._panel(problem)
+        return problem.constants() | dict(
+            THREADS=(consumers + 1) * wgmma.WARPGROUP_SIZE,
+            headers=wgmma.headers(form),
+            METHOD=method,
+            OperandA=form.a,
+            OperandB=form.b,
+            Partial=partial,
+            Sum=partial if method == Method.direct else DType.float32,
+            CONSUMERS=consumers,
+            B_ROWS=self.b_rows,
+            WEIGHTS_ARE_A=self.weights_are_a,
+            PEERS=self.peers,
+            SHARES_X=self.shares_x,
+            SPLITS=self.splits,
+            PANEL_TOKENS=panel_tokens,
+            PANEL_OUTPUTS=panel_outputs,
+        )
+
+    def _last_first_output(self, problem: Problem) -> int:
+        """A tile must not straddle blocks of scales, stores whole vectors, and adds each once."""
+        has_blocks = problem.x.element and problem.weight.group
+        grain = self.scale_span(problem) if has_blocks else GATE_GROUP
+        if problem.accumulates or problem.outputs % grain:
+            return problem.outputs
+        return max(problem.outputs - self.features // (2 if problem.gated else 1), 0)
+
+    def _x_map(self, problem: Problem) -> TensorMap:
+        """A box that reaches past the last token takes longer than a full one."""
+        rows = self.tokens // self.feature_peers
+        if self.feature_peers == 1:
+            rows = min(rows, problem.tokens)
+        return TensorMap(problem.x.values, (1, rows, _step_depth(problem)))
+
+    def _weight_map(self, problem: Problem) -> TensorMap:
+        values, rows = problem.weight.values, self.features // self.token_peers
+        step_bytes = _step_depth(problem) * problem.weight.bits // 8
+        columns = step_bytes // values.dtype.itemsize
+        if not problem.gated:
+            return _swizzled(values, (1, rows, columns))
+        (batches, _, width), (batch_stride, stride, _) = values.shape, values.strides
+        interleaved = values.view(
+            (batches, problem.outputs // GATE_GROUP, 2, GATE_GROUP, width),
+            (
+                batch_stride,
+                GATE_GROUP * stride,
+                problem.outputs * stride,
+                stride,
+                values.strides[-1],
+            ),
+        )
+        return _swizzled(interleaved, (1, rows // (2 * GATE_GROUP), 2, GATE_GROUP, columns))
+
+    def _panel(self, problem: Problem) -> tuple[int, int]:
+        """The tokens and outputs that a warp stores at once."""
+        tokens = self.tokens if self.weights_are_a else WARP_ROWS
+        features = WARP_ROWS if self.weights_are_a else self.features
+        outputs = features // 2 if problem.gated else features
+        return math.gcd(tokens, MAX_PANEL_SIDE), math.gcd(outputs, MAX_PANEL_SIDE)
+
+    def _out_map(self, problem: Problem) -> TensorMap | None:
+        """None where results must be stored one by one."""
+        out, (tokens, outputs) = problem.out, self._panel(problem)
+        if out.dtype.itemsize != 2 or tokens * outputs < MIN_PANEL_SIZE or not has_map(out):
+            return None
+        return _swizzled(out, (1, tokens, outputs))
+
+
+def _swizzled(array: Spec, box: tuple[int, ...]) -> TensorMap:
+    row_bytes = box[-1] * array.dtype.itemsize
+    return TensorMap(array, box, row_bytes if row_bytes > 16 else 0)
+
+
+def _step_depth(problem: Problem) -> int:
+    return X_STEP_BYTES * 8 // problem.x.bits
+
+
+def count_steps(problem: Problem) -> int:
+    return ceil_div(problem.depth, _step_depth(problem))
+
+
+def method_for(problem: Problem) -> Method | None:
+    """How the core computes a product, or None if it cannot."""
+    x, weight = problem.x, problem.weight
+    if not (has_map(x.values) and has_map(weight.values)):
+        return None
+    if problem.gated and problem.outputs % GATE_GROUP:
+        return None
+    if weight.lines is not None or zero_dtype(weight.zeros) != DType.int8:
+        return None
+    if weight.element is None:
+        return Method.direct
+    if x.element is None:
+        fits_float16 = not weight.group or weight.scale_dtype in (
+            DType.float16,
+            DType.float8_e4m3fn,
+        )
+        return Method.decoded if fits_float16 or problem.mma_dtype == DType.bfloat16 else None
+    if x.bits != 8 or weight.bits != 8 or x.zeros or weight.zeros:
+        return None
+    if x.group % X_STEP_BYTES or weight.group % X_STEP_BYTES:
+        return None
+    is_exact = x.element == Element.int8 and problem.depth <= MAX_INT32_DEPTH
+    return Method.direct if is_exact and not (x.group or weight.group) else Method.promoted

@@ -1,1 +1,0 @@
-"""Linear attention: layers whose memory is a state of fixed size."""

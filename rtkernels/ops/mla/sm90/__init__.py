@@ -1,0 +1,1 @@
+"""MLA on Hopper."""

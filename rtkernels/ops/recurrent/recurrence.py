@@ -1,0 +1,233 @@
+"""What the gated delta rule and plain linear attention share: their checks and their launches."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rtkernels.ops.common import wgmma
+from rtkernels.ops.common.cache_layout import check_layer, layer_range
+from rtkernels.ops.common.table import table
+from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.common.views import with_leading_axes, with_trailing_axes
+from rtkernels.ops.recurrent import tiles
+from rtkernels.ops.recurrent.gates import check_gates
+from rtkernels.runtime import FLOATS, HALVES, INDICES, Device, Kernel, Launch, Spec
+
+MAX_KEY_DIM = 512
+MAX_COUNT = 2**31 - 2**10  # of tokens, requests or slots: kernels count them in 32 bits
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """One call of either op. Without `beta` it is plain linear attention, and `g` has slopes."""
+
+    q: Spec
+    k: Spec
+    v: Spec
+    g: Spec
+    states: Spec
+    cu_seqlens: Spec | None
+    state_indices: Spec | None
+    has_initial_state: Spec | bool
+    scale: float | None
+    layer: Spec | int | None
+    batch_invariant: bool
+    out: Spec | None
+    beta: Spec | None = None
+    a_log: Spec | None = None
+    dt_bias: Spec | None = None
+    normalize_qk: bool = False
+    num_accepted: Spec | None = None
+    new_states: Spec | None = None
+
+    @property
+    def requests(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def keeps_each(self) -> bool:
+        return self.state_indices is not None and self.state_indices.ndim == 2
+
+    @property
+    def per_channel(self) -> bool:
+        return self.g.ndim == 3
+
+    @property
+    def slots(self) -> int:
+        return self.states.shape[-4]
+
+    @property
+    def _by_key_channel(self) -> list[Spec]:
+        """The inputs whose last axis is `key_dim`."""
+        gates = (self.g, self.dt_bias) if self.per_channel else ()
+        return [self.q, self.k, *filter(None, gates)]
+
+    def check(self) -> tuple[Spec, Spec]:
+        q, v = self.q, self.v
+        tokens, key_heads, key_dim = q.require(FLOATS, ("tokens", "key_heads", "key_dim")).shape
+        self.k.require(q.dtype, q.shape)
+        _, heads, value_dim = v.require(q.dtype, (tokens, "heads", "value_dim")).shape
+        if key_heads == 0 or heads % key_heads:
+            raise ValueError(f"v has {heads} heads; expected a multiple of q's {key_heads}")
+        if not 0 < key_dim <= MAX_KEY_DIM:
+            raise ValueError(f"q has heads of {key_dim}; expected 1 to {MAX_KEY_DIM}")
+        self._check_requests()
+        layers = () if self.layer is None else ("layers",)
+        slots = self.requests if self.state_indices is None else "slots"
+        self.states.require(FLOATS, (*layers, slots, heads, key_dim, value_dim))
+        check_layer(self.states, self.layer)
+        if self.new_states is not None:
+            self.new_states.require(self.states.dtype, self.states.shape)
+        if self.beta is None:
+            self.g.require(FLOATS, (heads,))
+        else:
+            self.g.require(FLOATS, (tokens, heads, *((key_dim,) if self.per_channel else ())))
+            check_gates(self.g, self.beta, self.a_log, self.dt_bias)
+        return Spec.result(v.shape, v.dtype, self.out), self.new_states or self.states
+
+    def _check_requests(self) -> None:
+        if self.cu_seqlens is not None:
+            self.cu_seqlens.require(INDICES, ("requests + 1",))
+            if self.requests < 0:
+                raise ValueError("cu_seqlens is empty; expected requests + 1 entries")
+        if self.state_indices is not None:
+            kept = ("kept",) if self.keeps_each else ()
+            self.state_indices.require(INDICES, (self.requests, *kept))
+        if isinstance(self.has_initial_state, Spec):
+            self.has_initial_state.require("bool", (self.requests,))
+        if self.num_accepted is not None:
+            self.num_accepted.require(INDICES, (self.requests,))
+            if not self.keeps_each:
+                raise ValueError("num_accepted needs state_indices of shape [requests, kept]")
+
+    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+        if self.cu_seqlens is not None:
+            yield self.cu_seqlens, 0, self.q.shape[0]
+        if self.state_indices is not None:
+            yield self.state_indices, None, self.slots - 1
+            if self.num_accepted is not None:
+                yield self.num_accepted, None, self.state_indices.shape[1] - 1
+        yield from layer_range(self.states, self.layer)
+
+    def plan(self, out: Spec, device: Device) -> Iterator[Launch]:
+        """Each kernel looks at every request's length, and takes those that suit it."""
+        counts = dict(tokens=self.q.shape[0], requests=self.requests, slots=self.slots)
+        for name, count in counts.items():
+            if count > MAX_COUNT:
+                raise ValueError(f"there are {count} {name}; expected at most {MAX_COUNT}")
+        if out.size == 0:
+            return
+        is_chunked = self._can_chunk(out)
+        params = self._params(out, tiles.MAX_RECURRENT_TOKENS if is_chunked else MAX_COUNT)
+        yield self._recurrent(out, params, device)
+        if is_chunked:
+            yield self._chunked(params, device)
+
+    def _can_chunk(self, out: Spec) -> bool:
+        tokens, _, key_dim = self.q.shape
+        return (
+            self.cu_seqlens is not None
+            and tokens > tiles.MAX_RECURRENT_TOKENS
+            and not (self.keeps_each or self.batch_invariant)
+            and self.q.dtype in HALVES
+            and tiles.can_chunk(key_dim, out.shape[2])
+            and all(
+                array.row_alignment == VECTOR_BYTES
+                for array in (*self._by_key_channel, self.v, out)
+            )
+        )
+
+    def _recurrent(self, out: Spec, params: dict[str, Any], device: Device) -> Launch:
+        key_dim, (tokens, heads, value_dim) = self.q.shape[2], out.shape
+        key_run = math.gcd(key_dim, tiles.KEY_VECTOR)
+        vector = vector_size(math.gcd(value_dim, 4), self.states, self.new_states, self.v, out)
+        groups, group_threads = tiles.choose_groups(key_dim, value_dim // vector)
+        strips = ceil_div(value_dim, group_threads * vector)
+        requests = self.requests + (self.cu_seqlens is not None)  # one for the rows past the last
+        blocks = requests * heads * strips
+        is_plain_decode = (
+            tokens <= self.requests
+            and not (self.per_channel or self.keeps_each or self.new_states)
+            and self.states.strides[-2] == value_dim
+            and self.states.row_alignment == VECTOR_BYTES
+        )
+        block_bytes = key_dim * value_dim // strips * self.states.dtype.itemsize
+        ahead, room = tiles.choose_prefetch(blocks if is_plain_decode else 0, block_bytes, device)
+        kernel = Kernel(
+            "recurrent/delta_recurrent.cu",
+            THREADS=groups * group_threads,
+            GROUPS=groups,
+            KEY_VECTOR=vector_size(key_run, *self._by_key_channel),
+            VECTOR=vector,
+            KEEPS_EACH=self.keeps_each,
+            AHEAD=ahead,
+            MIN_SHARED_BYTES=room,
+            **self._constants(),
+        )
+        return Launch(kernel, grid=blocks, params=params)
+
+    def _chunked(self, params: dict[str, Any], device: Device) -> Launch:
+        (tokens, _, key_dim), (_, heads, value_dim) = self.q.shape, self.v.shape
+        chosen = tiles.choose_chunk_tiles(
+            tokens, self.requests, heads, key_dim, value_dim, self.per_channel, device
+        )
+        forms = (wgmma.Form(n, self.q.dtype, self.q.dtype) for n in (2 * tiles.CHUNK, key_dim))
+        kernel = Kernel(
+            "recurrent/sm90/delta_chunked_sm90.cu"
+            if chosen.hopper
+            else "recurrent/delta_chunked.cu",
+            THREADS=(chosen.state_warps + chosen.stages) * WARP_SIZE,
+            headers=wgmma.headers(*forms) if chosen.hopper else None,
+            STATE_WARPS=chosen.state_warps,
+            STAGES=chosen.stages,
+            **self._constants(),
+        )
+        return Launch(kernel, grid=chosen.grid, params=params)
+
+    def _constants(self) -> dict[str, Any]:
+        return dict(
+            T=self.q.dtype,
+            State=self.states.dtype,
+            Decay=self.g.dtype,
+            Beta=(self.beta or self.g).dtype,
+            ALog=(self.a_log or self.g).dtype,
+            Bias=(self.dt_bias or self.g).dtype,
+            HEADS=self.v.shape[1],
+            KEY_HEADS=self.q.shape[1],
+            KEY_DIM=self.q.shape[2],
+            VALUE_DIM=self.v.shape[2],
+            DELTA=self.beta is not None,
+            PER_CHANNEL=self.per_channel,
+            GATED=self.a_log is not None,
+            NORMALIZES=self.normalize_qk,
+        )
+
+    def _params(self, out: Spec, max_recurrent_tokens: int) -> dict[str, Any]:
+        indices, states = self.state_indices, with_leading_axes(self.states, 5)
+        flags = self.has_initial_state
+        return dict(
+            q=self.q,
+            k=self.k,
+            v=self.v,
+            out=out,
+            g=with_trailing_axes(self.g if self.beta else with_leading_axes(self.g, 2), 3),
+            beta=self.beta and with_trailing_axes(self.beta, 3),
+            a_log=self.a_log and with_trailing_axes(self.a_log, 2),
+            dt_bias=self.dt_bias and with_trailing_axes(self.dt_bias, 2),
+            states=states,
+            new_states=with_leading_axes(self.new_states or self.states, 5),
+            has_initial_state=with_trailing_axes(flags, 2) if isinstance(flags, Spec) else None,
+            are_all_fresh=flags is False,
+            cu_seqlens=self.cu_seqlens,
+            state_indices=table(indices),
+            num_accepted=self.num_accepted,
+            layer=self.layer,
+            num_kept=indices.shape[1] if indices and self.keeps_each else 1,
+            num_tokens=self.q.shape[0],
+            num_requests=self.requests,
+            num_slots=self.slots,
+            num_layers=states.shape[0],
+            max_recurrent_tokens=max_recurrent_tokens,
+            scale=self.q.shape[2] ** -0.5 if self.scale is None else self.scale,
+        )

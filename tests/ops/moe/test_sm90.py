@@ -1,0 +1,46 @@
+"""Grouped products in each kind of the Hopper core's tiles, whatever the chooser prefers."""
+
+import pytest
+
+import rtkernels as rk
+from rtkernels.ops.linear.sm90.core import Tiles
+from rtkernels.ops.moe import fused, grouped, product
+from tests.ops.linear.test_linear_quantized import FP8_GROUP_TRANSPOSED, operand
+from tests.ops.moe.test_fused import EXPERTS, Layer
+from tests.ops.moe.test_grouped import assert_groups, offsets_of
+from tests.support import assign, host, normal
+
+pytestmark = pytest.mark.hopper
+
+
+@pytest.fixture(autouse=True)
+def _forced(monkeypatch, tiles):
+    monkeypatch.setattr(product, "choose_tiles", lambda *_: tiles)
+    for op in (fused.FusedMoe, grouped.GroupedLinear):
+        monkeypatch.setattr(op, "_runners", {})
+
+
+@pytest.mark.parametrize(
+    "tiles", [Tiles(128, 256, peers=2), Tiles(160, 64, weights_are_a=True, peers=2)], ids=str
+)
+def test_gathered_groups_of_every_size(rng, tiles):
+    layer = Layer(rng, 700, hidden=328, inner=136)
+    assign(layer.ids, (rng.geometric(0.45, layer.ids.shape) - 1) % EXPERTS)
+    layer.check(down_bias=normal(rng, (EXPERTS, 328), "float32"))
+
+
+@pytest.mark.parametrize("tiles", [Tiles(64, 32), Tiles(128, 32, peers=2)], ids=str)
+def test_many_draws_of_tiles_with_one_step(rng, tiles):
+    sizes = rng.choice([0, 1, 16, 63, 129, 270], 400)
+    x, weights = normal(rng, (sizes.sum(), 64), "bfloat16"), normal(rng, (400, 224, 64), "bfloat16")
+    y = rk.grouped_linear(x, weights, offsets_of(sizes))
+    assert_groups(y, host(x), host(weights), sizes)
+
+
+@pytest.mark.parametrize("tiles", [Tiles(128, 256, peers=2)], ids=str)
+def test_scales_of_aligned_and_other_groups_in_turns(rng, tiles):
+    sizes = [256, 130, 40, 302, 0, 129, 3, 388] * 6
+    x, x_values = operand(rng, (sum(sizes), 1152), FP8_GROUP_TRANSPOSED)
+    weights, weight_values = operand(rng, (len(sizes), 512, 1152), rk.FP8_BLOCK)
+    y = rk.grouped_linear(x, weights, offsets_of(sizes))
+    assert_groups(y, x_values, weight_values, sizes)
