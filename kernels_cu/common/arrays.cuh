@@ -1,6 +1,7 @@
 // Fields of Params that are filled from one Python value: an array, a number or None.
 #pragma once
 
+#include "common/ptx/convert.cuh"
 #include "common/ptx/memory.cuh"
 
 // An array whose last axis is contiguous and whose other strides are free. None gives a null one.
@@ -45,13 +46,21 @@ struct Integers {
   }
 };
 
-// A float32 array of at most one axis, or a number. One value stands for every index.
+// An array of any float dtype and at most one axis, or a number. One value stands for every index.
 struct Floats {
-  const float* data;
-  int64_t stride;
+  static constexpr int FLOAT16 = 0, BFLOAT16 = 1, FLOAT32 = 2;  // or else float64
+
+  const void* data;
+  int64_t stride;  // in bytes
   float value;
+  int dtype;
 
   __device__ float operator[](int64_t index) const {
-    return data == nullptr ? value : load_word<float>(data + index * stride);
+    if (data == nullptr) return value;
+    const void* entry = static_cast<const uint8_t*>(data) + index * stride;
+    if (__builtin_expect(dtype == FLOAT32, true)) return load_word<float>(entry);
+    if (dtype > FLOAT32) return load_word<double>(entry);
+    const uint16_t bits = load_word<uint16_t>(entry);
+    return dtype == FLOAT16 ? to_float(float16{bits}) : to_float(bfloat16{bits});
   }
 };

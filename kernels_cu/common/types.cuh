@@ -9,6 +9,13 @@ using int32_t = int;
 using uint32_t = unsigned;
 using int64_t = long long;
 using uint64_t = unsigned long long;
+using size_t = decltype(sizeof(0));
+
+// NVRTC has no <math.h>.
+#ifndef INFINITY
+#define INFINITY __builtin_bit_cast(float, 0x7F800000)
+#define NAN __builtin_bit_cast(float, 0x7FC00000)
+#endif
 
 // Narrow floats are storage only. Arithmetic is in float: see common/ptx/convert.cuh.
 struct float16 {

@@ -1,13 +1,14 @@
 """Everything between an op's declaration and a launch. Knows no op and no framework."""
 
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.dtypes import FLOATS, HALVES, INDICES, DType
+from rtkernels.runtime.dtypes import ALL_FLOATS, FLOATS, HALVES, INDICES, DType
 from rtkernels.runtime.kernel import Kernel, Launch, TensorMap
 from rtkernels.runtime.op import Op
 from rtkernels.runtime.spec import Array, Spec
 from rtkernels.runtime.tree import Bundle
 
 __all__ = [
+    "ALL_FLOATS",
     "FLOATS",
     "HALVES",
     "INDICES",

@@ -46,4 +46,5 @@ as_dtype = functools.cache(DType)  # an enum's own lookup is slow
 
 HALVES = (DType.float16, DType.bfloat16)
 FLOATS = (*HALVES, DType.float32)
+ALL_FLOATS = (*FLOATS, DType.float64)  # what `Floats` takes, in the order of common/arrays.cuh
 INDICES = (DType.int32, DType.int64)

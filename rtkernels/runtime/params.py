@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rtkernels.runtime import source
-from rtkernels.runtime.dtypes import INDICES, DType
+from rtkernels.runtime.dtypes import ALL_FLOATS, INDICES, DType
 from rtkernels.runtime.errors import CompileError
 from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
 from rtkernels.runtime.spec import FixedSpec, HostSpec, Spec, locate
@@ -30,6 +30,7 @@ _SCALAR_CODES = {
     "uint32_t": "I",
     "int64_t": "q",
     "uint64_t": "Q",
+    "size_t": "Q",
     "float": "f",
     "double": "d",
 }
@@ -125,7 +126,7 @@ def _rows_fields(spec: Spec | None) -> dict[str, object]:
     return {"data": _FirstElement(spec), "strides": spec.strides[:-1] + padding}
 
 
-def _number_or_array_fields(value: Any, dtypes: Sequence[DType]) -> dict[str, object]:
+def _number_or_array_fields(value: Any, dtypes: Sequence[DType]) -> dict[str, Any]:
     if not isinstance(value, Spec):
         return {"data": None, "stride": 0, "value": value or 0}
     value.require(dtypes, ("entries",) if value.ndim else ())
@@ -138,11 +139,17 @@ def _integers_fields(value: Spec | int | None) -> dict[str, object]:
     return {**_number_or_array_fields(value, INDICES), "wide": wide}
 
 
+def _floats_fields(value: Spec | float | None) -> dict[str, object]:
+    fields = _number_or_array_fields(value, ALL_FLOATS)
+    dtype = value.dtype if isinstance(value, Spec) else DType.float32
+    return {**fields, "stride": fields["stride"] * dtype.itemsize, "dtype": ALL_FLOATS.index(dtype)}
+
+
 # The structs of common/arrays.cuh are filled from an array or a number, not field by field.
 _FIELDS_FROM_VALUE: dict[str, Callable[[Any], dict[str, object]]] = {
     "Rows": _rows_fields,
     "Integers": _integers_fields,
-    "Floats": lambda value: _number_or_array_fields(value, (DType.float32,)),
+    "Floats": _floats_fields,
 }
 
 

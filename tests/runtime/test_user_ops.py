@@ -84,6 +84,19 @@ def test_every_kind_of_field_arrives(tmp_path, x, caplog):
     assert_close(shift.call(x, picks=device(1, "int32"), gains=0, side="left"), [-10, -20] * 2)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_floats_take_every_float_dtype(tmp_path, x, dtype):
+    gains = device([1, 9, 2, 9, -3, 9, 0.5, 9], dtype)[::2]
+    assert_close(declare(tmp_path).call(x, 1, gains), [-9, -21, -1, -18])
+
+
+def test_infinity_nan_and_size_t_need_no_header(tmp_path, x):
+    results = "constexpr float results[] = {INFINITY, -INFINITY, NAN, sizeof(size_t)};"
+    code = SHIFT.replace("int64_t large", "size_t large")
+    code = code.replace("p.y[i] = ", f"{results} p.y[i] = results[i]; //")
+    assert_close(declare(tmp_path, code).call(x, 0), [np.inf, -np.inf, np.nan, 8])
+
+
 def test_arguments_are_held_to_their_annotations(tmp_path, x):
     shift = declare(tmp_path)
     with pytest.raises(ValueError, match="side is 'up'; expected 'left' or 'right'"):
