@@ -23,9 +23,10 @@ def rope_frequencies(
         rotary_dim: How many channels of a head are rotated; even.
         theta: The base, `rope_theta` in a config.
         scaling: A config's `rope_scaling` or `rope_parameters`. Its `rope_type` (or `type`) is
-            "default", "linear", "dynamic", "llama3", "yarn", "longrope" or "proportional". Add
-            `max_position_embeddings` and `original_max_position_embeddings` to it where the config
-            keeps them outside; an error names any key that is missing.
+            "default", "linear", "dynamic", "llama3", "yarn", "longrope" or "proportional", or one
+            of the older names "mrope", "su" and "xdrope". Add `max_position_embeddings` and
+            `original_max_position_embeddings` to it where the config keeps them outside. An error
+            names any key that is missing or unknown.
         seq_len: The length of the sequences, which "dynamic" and "longrope" depend on. By default
             they are taken to fit the context that the model was trained on.
 
@@ -41,11 +42,13 @@ def rope_frequencies(
     return rope_scaling.frequencies(rotary_dim, theta, scaling, seq_len)
 
 
-def rope_magnitude(scaling: Mapping[str, Any] | None) -> float:
+def rope_magnitude(scaling: Mapping[str, Any] | None, *, seq_len: int = 0) -> float:
     """`magnitude` for `rope`: the attention factor of "yarn" and "longrope", and 1 for the rest.
 
     Args:
         scaling: As for `rope_frequencies`.
+        seq_len: Likewise. It chooses between Phi-MoE's `short_mscale` and `long_mscale`, which
+            take the place of that factor.
 
     Example:
         >>> round(rk.rope_magnitude({"rope_type": "yarn", "factor": 4.0}), 4)
@@ -53,4 +56,4 @@ def rope_magnitude(scaling: Mapping[str, Any] | None) -> float:
     """
     from rtkernels.ops.rope import scaling as rope_scaling
 
-    return rope_scaling.magnitude(scaling)
+    return rope_scaling.magnitude(scaling, seq_len)

@@ -11,6 +11,20 @@ from rtkernels.runtime.spec import one_of
 
 MAX_ROTARY_DIM = 2**20
 
+_OLD_TYPE_NAMES = {"mrope": "default", "su": "longrope", "xdrope": "dynamic"}
+_KEYS = {
+    *("rope_type", "type", "rope_theta", "factor", "partial_rotary_factor"),
+    *("max_position_embeddings", "original_max_position_embeddings"),
+    *("alpha", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
+    *("attention_factor", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor", "short_mscale", "long_mscale"),
+    # These change neither the frequencies nor the magnitude.
+    *("mrope_section", "xdrope_section", "mrope_interleaved", "interleaved"),
+    *("llama_4_scaling_beta", "finetuned"),
+}
+# Some engines multiply by these and transformers does not, so only 1 has a sure meaning.
+_DISPUTED_FACTORS = ("attn_factor", "extrapolation_factor")
+
 
 def frequencies(
     rotary_dim: int, theta: float, scaling: Mapping[str, Any] | None, seq_len: int
@@ -23,12 +37,18 @@ def frequencies(
         )
     config = _Scaling(scaling)
     plain = _Plain(rotary_dim // 2, _number(theta, "theta", above=1))
+    if config.number("rope_theta", plain.theta) != plain.theta:
+        raise ValueError(
+            f"theta is {theta}, but scaling['rope_theta'] is {config.entries['rope_theta']}"
+        )
     stretch = _STRETCHES[config.kind](config, plain, _number(seq_len, "seq_len", above=-1))
     return plain.frequencies / stretch
 
 
-def magnitude(scaling: Mapping[str, Any] | None) -> float:
-    config = _Scaling(scaling)
+def magnitude(scaling: Mapping[str, Any] | None, seq_len: int) -> float:
+    config, length = _Scaling(scaling), _number(seq_len, "seq_len", above=-1)
+    if config.kind != "default" and (config.has("short_mscale") or config.has("long_mscale")):
+        return config.number("long_mscale" if length > config.original_length else "short_mscale")
     if config.kind not in ("yarn", "longrope"):
         return 1.0
     if config.has("attention_factor"):
@@ -68,10 +88,30 @@ class _Scaling:
         if not (entries is None or isinstance(entries, Mapping)):
             raise TypeError(f"scaling is {entries!r}; expected a dict or None")
         self.entries = entries or {"rope_type": "default"}
-        self.kind = self.entries.get("rope_type") or self.entries.get("type")
-        if self.kind not in list(_STRETCHES):
-            expected = one_of(map(repr, _STRETCHES))
-            raise ValueError(f"scaling['rope_type'] is {self.kind!r}; expected {expected}")
+        self._check_keys()
+        name = self.entries.get("rope_type") or self.entries.get("type")
+        if name not in (names := [*_STRETCHES, *_OLD_TYPE_NAMES]):
+            expected = one_of(map(repr, names))
+            raise ValueError(f"scaling['rope_type'] is {name!r}; expected {expected}")
+        is_early_phi3 = name == "yarn" and "long_factor" in self.entries
+        self.kind = "longrope" if is_early_phi3 else _OLD_TYPE_NAMES.get(name, name)
+
+    def _check_keys(self) -> None:
+        for key, value in self.entries.items():
+            if isinstance(value, Mapping):
+                raise ValueError(
+                    f"scaling[{key!r}] is a dict; expected the parameters of one type of layer"
+                )
+            if key in _DISPUTED_FACTORS:
+                if value not in (None, 1):
+                    raise ValueError(
+                        f"scaling[{key!r}] is {value}, which some libraries apply and others"
+                        " ignore; expected 1, with any magnitude as 'attention_factor'"
+                    )
+            elif key not in _KEYS:
+                raise ValueError(
+                    f"scaling has the unknown key {key!r}; expected {one_of(sorted(_KEYS))}"
+                )
 
     def has(self, key: str) -> bool:
         """Configs say "not set" with None and with 0."""
@@ -104,6 +144,8 @@ class _Scaling:
 
 
 def _dynamic(config: _Scaling, plain: _Plain, seq_len: float) -> np.ndarray:
+    if config.has("alpha"):  # Hunyuan's: the same stretch at every length
+        return config.number("alpha") ** np.linspace(0, 1, plain.pairs)
     overrun = max(seq_len / config.number("max_position_embeddings") - 1, 0)
     return (1 + config.number("factor") * overrun) ** np.linspace(0, 1, plain.pairs)
 
