@@ -1,13 +1,13 @@
 """Generate text with a Llama, Qwen2, Qwen3 or Qwen3-MoE model, every kernel from rtkernels.
 
 llm/model.py is the forward pass and llm/engine.py the loop around it. With RTKERNELS_SIMULATE=1
-the same kernels run on the CPU, slowly.
+the same kernels run on the CPU, slowly. How tokens are drawn is up to the options below: of the
+model's generation_config.json, only the stop tokens count.
 """
 
 import argparse
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from llm import checkpoint
 from llm.arrays import SIMULATED
@@ -17,7 +17,6 @@ from llm.text import Numbers, Text
 import rtkernels as rk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY = Path(__file__).parent / "llm" / "tiny"
 PROMPTS = ["What is the capital of France?", "Why is the sky blue?"]
 
 
@@ -73,7 +72,7 @@ def stream(steps: Iterator[list[int | None]], prompts: Sequence[str], text: Text
 def main() -> None:
     arguments = parse_arguments()
     random = arguments.random_weights
-    name = arguments.model or (str(TINY) if random else MODEL)
+    name = arguments.model or (str(checkpoint.TINY) if random else MODEL)
     where = "the simulator (the CPU, so slowly)" if SIMULATED else rk.device_info().name
     print(f"Running {name} on {where}", flush=True)
 

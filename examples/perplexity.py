@@ -11,8 +11,6 @@ from llm.model import Model
 from llm.text import Text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The opening of Lewis Carroll's Alice's Adventures in Wonderland (1865), in the public domain.
-TEXT = Path(__file__).with_name("alice.txt")
 
 
 def log_probabilities(model: Model, tokens: list[int]) -> np.ndarray:
@@ -27,13 +25,15 @@ def log_probabilities(model: Model, tokens: list[int]) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
-    parser.add_argument("--text", type=Path, default=TEXT)
+    parser.add_argument("--text", type=Path, required=True, help="a UTF-8 file")
     parser.add_argument("--max-tokens", type=int, default=1024, help="of the text, from its start")
     arguments = parser.parse_args()
     folder = checkpoint.find(arguments.model)
     config, read = checkpoint.read_config(folder), checkpoint.file_reader(folder)
-    tokens = Text(folder, chat=False).encode(arguments.text.read_text("utf-8"))
-    tokens = tokens[: arguments.max_tokens]
+    text = arguments.text.expanduser().read_text("utf-8-sig")
+    tokens = Text(folder, chat=False).encode(text)[: arguments.max_tokens]
+    if len(tokens) < 2:
+        raise ValueError(f"{arguments.text} gives {len(tokens)} tokens; expected at least 2")
 
     print(f"{len(tokens)} tokens\nweights  perplexity  KL divergence from 16 bits")
     exact = log_probabilities(checkpoint.load(config, read), tokens)
@@ -47,4 +47,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except UnicodeError as error:
+        raise SystemExit(f"perplexity.py: the text is not UTF-8: {error}") from None
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"perplexity.py: {error}") from None

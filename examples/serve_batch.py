@@ -10,7 +10,6 @@ import collections
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from llm import checkpoint
 from llm.arrays import SIMULATED, as_graph, upload, xp
@@ -22,7 +21,6 @@ import rtkernels as rk
 from rtkernels.serving import Batch, Status, Update
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY = Path(__file__).parent / "llm" / "tiny"
 PROMPTS = [
     f"{task} {sentence}"
     for task in ("Repeat three times:", "Translate into French:", "Explain:")
@@ -58,6 +56,7 @@ def serve(
 ) -> Iterator[list[Update]]:
     """The news after each step. A request's id is its index in `prompts`."""
     slots, max_len = options.slots, max(map(len, prompts)) + options.max_tokens
+    model.check_length(max_len)
     batch = rk.serving.new_batch(
         upload(range(options.pages), "int32"),
         slots=slots,
@@ -109,7 +108,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     random = options.random_weights
-    name = options.model or (str(TINY) if random else MODEL)
+    name = options.model or (str(checkpoint.TINY) if random else MODEL)
     folder = checkpoint.find(name, with_weights=not random)
     text = Numbers() if random else Text(folder, chat=True)
     read = checkpoint.random_reader() if random else checkpoint.file_reader(folder)
@@ -117,10 +116,9 @@ def main() -> None:
     model = dataclasses.replace(model, batch_invariant=True)
 
     prompts = [text.encode(prompt) for prompt in options.prompts]
-    stop_tokens = [token for token in text.stop_tokens if token is not None]
     answers: list[list[int]] = [[] for _ in prompts]
     step_times = []
-    for updates in serve(model, prompts, stop_tokens, options):
+    for updates in serve(model, prompts, list(text.stop_tokens), options):
         step_times.append(time.perf_counter())
         for index, _, tokens, status in updates:
             answers[index] += tokens

@@ -6,8 +6,10 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from examples.llm import checkpoint
 from examples.llm.engine import generate, new_cache
@@ -142,13 +144,72 @@ def test_random_weights_need_neither_network_nor_torch():
     [
         ({"model_type": "gpt2"}, "model_type is gpt2"),
         ({"use_sliding_window": True}, "has use_sliding_window"),
-        ({}, "no safetensors file in .* holds model.embed_tokens.weight"),
+        ({"is_causal": False}, "has is_causal"),
+        ({"partial_rotary_factor": 0.5}, "has a partial_rotary_factor"),
+        ({}, "has neither model.safetensors nor"),
     ],
 )
 def test_checkpoints_that_cannot_run_are_refused(tmp_path, wrong, message):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2", **SMALL, **wrong}))
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
+
+
+def test_a_rope_that_changes_with_the_length_limits_it():
+    rope = dict(rope_type="dynamic", rope_theta=1e4, factor=2.0)
+    config = dict(SMALL, model_type="llama", rope_parameters=rope)
+    with pytest.raises(ValueError, match="may reach 65 tokens; the limit is 64"):
+        new_cache(checkpoint.load(config, checkpoint.random_reader()), [3, 65])
+
+
+def test_only_the_files_of_the_index_count(tmp_path):
+    expected = host(load(save_small_model("llama", tmp_path)).final_norm)
+    for name in ("backup", "model_old"):
+        save_file({"model.norm.weight": torch.zeros(256)}, tmp_path / f"{name}.safetensors")
+    np.testing.assert_array_equal(host(load(tmp_path).final_norm), expected)
+
+
+@pytest.mark.parametrize("stored", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_models_own_head_counts(tmp_path, stored):
+    save_small_model("qwen2", tmp_path)
+    tensors = {k: v for path in tmp_path.glob("*.safetensors") for k, v in load_file(path).items()}
+    embedding = tensors.pop("model.embed_tokens.weight")
+    tensors |= {f"{name}.weight": torch.randn_like(embedding) for name in stored}
+    save_file(tensors, tmp_path / "model.safetensors")
+    ours, theirs = load(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for array, module in (ours.head, theirs.lm_head), (ours.embedding, theirs.model.embed_tokens):
+        np.testing.assert_array_equal(host(array), module.weight.detach().double().numpy())
+
+
+def save_tokenizer(folder):
+    """One that was last used for training: its file holds a truncation and a padding."""
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<ask>", "a", "b", "c"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=9)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ sep_token }} {{ m.content }}{% break %}{% endfor %}"
+    settings = dict(tokenizer_class="PreTrainedTokenizerFast", sep_token="<ask>")
+    settings["chat_template"] = [dict(name="default", template=template)]
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def test_a_prompt_is_neither_cut_nor_padded(tmp_path):
+    save_tokenizer(tmp_path)
+    assert Text(tmp_path, chat=False).encode("a b c") == [2, 3, 4]
+    assert Text(tmp_path, chat=True).encode("a b c") == [1, 2, 3, 4]
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    save_tokenizer(save_small_model("llama", tmp_path))
+    for path in list(tmp_path.iterdir()):
+        whole = path.read_bytes()
+        for damaged in (whole[: len(whole) // 2], b"version 1\noid sha256:00\nsize 9\n"):
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match=f"cannot read .*{path.name}"):
+                load(tmp_path), Text(tmp_path, chat=True)
+        path.write_bytes(whole)
 
 
 @pytest.fixture(scope="module")

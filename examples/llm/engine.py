@@ -16,6 +16,7 @@ PAGE_SIZE = 16
 
 def new_cache(model: Model, lengths: Sequence[int]) -> Cache:
     """A pool with the pages that requests of these lengths need. It may start as garbage."""
+    model.check_length(max(lengths))
     needs = [-(-length // PAGE_SIZE) for length in lengths]
     free_pages = iter(range(sum(needs)))
     table = np.full((len(needs), max(needs)), -1)

@@ -49,9 +49,14 @@ class Model:
     head_dim: int
     eps: float
     rope_magnitude: float = 1.0
+    max_length: int | None = None  # past which the rope would need other frequencies
     experts_per_token: int = 0
     renormalize: bool = False
     batch_invariant: bool = False  # a request's logits then do not depend on its batch
+
+    def check_length(self, length: int) -> None:
+        if self.max_length is not None and length > self.max_length:
+            raise ValueError(f"a request may reach {length} tokens; the limit is {self.max_length}")
 
     def forward(
         self,

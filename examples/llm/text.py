@@ -1,52 +1,46 @@
 """From a prompt to tokens, and back."""
 
-import json
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
+from jinja2 import TemplateError
 
+from .folder import read_json
 
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text("utf-8")) if path.exists() else {}
+OPTIONAL_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class Text:
     """A checkpoint's tokenizer. With `chat`, and a template, a prompt is a user's message."""
 
     def __init__(self, folder: Path, *, chat: bool) -> None:
-        self._tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-        self._settings = _read_json(folder / "tokenizer_config.json")
-        if (file := folder / "chat_template.jinja").exists():
-            self._settings["chat_template"] = file.read_text("utf-8")
-        self._template = chat and self._settings.get("chat_template")
-        config = _read_json(folder / "config.json") | _read_json(folder / "generation_config.json")
-        stop = config.get("eos_token_id")
-        self.stop_tokens = stop if isinstance(stop, list) else [stop]
+        from transformers import AutoTokenizer
+
+        present = [name for name in OPTIONAL_FILES if (folder / name).exists()]
+        for name in ("tokenizer.json", *present):
+            read_json(folder / name)  # transformers would not name the one that is damaged
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self._is_chat = chat and bool(self._tokenizer.chat_template)
+
+        self.stop_tokens: list[int] = []
+        for path in (folder / "config.json", folder / "generation_config.json"):
+            if path.exists() and (stop := read_json(path).get("eos_token_id")) is not None:
+                self.stop_tokens = stop if isinstance(stop, list) else [stop]
 
     def encode(self, prompt: str) -> list[int]:
-        if not self._template:
-            return self._tokenizer.encode(prompt).ids
-        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in self._settings.items()
-            if name in ("bos_token", "eos_token") and token
-        }
-        conversation = jinja.from_string(self._template).render(
-            messages=[{"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-            strftime_now=datetime.now().strftime,
-            **special,
-        )
-        return self._tokenizer.encode(conversation, add_special_tokens=False).ids
+        if not self._is_chat:
+            return self._tokenizer(prompt)["input_ids"]
+        chat = [{"role": "user", "content": prompt}]
+        try:
+            encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        except TemplateError as error:
+            raise ValueError(f"the chat template fails: {error}") from None
+        return encoded["input_ids"]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves out a last character whose bytes have not all come."""
-        return self._tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+        text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return text.rstrip("\N{REPLACEMENT CHARACTER}")
 
 
 class Numbers:
