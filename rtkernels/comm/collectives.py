@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rtkernels.comm.group import BOX_BYTES, LANES, THREADS, Group, Kind
 from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, round_up
-from rtkernels.runtime import FLOATS, Device, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.device import MIB
 from rtkernels.runtime.kernel import HostWork
 
@@ -29,7 +29,7 @@ class AllReduce(Op):
     def plan(self, y: Spec, device: Device) -> Iterator[Launch | HostWork]:
         group = Group.named(self.group)
         yield group.guard(device)
-        yield collective(group, Kind.all_reduce, self.x, y, batch_invariant=self.batch_invariant)
+        yield from collective(group, Kind.all_reduce, self.x, y, self.batch_invariant)
 
 
 class Redistribute(Op):
@@ -57,7 +57,7 @@ class Redistribute(Op):
     def plan(self, y: Spec, device: Device) -> Iterator[Launch | HostWork]:
         group = Group.named(self.group)
         yield group.guard(device)
-        yield collective(group, self.kind, self.x, y, batch_invariant=self.batch_invariant)
+        yield from collective(group, self.kind, self.x, y, self.batch_invariant)
 
 
 def check_invariance(group: Group, batch_invariant: bool) -> None:
@@ -74,15 +74,36 @@ def takes_two_shots(ranks: int, num_bytes: int) -> bool:
 
 
 def collective(
-    group: Group, kind: Kind, x: Spec, y: Spec, *, batch_invariant: bool = False
-) -> Launch | HostWork:
+    group: Group, kind: Kind, x: Spec, y: Spec, batch_invariant: bool = False
+) -> Iterator[Launch | HostWork]:
     """All ranks must choose alike, so only the vectors depend on more than shapes and dtypes."""
-    itemsize = x.dtype.itemsize
     whole = max(x.size, y.size)
     count = whole if kind is Kind.all_reduce else whole // group.size
-    prefers_peers = whole * itemsize <= MAX_PEER_BYTES or batch_invariant
-    if group.nccl and not (group.workspaces and prefers_peers):
-        return group.nccl_work(kind, x, y, count)
+    # NCCL keeps partial sums in the array's dtype. Two ranks have none.
+    is_sum = kind in (Kind.all_reduce, Kind.reduce_scatter)
+    needs_widening = is_sum and x.dtype is not DType.float32 and group.size > 2
+    prefers_peers = whole * x.dtype.itemsize <= MAX_PEER_BYTES or batch_invariant or needs_widening
+    if not group.nccl or (group.workspaces and prefers_peers):
+        yield _between_peers(group, kind, x, y, count)
+    elif needs_widening:
+        terms = Spec(x.shape, DType.float32)
+        sums = terms if kind is Kind.all_reduce else Spec(y.shape, DType.float32)
+        yield _convert(x, terms)
+        yield group.nccl_work(kind, terms, sums, count)
+        yield _convert(sums, y)
+    else:
+        yield group.nccl_work(kind, x, y, count)
+
+
+def _convert(x: Spec, y: Spec) -> Launch:
+    vector = math.gcd(x.size, *(array.alignment // array.dtype.itemsize for array in (x, y)))
+    kernel = Kernel("comm/convert.cu", THREADS=THREADS, From=x.dtype, To=y.dtype, VECTOR=vector)
+    params = dict(x=x, y=y, count=x.size)
+    return Launch(kernel, grid=ceil_div(x.size, THREADS * vector), params=params)
+
+
+def _between_peers(group: Group, kind: Kind, x: Spec, y: Spec, count: int) -> Launch:
+    itemsize = x.dtype.itemsize
     two_shots = kind is Kind.all_reduce and takes_two_shots(group.size, count * itemsize)
     piece = _piece_bytes(count * itemsize, boxes=group.size if two_shots else 1) // itemsize
     vector = math.gcd(count * itemsize, x.alignment, y.alignment) // itemsize

@@ -47,7 +47,7 @@ class Communicator:
             from another thread, while connecting and closing.
         timeout: Seconds to wait for another rank, at any point.
         engine: "peer" is our kernels over CUDA IPC, for up to 8 ranks on one machine. "nccl" is
-            NCCL alone. "auto" takes whichever can be had, and with both, NCCL above 8 MB.
+            NCCL alone. "auto" takes whichever can be had. Peers must pass a trial exchange.
 
     Attributes:
         rank: This process's number, from 0.
@@ -116,7 +116,7 @@ class Communicator:
     ) -> Array:
         """The sum of every rank's `x`, with the same bits on each.
 
-        The peer kernels add in float32 in the order of the ranks, and round once.
+        It is added in float32 and rounded once; by the peer kernels, in the order of the ranks.
 
         Args:
             x: Contiguous, of any shape; float16, bfloat16 or float32.

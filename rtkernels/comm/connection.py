@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rtkernels.backends import pinned
+from rtkernels.comm.collectives import AllReduce
 from rtkernels.comm.group import MAX_PEERS, CommError, Group, Status, workspace_bytes
 from rtkernels.comm.workspaces import current_memory
 from rtkernels.runtime import settings
 from rtkernels.runtime.errors import DeviceError
+from rtkernels.runtime.recording import record
 
 if TYPE_CHECKING:
     from rtkernels.comm.nccl import Nccl
@@ -28,6 +30,9 @@ AllGather: TypeAlias = Callable[[bytes], Sequence[bytes]]
 Result = TypeVar("Result")
 
 MAX_TIMEOUT = 10**6
+MAX_TRIAL_SECONDS = 10
+TRIAL_ROUNDS = 3  # the third reuses the boxes of the first, which shows stale reads
+TRIAL_ELEMENTS = 4096
 NCCL_ADVICE = "install rtkernels with the extra [nccl-cuda13] or [nccl-cuda12] on every rank"
 
 
@@ -133,7 +138,7 @@ class Connection:
         )
 
     def _share(self, rank: int, size: int) -> list[int]:
-        """Every rank's workspace, or none if any rank cannot map them all."""
+        """Every rank's workspace, or none if any rank cannot map them all or fails the trial."""
         num_bytes = workspace_bytes(size)
         with contextlib.ExitStack() as allocation:
             own, handle = self._memory.allocate(num_bytes, allocation)
@@ -145,13 +150,37 @@ class Connection:
                 ]
             except DeviceError:
                 workspaces = []
-            if all(self._gather(bool(workspaces))):
+            if all(self._gather(bool(workspaces))) and self._pass_trial(workspaces, rank, size):
                 self._owned.push(allocation.pop_all())
                 self._is_mapped_by_others = size > 1
                 return workspaces
             self._mapped.close()
             self._gather(None)
         return []
+
+    def _pass_trial(self, workspaces: Sequence[int], rank: int, size: int) -> bool:
+        """Whether all ranks get right sums. Behind some IOMMUs and PCIe switches, a peer's memory
+        can be mapped, but writes to it are lost."""
+        if size == 1:
+            return True
+        import numpy as np  # here, to keep the package quick to import
+
+        timeout = min(self._timeout / 2, MAX_TRIAL_SECONDS)
+        group = Group(rank, size, timeout, self._memory.device, self._status, workspaces)
+        terms = np.random.default_rng(0).integers(1, 2**20, (TRIAL_ROUNDS, size, TRIAL_ELEMENTS))
+        own = [self._memory.upload(row.astype("float32")) for row in terms[:, rank]]
+        try:
+            for backend, kernel in record(AllReduce.call, (own[0], group.name, False, None)):
+                assert backend is not None
+                backend.load(kernel)
+            self._gather(None)  # so that no rank's kernel waits for another's compiler
+            sums: object = None
+            with contextlib.suppress(CommError):
+                sums = [AllReduce.call(x, group.name, False, None).tolist() for x in own]
+        finally:
+            group.forget()
+        self._status.failure = 0
+        return all(self._gather(sums == terms.sum(1).tolist()))
 
     def _start_nccl(self, identifier: bytes, rank: int, size: int) -> "Nccl":
         arguments = identifier, rank, size, self._status, self._timeout
@@ -194,7 +223,7 @@ class Connection:
 def _why_no_engine(engine: Engine, has_nccl: bool) -> str:
     peers = (
         f"the peer kernels need at most {MAX_PEERS} processes on one machine, whose GPUs can map"
-        " each other's memory"
+        " each other's memory and pass a trial exchange through it"
     )
     nccl = "NCCL needs a GPU for each rank" if has_nccl else f"NCCL is missing ({NCCL_ADVICE})"
     reasons = {Engine.peer: peers, Engine.nccl: nccl, Engine.auto: f"{peers}, and {nccl}"}

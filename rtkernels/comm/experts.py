@@ -182,5 +182,5 @@ class _Exchange(NamedTuple):
         elif rows:
             packed, arrived = (Spec((rows, self.record_bytes), DType.uint8) for _ in range(2))
             yield launch(Stage.pack, max_tokens, packed)
-            yield collective(group, Kind.all_to_all, packed, arrived)
+            yield from collective(group, Kind.all_to_all, packed, arrived)
             yield launch(Stage.unpack, max_tokens, arrived)

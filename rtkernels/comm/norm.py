@@ -35,7 +35,7 @@ class AllReduceAddRmsnorm(AddRmsnorm):
             yield from plan_result(self, x.shape, y, functools.partial(self._fused_kernel, group))
         else:
             sums = Spec(x.shape, x.dtype)
-            yield collective(group, Kind.all_reduce, x, sums, batch_invariant=self.batch_invariant)
+            yield from collective(group, Kind.all_reduce, x, sums, self.batch_invariant)
             yield from AddRmsnorm.plan(dataclasses.replace(self, x=sums), results, device)
 
     def _fused_kernel(self, group: Group, output: RowOutput) -> TileKernel:

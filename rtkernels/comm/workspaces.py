@@ -5,10 +5,10 @@ import ctypes
 import mmap
 import os
 import tempfile
-from typing import Protocol
+from typing import Any, Protocol
 
 from rtkernels.backends import backend_for
-from rtkernels.runtime import Device, settings
+from rtkernels.runtime import Array, Device, settings
 from rtkernels.runtime.interfaces import HOST
 
 
@@ -23,6 +23,9 @@ class Memory(Protocol):
 
     def open(self, handle: str, num_bytes: int, cleanup: contextlib.ExitStack) -> int:
         """Map what another process has allocated. Raises `DeviceError` if it cannot be reached."""
+
+    def upload(self, values: Any) -> Array:
+        """A NumPy array as the kernels take it."""
 
     def adopt_thread(self) -> None:
         """Make the rank's GPU the current one of this thread."""
@@ -67,6 +70,10 @@ class _GpuMemory:
         cleanup.callback(self._card.release, driver.cuIpcCloseMemHandle, address)
         return int(address)
 
+    def upload(self, values: Any) -> Array:
+        with self._cuda.cupy.cuda.Device(self._card.ordinal):
+            return self._cuda.cupy.asarray(values)
+
     def adopt_thread(self) -> None:
         self._cuda.cupy.cuda.Device(self._card.ordinal).use()
 
@@ -94,6 +101,9 @@ class _HostMemory:
         with open(f"/proc/{process}/fd/{descriptor}", "r+b") as file:
             memory = cleanup.enter_context(mmap.mmap(file.fileno(), num_bytes))
         return ctypes.addressof(ctypes.c_uint8.from_buffer(memory))
+
+    def upload(self, values: Any) -> Array:
+        return values
 
     def adopt_thread(self) -> None:
         """All threads share the one simulator."""

@@ -1,8 +1,12 @@
-import ml_dtypes
+import ctypes
+import types
+
 import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.comm.collectives import AllReduce, Redistribute
+from rtkernels.comm.group import Group, Status
 from tests.comm.ranks import Team, on_ranks
 from tests.reference import norm as reference
 from tests.support import (
@@ -16,6 +20,7 @@ from tests.support import (
     host,
     normal,
     poisoned,
+    rounding_error,
     xp,
 )
 
@@ -30,9 +35,7 @@ def draw(comm, rng, shape, dtype="bfloat16"):
 
 
 def assert_is_sum(comm, y, terms):
-    """NCCL rounds each partial sum to the dtype, and our kernels to float32."""
-    partial_dtype = y.dtype if "nccl" in comm.engines else "float32"
-    slack = comm.size * float(ml_dtypes.finfo(partial_dtype).eps) / 2
+    slack = comm.size * rounding_error("float32")
     assert_close(y, terms.sum(0), atol=slack * np.abs(terms).sum(0))
 
 
@@ -80,6 +83,26 @@ def test_both_engines_in_one_communicator(comm, rng):
         assert_is_sum(comm, comm.all_reduce(x), terms)
         exact = device(terms.sum(0), "bfloat16")
         assert_same_bits(comm.all_reduce(x, batch_invariant=True), exact)
+
+
+@on_ranks(Team(4), Team(4, "nccl"))
+def test_partial_sums_may_pass_the_dtype(comm, rng):
+    x = device(np.full(4 * 1024, [6e4, 6e4, -6e4, -5e4][comm.rank]), "float16")
+    for y in (comm.all_reduce(x), comm.reduce_scatter(x)):
+        assert (host(y) == 60000 - 49984).all()
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU has the real one")
+def test_nccl_is_given_float32():
+    def add_two_more(kind, dtype, count, stream, x, y):
+        x, y = (np.ctypeslib.as_array((ctypes.c_float * count).from_address(at)) for at in (x, y))
+        assert dtype == "float32"
+        y[:] = x + 6e4 - 5.9e4
+
+    group = Group(0, 3, 1, None, Status(), nccl=types.SimpleNamespace(run=add_two_more))
+    x = device(np.arange(9) * 6e3, "float16")
+    assert_close(AllReduce.call(x, group.name, False, None), host(x) + 1e3)
+    assert_close(Redistribute.call(x, group.name, "reduce_scatter", False, None), host(x)[:3] + 1e3)
 
 
 @on_ranks(Team(3), Team(4), *NCCL)

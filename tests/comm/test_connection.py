@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.comm import CommError, Communicator, workspaces
+from rtkernels.comm import CommError, Communicator, connection, workspaces
 from rtkernels.comm.group import Group
 from tests.support import ON_GPU, host, xp
 
@@ -193,6 +193,30 @@ def fail_to_map(gather):
 
 def test_all_ranks_learn_that_one_cannot_map_the_others(ranks):
     assert all(ranks.run(2, fail_to_map))
+
+
+def lose_writes(gather):
+    def map_other_memory(self, handle, num_bytes, cleanup):
+        if gather.rank == 1 and str(os.getpid()) not in handle.split():
+            return self.allocate(num_bytes, cleanup)[0]
+        return original(self, handle, num_bytes, cleanup)
+
+    kind = type(workspaces.current_memory())
+    original = kind.open
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "open", map_other_memory)
+        patch.setattr(connection, "MAX_TRIAL_SECONDS", 0.3)
+        with pytest.raises(rk.DeviceError, match="trial exchange"):
+            Communicator(gather, engine="peer")
+        if ON_GPU:
+            with Communicator(gather) as comm:
+                assert comm.engines == ("nccl",)
+                assert (host(comm.all_reduce(ones())) == 2).all()
+    return True
+
+
+def test_all_ranks_learn_that_the_writes_of_one_are_lost(ranks):
+    assert all(ranks.run(2, lose_writes))
 
 
 def join_by_id(gather):
