@@ -24,14 +24,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int prompt = blockIdx.x;
   const int64_t slot = p.slots[prompt];
   if (slot < 0 || slot >= batch.num_slots) return;
-  const int start = within(p.cu_seqlens[prompt], 0, p.num_tokens);
-  const int end =
-      p.cu_seqlens.data ? within(p.cu_seqlens[prompt + 1], start, p.num_tokens) : p.num_tokens;
-  const bool fits = end - start < batch.longest;
+  const int64_t start = p.cu_seqlens[prompt], id = p.ids[prompt];
+  const int64_t end = p.cu_seqlens.data ? p.cu_seqlens[prompt + 1] : p.num_tokens;
+  const bool has_id = 0 <= id && id <= MAX_INT32;
+  const bool fits =
+      has_id && 0 <= start && start <= end && end <= p.num_tokens && end - start < batch.longest;
   const int length = fits ? end - start : 0;
 
   for (int i = threadIdx.x; i < batch.max_len; i += THREADS) {
-    put(batch.tokens_of(slot), i, i < length ? int(p.prompts[start + i]) : NONE);
+    put(batch.tokens_of(slot), i,
+        i < length ? within(p.prompts[start + i], NONE, MAX_INT32) : NONE);
   }
   if (threadIdx.x > 0) return;
 
@@ -41,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   put(batch.prompt_lens, slot, length);
   put(batch.max_lens, slot, length + room);
   put(batch.cached_lens, slot, 0);
-  put(batch.ids, slot, int(p.ids[prompt]));
-  put(batch.num_published, slot, NONE);
+  put(batch.ids, slot, has_id ? int(id) : NONE);
+  put(batch.num_published, slot, has_id ? ~int(id) : NONE);  // `ids` may change before it is sent
   put(batch.num_drafts, slot, 0);
   put(batch.draft_limits, slot, batch.max_drafts);
 }

@@ -1,5 +1,6 @@
 // The state of a batch and the inputs of a step, as rtkernels/serving/state.py describes them.
-// Users may write these arrays, so whatever becomes an index is clamped as it is read.
+// Users may write these arrays, so a count is clamped to its own slot's row as it is read, and an
+// index that could reach another slot's rows or pages is dropped.
 #pragma once
 
 #include "common/limits.cuh"
@@ -106,8 +107,9 @@ struct Step {
   __device__ int* outputs_of(int64_t slot) const { return output_rows + slot * num_outputs; }
 
   __device__ Span span(int slot) const {
-    const int first_row = within(get(cu_seqlens_q, slot), 0, num_rows);
-    const int count = within(get(cu_seqlens_q, slot + 1), first_row, num_rows) - first_row;
+    const int first_row = get(cu_seqlens_q, slot), next_row = get(cu_seqlens_q, slot + 1);
+    const bool has_rows = 0 <= first_row && first_row <= next_row && next_row <= num_rows;
+    const int count = has_rows ? next_row - first_row : 0;
     const int end = max(get(seq_lens, slot), 0);
     return {first_row, max(end - count, 0), end};
   }

@@ -72,7 +72,8 @@ __device__ int move_pages(Shared& shared, const Batch& batch, From from, To to, 
 __device__ void exchange_pages(Shared& shared, const Batch& batch) {
   const auto held = [&](int slot) { return batch.held_by(slot); };
   const auto granted = [&](int slot) { return shared.granted[slot]; };
-  int top = within(get(batch.num_free, 0), 0, batch.num_pages);
+  int top = get(batch.num_free, 0);
+  if (top < 0 || top > batch.num_pages) top = 0;  // above its true top lie pages that are held
   top += move_pages(shared, batch, granted, held, batch.num_pages - top, [&](int* entry, int n) {
     put(batch.free_pages, top + n, get(entry, 0));
     put(entry, 0, NONE);

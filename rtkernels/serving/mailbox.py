@@ -9,8 +9,10 @@ from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Status
 
 # A row of the mailbox. kernels_cu/serving/publish_tokens.cu explains the order of its writes.
-ID, PROGRESS, HEADER = 0, 1, 2
-STATUS_BITS = 3
+STAMP, ID, PROGRESS, HEADER = 0, 1, 2, 3
+EXTRA_WORDS = HEADER - 1  # of a row, beyond max_len: a prompt takes at least one token
+BEAT_BITS, STATUS_BITS = 16, 3
+LOST = 7
 
 
 def publish_tokens(batch: Batch, mailbox: Array) -> tuple[Batch, Array]:
@@ -49,7 +51,7 @@ class Update(NamedTuple):
     """What is new of one request.
 
     Attributes:
-        id: As given to `add_requests`.
+        id: As given to `add_requests`, whatever has been written to `batch.ids` since.
         slot: Its slot, which is free for another request once `status` is not `RUNNING`.
         tokens: The next tokens of its answer.
         status: A `Status`.
@@ -68,9 +70,12 @@ class Update(NamedTuple):
 class TokenReader:
     """Reads a mailbox while the GPU writes to it. Each token is given once, and in order.
 
+    It writes nothing, so readers may be many, and may start at any time. Each takes every slot's
+    request from its first token, once `publish_tokens` next runs. What the memory held before, such
+    as the answers of an earlier batch, is never reported.
+
     Args:
-        mailbox: The memory that `publish_tokens` writes, as a NumPy array or a CPU tensor. This
-            clears it, so make the reader before the first step.
+        mailbox: The memory that `publish_tokens` writes, as a NumPy array or a CPU tensor.
 
     Example:
         >>> rk.serving.TokenReader(rk.serving.pinned_empty((4, 130), "int32")).poll()
@@ -80,31 +85,43 @@ class TokenReader:
     def __init__(self, mailbox: Any) -> None:
         if str(mailbox.dtype).removeprefix("torch.") != DType.int32:
             raise TypeError(f"mailbox has dtype {mailbox.dtype}; expected int32")
-        if mailbox.ndim != 2 or mailbox.shape[1] <= HEADER:
+        if mailbox.ndim != 2 or mailbox.shape[1] < HEADER:
             shape = list(mailbox.shape)
-            raise ValueError(f"mailbox has shape {shape}; expected [slots, max_len + {HEADER}]")
-        mailbox[:, :HEADER] = Status.EMPTY.value
+            raise ValueError(f"mailbox has shape {shape}; expected [slots, max_len + 2]")
         self._mailbox = mailbox
-        self._seen = [(0, Status.EMPTY.value)] * len(mailbox)  # each row's id and progress
+        self._old_stamps = mailbox[:, STAMP].tolist()  # None, once a row has been written
+        self._seen = [(0, -1, 0)] * len(mailbox)  # each row's turn, id and progress
 
     def poll(self) -> list[Update]:
         """An `Update` for each request that has new tokens or has ended. It never waits.
 
         If a request's slot is given to another, its unread tokens are dropped.
-        """
-        ids = self._mailbox[:, ID].tolist()
-        headers = enumerate(zip(ids, self._mailbox[:, PROGRESS].tolist(), strict=True))
-        updates = (self._read(slot, *now) for slot, now in headers if now != self._seen[slot])
-        return [update for update in updates if update is not None]
 
-    def _read(self, slot: int, id: int, progress: int) -> Update | None:
-        seen_id, seen_progress = self._seen[slot]
-        first = seen_progress >> STATUS_BITS if id == seen_id else 0
+        Raises:
+            ValueError: The mailbox was cleared or changed while its requests ran.
+        """
+        columns = [self._mailbox[:, word].tolist() for word in (STAMP, PROGRESS, ID)]  # in order
+        updates = []
+        for slot, (stamp, progress, id) in enumerate(zip(*columns, strict=True)):
+            if stamp != self._old_stamps[slot]:
+                self._old_stamps[slot], now = None, (stamp >> BEAT_BITS, id, progress)
+                if now != self._seen[slot] and (update := self._read(slot, *now)):
+                    updates.append(update)
+        return updates
+
+    def _read(self, slot: int, turn: int, id: int, progress: int) -> Update | None:
+        *seen_request, seen_progress = self._seen[slot]
+        first = seen_progress >> STATUS_BITS if [turn, id] == seen_request else 0
         count, status = divmod(progress, 1 << STATUS_BITS)
         tokens = self._mailbox[slot, HEADER + first : HEADER + count].tolist()
-        if status == Status.EMPTY or self._mailbox[slot, ID] != id:
+        if status == Status.EMPTY or int(self._mailbox[slot, STAMP]) >> BEAT_BITS != turn:
             return None
-        self._seen[slot] = id, progress
+        if status == LOST:
+            raise ValueError(
+                f"mailbox lacks tokens that slot {slot} has published; a batch serves one mailbox,"
+                " which nothing else may write"
+            )
+        self._seen[slot] = turn, id, progress
         is_news = tokens or status != Status.RUNNING
         return Update(id, slot, tokens, Status(status)) if is_news else None
 
@@ -118,12 +135,13 @@ class PublishTokens(Op):
     def check(self) -> tuple[Spec, ...]:
         arrays = state.check_batch(self.batch)
         slots, max_len = self.batch.tokens.shape
-        return *arrays, self.mailbox.require(DType.int32, (slots, max_len + HEADER))
+        return *arrays, self.mailbox.require(DType.int32, (slots, max_len + EXTRA_WORDS))
 
     def index_ranges(self) -> Iterator[tuple[Spec, int, int]]:
         return state.batch_ranges(self.batch)
 
     def plan(self, arrays: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
         blocks = ceil_div(self.batch.lengths.size * WARP_SIZE, THREADS)
-        layout = dict(ID=ID, PROGRESS=PROGRESS, HEADER=HEADER, STATUS_BITS=STATUS_BITS)
+        layout = dict(STAMP=STAMP, ID=ID, PROGRESS=PROGRESS, HEADER=HEADER, LOST=LOST)
+        layout.update(BEAT_BITS=BEAT_BITS, STATUS_BITS=STATUS_BITS)
         yield state.launch("publish_tokens", blocks, layout, **vars(self))

@@ -51,8 +51,8 @@ def add_requests(
         prompts: `[tokens]`, one after another. One that leaves no room for an answer, in its slot
             or in the whole cache, ends at once as `Status.REFUSED`.
         slots: Distinct slots. In an array, a negative entry skips its prompt.
-        ids: A new number for each request, from 0 to 2**31 - 1. Lower ones get pages and rows
-            first, so counting up serves requests in the order of their arrival.
+        ids: A number for each request, from 0 to 2**31 - 1, by which `TokenReader` reports it.
+            Lower ones get pages and rows first, so counting up serves requests as they arrived.
         max_new_tokens: The longest answer.
         cu_seqlens: `[prompts + 1]`, where each prompt starts. None is one prompt.
 

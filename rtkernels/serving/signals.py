@@ -1,5 +1,6 @@
 """Telling the host, or another process, that a layer's cache has been written."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -13,6 +14,7 @@ from rtkernels.backends import pinned
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import FixedSpec
+from rtkernels.serving import signal_file
 
 MAX_LAYERS = 2**16
 POLL_SECONDS = 20e-6
@@ -27,8 +29,9 @@ class LayerSignal:
 
     Args:
         num_layers: At most 65,536.
-        path: A new file on a memory file system such as /dev/shm, for other processes to `open`.
-            Closing removes it. None keeps the counts to this process.
+        path: A file on a memory file system such as /dev/shm, for other processes to `open`. It
+            replaces that of a signal whose process has died, and closing removes it. None keeps the
+            counts to this process.
 
     Example:
         >>> cache = xp.zeros((4, 16, 1, 64), "float16")
@@ -39,42 +42,47 @@ class LayerSignal:
         [0, 1]
     """
 
-    _release: Callable[[], object]
+    _release: Callable[[], object] | None = None
+    _followed: Path | None = None
+    _address = 0
 
     def __init__(self, num_layers: int, *, path: str | os.PathLike[str] | None = None) -> None:
         check_range("num_layers", num_layers, 1, MAX_LAYERS)
         num_bytes = num_layers * WORD_BYTES
-        if path is None:
-            self._map(-1, num_bytes)
-        else:
-            with open(path, "x+b") as file:
-                file.truncate(num_bytes)
-                self._map(file.fileno(), num_bytes)
-        file_to_remove = None if path is None else Path(path).absolute()
-        try:
+        with contextlib.ExitStack() as cleanup:
+            if path is None:
+                self._view(mmap.mmap(-1, num_bytes), num_layers)
+            else:
+                self._view(signal_file.create(_absolute(path), num_bytes, cleanup), num_layers)
             self._address, unpin = pinned.register(ctypes.addressof(self._steps), num_bytes)
-        except BaseException:
-            _release(self._steps, lambda: None, file_to_remove)
-            raise
-        self._release = weakref.finalize(self, _release, self._steps, unpin, file_to_remove)
+            cleanup.callback(lambda stay_mapped: unpin(), self._steps)
+            self._release = weakref.finalize(self, cleanup.pop_all().close)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Another process's signal, to `wait` on. That needs no GPU."""
+    def open(cls, path: str | os.PathLike[str], *, timeout: float = 0.0) -> Self:
+        """Another process's signal, to `wait` on. That needs no GPU.
+
+        It shows the counts of whichever process has the path: zeros if that has died, a successor's
+        as soon as there is one, and after closing the last ones.
+
+        Args:
+            path: As the other process gave it.
+            timeout: Seconds to wait for the file, before `FileNotFoundError`.
+        """
         signal = cls.__new__(cls)
-        with open(path, "r+b") as file:
-            num_bytes = os.fstat(file.fileno()).st_size
-            if num_bytes % WORD_BYTES or not 0 < num_bytes <= MAX_LAYERS * WORD_BYTES:
-                raise ValueError(f"path is {path}, which is not the file of a LayerSignal")
-            signal._map(file.fileno(), num_bytes)
+        signal._followed, deadline = _absolute(path), time.monotonic() + timeout
+        while not signal._followed.exists() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        signal._follow(signal._followed)
         return signal
 
-    def _map(self, descriptor: int, num_bytes: int) -> None:
-        self._num_layers = num_bytes // WORD_BYTES
-        memory = mmap.mmap(descriptor, num_bytes)
-        self._steps: Any = (ctypes.c_uint64 * self._num_layers).from_buffer(memory)
-        self._address = 0
-        self._release = lambda: None
+    def _follow(self, path: Path) -> None:
+        memory = signal_file.read(path)
+        self._view(memory, len(memory) // WORD_BYTES)
+
+    def _view(self, memory: mmap.mmap, num_layers: int) -> None:
+        self._num_layers = num_layers
+        self._steps: Any = (ctypes.c_uint64 * num_layers).from_buffer(memory)
 
     def post(self, cache: Array, *, layer: Array | int) -> Array:
         """Add 1 to a layer's count, once the current stream has done all that it has been given.
@@ -95,6 +103,9 @@ class LayerSignal:
         """Each layer's count, as it is now."""
         if self._steps is None:
             raise ValueError("the signal is closed")
+        if self._followed:
+            with contextlib.suppress(FileNotFoundError):
+                self._follow(self._followed)
         return self._steps[:]
 
     def wait(self, *, layer: int, step: int, timeout: float = 60.0) -> None:
@@ -108,7 +119,8 @@ class LayerSignal:
 
     def close(self) -> None:
         """Wait for the GPU and free the counts. A graph that posts may not be replayed after."""
-        self._release()
+        if self._release:
+            self._release()
         self._steps, self._address = None, 0
 
     def __enter__(self) -> Self:
@@ -118,11 +130,8 @@ class LayerSignal:
         self.close()
 
 
-def _release(steps: object, unpin: Callable[[], None], file: Path | None) -> None:
-    """Takes `steps` so that they stay mapped until they are unpinned."""
-    unpin()
-    if file:
-        file.unlink(missing_ok=True)
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
 
 
 class PostLayer(Op):

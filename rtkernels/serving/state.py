@@ -23,7 +23,8 @@ class Status(enum.IntEnum):
         RUNNING: Its request has tokens to come, even if it waits for pages or was pre-empted.
         STOPPED: The last token is a stop token, or completes a stop sequence.
         AT_LIMIT: It has `max_new_tokens`, or as many tokens as a slot or the whole cache holds.
-        REFUSED: The prompt alone is as long as a slot or the whole cache.
+        REFUSED: The prompt alone is as long as a slot or the whole cache, or its id or its place
+            in `cu_seqlens` is out of range.
 
     Example:
         >>> rk.serving.Status(2).name
@@ -50,9 +51,9 @@ class Batch(Bundle):
         prompt_lens: How many of them are the prompt.
         max_lens: The length at which the request ends.
         cached_lens: How many tokens are in the cache. A request that decodes lacks only its last.
-        ids: The caller's number for the request. Lower ones are served first.
+        ids: At first the caller's number for the request. Lower ones are served first.
         status: A `Status`.
-        num_published: How much of the answer `publish_tokens` has sent; -1 before it first runs.
+        num_published: How much of the answer `publish_tokens` has sent; `-1 - id` until it runs.
         drafts: `[slots, max_drafts]`: guesses at the tokens that follow.
         num_drafts: How many drafts there are.
         draft_limits: The most drafts that the request may have.

@@ -9,7 +9,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.serving import Status, TokenReader, publish_tokens
 from tests.serving.support import add, answers, batch_of, decoding
-from tests.support import ON_GPU, device, output_of, start_python, xp
+from tests.support import ON_GPU, assign, device, output_of, start_python, xp
 
 
 def mailbox_for(batch):
@@ -47,6 +47,80 @@ def test_each_token_and_each_end_comes_once():
     assert news_after([6] * 4, [7] * 4) == [(0, 0, [6, 7], running), (1, 1, [6], at_limit)]
     add(batch, [[], [8]], slots=[0, 1], ids=[0, 41], max_new_tokens=2)
     assert news_after([1] * 4, [2] * 4, [3] * 4) == [(41, 1, [1, 2], at_limit)]
+
+
+def news(reader):
+    wait()
+    return [(update.id, update.tokens) for update in reader.poll()]
+
+
+def test_readers_may_start_at_any_time():
+    batch = add(batch_of([[], []]), [[1], [2]], slots=[0, 1], ids=[7, 8])
+    mailbox, first = mailbox_for(batch)
+    run_step(batch, mailbox, device([3, 4]))
+    wait()
+    second = TokenReader(mailbox)
+    assert news(first) == [(7, [3]), (8, [4])]
+    run_step(batch, mailbox, device([5, 6]))
+    assert news(first) == [(7, [5]), (8, [6])]
+    assert news(second) == [(7, [3, 5]), (8, [4, 6])]
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_new_priority_leaves_the_reported_id(steps_before):
+    batch = add(batch_of([[], []]), [[1]], slots=[0], ids=[7])
+    mailbox, reader = mailbox_for(batch)
+    for _ in range(steps_before):
+        run_step(batch, mailbox, device([3, 0]))
+    add(batch, [[2]], slots=[1], ids=[2**31 - 1])
+    assign(batch.ids, [8, 7])
+    run_step(batch, mailbox, device([3, 4]))
+    assert news(reader) == [(7, [3] * (steps_before + 1)), (2**31 - 1, [4])]
+
+
+def test_an_id_may_come_again_in_its_slot_or_in_a_new_batch():
+    batch = batch_of([[1]], max_new_tokens=1)
+    mailbox, reader = mailbox_for(batch)
+    for token in (4, 5):
+        run_step(add(batch, [[1]], slots=[0], max_new_tokens=1), mailbox, device([token]))
+        assert news(reader) == [(0, [token])]
+    late_reader = TokenReader(mailbox)
+    assert news(late_reader) == []
+    run_step(batch_of([[1]], max_new_tokens=1), mailbox, device([6]))
+    assert news(reader) == news(late_reader) == [(0, [6])]
+
+
+def test_the_longest_answer_fits():
+    batch = batch_of([[1]], max_len=3)
+    mailbox, reader = mailbox_for(batch)
+    for token in (4, 5, 6):
+        run_step(batch, mailbox, device([token]))
+    assert news(reader) == [(0, [4, 5])]
+
+
+def test_a_request_with_a_bad_id_or_place_takes_nothing_of_another():
+    batch = rk.serving.add_requests(
+        batch_of([[]] * 4),
+        device([1, 2, 3]),
+        cu_seqlens=device([-1, 1, 2, 3, 4]),
+        slots=device(range(4)),
+        ids=device([5, 2**32 + 7, 7, 8]),
+        max_new_tokens=9,
+    )
+    mailbox, reader = mailbox_for(batch)
+    run_step(batch, mailbox, device([4] * 4))
+    assert news(reader) == [(5, []), (-1, []), (7, [4]), (8, [])]
+
+
+def test_a_mailbox_that_missed_tokens_is_an_error():
+    batch = batch_of([[1]])
+    mailbox, reader = mailbox_for(batch)
+    run_step(batch, mailbox, device([4]))
+    wait()
+    mailbox[...] = 0
+    run_step(batch, mailbox, device([5]))
+    with pytest.raises(ValueError, match="serves one mailbox"):
+        news(reader)
 
 
 def test_many_accepted_drafts_come_together():

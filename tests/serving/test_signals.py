@@ -1,4 +1,6 @@
+import concurrent.futures
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -42,10 +44,49 @@ def test_another_process_waits_without_a_gpu():
     assert not path.exists()
 
 
-def test_a_file_of_another_kind_is_refused(tmp_path):
-    (tmp_path / "notes").write_text("hello")
+@pytest.fixture
+def home(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        monkeypatch.setenv("HOME", folder)
+        yield Path(folder)
+
+
+def test_a_dead_writer_counts_for_nothing_and_can_be_replaced(home):
+    with rk.serving.LayerSignal(1, path="~/signal") as first:
+        first.post(xp.zeros(1, "float16"), layer=0)
+        early = rk.serving.LayerSignal.open("~/signal")
+        early.wait(layer=0, step=1)
+        left_behind = (home / "signal").read_bytes()
+    assert early.steps() == [1]  # one that closed did finish its steps
+    (home / "signal").write_bytes(left_behind)
+    readers = early, rk.serving.LayerSignal.open("~/signal")
+    for reader in readers:
+        with pytest.raises(TimeoutError):
+            reader.wait(layer=0, step=1, timeout=0.01)
+    with rk.serving.LayerSignal(1, path="~/signal") as second:
+        assert [reader.steps() for reader in readers] == [[0], [0]]
+        second.post(xp.zeros(1, "float16"), layer=0)
+        for reader in readers:
+            reader.wait(layer=0, step=1)
+    assert not list(home.iterdir())
+
+
+def test_a_reader_may_come_first(home):
+    with pytest.raises(FileNotFoundError):
+        rk.serving.LayerSignal.open(home / "signal")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reader = pool.submit(rk.serving.LayerSignal.open, home / "signal", timeout=60)
+        with rk.serving.LayerSignal(2, path=home / "signal"):
+            assert reader.result().steps() == [0, 0]
+
+
+def test_a_file_of_another_kind_is_refused_and_kept(tmp_path):
+    (tmp_path / "notes").write_text("8 bytes.")
     with pytest.raises(ValueError, match="not the file of a LayerSignal"):
         rk.serving.LayerSignal.open(tmp_path / "notes")
+    with pytest.raises(FileExistsError):
+        rk.serving.LayerSignal(1, path=tmp_path / "notes")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["8 bytes."]
 
 
 @pytest.mark.gpu
