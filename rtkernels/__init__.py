@@ -83,6 +83,7 @@ from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.dispatch import use_frameworks as _use_frameworks
 from rtkernels.runtime.errors import CompileError, DeviceError
+from rtkernels.runtime.imports import when_imported as _when_imported
 from rtkernels.runtime.recording import precompile
 from rtkernels.runtime.tree import Bundle as _Bundle
 
@@ -180,3 +181,5 @@ __all__ = [
 _use_frameworks(frameworks.framework_for, frameworks.active_tracer)
 _Bundle._register_pytrees = frameworks.register_pytrees
 frameworks.register_pytrees()
+_when_imported("numpy", frameworks.prepare_numpy)
+_when_imported("torch", frameworks.prepare_torch)

@@ -1,46 +1,40 @@
 """The manual's code blocks run, and its links lead somewhere."""
 
 import contextlib
-import functools
 import re
-from pathlib import Path
 
 import pytest
 
 import rtkernels as rk
 from benchmarks import report
 from docs import make_api
-from tests.support import ON_GPU, ROOT, xp
+from tests.support import ON_GPU, ROOT, run_python, xp
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
-@functools.cache
-def run_blocks(page):
-    """A page's blocks run in order, in one namespace."""
-    names = {"__name__": __name__, "rk": rk, "xp": xp, "Path": Path}
-    with contextlib.chdir(ROOT):
-        for code in CODE.findall(page.read_text()):
-            exec(code if ON_GPU else code.replace('"cuda"', '"cpu"'), names)
-    return names
+# What must hold once a page's code has run, besides that it has made an array.
+OUTCOMES = {
+    "README.md": "out.equal(v.repeat_interleave(4, dim=1))",  # one key takes all the weight
+    "custom-ops.md": "abs(y.tolist()[1][999] - 0.9991675) < 1e-6",
+}
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
 )
-def test_code_blocks_run(page):
-    assert any(hasattr(value, "shape") for value in run_blocks(page).values())
-
-
-def test_readme_example():
-    names = run_blocks(ROOT / "README.md")
-    assert names["out"].equal(names["v"].repeat_interleave(4, dim=1))  # one key takes all weight
-
-
-def test_custom_op_example():
-    y = run_blocks(ROOT / "docs/custom-ops.md")["y"]
-    assert y.tolist()[1][999] == pytest.approx(0.9991675)
+def test_code_blocks_run_in_a_fresh_process(page):
+    """In order, with only the two imports that docs/conventions.md names."""
+    code = "".join(CODE.findall(page.read_text()))
+    lines = [
+        f"import rtkernels as rk, {xp.__name__} as xp",
+        code if ON_GPU else code.replace('"cuda"', '"cpu"'),
+        "assert any(hasattr(value, 'shape') for value in list(globals().values()))",
+        f"print({OUTCOMES.get(page.name, True)})",
+    ]
+    with contextlib.chdir(ROOT):
+        assert run_python("\n".join(lines)).splitlines()[-1] == "True"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,6 +19,17 @@ def test_device_info_describes_where_the_tests_run():
     assert device.shared_bytes >= 99 * 1024
 
 
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"rtkernels {rk.__version__}\n"
+
+
+@pytest.mark.parametrize("imports", ["rtkernels, numpy", "numpy, rtkernels"])
+def test_numpy_learns_the_name_of_bfloat16(imports):
+    assert run_python(f"import {imports}; print(numpy.ones(1, 'bfloat16').itemsize)") == "2\n"
+
+
 def test_doctor_runs_a_kernel(capsys):
     assert cli.main(["doctor"]) == 0
     assert "gave the right result" in capsys.readouterr().out

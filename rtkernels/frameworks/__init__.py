@@ -52,3 +52,14 @@ def register_pytrees() -> None:
     """Under `torch.compile`, importing the tracer has done it."""
     if active_tracer() is None:
         register_bundles()
+
+
+def prepare_numpy() -> None:
+    """Teach NumPy, and so CuPy, the names of bfloat16 and the FP8 types."""
+    importlib.import_module("ml_dtypes")
+
+
+def prepare_torch() -> None:
+    """All that loading a saved program needs. It is quick, as everyone with torch pays for it."""
+    importlib.import_module(f"{__name__}.torch_namespace")
+    register_pytrees()

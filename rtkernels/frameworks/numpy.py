@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Hashable
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the FP8 types)
 import numpy as np
 
 from rtkernels.backends import backend_for

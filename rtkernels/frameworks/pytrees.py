@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from rtkernels.frameworks import torch_templates
 from rtkernels.runtime.tree import Bundle
 
 _lock = threading.Lock()  # both frameworks refuse a class that is registered twice
@@ -61,4 +62,12 @@ def _register_with_torch(kind: Any) -> None:
         names, static = context
         return kind(**dict(zip(names, values, strict=True)), **dict(static))
 
-    pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+    pytree.register_pytree_node(
+        kind,
+        flatten,
+        unflatten,
+        flatten_with_keys_fn=flatten_with_keys,
+        serialized_type_name=f"rtkernels.{kind.__name__}",
+        to_dumpable_context=torch_templates.unbundle,
+        from_dumpable_context=torch_templates.rebundle,
+    )

@@ -24,5 +24,7 @@ class StandIn(Framework):
     def skip(self, call: Call, arrays: list[Array]) -> Any:
         return call.pick_results(arrays + call.new_results)
 
+    run_once = skip
+
 
 FRAMEWORK = StandIn(backend_for)

@@ -8,17 +8,19 @@ import torch
 
 from rtkernels.backends import backend_for
 from rtkernels.runtime.eager import EagerFramework
-from rtkernels.runtime.interfaces import HOST, Layout, NeedsTracing, Runner
+from rtkernels.runtime.interfaces import HOST, NOWHERE, Layout, NeedsTracing, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
+from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec, byte_span
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# A tensor without storage has its offset for an address. Memory seldom lies so low.
+_LOW_ADDRESS = 2**40
 
 
 def device_number(device: torch.device) -> int:
     if device.type not in ("cuda", "cpu", "meta"):
         raise TypeError(f"a tensor is on {device}; expected a CUDA device")
-    return device.index if device.type == "cuda" else HOST
+    return {"cpu": HOST, "meta": NOWHERE}.get(device.type, device.index)
 
 
 def _torch_device(number: int) -> torch.device:
@@ -36,6 +38,13 @@ def _tracer() -> Any:
     return torch_tracing.trace
 
 
+def _check_storage(tensor: torch.Tensor, spec: Spec) -> None:
+    """FSDP and offloading keep a tensor's shape while they free its storage."""
+    needed = tensor.storage_offset() * tensor.element_size() + byte_span(spec)[1]
+    if spec.size and (held := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(f"{spec.name} needs {needed} bytes, but its storage was cut to {held}")
+
+
 class Torch(EagerFramework):
     name = "torch"
 
@@ -43,10 +52,13 @@ class Torch(EagerFramework):
         if type(array) not in _PLAIN_TYPES and _is_stand_in(array):
             raise NeedsTracing(_tracer())
         address = array.data_ptr()
-        if not address and array.is_meta:
-            raise NeedsTracing(_tracer())
         arrays.append(array)
         addresses.append(address)
+        if address < _LOW_ADDRESS:
+            if array.is_meta:
+                raise NeedsTracing(_tracer())
+            if array.numel() and not array.untyped_storage().data_ptr():
+                return object()  # the key of no plan, so `bind` gets to refuse it by name
         return (
             array.shape,
             array.stride(),
@@ -61,7 +73,10 @@ class Torch(EagerFramework):
         return Layout(array.shape, array.stride(), array.dtype, device, array.data_ptr())
 
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
-        run = super().bind(call, arrays)
+        for array, spec in zip(arrays, call.inputs, strict=True):
+            if isinstance(array, torch.Tensor):
+                _check_storage(array, spec)
+        run = _counting_writes(super().bind(call, arrays), call.written_slots, arrays)
         if not any(map(_is_tracked, arrays)):
             return run
         num_inputs = len(arrays)
@@ -123,6 +138,21 @@ class _RefuseBackward(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Array) -> Any:
         never = _no_backward(gradients[0], ctx.op_name)
         return None, None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
+
+
+def _counting_writes(run: Runner, written_slots: list[int], arrays: list[Array]) -> Runner:
+    """Autograd, and caches of converted weights, tell by a tensor's version that it changed."""
+    slots = [slot for slot in written_slots if isinstance(arrays[slot], torch.Tensor)]
+    if not slots:
+        return run
+    increment_version = torch._C._increment_version  # which passes over inference tensors
+
+    def run_and_count(arrays: list[Array], addresses: list[int]) -> Any:
+        results = run(arrays, addresses)
+        increment_version([arrays[slot] for slot in slots])
+        return results
+
+    return run_and_count
 
 
 def _is_tracked(array: Array) -> bool:

@@ -1,47 +1,32 @@
-"""Ops as `torch.library` custom ops, for `torch.compile` and fake tensors.
+"""Ops as `torch.library` custom ops, for `torch.compile`, `torch.export` and fake tensors.
 
 Each op gets one custom op of a uniform schema: the tensors it reads, those it writes, its symbolic
-integers, and a JSON template that says where these and the plain options go. The custom op's
-body is the eager call, and its fake is the declaration's check.
+integers, and a template that says where these and the plain options go. The custom op's body is
+the eager call, and its fake is the declaration's check.
 """
 
-import functools
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.auto_functionalize import get_base
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
+from rtkernels.frameworks import torch_templates
 from rtkernels.frameworks.pytrees import register_bundles
 from rtkernels.frameworks.torch import device_number, refuse_backward
-from rtkernels.runtime import plan, tree
-from rtkernels.runtime.dtypes import DType
+from rtkernels.frameworks.torch_namespace import NAMESPACE, Signature
+from rtkernels.frameworks.torch_templates import rebundle, unbundle
+from rtkernels.runtime import plan
 from rtkernels.runtime.interfaces import Layout
 from rtkernels.runtime.op import REGISTRY, Op
 
-_BUNDLE = "rtkernels.Bundle"
+Tensors = list[torch.Tensor]
 
 
 def trace(op: type[Op], arguments: tuple[Any, ...]) -> Any:
     """Record a call in the graph that is being traced."""
-    return _call_custom_op(op._key, _unbundle(arguments))
-
-
-def _unbundle(value: Any) -> Any:
-    """Nested tuples of tensors and plain values, which is all that a graph's node may take."""
-    if isinstance(value, tree.Bundle):
-        return _BUNDLE, type(value).__name__, _unbundle(value._children())
-    if isinstance(value, (tuple, list)):
-        return tuple([_unbundle(item) for item in value])
-    return value
-
-
-def _rebundle(value: Any, resolve: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    if not isinstance(value, (tuple, list)):
-        return resolve(value)
-    if value and isinstance(value[0], str) and value[0] == _BUNDLE:
-        return tree.Bundle._classes[value[1]]._from_children(_rebundle(value[2], resolve))
-    return tuple(_rebundle(item, resolve) for item in value)
+    return _call_custom_op(op._key, unbundle(arguments))
 
 
 def _describe(value: Any, name: str) -> Layout | None:
@@ -53,72 +38,113 @@ def _describe(value: Any, name: str) -> Layout | None:
 def _call_custom_op(op_key: str, unbundled: Any) -> Any:
     """Runs as plain Python on fake tensors: Dynamo does not look inside."""
     op = REGISTRY[op_key]
-    arguments = _rebundle(unbundled)
+    arguments = rebundle(unbundled)
     call, tensors = plan.check_call(op, arguments, _describe)
-    operands = _operands(op, arguments, [tensors[slot] for slot in call.written_slots])
-    with torch.no_grad():
-        new = custom_op(op._name, len(call.new_results), bool(call.written_slots))(*operands)
+    operands = _Operands([tensors[slot] for slot in call.written_slots])
+    template = torch_templates.write(op, arguments, operands.refer_to)
+    signature = Signature(op._name, len(call.new_results), bool(call.written_slots))
+    read, written = _detached(operands.read), _detached(operands.written)
+    new = custom_op(signature)(read, written, operands.sizes, template)
     new_results = [new] if isinstance(new, torch.Tensor) else list(new or ())
     return refuse_backward(op._name, call.pick_results(tensors + new_results), tensors)
 
 
-torch.compiler.allow_in_graph(_call_custom_op)
-register_bundles()
+def _detached(tensors: Tensors) -> Tensors:
+    """In place of `no_grad`, a block of which torch cannot load back if it gives no result."""
+    is_recording = torch.is_grad_enabled()
+    return [t.detach() if is_recording and t.requires_grad else t for t in tensors]
 
 
-def _operands(
-    op: type[Op], arguments: Sequence[Any], written: list[torch.Tensor]
-) -> tuple[list[torch.Tensor], list[torch.Tensor], list[torch.SymInt], str]:
-    """A tensor that is both read and written, as in `out=x`, is passed once, as written."""
-    read: list[torch.Tensor] = []
-    sizes: list[torch.SymInt] = []
+def custom_op(signature: Signature) -> Any:
+    return getattr(getattr(torch.ops, NAMESPACE), signature.name).default
 
-    def to_json(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            for index, tensor in enumerate(written):
-                if value is tensor:
-                    return {"written": index}
-            read.append(value)
-            return {"read": len(read) - 1}
-        if isinstance(value, torch.SymInt):
-            sizes.append(value)
-            return {"sizes": len(sizes) - 1}
+
+class _Operands:
+    """A custom op's three lists, and the references to their entries that a template holds."""
+
+    def __init__(
+        self, written: Tensors, read: Sequence[torch.Tensor] = (), sizes: Sequence[Any] = ()
+    ) -> None:
+        self.read, self.written, self.sizes = list(read), written, list(sizes)
+
+    def refer_to(self, value: Any) -> Any:
+        """A tensor that is both read and written, as in `out=x`, is passed once, as written."""
         if isinstance(value, torch.SymBool):
             return bool(value)
-        return float(value) if hasattr(value, "__float__") else DType(value)
+        if isinstance(value, torch.SymInt):
+            self.sizes.append(value)
+            return {"sizes": len(self.sizes) - 1}
+        if not isinstance(value, torch.Tensor):
+            return None
+        if (index := _index_of(value, self.written)) is not None:
+            return {"written": index}
+        self.read.append(value)
+        return {"read": len(self.read) - 1}
 
-    return read, written, sizes, json.dumps([op._key, _unbundle(arguments)], default=to_json)
+    def refer_through_base(self, value: Any) -> Any:
+        """A view of a written tensor is that tensor, and the numbers that make it the view."""
+        index = _index_of(_base_of(value), self.written) if torch.is_tensor(value) else None
+        if index is None or value is self.written[index]:
+            return self.refer_to(value)
+        # Negated, since Inductor computes arithmetic on an offset but takes a bare one for 0.
+        lead = self.written[index].storage_offset() - value.storage_offset()
+        return {"view": [index, lead, value.shape, value.stride()]}
+
+    def look_up(self, reference: dict[str, Any]) -> Any:
+        ((group, index),) = reference.items()
+        if group != "view":
+            return getattr(self, group)[index]
+        index, lead, shape, strides = rebundle(
+            index, lambda leaf: self.look_up(leaf) if isinstance(leaf, dict) else leaf
+        )
+        base = self.written[index]
+        return base.as_strided(shape, strides, base.storage_offset() - lead)
 
 
-_parse_template = functools.lru_cache(maxsize=4096)(json.loads)
+def _index_of(tensor: torch.Tensor, tensors: Tensors) -> int | None:
+    return next((index for index, other in enumerate(tensors) if other is tensor), None)
 
 
-def _restore(template: str, **operands: Sequence[Any]) -> tuple[type[Op], tuple[Any, ...]]:
-    def resolve(leaf: Any) -> Any:
-        if not isinstance(leaf, dict):
-            return leaf
-        ((group, index),) = leaf.items()
-        return operands[group][index]
-
-    op_key, arguments = _parse_template(template)
-    return REGISTRY[op_key], _rebundle(arguments, resolve)
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    base = get_base(tensor) if isinstance(tensor, FunctionalTensor) else None
+    return tensor if base is None or base.dtype != tensor.dtype else base
 
 
-def _as_returned(tensors: list[torch.Tensor]) -> Any:
+def _functionalize(mode: Any, custom: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Hands torch the whole tensors that are written, and keeps their views to ourselves.
+
+    torch would rebuild each view from its offset in the storage. Inductor loses that offset if it
+    is symbolic, and it is stale once the compiled function gets another slice of the same pool.
+    """
+    read, written, sizes, template = args
+    op, arguments = torch_templates.read(template, _Operands(written, read, sizes).look_up)
+    operands = _Operands(list({id(base): base for base in map(_base_of, written)}.values()))
+    template = torch_templates.write(op, arguments, operands.refer_through_base)
+    args = operands.read, operands.written, operands.sizes, template
+    return mode.__torch_dispatch__(custom, types, args, kwargs)
+
+
+def _as_returned(tensors: Tensors) -> Any:
     return tuple(tensors) if len(tensors) > 1 else next(iter(tensors), None)
 
 
 def _run(read: Any, written: Any, sizes: Any, template: str) -> Any:
     """A custom op may not return what it wrote in place, so only new results are given."""
-    op, arguments = _restore(template, read=read, written=written, sizes=sizes)
+    operands, given = _Operands(written, read, sizes), set()
+
+    def look_up(reference: dict[str, Any]) -> Any:
+        given.add(id(value := operands.look_up(reference)))
+        return value
+
+    op, arguments = torch_templates.read(template, look_up)
     with torch.no_grad():
         results = op.call(*arguments)
     returned = results if isinstance(results, tuple) else (results,)
-    return _as_returned([r for r in returned if r is not None and all(r is not w for w in written)])
+    return _as_returned([r for r in returned if r is not None and id(r) not in given])
 
 
 def _run_fake(read: Any, written: Any, sizes: Any, template: str) -> Any:
-    op, arguments = _restore(template, read=read, written=written, sizes=sizes)
+    op, arguments = torch_templates.read(template, _Operands(written, read, sizes).look_up)
     call, tensors = plan.check_call(op, arguments, _describe)
     new_empty = tensors[0].new_empty
     return _as_returned(
@@ -126,17 +152,22 @@ def _run_fake(read: Any, written: Any, sizes: Any, template: str) -> Any:
     )
 
 
-@functools.cache
-def custom_op(name: str, num_results: int, writes: bool) -> Any:
-    """The custom op for those calls of an op that give so many new results."""
-    returns = "Tensor" if num_results == 1 else f"({', '.join(['Tensor'] * num_results)})"
+def define_custom_op(signature: Signature) -> None:
+    count, writes = signature.num_results, signature.writes
+    returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
     written = "Tensor(a!)[]" if writes else "Tensor[]"
-    suffix = ("" if num_results == 1 else f"_{num_results}_results") + ("_in_place" * writes)
     definition = torch.library.custom_op(
-        f"rtkernels::{name}{suffix}",
+        f"{NAMESPACE}::{signature.name}",
         _run,
         mutates_args=("written",) if writes else (),
         schema=f"(Tensor[] read, {written} written, SymInt[] sizes, str template) -> {returns}",
     )
     definition.register_fake(_run_fake)
-    return definition
+    if writes:
+        definition.register_torch_dispatch(FunctionalTensorMode, _functionalize)
+    _definitions.append(definition)
+
+
+_definitions: list[Any] = []  # torch forgets an op whose definition is collected
+torch.compiler.allow_in_graph(_call_custom_op)
+register_bundles()

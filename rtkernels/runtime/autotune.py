@@ -63,7 +63,7 @@ def autotune(folder: str | os.PathLike[str] | None = None) -> Iterator[None]:
     """
     # Under precompile nothing may run.
     current = INTERCEPTOR.get()
-    tuner = _Tuner(cache_folders.tuning() if folder is None else Path(folder))
+    tuner = _Tuner(cache_folders.tuning() if folder is None else Path(folder).expanduser())
     with _setting(
         INTERCEPTOR, tuner if current is None or isinstance(current, _Tuner) else current
     ):

@@ -38,7 +38,7 @@ def describe_call(
     return plan.check_arrays(op, arguments, framework_for)
 
 
-def read_arguments(values: Sequence[Any], arrays: list[Array], addresses: list[int]) -> Hashable:
+def read_arguments(values: Sequence[Any], arrays: list[Array], addresses: list[int]) -> Any:
     """Collect the arrays among `values`, and give a key for all that a plan depends on."""
     key = []
     for value in values:
@@ -47,8 +47,22 @@ def read_arguments(values: Sequence[Any], arrays: list[Array], addresses: list[i
     return tuple(key)
 
 
+def read_call(
+    op: type["Op"], arguments: Sequence[Any], arrays: list[Array], addresses: list[int]
+) -> tuple[Any, ...]:
+    """The key that a warm call makes, in which plain fields stand as they are."""
+    keys = read_arguments(arguments, arrays, addresses)
+    fields = zip(op._fields.values(), arguments, keys, strict=True)
+    return tuple(value if field.is_plain else key for field, value, key in fields)
+
+
 def _read_plain(value: Any, arrays: list[Array], addresses: list[int]) -> Hashable:
     return value
+
+
+def _read_number(value: Any, arrays: list[Array], addresses: list[int]) -> Any:
+    """4.0 equals 4, and True equals 1, but a field that takes either may plan them apart."""
+    return type(value), value
 
 
 def _read_nested(value: Any, arrays: list[Array], addresses: list[int]) -> Any:
@@ -58,6 +72,8 @@ def _read_nested(value: Any, arrays: list[Array], addresses: list[int]) -> Any:
 def _find_reader(kind: type) -> Callable[[Any, list[Array], list[int]], Hashable]:
     if issubclass(kind, (tuple, list, tree.Bundle)):
         return _READERS.setdefault(kind, _read_nested)
+    if kind in (bool, float):
+        return _READERS.setdefault(kind, _read_number)
     framework = framework_for(kind)
     return _READERS.setdefault(kind, framework.read if framework else _read_plain)
 
@@ -67,7 +83,7 @@ def _cold_call(op: type["Op"], arguments: tuple[Any, ...]) -> Any:
     arrays: list[Array] = []
     addresses: list[int] = []
     try:
-        key = read_arguments(arguments, arrays, addresses)
+        key = read_call(op, arguments, arrays, addresses)
     except NeedsTracing as redirection:
         return redirection.tracer(op, arguments)
     if interceptor := INTERCEPTOR.get():

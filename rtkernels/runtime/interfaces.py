@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 HOST = -1
 """The device number of arrays in host memory."""
 
+NOWHERE = -3
+"""That of arrays with a shape and no memory, such as torch's meta tensors."""
+
 DEFAULT_DEVICE = -2
 """Stands for the simulator if it is switched on, and else for the current GPU."""
 
@@ -70,6 +73,13 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def skip(self, call: "Call", arrays: list[Array]) -> Any:
         """The results of `call` without running it; new arrays hold zeros."""
+
+    def run_once(self, call: "Call", arrays: list[Array]) -> Any:
+        """The results of `call`, from a plan that is not kept."""
+        addresses: list[int] = []
+        for array in arrays:
+            self.read(array, [], addresses)
+        return self.bind(call, arrays)(list(arrays), addresses)
 
     def mixes_with(self, other: "Framework") -> bool:
         """Whether these arrays may stand in one call with the other's."""

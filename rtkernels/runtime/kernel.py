@@ -38,7 +38,7 @@ class Kernel:
         headers: Mapping[str, str] | None = None,
         **constants: Constant,
     ) -> None:
-        self.file = os.fspath(file)
+        self.file = os.path.expanduser(file)
         self.headers = tuple(headers.items()) if headers else ()
         self.constants: dict[str, Any] = {"THREADS": THREADS, **constants}
 

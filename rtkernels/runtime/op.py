@@ -14,7 +14,12 @@ from rtkernels.runtime.kernel import HostWork, Launch
 from rtkernels.runtime.spec import Spec
 
 REGISTRY: dict[str, type["Op"]] = {}
-"""Every declared op, by module and class name."""
+"""Every declared op, by its `stable_key`."""
+
+
+def stable_key(path: str) -> str:
+    """What saved programs call the class of this dotted path. Ours may move between modules."""
+    return f"rtkernels.{path.rpartition('.')[2]}" if path.startswith("rtkernels.") else path
 
 
 @typing.dataclass_transform(frozen_default=True)
@@ -38,6 +43,8 @@ class Op:
     _host_fields: ClassVar[tuple[str, ...]] = ()
     # Whether to plan even for empty results, as a rank must that others wait for.
     _runs_when_empty: ClassVar[bool] = False
+    # Whether callers make the results once and keep them, as they do weights. `precompile` runs it.
+    _makes_constants: ClassVar[bool] = False
 
     _name: ClassVar[str]
     _key: ClassVar[str]
@@ -50,7 +57,7 @@ class Op:
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         hints = typing.get_type_hints(cls)
         cls._name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).strip("_").lower()
-        cls._key = f"{cls.__module__}.{cls.__qualname__}"
+        cls._key = stable_key(f"{cls.__module__}.{cls.__qualname__}")
         cls._fields = {field.name: converter_for(hints[field.name]) for field in fields}
         cls._runners = {}
         cls.call = staticmethod(entry_point(cls))

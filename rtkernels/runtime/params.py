@@ -5,98 +5,23 @@ expects. All but the arrays' addresses is worked out once per plan.
 """
 
 import ctypes
-import dataclasses
-import functools
-import re
 import struct
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rtkernels.runtime import source
 from rtkernels.runtime.dtypes import ALL_FLOATS, INDICES, DType
-from rtkernels.runtime.errors import CompileError
-from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
+from rtkernels.runtime.kernel import BoxLayout, Launch
+from rtkernels.runtime.params_layout import (
+    TENSOR_MAP,
+    WORD_BYTES,
+    CType,
+    params_type,
+    pointee_dtypes,
+)
 from rtkernels.runtime.spec import FixedSpec, HostSpec, Spec, locate
 
 ROWS_LEADING_AXES = 4  # as in common/arrays.cuh
-TENSOR_MAP_BYTES = 128
-
-_SCALAR_CODES = {
-    "bool": "?",
-    "int": "i",
-    "int32_t": "i",
-    "unsigned": "I",
-    "uint32_t": "I",
-    "int64_t": "q",
-    "uint64_t": "Q",
-    "size_t": "Q",
-    "float": "f",
-    "double": "d",
-}
-_FIELD = re.compile(r"(?:const\s+)?(\w+)\s*(?:<.*>)?\s*(\*?)\s*\b(\w+)\s*(?:\[(\d+)\])?", re.DOTALL)
-_INNERMOST_BLOCK = re.compile(r"\{[^{}]*\}")
-
-
-class Field(NamedTuple):
-    ctype: "CType"
-    offset: int
-    length: int | None  # of an array
-
-
-@dataclasses.dataclass(frozen=True)
-class CType:
-    """A scalar (which has a `struct` code), a pointer, a tensor map or a struct."""
-
-    name: str
-    size: int
-    alignment: int
-    code: str = ""
-    fields: Mapping[str, Field] = dataclasses.field(default_factory=dict)
-
-
-_POINTER = CType("pointer", 8, 8)
-_TENSOR_MAP = CType("TensorMap", TENSOR_MAP_BYTES, 64)
-
-
-def _members(declarations: str, name: str) -> list[str]:
-    """The data members of a struct, one declaration each."""
-    opening = re.search(rf"\bstruct\s+{name}\s*\{{", declarations)
-    if opening is None:
-        raise CompileError(
-            f"found no `struct {name}`; Params holds pointers, {', '.join(_SCALAR_CODES)},"
-            " and structs and arrays of these"
-        )
-    text = declarations[opening.end() :]
-    while "{" in text[: text.find("}")]:
-        text = _INNERMOST_BLOCK.sub(";", text, count=1)
-    statements = (statement.strip() for statement in text[: text.find("}")].split(";"))
-    return [s for s in statements if s and "(" not in s and not s.startswith(("static", "using"))]
-
-
-@functools.cache
-def _parse(declarations: str, name: str) -> CType:
-    if code := _SCALAR_CODES.get(name):
-        return CType(name, struct.calcsize(code), struct.calcsize(code), f"<{code}")
-    if name == "TensorMap":
-        return _TENSOR_MAP
-    fields, size, alignment = {}, 0, 1
-    for member in _members(declarations, name):
-        parts = _FIELD.fullmatch(member)
-        if parts is None:
-            raise CompileError(f"struct {name} has `{member}`; expected `type name;`")
-        ctype = _POINTER if parts[2] else _parse(declarations, parts[1])
-        length = int(parts[4]) if parts[4] else None
-        size += -size % ctype.alignment
-        fields[parts[3]] = Field(ctype, size, length)
-        size += ctype.size * (length or 1)
-        alignment = max(alignment, ctype.alignment)
-    return CType(name, size + -size % alignment, alignment, fields=fields)
-
-
-def params_type(kernel: Kernel) -> CType:
-    """The layout of a kernel's `Params`."""
-    return _parse(source.read(kernel).declarations, "Params")
 
 
 class _FirstElement(NamedTuple):
@@ -166,7 +91,7 @@ class ParamsTemplate:
         self.tensor_maps: list[tuple[int, BoxLayout]] = []  # by the word that has their address
         self.copies: list[tuple[int, int, int]] = []  # position, slot of a host array, its bytes
         self.fixed: list[FixedSpec] = []
-        self._slot_of = slot_of
+        self._kernel, self._slot_of = launch.kernel, slot_of
         self._put_struct(ctype, launch.params, 0, "Params")
         del self._slot_of
 
@@ -190,25 +115,25 @@ class ParamsTemplate:
     def _put(self, ctype: CType, value: Any, position: int, name: str) -> None:
         if ctype.code:
             try:
-                struct.pack_into(ctype.code, self.data, position, value)
+                struct.pack_into(f"<{ctype.code}", self.data, position, value)
             except (struct.error, OverflowError):
                 raise ValueError(f"{name} is {value!r}, which does not fit {ctype.name}") from None
-        elif ctype is _POINTER:
-            self._put_pointer(value, position, name)
-        elif ctype is not _TENSOR_MAP:
+        elif ctype.is_pointer:
+            self._put_pointer(ctype, value, position, name)
+        elif ctype is not TENSOR_MAP:
             self._put_struct(ctype, value, position, name)
         elif value is not None:
             _require_contiguous_rows(value.array)
-            self.tensor_maps.append((position // _POINTER.size, value.layout()))
+            self.tensor_maps.append((position // WORD_BYTES, value.layout()))
             self._put_address(value.array, position)
 
-    def _put_pointer(self, value: Spec | _FirstElement | None, position: int, name: str) -> None:
-        if isinstance(value, _FirstElement):
-            self._put_address(value.spec, position)
-        elif isinstance(value, Spec):
-            self._put_address(require_dense(value), position)
-        elif value is not None:
+    def _put_pointer(self, ctype: CType, value: Any, position: int, name: str) -> None:
+        if value is None:
+            return
+        if not isinstance(value, (Spec, _FirstElement)):
             raise TypeError(f"{name} is {value!r}; expected an array or None")
+        spec = require_dense(value) if isinstance(value, Spec) else value.spec
+        self._put_address(spec.require(pointee_dtypes(self._kernel, ctype)), position)
 
     def _put_address(self, spec: Spec, position: int) -> None:
         base, offset = locate(spec)
@@ -216,7 +141,7 @@ class ParamsTemplate:
             struct.pack_into("<Q", self.data, position, base.address + offset)
             self.fixed.append(base)
         else:
-            self.pointers.append((position // _POINTER.size, self._slot_of(base), offset))
+            self.pointers.append((position // WORD_BYTES, self._slot_of(base), offset))
 
     def _put_copy(self, spec: HostSpec, position: int, capacity: int) -> None:
         """An array in `Params` can be filled from one on the host, anew at each launch."""
@@ -231,4 +156,4 @@ class ParamsTemplate:
 
     def new_words(self) -> "array[int]":
         """A copy as 64-bit words, for a launcher to put the addresses in."""
-        return array("Q", self.data + bytes(-len(self.data) % _POINTER.size))
+        return array("Q", self.data + bytes(-len(self.data) % WORD_BYTES))

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rtkernels.runtime import tree
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.interfaces import DEFAULT_DEVICE, HOST, Backend, Framework, Launcher, Layout
+from rtkernels.runtime.interfaces import (
+    DEFAULT_DEVICE,
+    HOST,
+    NOWHERE,
+    Backend,
+    Framework,
+    Launcher,
+    Layout,
+)
 from rtkernels.runtime.kernel import HostWork, Launch
 from rtkernels.runtime.params import ParamsTemplate, require_dense
 from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, HostSpec, Spec, locate
@@ -179,4 +187,4 @@ def _to_spec(layout: Layout, name: str, kind: type[Spec]) -> Spec:
 
 
 def _device_name(device: int) -> str:
-    return "the host" if device == HOST else f"GPU {device}"
+    return {HOST: "the host", NOWHERE: "the meta device"}.get(device, f"GPU {device}")

@@ -35,6 +35,8 @@ def record(
         else:
             steps = call.plan(device).kernel_steps
         found.update({(backend, step.launch.kernel): None for step in steps})
+        if backend and op._makes_constants and not call.written_slots:
+            return framework.run_once(call, arrays)
         return framework.skip(call, arrays)
 
     kwargs = kwargs or {}
@@ -67,7 +69,9 @@ def precompile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> in
     """Build, in parallel, every kernel that `function(*args, **kwargs)` would launch.
 
     The function is called once with its ops skipped: they change nothing and their new results
-    hold zeros. Its other work runs as usual, except that with JAX arguments it is only traced.
+    hold zeros. But the ops that make weights, masks and states (`quantize`, `import_weight`,
+    `prepare_weight` and their like) do run, since a model may keep what it made on first use. Its
+    other work runs as usual, except that with JAX arguments it is only traced.
     An `rk.Spec` can stand in for an array that only ops look at. A terminal gets a progress bar.
 
     Returns:

@@ -77,6 +77,8 @@ class NewBatch(Op):
     page_size: int
     max_drafts: int
 
+    _makes_constants = True
+
     def check(self) -> tuple[Spec, ...]:
         (pages,) = self.pages.require(INDICES, ("pages",)).shape
         sizes = self.slots, self.max_len, self.max_drafts, pages, self.page_size

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from rtkernels import __version__
 from rtkernels.runtime.device import TYPICAL_DEVICES
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.tools import doctor, inspection
@@ -11,6 +12,7 @@ from rtkernels.tools import doctor, inspection
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rtkernels")
+    parser.add_argument("--version", action="version", version=f"rtkernels {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check the driver, NVRTC, CuPy, GPU and cache; run a kernel")
     inspect = commands.add_parser(

@@ -6,8 +6,7 @@ import math
 
 import numpy as np
 
-from rtkernels.runtime import plan
-from rtkernels.runtime.dispatch import INTERCEPTOR, read_arguments
+from rtkernels.runtime.dispatch import INTERCEPTOR, describe_call, read_arguments
 from tests.support import POISON, assign, fetch, poisoned
 
 BAND_BYTES = 4096
@@ -16,7 +15,7 @@ BAND_BYTES = 4096
 @contextlib.contextmanager
 def intercepted(handle):
     """Within the block, `handle(framework, call, arrays)` takes the place of each checked call."""
-    token = INTERCEPTOR.set(lambda op, arguments: handle(*plan.describe_call(op, arguments)))
+    token = INTERCEPTOR.set(lambda op, arguments: handle(*describe_call(op, arguments)))
     try:
         yield
     finally:

@@ -36,8 +36,9 @@ def ops_called_by(case):
 
 
 def test_every_op_has_an_example():
-    ours = {op for key, op in REGISTRY.items() if key.startswith("rtkernels.")}
-    ours -= {op for key, op in REGISTRY.items() if key.startswith(OPS_WITH_OWN_TESTS)}
+    paths = {op: f"{op.__module__}.{op.__name__}" for op in REGISTRY.values()}
+    ours = {op for op, path in paths.items() if path.startswith("rtkernels.")}
+    ours -= {op for op, path in paths.items() if path.startswith(OPS_WITH_OWN_TESTS)}
     assert ours - set().union(*(ops_called_by(Case(make)) for make in EXAMPLES)) == set()
 
 

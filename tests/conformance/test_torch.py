@@ -88,10 +88,10 @@ def test_compile_with_dynamic_shapes(make):
 def test_opcheck(make, monkeypatch):
     calls, custom_op = [], torch_tracing.custom_op
 
-    def noting(*signature):
+    def noting(signature):
         def call(*operands):
-            calls.append((custom_op(*signature), operands))
-            return custom_op(*signature)(*operands)
+            calls.append((custom_op(signature), operands))
+            return custom_op(signature)(*operands)
 
         return call
 

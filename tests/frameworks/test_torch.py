@@ -33,6 +33,72 @@ def test_compiled_in_place_update_of_views():
     assert not torch.equal(compiled, qkv)
 
 
+def write_layer(k, pool, slots):
+    k_cache, v_cache = pool[1]
+    rk.write_kv_cache(k, k, k_cache, v_cache, slots)
+
+
+def write_columns_past_the_tokens(k, pool, slots):
+    rows = pool.flatten(0, -2)
+    rk.rmsnorm(k[:, 0], out=rows[len(k) : 2 * len(k)])
+
+
+def write_as_another_dtype(k, pool, slots):
+    rk.scatter_rows(k[:, 0].view(torch.int32), slots, pool[1].flatten(0, -2).view(torch.int32))
+
+
+def write_into_an_intermediate(k, pool, slots):
+    doubled = 2 * pool
+    write_layer(k, doubled, slots)
+    pool.copy_(doubled)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    ("step", "mode"),
+    [
+        (write_layer, torch.no_grad),
+        (write_layer, torch.inference_mode),
+        (write_columns_past_the_tokens, torch.no_grad),
+        (write_as_another_dtype, torch.no_grad),
+        (write_into_an_intermediate, torch.no_grad),
+    ],
+)
+def test_compiled_writes_into_views_of_views(step, mode, dynamic):
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    with mode():
+        eager = randn(3, 2, 2, 4, 16, 3, 64)
+        pools = eager.clone()
+        for model, tokens in [(1, 5), (2, 5), (0, 7)]:
+            k, slots = randn(tokens, 3, 64), torch.arange(tokens, device=DEVICE) + 9
+            step(k, eager[model], slots)
+            compiled(k, pools[model], slots)
+            assert torch.equal(pools, eager)
+
+
+@pytest.mark.parametrize("missing", ["x", "weight", "out"])
+def test_a_tensor_without_memory_among_real_ones_is_refused(missing):
+    arrays = dict(x=randn(4, 64), weight=randn(64), out=randn(4, 64))
+    rk.rmsnorm(**arrays)
+    with pytest.raises(ValueError, match="the meta device"):
+        rk.rmsnorm(**arrays | {missing: arrays[missing].to("meta")})
+    for index in range(2):
+        freed = torch.stack([arrays[missing]] * 2)[index]
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"{missing} needs .* bytes, but its storage was cut"):
+            rk.rmsnorm(**arrays | {missing: freed})
+
+
+def test_autograd_notices_a_write_in_place():
+    x, residual, factor = randn(4, 64), randn(4, 64), randn(4, 64).requires_grad_()
+    loss = (residual * factor).sum()
+    version = x._version
+    rk.add_rmsnorm(x, residual)
+    assert x._version == version
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_compiled_forward_with_parameters_runs_and_its_backward_raises():
     x, weight = randn(4, 64), torch.nn.Parameter(randn(64))
     y = torch.compile(lambda x: rk.rmsnorm(x, weight) + x, fullgraph=True, backend="aot_eager")(x)
@@ -49,15 +115,6 @@ def test_a_bad_argument_raises_while_compiling():
 def test_meta_tensors_give_the_shape_of_the_result():
     y = rk.rmsnorm(torch.empty(4, 64, device="meta", dtype=torch.float16))
     assert (y.is_meta, y.shape, y.dtype) == (True, (4, 64), torch.float16)
-
-
-def test_export():
-    class Norm(torch.nn.Module):
-        def forward(self, x):
-            return rk.rmsnorm(x, eps=0.5)
-
-    x = randn(4, 64)
-    assert torch.equal(torch.export.export(Norm(), (x,)).module()(x), rk.rmsnorm(x, eps=0.5))
 
 
 @pytest.mark.parametrize("imports", ["rtkernels as rk, torch", "torch, rtkernels as rk"])

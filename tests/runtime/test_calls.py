@@ -1,5 +1,6 @@
 """What every call goes through before its launch."""
 
+import functools
 import gc
 import logging
 import sys
@@ -21,6 +22,13 @@ def test_host_arrays_are_never_simulated_silently(monkeypatch):
     for planned_or_not in (x, x[:1]):
         with pytest.raises(ValueError, match=r"host memory.*RTKERNELS_SIMULATE=1"):
             rk.rmsnorm(planned_or_not)
+
+
+def test_a_second_call_is_not_planned_again(rng, monkeypatch):
+    x = normal(rng, (2, 64), "float32")
+    expected = rk.rmsnorm(x, eps=0.125)
+    monkeypatch.setattr(Rmsnorm, "check", None)
+    assert_same_bits(rk.rmsnorm(x, eps=0.125), expected)
 
 
 def test_numpy_scalars_are_numbers(rng):
@@ -50,6 +58,43 @@ def test_overlap_with_a_written_array_is_refused_on_every_call(rng):
     with pytest.raises(ValueError, match="out and residual overlap"):
         rk.add_rmsnorm(other, whole[:4], out=whole[:4])
     np.testing.assert_array_equal(fetch(whole), before)
+
+
+def test_strided_views_are_refused_just_where_they_share_an_element(rng):
+    whole, numbers = normal(rng, (12, 24), "float32"), np.arange(12 * 24).reshape(12, 24)
+
+    def random_window():
+        row, step, column = rng.integers(4), rng.integers(1, 4), 4 * rng.integers(5)
+        return slice(row, row + 3 * step, step), slice(column, column + 8)
+
+    outcomes = set()
+    for x, out in ((random_window(), random_window()) for _ in range(100)):
+        overlaps = x != out and np.intersect1d(numbers[x], numbers[out]).size > 0
+        outcomes.add(overlaps)
+        expected = rk.rmsnorm(whole[x])
+        if overlaps:
+            with pytest.raises(ValueError, match="x and out overlap"):
+                rk.rmsnorm(whole[x], out=whole[out])
+        else:
+            assert_same_bits(rk.rmsnorm(whole[x], out=whole[out]), expected)
+    assert outcomes == {False, True}
+
+
+def test_a_written_view_may_not_overlap_itself(rng):
+    windows = xp.lib.stride_tricks.as_strided(normal(rng, 128, "float32"), (3, 64), (128, 4))
+    with pytest.raises(ValueError, match="out is written, so it cannot be a view that overlaps"):
+        rk.rmsnorm(normal(rng, (3, 64), "float32"), out=windows)
+
+
+def test_precompile_leaves_a_weight_that_is_prepared_lazily_right(rng):
+    x, weight = normal(rng, (3, 128), "float16"), normal(rng, (64, 128), "float16")
+
+    def prepare():
+        return rk.prepare_weight(rk.quantize(rk.hadamard_transform(weight), rk.INT4_GROUP))
+
+    prepared = functools.cache(prepare)
+    rk.precompile(lambda: rk.linear(x, prepared()))
+    assert_same_bits(rk.linear(x, prepared()), rk.linear(x, prepare()))
 
 
 def test_a_broadcast_view_can_be_read_but_not_written(rng):

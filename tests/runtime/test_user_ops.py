@@ -109,6 +109,42 @@ def test_arguments_are_held_to_their_annotations(tmp_path, x):
         shift.call(x, 0, gain=2.0)
 
 
+@pytest.mark.parametrize(
+    ("field", "first", "takes", "refuses"),
+    [
+        ("const int* __restrict__ x", "p.x[0]", "int32", "int64"),
+        ("float const *const x", "p.x[0]", "float32", "int32"),
+        ("const T* x", "p.x[0]", "int16", "float16"),
+        ("Index* x", "p.x[0]", "int64", "float64"),
+        ("unsigned long long* x", "p.x[0]", "uint64", "uint32"),
+        ("const uint8_t* x", "p.x[0]", "bool", "float32"),
+        ("Rows<const float> x", "p.x.data[0]", "float32", "bfloat16"),
+        ("Rows<T> x", "p.x.data[0]", "int16", "uint16"),
+    ],
+)
+def test_a_pointer_takes_only_its_dtype(tmp_path, field, first, takes, refuses):
+    (tmp_path / "first.cu").write_text(
+        f"""#include "common/arrays.cuh"\nusing Index = long long;
+        struct Params {{ {field}; unsigned int a; size_t b; short c; int* y; }};
+        extern "C" __global__ void first(Params p) {{ *p.y = {first} + p.a + (p.b >> 40) + p.c; }}
+        """
+    )
+
+    class First(rk.Op):
+        x: rk.Spec
+
+        def check(self):
+            return rk.Spec((1,), "int32")
+
+        def plan(self, y, device):
+            kernel = rk.Kernel(tmp_path / "first.cu", THREADS=1, T=rk.DType.int16)
+            yield rk.Launch(kernel, grid=1, params=dict(x=self.x, a=20, b=300 << 40, c=-4000, y=y))
+
+    assert fetch(First.call(device([1, 0], takes))).tolist() == [1 + 20 + 300 - 4000]
+    with pytest.raises(TypeError, match=f"x has dtype {refuses}; expected .*{takes}"):
+        First.call(device([1, 0], refuses))
+
+
 def test_a_compile_error_points_at_the_users_file_and_line(tmp_path, x):
     shift = declare(tmp_path, SHIFT.replace("const int i = threadIdx.x", "const int i = oops"))
     with pytest.raises(rk.CompileError, match=rf"{tmp_path}/shift\.cu[(:]20\b.*oops"):

@@ -17,7 +17,7 @@ from rtkernels.runtime.dtypes import HALVES
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.interfaces import Launcher
 from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
-from rtkernels.runtime.params import TENSOR_MAP_BYTES
+from rtkernels.runtime.params_layout import TENSOR_MAP_BYTES
 from rtkernels.runtime.plan import Step
 from rtkernels.runtime.spec import Spec
 

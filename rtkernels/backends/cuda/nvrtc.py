@@ -9,7 +9,7 @@ from rtkernels.runtime import source
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.kernel import Kernel
-from rtkernels.runtime.params import params_type
+from rtkernels.runtime.params_layout import params_type
 
 _ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
 _UNUSED_VARIABLE_WARNING = 177  # not every variant uses every constant

@@ -15,7 +15,7 @@ from rtkernels.runtime.device import MIB, PORTABLE_SHARED_BYTES, Device
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.interfaces import Launcher
 from rtkernels.runtime.kernel import Kernel
-from rtkernels.runtime.params import params_type
+from rtkernels.runtime.params_layout import params_type
 from rtkernels.runtime.plan import Step
 from rtkernels.runtime.spec import Spec, byte_span
 

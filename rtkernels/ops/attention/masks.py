@@ -47,6 +47,8 @@ class PackBits(Op):
     bit_order: BitOrder
     out: Spec | None
 
+    _makes_constants = True
+
     def check(self) -> Spec | tuple[Spec, Spec]:
         *leading, width = self.x.require((DType.bool, DType.uint8), (..., "width")).shape
         if self.indptr is None:

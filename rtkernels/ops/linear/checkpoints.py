@@ -106,6 +106,8 @@ class ImportWeight(Op):
     group_scales: Spec | None
     code_scales: Spec | None
 
+    _makes_constants = True
+
     def check(self) -> Results:
         self._check_options()
         stack = self.qweight.shape[:1] if self.qweight.ndim == 3 else ()

@@ -50,6 +50,8 @@ Results = tuple[Spec | None, Spec | None, Spec | None]
 class PrepareWeight(Op):
     w: Quantized
 
+    _makes_constants = True
+
     def check(self) -> Results:
         w = self.w
         shape = operands.check_weight(w, (..., "out_features", "in_features"), "w")

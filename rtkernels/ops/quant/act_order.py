@@ -49,6 +49,8 @@ class PermuteColumns(Op):
     order: Spec
     out: Spec | None
 
+    _makes_constants = True
+
     def check(self) -> Spec:
         (width,) = self.order.require(DType.int32, ("in_features",)).shape
         self.x.require(FLOATS, (..., width))

@@ -78,6 +78,8 @@ class Dequantize(Op):
     dtype: DType
     out: Spec | None
 
+    _makes_constants = True
+
     def check(self) -> Spec:
         if self.dtype not in FLOATS:
             raise TypeError(f"dtype is {self.dtype}; expected {one_of(FLOATS)}")
@@ -116,6 +118,8 @@ class Dequantize(Op):
 class SwizzleScales(Op):
     q: Quantized
     layout: ScaleLayout
+
+    _makes_constants = True
 
     def check(self) -> Spec:
         shape, format = _check_any_format(self.q), _with_layout(self.q.format, self.layout)

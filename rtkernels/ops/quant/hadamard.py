@@ -56,6 +56,8 @@ class HadamardTransform(Op):
 
     in_place = {"out": "x"}
 
+    _makes_constants = True
+
     def check(self) -> Spec | Results:
         width = self.x.require(FLOATS, (..., "width")).shape[-1]
         check_width("x", width)

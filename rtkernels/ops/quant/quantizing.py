@@ -85,6 +85,8 @@ class Quantize(Op):
     rows: Spec | None
     out: Quantized | None
 
+    _makes_constants = True
+
     def check(self) -> Results:
         x = self.x.require(FLOATS, (..., "width"))
         check_width("x", x.shape[-1])
