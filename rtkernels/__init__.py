@@ -79,7 +79,7 @@ from rtkernels.ops.speculative import (
     verify_draft_candidates,
     verify_draft_tree,
 )
-from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import Device, DType, Feature, Kernel, Launch, Op, Spec
 from rtkernels.runtime.autotune import autotune
 from rtkernels.runtime.dispatch import use_frameworks as _use_frameworks
 from rtkernels.runtime.errors import CompileError, DeviceError
@@ -103,6 +103,7 @@ __all__ = [
     "DType",
     "Device",
     "DeviceError",
+    "Feature",
     "Format",
     "Hook",
     "Kernel",

@@ -1,6 +1,6 @@
 """Everything between an op's declaration and a launch. Knows no op and no framework."""
 
-from rtkernels.runtime.device import Device
+from rtkernels.runtime.device import Device, Feature
 from rtkernels.runtime.dtypes import ALL_FLOATS, FLOATS, HALVES, INDICES, DType
 from rtkernels.runtime.kernel import Kernel, Launch, TensorMap
 from rtkernels.runtime.op import Op
@@ -16,6 +16,7 @@ __all__ = [
     "Bundle",
     "DType",
     "Device",
+    "Feature",
     "Kernel",
     "Launch",
     "Op",

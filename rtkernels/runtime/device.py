@@ -1,10 +1,43 @@
 """The facts about a GPU that decide which kernel and tiles an op chooses."""
 
 import dataclasses
+import enum
+
+from rtkernels.runtime import settings
+from rtkernels.runtime.errors import DeviceError
 
 KIB = 1024
 MIB = 1024 * KIB
 PORTABLE_SHARED_BYTES = 99 * KIB
+RESERVED_SHARED_BYTES = KIB  # of an SM's, for each of its blocks
+
+
+class Feature(enum.Flag):
+    """What a GPU can do beyond sm_80. Test for some with `in device.features`.
+
+    Attributes:
+        tma: The copy engine, and mbarriers that count bytes.
+        clusters: Thread block clusters and distributed shared memory.
+        wgmma: Hopper's warpgroup products, and `setmaxnreg`.
+        fp8_mma: `mma.sync` on FP8, where it is not emulated.
+        block_scaled_mma: `mma.sync` that applies the scales of MXFP8, MXFP4 and NVFP4.
+        dependent_launch: Programmatic dependent launch (PDL).
+    """
+
+    tma = enum.auto()
+    clusters = enum.auto()
+    wgmma = enum.auto()
+    fp8_mma = enum.auto()
+    block_scaled_mma = enum.auto()
+    dependent_launch = enum.auto()
+
+
+NO_FEATURES = Feature(0)
+HOPPER = Feature.tma | Feature.clusters | Feature.wgmma
+"""What `Device.hopper` stands for."""
+
+# Only a target that ends in `a` has these, and no other generation can stand in for them.
+_OF_ONE_GENERATION = Feature.wgmma | Feature.block_scaled_mma
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +51,7 @@ class Device:
         shared_bytes: The most shared memory that one block can have.
         l2_bytes: The size of the L2 cache.
         hopper: Whether kernels may use wgmma, TMA and clusters. `RTKERNELS_PORTABLE=1` clears it.
+        features: Each `Feature` that kernels may use. It follows from `capability` and `hopper`.
     """
 
     name: str
@@ -26,22 +60,78 @@ class Device:
     shared_bytes: int
     l2_bytes: int
     hopper: bool = False
+    features: Feature = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        features = HOPPER if self.hopper else NO_FEATURES
+        if self.capability >= 90:
+            features |= Feature.dependent_launch
+        if self.capability >= 100:
+            features |= Feature.tma | Feature.clusters
+        if self.capability == 89:
+            features |= Feature.fp8_mma
+        if self.capability // 10 == 12:
+            features |= Feature.fp8_mma | Feature.block_scaled_mma
+        object.__setattr__(self, "features", features)
+
+    @property
+    def shared_bytes_per_sm(self) -> int:
+        """The shared memory that an SM's blocks divide. Each takes 1 KB more than it asks for."""
+        return self.shared_bytes + RESERVED_SHARED_BYTES
 
     @property
     def target(self) -> str:
-        """The architecture that kernels are compiled for."""
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        """The architecture that kernels are compiled for, with an `a` if its features need one."""
+        return f"sm_{self.capability}{'a' if self.features & _OF_ONE_GENERATION else ''}"
 
+
+_H100 = Device("H100", 90, 132, 227 * KIB, 50 * MIB, hopper=True)
 
 TYPICAL_DEVICES = {
-    device.target: device
-    for device in (
-        Device("A100", 80, 108, 163 * KIB, 40 * MIB),
-        Device("A10", 86, 72, PORTABLE_SHARED_BYTES, 6 * MIB),
-        Device("L40S", 89, 142, PORTABLE_SHARED_BYTES, 96 * MIB),
-        Device("H100", 90, 132, 227 * KIB, 50 * MIB, hopper=True),
-        Device("B200", 100, 148, 227 * KIB, 126 * MIB),
-        Device("RTX 5090", 120, 170, PORTABLE_SHARED_BYTES, 96 * MIB),
-    )
+    "sm_80": Device("A100", 80, 108, 163 * KIB, 40 * MIB),
+    "sm_86": Device("A10", 86, 72, PORTABLE_SHARED_BYTES, 6 * MIB),
+    "sm_89": Device("L40S", 89, 142, PORTABLE_SHARED_BYTES, 96 * MIB),
+    "sm_90": _H100,
+    "sm_90a": _H100,
+    "sm_100": Device("B200", 100, 148, 227 * KIB, 126 * MIB),
+    "sm_120": Device("RTX 5090", 120, 170, PORTABLE_SHARED_BYTES, 96 * MIB),
 }
-"""One card per target, to plan for when compiling without a GPU."""
+"""One card per target, to simulate, to stand in for, or to plan for without a GPU."""
+
+
+def requested_device() -> Device | None:
+    """The card that `RTKERNELS_TARGET` names."""
+    target = settings.target()
+    if target and target not in TYPICAL_DEVICES:
+        expected = ", ".join(TYPICAL_DEVICES)
+        raise DeviceError(f"RTKERNELS_TARGET is {target!r}; expected one of {expected}")
+    return TYPICAL_DEVICES.get(target)
+
+
+def as_requested(card: Device) -> Device:
+    """`card`, less what `RTKERNELS_TARGET` and `RTKERNELS_PORTABLE` take away."""
+    lesser = requested_device()
+    if lesser and lesser.capability != card.capability:
+        card = stand_in(card, lesser)
+    return dataclasses.replace(card, hopper=False) if settings.portable() else card
+
+
+def stand_in(card: Device, lesser: Device) -> Device:
+    """`card` with the features and shared memory of `lesser`. It keeps its SMs and its L2."""
+    if lesser.capability > card.capability:
+        lack = "is of an earlier generation"
+    elif missing := lesser.features & _OF_ONE_GENERATION & ~card.features:
+        lack = f"has no {missing.name}"
+    elif lesser.shared_bytes > card.shared_bytes:
+        lack = "has less shared memory"
+    else:
+        return dataclasses.replace(
+            lesser,
+            name=f"{card.name} as sm_{lesser.capability}",  # and so with a tuning file of its own
+            multiprocessors=card.multiprocessors,
+            l2_bytes=card.l2_bytes,
+        )
+    raise DeviceError(
+        f"RTKERNELS_TARGET asks for sm_{lesser.capability}, but {card.name} ({card.target}) {lack};"
+        " only the simulator can be any card"
+    )

@@ -22,6 +22,11 @@ def portable() -> bool:
     return _is_set("RTKERNELS_PORTABLE")
 
 
+def target() -> str:
+    """The card that the simulator is, or that a GPU stands in for. Empty if there is none."""
+    return os.environ.get("RTKERNELS_TARGET", "")
+
+
 def check_indices() -> bool:
     """Whether index arrays are read back and checked before each launch."""
     return _is_set("RTKERNELS_CHECK")

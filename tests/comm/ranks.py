@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.backends.simulator import backend
+from rtkernels.backends.simulator import programs
 from tests.support import ON_GPU, xp
 
 MAX_RANKS = 4
@@ -56,7 +56,7 @@ def _set_up(rank):
         xp.cuda.Device(rank % xp.cuda.runtime.getDeviceCount()).use()
         xp.cuda.Device().synchronize()
     else:
-        backend.load_library = functools.partial(_one_at_a_time, backend.load_library)
+        programs.load_library = functools.partial(_one_at_a_time, programs.load_library)
 
 
 def _one_at_a_time(build, *args, **kwargs):

@@ -4,39 +4,11 @@
 // The order of use is: wgmma_fence, any number of wgmma, wgmma_commit, wgmma_wait, pin_registers.
 #pragma once
 
+#include "common/matrix_descriptor.cuh"
 #include "common/ptx/warpgroup.cuh"
-#include "common/swizzle.cuh"
-
-constexpr int WGMMA_M = 64;
-constexpr int WGMMA_K_BYTES = 32;
-
-struct MatrixDescriptor {
-  uint32_t low, high;
-
-  // So many bytes further on: whole groups of eight rows, or steps of WGMMA_K_BYTES along a row.
-  __device__ MatrixDescriptor operator+(uint32_t bytes) const { return {low + bytes / 16, high}; }
-  __device__ uint64_t bits() const { return uint64_t(high) << 32 | low; }
-};
-
-// An operand whose rows run along M or N, such as attention's V; 16-bit types only. One wgmma reads
-// 16 rows, from as many panels, `panel_bytes` apart, as its width needs.
-template <int SWIZZLE = 128>
-__device__ MatrixDescriptor mn_major(const void* panel, uint32_t panel_bytes) {
-  static_assert(SWIZZLE == 32 || SWIZZLE == 64 || SWIZZLE == 128);
-  constexpr uint32_t MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
-  constexpr uint32_t EIGHT_ROWS_BYTES = 8 * SWIZZLE;
-  const uint32_t start = shared_address(panel) & 0x3FFFF;
-  return {start / 16 | panel_bytes / 16 << 16, EIGHT_ROWS_BYTES / 16 | MODE << 30};
-}
-
-// An operand whose rows run along K. One wgmma reads WGMMA_K_BYTES of each row, so of one panel.
-template <int SWIZZLE = 128>
-__device__ MatrixDescriptor k_major(const void* panel) {
-  return mn_major<SWIZZLE>(panel, 16);
-}
 
 template <int N, typename A, typename B>
-struct WgmmaForm;  // If this is incomplete, ask rtkernels.ops.wgmma.headers for the form.
+struct WgmmaForm;  // If this is incomplete, ask ops/common/wgmma.py for the form.
 
 #include "wgmma_forms.cuh"
 

@@ -108,7 +108,7 @@ struct PanelPlace {
 template <typename Half>
 __device__ void fill_panel(Panel& panel, const Results& results, int token, int output) {
   constexpr int ACROSS = PANEL_OUTPUTS / 8, MATRICES = PANEL_TOKENS / 8 * ACROSS;
-  static_assert(MATRICES % 4 == 0);
+  static_assert(MATRICES % 4 == 0 || !STORES_PANELS);
   uint32_t pairs[MATRICES / 4][4];  // all made first: reads of factors cannot pass a stmatrix
 #pragma unroll
   for (int m = 0; m < MATRICES; ++m) {
@@ -145,7 +145,8 @@ __device__ inline void store_partial_panels(const Problem& problem, const Tile& 
 
 // Holds a warp until no consumer still reads the stages. One that skips a tile waits elsewhere.
 __device__ inline void sync_consumers() {
-  (GROUPED ? barrier_sync_apart : barrier_sync)(1, CONSUMER_WARPS * WARP_SIZE);
+  constexpr int COUNT = CONSUMER_WARPS * WARP_SIZE;
+  GROUPED ? barrier_sync_apart(1, COUNT) : barrier_sync(1, COUNT);
 }
 
 // Hands a full panel to the copy engine, unless its group ends in it.

@@ -1,39 +1,34 @@
 """The simulator as a place to run plans."""
 
 import ctypes
-import functools
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
 
 from rtkernels.backends.kernel_cache import KernelCache
-from rtkernels.backends.simulator.build import load_library
-from rtkernels.runtime import settings, source
-from rtkernels.runtime.device import MIB, PORTABLE_SHARED_BYTES, Device
-from rtkernels.runtime.errors import CompileError, DeviceError
+from rtkernels.backends.simulator import programs, tensor_map
+from rtkernels.runtime import settings
+from rtkernels.runtime.device import (
+    MIB,
+    PORTABLE_SHARED_BYTES,
+    Device,
+    Feature,
+    as_requested,
+    requested_device,
+)
+from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.interfaces import Launcher
 from rtkernels.runtime.kernel import Kernel
-from rtkernels.runtime.params_layout import params_type
 from rtkernels.runtime.plan import Step
 from rtkernels.runtime.spec import Spec, byte_span
 
-_FOLDER = Path(__file__).parent
-
-# Enough multiprocessors that plans split their work, few enough that they stay quick.
-_DEVICE = Device("simulator", 80, 8, PORTABLE_SHARED_BYTES, l2_bytes=4 * MIB)
-
-_ENTRY_POINT = """
-#line 1 "entry point"
-extern "C" SIMULATOR_EXPORT void run_thread(const void* params) {{
-  {name}(*static_cast<const Params*>(params));
-}}
-"""
+# The least that every GPU has, with enough SMs that plans split their work.
+_LEAST = Device("simulator", 80, 8, PORTABLE_SHARED_BYTES, l2_bytes=4 * MIB)
 
 
 class _LaunchRequest(ctypes.Structure):
-    """As in scheduler.cpp."""
+    """As in machine/state.h."""
 
     _fields_ = (
         ("run_thread", ctypes.c_void_p),
@@ -41,6 +36,12 @@ class _LaunchRequest(ctypes.Structure):
         ("params_bytes", ctypes.c_int),
         ("grid", ctypes.c_uint * 3),
         ("threads", ctypes.c_int),
+        ("cluster", ctypes.c_int),
+        ("dynamic_shared_bytes", ctypes.c_int),
+        ("shared_bytes_limit", ctypes.c_int),
+        ("has_tma", ctypes.c_bool),
+        ("has_clusters", ctypes.c_bool),
+        ("has_wgmma", ctypes.c_bool),
         ("reversed", ctypes.c_bool),
         ("num_spans", ctypes.c_int),
         ("spans", ctypes.POINTER(ctypes.c_size_t)),
@@ -55,66 +56,70 @@ def require_enabled() -> None:
         )
 
 
-def _read(*names: str) -> str:
-    return "".join(f'#line 1 "{name}"\n{(_FOLDER / name).read_text()}' for name in names)
-
-
-@functools.cache
-def _scheduler() -> Any:
-    library = load_library(_read("scheduler.h", "scheduler.cpp"), "-O2", exports_globally=True)
-    library.run_grid.restype = ctypes.c_char_p
-    return library
+def simulated_device() -> Device:
+    """The requested card, with so few SMs and so little L2 that small problems fill it."""
+    card = requested_device() or _LEAST
+    small = dataclasses.replace(
+        _LEAST, capability=card.capability, shared_bytes=card.shared_bytes, hopper=card.hopper
+    )
+    return as_requested(small)
 
 
 class Simulator:
-    device = _DEVICE
+    _lock = threading.Lock()  # there is one machine
 
-    def __init__(self) -> None:
-        self._kernels = KernelCache(_DEVICE.name, self._build)
-        self._lock = threading.Lock()  # there is one set of fibers
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._programs = KernelCache(device.name, self._build)
 
-    def load(self, kernel: Kernel) -> ctypes.CDLL:
-        return self._kernels(kernel)
+    def load(self, kernel: Kernel) -> programs.Program:
+        return self._programs(kernel)
 
-    def _build(self, kernel: Kernel) -> ctypes.CDLL:
+    def _build(self, kernel: Kernel) -> programs.Program:
         with self._lock:
-            _scheduler()
-        code = _read("scheduler.h", "builtins.h")
-        code += source.assemble(kernel, params_type(kernel).size, ptx_wrappers=_FOLDER / "ptx")
-        try:
-            return load_library(code + _ENTRY_POINT.format(name=kernel.name), "-O2")
-        except OSError as error:
-            raise CompileError(f"{kernel.file} cannot be simulated: {error}") from None
+            programs.machine()
+        program = programs.build(kernel, self.device)
+        if program.shared_bytes > self.device.shared_bytes:
+            raise DeviceError(
+                f"{kernel} needs {program.shared_bytes} bytes of shared memory;"
+                f" the simulated {self.device.target} has {self.device.shared_bytes}"
+            )
+        return program
 
     def launcher(self, step: Step, arrays: Sequence[Spec]) -> Launcher:
-        kernel = step.launch.kernel
-        if step.launch.cluster > 1:
-            raise DeviceError(f"{kernel.name} uses clusters, which the simulator does not have")
-        run_thread = ctypes.cast(self.load(kernel).run_thread, ctypes.c_void_p)
+        kernel, features = step.launch.kernel, self.device.features
+        if step.launch.cluster > 1 and Feature.clusters not in features:
+            raise DeviceError(
+                f"{kernel.name} uses clusters, which the simulated {self.device.target} does not"
+                " have; set RTKERNELS_TARGET=sm_90"
+            )
+        program = self.load(kernel)
         spans = [byte_span(array) for array in (*arrays, *step.params.fixed)]
         fixed = [array.address for array in step.params.fixed]
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             require_enabled()
-            words = step.params.new_words()
-            for word, slot, offset in step.params.pointers:
-                words[word] = addresses[slot] + offset
-            step.params.copy_arrays(words, addresses)
-            params = words.tobytes()
+            params = _fill_params(step, addresses)
             starts = (*addresses, *fixed)
             bounds = [a + offset for a, span in zip(starts, spans, strict=True) for offset in span]
             request = _LaunchRequest(
-                run_thread,
-                params,
-                len(params),
-                step.launch.grid,
-                kernel.constants["THREADS"],
-                settings.simulate_reversed(),
-                len(spans),
-                (ctypes.c_size_t * len(bounds))(*bounds),
+                run_thread=program.run_thread,
+                params=params,
+                params_bytes=len(params),
+                grid=step.launch.grid,
+                threads=kernel.constants["THREADS"],
+                cluster=step.launch.cluster,
+                dynamic_shared_bytes=program.shared_bytes,
+                shared_bytes_limit=self.device.shared_bytes,
+                has_tma=Feature.tma in features,
+                has_clusters=Feature.clusters in features,
+                has_wgmma=Feature.wgmma in features,
+                reversed=settings.simulate_reversed(),
+                num_spans=len(spans),
+                spans=(ctypes.c_size_t * len(bounds))(*bounds),
             )
             with self._lock:
-                fault = _scheduler().run_grid(ctypes.byref(request))
+                fault = programs.machine().run_grid(ctypes.byref(request))
             if fault:
                 raise DeviceError(f"{kernel}: {fault.decode()}")
 
@@ -138,4 +143,12 @@ class Simulator:
         return 1e6 * (time.perf_counter() - start)
 
 
-SIMULATOR = Simulator()
+def _fill_params(step: Step, addresses: Sequence[int]) -> bytes:
+    words = step.params.new_words()
+    for word, slot, offset in step.params.pointers:
+        words[word] = addresses[slot] + offset
+    step.params.copy_arrays(words, addresses)
+    for word, layout in step.params.tensor_maps:
+        encoded = tensor_map.encode(layout, words[word])
+        words[word : word + len(encoded)] = encoded
+    return words.tobytes()

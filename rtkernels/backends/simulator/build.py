@@ -16,6 +16,10 @@ _FLAGS = (
     "-shared",
     "-fPIC",
     "-w",
+    "-Wno-psabi",
+    "-pipe",
+    "-fno-exceptions",
+    "-fno-asynchronous-unwind-tables",
     "-fno-strict-aliasing",  # kernels view memory under several types
     "-ffp-contract=off",  # the same bits on every host
     "-fvisibility=hidden",  # with the next flag: no statics shared between variants
@@ -26,9 +30,9 @@ _FLAGS = (
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def load_library(code: str, optimization: str, *, exports_globally: bool = False) -> ctypes.CDLL:
+def load_library(code: str, *flags: str, exports_globally: bool = False) -> ctypes.CDLL:
     """The library built from `code`, which must include nothing that may change."""
-    command = [os.environ.get("CXX", "g++"), *_FLAGS, optimization]
+    command = [os.environ.get("CXX", "g++"), "-x", "c++", "-", *_FLAGS, *flags]
     key = hashlib.sha256(repr((platform.machine(), command, code)).encode()).hexdigest()
     path = cache_folders.simulator_cache() / f"{key}.so"
     if not _is_whole(path):
@@ -49,7 +53,7 @@ def _is_whole(path: Path) -> bool:
 def _build(command: list[str], code: str, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name
-        arguments = [*command, "-x", "c++", "-", "-o", str(draft)]
+        arguments = [*command, "-o", str(draft)]
         try:
             compiler = subprocess.run(arguments, input=code, capture_output=True, encoding="utf-8")
         except FileNotFoundError:

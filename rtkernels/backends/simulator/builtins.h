@@ -1,6 +1,5 @@
 // CUDA's keywords and built-in functions, for the host compiler.
 
-#define __CUDA_ARCH__ 800
 #define __global__
 #define __device__
 #define __host__
@@ -8,7 +7,7 @@
 #define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __shared__ static  // one block runs at a time
+#define __shared__ thread_local  // see machine/memory.cpp
 #define __align__(bytes) alignas(bytes)
 
 #define threadIdx simulator::thread_index
@@ -63,6 +62,15 @@ template <typename A, typename B> constexpr auto max(A a, B b) { return b > a ||
 template <typename V> constexpr V abs(V x) { return x < 0 ? -x : x; }
 // clang-format on
 
+// Rounds down. The sum in double is exact but for a sliver, which `lost` recovers.
+inline float __fmaf_rd(float a, float b, float c) {
+  const double product = double(a) * b, sum = product + c, part = sum - product;
+  const double lost = (product - (sum - part)) + (c - part);
+  const float nearest = sum;
+  const bool is_above = nearest > sum || (nearest == sum && lost < 0);
+  return is_above ? __builtin_nextafterf(nearest, -__builtin_inff()) : nearest;
+}
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   const unsigned long long bytes = 1ull * high << 32 | low;
   unsigned result = 0;
@@ -71,13 +79,13 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 }
 
 // Fibers are never interrupted, so a plain update is atomic.
-#define SIMULATOR_ATOMIC(name, updated)                                           \
-  template <typename V, typename U>                                               \
-  V name(V* address, U operand, simulator::Site site = simulator::Site::here()) { \
-    simulator::check_access(address, sizeof(V), sizeof(V), site);                 \
-    const V old = *address, value = operand;                                      \
-    *address = updated;                                                           \
-    return old;                                                                   \
+#define SIMULATOR_ATOMIC(name, updated)                           \
+  template <typename V, typename U>                               \
+  V name(V* address, U operand, CALL_SITE) {                      \
+    simulator::check_access(address, sizeof(V), sizeof(V), site); \
+    const V old = *address, value = operand;                      \
+    *address = updated;                                           \
+    return old;                                                   \
   }
 SIMULATOR_ATOMIC(atomicAdd, old + value)
 SIMULATOR_ATOMIC(atomicMax, max(old, value))
@@ -85,137 +93,42 @@ SIMULATOR_ATOMIC(atomicMin, min(old, value))
 SIMULATOR_ATOMIC(atomicOr, old | value)
 SIMULATOR_ATOMIC(atomicExch, value)
 
-inline void __syncthreads(simulator::Site site = simulator::Site::here()) {
-  simulator::barrier(0, 0, site);
+inline void __syncthreads(CALL_SITE) { simulator::barrier(0, 0, site); }
+
+inline void __syncwarp(unsigned mask = simulator::ALL_LANES, CALL_SITE) {
+  simulator::sync_warp(mask, site);
 }
 
-namespace simulator {
-
-constexpr unsigned ALL_LANES = 0xFFFFFFFF;
-
-inline int lane() { return thread_index.x % LANES; }
-
-// Each lane brings an Operand, and Operand::run(lanes) is called once with all of them.
-template <typename Operand>
-void collective(unsigned mask, Operand& operand, Site site) {
-  const WarpFunction run = [](void* const* operands) {
-    Operand::run(reinterpret_cast<Operand* const*>(operands));
-  };
-  warp_collective(mask, run, &operand, site);
-}
-
-template <typename V>
-struct Shuffle {
-  V value;
-  int source;
-  V result;
-
-  static void run(Shuffle* const* lanes) {
-    for (int lane = 0; lane < LANES; ++lane) {
-      if (!lanes[lane]) continue;
-      const Shuffle* source = lanes[lanes[lane]->source];
-      if (!source) fail("shuffle from a lane that does not take part", Site::here());
-      lanes[lane]->result = source->value;
-    }
+#define SIMULATOR_SHUFFLE(name, source)                                                  \
+  template <typename V>                                                                  \
+  V name(unsigned mask, V value, int operand, int width = simulator::LANES, CALL_SITE) { \
+    const int lane = threadIdx.x % simulator::LANES;                                     \
+    unsigned long long bits = 0;                                                         \
+    static_assert(sizeof value <= sizeof bits);                                          \
+    __builtin_memcpy(&bits, &value, sizeof value);                                       \
+    bits = simulator::shuffle(mask, bits, source, width, site);                          \
+    __builtin_memcpy(&value, &bits, sizeof value);                                       \
+    return value;                                                                        \
   }
-};
-
-// A lane whose source lies outside its group of `width` keeps its own value.
-template <typename V>
-V shuffle(unsigned mask, V value, int source, int width, Site site) {
-  const bool in_group = source >= 0 && source / width == lane() / width;
-  Shuffle<V> operand{value, in_group ? source : lane()};
-  collective(mask, operand, site);
-  return operand.result;
-}
-
-struct Ballot {
-  bool vote;
-  unsigned result;
-
-  static void run(Ballot* const* lanes) {
-    unsigned votes = 0;
-    for (int lane = 0; lane < LANES; ++lane)
-      votes |= unsigned(lanes[lane] && lanes[lane]->vote) << lane;
-    for (int lane = 0; lane < LANES; ++lane) {
-      if (lanes[lane]) lanes[lane]->result = votes;
-    }
-  }
-};
-
-// Calls `combine` for each lane with, in turn, every lane's value and number.
-template <typename Combine>
-struct Fold {
-  Combine combine;
-  unsigned value;
-  unsigned result;
-
-  static void run(Fold* const* lanes) {
-    for (int lane = 0; lane < LANES; ++lane) {
-      for (int other = 0; lanes[lane] && other < LANES; ++other) {
-        if (lanes[other]) lanes[lane]->combine(*lanes[lane], lanes[other]->value, other);
-      }
-    }
-  }
-};
-
-template <typename Combine>
-unsigned fold(unsigned mask, unsigned value, Site site, Combine combine) {
-  Fold<Combine> operand{combine, value};
-  collective(mask, operand, site);
-  return operand.result;
-}
-
-}  // namespace simulator
-
-#define SIMULATOR_SHUFFLE(name, source)                                     \
-  template <typename V>                                                     \
-  V name(unsigned mask, V value, int operand, int width = simulator::LANES, \
-         simulator::Site site = simulator::Site::here()) {                  \
-    const int lane = simulator::lane();                                     \
-    return simulator::shuffle(mask, value, source, width, site);            \
-  }
-SIMULATOR_SHUFFLE(__shfl_sync, lane - lane % width + (operand & (width - 1)))
+SIMULATOR_SHUFFLE(__shfl_sync, (lane & -width) + (operand & (width - 1)))
 SIMULATOR_SHUFFLE(__shfl_xor_sync, lane ^ operand)
 SIMULATOR_SHUFFLE(__shfl_up_sync, lane - operand)
 SIMULATOR_SHUFFLE(__shfl_down_sync, lane + operand)
 
-inline unsigned __ballot_sync(unsigned mask, bool vote,
-                              simulator::Site site = simulator::Site::here()) {
-  simulator::Ballot operand{vote};
-  simulator::collective(mask, operand, site);
-  return operand.result;
-}
+#define SIMULATOR_FOLD(name, Value, how)                             \
+  inline unsigned name(unsigned mask, Value value, CALL_SITE) {      \
+    return simulator::fold(simulator::Fold::how, mask, value, site); \
+  }
+SIMULATOR_FOLD(__ballot_sync, bool, ballot)
+SIMULATOR_FOLD(__match_any_sync, unsigned, match)
+SIMULATOR_FOLD(__reduce_add_sync, unsigned, add)
+SIMULATOR_FOLD(__reduce_min_sync, unsigned, min)
+SIMULATOR_FOLD(__reduce_max_sync, unsigned, max)
 
-inline bool __any_sync(unsigned mask, bool vote, simulator::Site site = simulator::Site::here()) {
+inline bool __any_sync(unsigned mask, bool vote, CALL_SITE) {
   return __ballot_sync(mask, vote, site) != 0;
 }
 
-inline bool __all_sync(unsigned mask, bool vote, simulator::Site site = simulator::Site::here()) {
+inline bool __all_sync(unsigned mask, bool vote, CALL_SITE) {
   return __ballot_sync(mask, !vote, site) == 0;
-}
-
-inline unsigned __match_any_sync(unsigned mask, unsigned value,
-                                 simulator::Site site = simulator::Site::here()) {
-  return simulator::fold(mask, value, site, [](auto& own, unsigned other, int lane) {
-    own.result |= unsigned(other == own.value) << lane;
-  });
-}
-
-inline unsigned __reduce_max_sync(unsigned mask, unsigned value,
-                                  simulator::Site site = simulator::Site::here()) {
-  return simulator::fold(mask, value, site, [](auto& own, unsigned other, int) {
-    own.result = max(own.result, other);
-  });
-}
-
-inline unsigned __reduce_add_sync(unsigned mask, unsigned value,
-                                  simulator::Site site = simulator::Site::here()) {
-  return simulator::fold(mask, value, site,
-                         [](auto& own, unsigned other, int) { own.result += other; });
-}
-
-inline void __syncwarp(unsigned mask = simulator::ALL_LANES,
-                       simulator::Site site = simulator::Site::here()) {
-  __ballot_sync(mask, false, site);
 }

@@ -1,4 +1,4 @@
-// Host versions of kernels_cu/common/ptx/narrow.cuh. The simulator is an sm_80: it has no FP8.
+// Host versions of kernels_cu/common/ptx/narrow.cuh.
 #pragma once
 
 #include "common/ptx/convert.cuh"
@@ -37,9 +37,38 @@ inline float multiply_with_subnormals(float a, float b) {
   return simulator::widen(a) * simulator::widen(b);
 }
 
+#ifndef WITHOUT_FP8_INSTRUCTIONS
+constexpr bool HAS_FP8_INSTRUCTIONS = SIMULATOR_CONVERTS_FP8;
+#else
 constexpr bool HAS_FP8_INSTRUCTIONS = false;
+#endif
 
 template <typename Code>
-uint16_t cvt_fp8_pair(float low, float high);
+uint16_t cvt_fp8_pair(float low, float high) {
+  constexpr bool IS_E4M3 = is_same<Code, float8_e4m3fn>;
+  constexpr int FRACTION_BITS = IS_E4M3 ? 3 : 2, BIAS = IS_E4M3 ? 7 : 15;
+  constexpr float GREATEST = IS_E4M3 ? 448 : 57344, LEAST_NORMAL = 1.0f / (1 << (BIAS - 1));
+  const auto encode = [](float x) -> uint32_t {
+    if (isnan(x)) return 0x7F;
+    const uint32_t sign = __float_as_uint(x) >> 24 & 0x80;
+    const float size = min(fabsf(x), GREATEST);
+    if (size < LEAST_NORMAL) return sign | int(rintf(size * ((1 << FRACTION_BITS) / LEAST_NORMAL)));
+    const uint32_t rebiased = __float_as_uint(size) - ((127 - BIAS) << 23);
+    return sign | simulator::round_shift(rebiased, 23 - FRACTION_BITS);
+  };
+  return encode(low) | encode(high) << 8;
+}
 
-uint32_t cvt_float16_pair_from_e4m3(uint32_t word, int half);
+inline uint32_t cvt_uint8_quad(float a, float b, float c, float d) {
+  const auto byte = [](float x) -> uint32_t { return x > 0 ? rintf(min(x, 255.0f)) : 0; };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
+inline uint32_t cvt_float16_pair_from_e4m3(uint32_t word, int half) {
+  const auto decode = [](uint8_t code) -> uint32_t {
+    if ((code & 0x7F) == 0x7F) return simulator::CANONICAL_NAN;
+    const float16 scaled_down = {uint16_t((code & 0x80) << 8 | (code & 0x7F) << 7)};
+    return from_float<float16>(to_float(scaled_down) * 0x1p8f).bits;
+  };
+  return decode(word >> 16 * half) | decode(word >> (16 * half + 8)) << 16;
+}

@@ -3,7 +3,6 @@
 
 #include "common/ptx/memory.cuh"
 
-inline uint4 load_reading_ahead(const void* address,
-                                simulator::Site site = simulator::Site::here()) {
+inline uint4 load_reading_ahead(const void* address, CALL_SITE) {
   return load_word<uint4>(address, site);
 }

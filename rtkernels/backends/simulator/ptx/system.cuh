@@ -6,14 +6,12 @@
 extern "C" int clock_gettime(int clock, void* time);
 extern "C" int usleep(unsigned microseconds);
 
-inline void store_release(uint64_t* address, uint64_t word,
-                          simulator::Site site = simulator::Site::here()) {
+inline void store_release(uint64_t* address, uint64_t word, CALL_SITE) {
   simulator::check_access(address, sizeof word, sizeof word, site);
   __atomic_store_n(address, word, __ATOMIC_RELEASE);
 }
 
-inline uint64_t load_acquire(const uint64_t* address,
-                             simulator::Site site = simulator::Site::here()) {
+inline uint64_t load_acquire(const uint64_t* address, CALL_SITE) {
   simulator::check_access(address, sizeof *address, sizeof *address, site);
   return __atomic_load_n(address, __ATOMIC_ACQUIRE);
 }
