@@ -170,7 +170,7 @@ __device__ void store_results(const Problem& problem, const AnyTile& tile) {
   for_each_output(problem, tile, [&](int token, int output, const auto& sums) {
     const float factor = NORMALIZES ? norm_factor(problem, sum_of_squares(token))
                                     : token_factor(problem, tile.batch, tile.x_row(token));
-    put_results(problem.out.row(tile.batch, tile.out_row(token)) + output,
+    put_results(problem, problem.out.row(tile.batch, tile.out_row(token)) + output,
                 sums.results(problem, factor, tile.weight_batch(), output));
   });
 }

@@ -1,14 +1,15 @@
 // From an operand's codes to pairs of T, exactly, in registers.
 //
 // Decoding takes a term that holds for a whole group. For integers it takes an int8 zero point off.
-// For FP4 in groups of 16, which are too short to have sums of their own, it applies the scale:
-// e2m1 times e4m3 fits either T. All other scales, and float zero points, are left to the caller.
+// For NVFP4, whose short groups would spend long on sums of their own, it applies the scale: e2m1
+// times e4m3 fits either T. All other scales, and float zero points, are left to the caller.
 #pragma once
 
 #include "linear/problem.cuh"
 
 template <typename Format>
-constexpr bool DECODES_SCALE = Format::GROUP == 16;
+constexpr bool DECODES_SCALE = Format::GROUP == 16 && is_same<typename Format::Code, float4_e2m1> &&
+                               is_same<typename Format::Scale, float8_e4m3fn>;
 template <typename Format>
 constexpr bool DECODES_ZERO = Format::HAS_ZEROS && is_same<typename Format::Zero, int8_t>;
 template <typename Format>
@@ -21,8 +22,11 @@ constexpr float SHORTFALL = !DECODES_SCALE<Format> ? 1.0f
                             : is_same<T, float16>  ? 0x1p7f
                                                    : 0x1p8f;
 
-// A narrow integer code, put in the mantissa of this power of two, reads as their sum.
-constexpr int INTEGER_BASE = 1 << codes::MANTISSA_BITS<T>;
+// A narrow integer code, put at INTEGER_BIT of the mantissa of INTEGER_BASE, reads as their sum.
+// The base is small enough for T to hold its sum with any zero point.
+constexpr int INTEGER_BIT = is_same<T, bfloat16> ? 3 : 0;
+constexpr int INTEGER_EXPONENT = codes::MANTISSA_BITS<T> - INTEGER_BIT;
+constexpr int INTEGER_BASE = 1 << INTEGER_EXPONENT;
 
 template <typename Format>
 __device__ uint32_t zero_term(int zero) {
@@ -47,18 +51,21 @@ __device__ inline uint32_t place_e2m1(uint32_t halves) {
   return mask_and_flip(halves << SHIFT, MAGNITUDE, halves << 12 & SIGNS);
 }
 
-// Decodes the narrow code at the bottom of each half of a word, whatever the other bits hold.
+// Decodes the narrow code at this bit of each half of a word, whatever the other bits hold.
 template <typename Format>
-__device__ uint32_t decode_halves(uint32_t halves, uint32_t term) {
+__device__ uint32_t decode_halves(uint32_t halves, int bit, uint32_t term) {
   using namespace codes;
   if constexpr (DECODES_SCALE<Format>) {
-    return fma_pair<T>(place_e2m1(halves), term, SIGNS);
+    return fma_pair<T>(place_e2m1(halves >> bit), term, SIGNS);
   } else if constexpr (DECODES_ZERO<Format>) {
-    constexpr uint32_t FLIPS = powers_of_two<T>(MANTISSA_BITS<T>) | twice(1 << (Format::BITS - 1));
-    const uint32_t biased = mask_and_flip(halves, twice((1 << Format::BITS) - 1), FLIPS);
-    return fma_pair<T>(biased, powers_of_two<T>(0), term);
+    constexpr uint32_t MASK = twice((1 << Format::BITS) - 1) << INTEGER_BIT;
+    constexpr uint32_t FLIPS = powers_of_two<T>(INTEGER_EXPONENT) | twice(1 << (Format::BITS - 1))
+                                                                        << INTEGER_BIT;
+    const int shift = bit - INTEGER_BIT;
+    const uint32_t placed = shift >= 0 ? halves >> shift : halves << -shift;
+    return fma_pair<T>(mask_and_flip(placed, MASK, FLIPS), powers_of_two<T>(0), term);
   } else {
-    return decode_apart<T, typename Format::Code>(halves, 0);
+    return decode_apart<T, typename Format::Code>(halves >> bit, 0);
   }
 }
 
@@ -73,7 +80,7 @@ __device__ uint32_t decode_adjacent(uint32_t word, int i, uint32_t term) {
     return DECODES_ZERO<Format> ? fma_pair<T>(pair, codes::powers_of_two<T>(0), term) : pair;
   } else {
     const uint32_t first = word >> 2 * i * BITS;
-    return decode_halves<Format>(__byte_perm(first, first >> BITS, 0x0400), term);
+    return decode_halves<Format>(__byte_perm(first, first >> BITS, 0x0400), 0, term);
   }
 }
 
@@ -81,5 +88,5 @@ __device__ uint32_t decode_adjacent(uint32_t word, int i, uint32_t term) {
 template <typename Format>
 __device__ uint32_t decode_nibbles(uint32_t word, int i, uint32_t term) {
   static_assert(Format::BITS == 4);
-  return decode_halves<Format>(word >> 4 * i, term);
+  return decode_halves<Format>(word, 4 * i, term);
 }

@@ -34,18 +34,34 @@ __device__ inline float gated(float first, float second) {
   return UP_FIRST ? apply_gate<ACTIVATION>(second, first) : apply_gate<ACTIVATION>(first, second);
 }
 
+// A result that float16 cannot hold may still end in one that it can: once a residual is added, or
+// in a later kernel, for which a product that KEEPS_OVERFLOW also stores it as a float.
+constexpr bool MINDS_OVERFLOW = is_same<Out, float16> && (ACCUMULATES || KEEPS_OVERFLOW);
+
+__device__ inline bool overflows(float result) {
+  return MINDS_OVERFLOW && fabsf(result) >= 65520.0f;  // the least that rounds to infinity
+}
+
 template <int N>
-__device__ void put_results(Out* out, const Vector<Out, N>& results) {
-  if constexpr (ACCUMULATES && sizeof(Out) == 2 && N == 4) {
-    add_two_pairs_to(out, results.words[0]);
-  } else if constexpr (ACCUMULATES) {
-    const auto addends = to_floats(results);
+__device__ void put_results(const Problem& problem, Out* out, const Vector<float, N>& results) {
+  const auto rounded = from_floats<Out>(results);
+  bool any_overflows = false;
+#pragma unroll
+  for (int i = 0; i < N; ++i) any_overflows |= overflows(results[i]);
+  if constexpr (ACCUMULATES) {
+    if constexpr (sizeof(Out) == 2 && N == 4) {
+      if (!any_overflows) return add_two_pairs_to(out, rounded.words[0]);
+    }
+    const auto addends = to_floats(rounded);
     auto totals = to_floats(load<N>(out));
 #pragma unroll
-    for (int i = 0; i < N; ++i) totals[i] = __fadd_rn(totals[i], addends[i]);
+    for (int i = 0; i < N; ++i) {
+      totals[i] = __fadd_rn(totals[i], overflows(results[i]) ? results[i] : addends[i]);
+    }
     store(out, from_floats<Out>(totals));
   } else {
-    store(out, results);
+    store(out, rounded);
+    if (any_overflows) store(problem.overflow + (out - problem.out.data), results);
   }
 }
 
@@ -70,8 +86,8 @@ struct OutputSums {
       store(first + part * part_stride, parts[part]);
   }
 
-  __device__ Vector<Out, N> results(const Problem& problem, float token_factor, int batch,
-                                    int first_output) const {
+  __device__ Vector<float, N> results(const Problem& problem, float token_factor, int batch,
+                                      int first_output) const {
     Vector<float, N> values;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -85,6 +101,6 @@ struct OutputSums {
         values[i] = activated(finished(0));
       }
     }
-    return from_floats<Out>(values);
+    return values;
   }
 };

@@ -28,6 +28,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int split = 0; split < p.splits; ++split) {
     sums.add(p.partials.row(split, batch, token) + output, problem.outputs);
   }
-  put_results(problem.out.row(batch, token) + output,
+  put_results(problem, problem.out.row(batch, token) + output,
               sums.results(problem, token_factor(problem, batch, token), batch, output));
 }

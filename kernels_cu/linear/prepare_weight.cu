@@ -10,7 +10,7 @@
 #include "common/ptx/sync.cuh"
 #include "common/vector.cuh"
 
-constexpr int RUN_BYTES = 16;
+constexpr int RUN = 32, RUN_BYTES = 16;
 
 struct Params {
   Rows<const uint8_t> values;  // [batch, row, byte]
@@ -22,7 +22,7 @@ struct Params {
   int rows;
   int row_runs;
   int block_rows;
-  int group_runs;
+  int group_size;
 };
 
 __device__ Vector<uint32_t, 4> repack(const uint8_t* run) {
@@ -49,8 +49,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   store(reinterpret_cast<uint32_t*>(p.new_values.row(batch, row) + run * RUN_BYTES),
         repack(p.values.row(batch, row) + run * RUN_BYTES));
-  if (MOVES_SCALES && row % p.block_rows == 0 && run % p.group_runs == 0) {
-    const int block = row / p.block_rows, group = run / p.group_runs;
+  if (!MOVES_SCALES || row % p.block_rows != 0) return;
+  const int block = row / p.block_rows, end_group = ceil_div((run + 1) * RUN, p.group_size);
+  for (int group = ceil_div(run * RUN, p.group_size); group < end_group; ++group) {
     store(p.new_scales.row(batch, block, group), load<1>(p.scales.row(batch, block, group)));
     if (HAS_ZEROS) {
       store(p.new_zeros.row(batch, block, group), load<1>(p.zeros.row(batch, block, group)));

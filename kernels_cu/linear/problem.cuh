@@ -6,8 +6,8 @@
 // the other way round. If it ACCUMULATES, results are rounded to Out and then added to `out`.
 //
 // Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
-// ACTIVATION, GATED, UP_FIRST, ACCUMULATES, NORMALIZES, WEIGHT_IS_WINT2, and those of the two
-// formats below.
+// ACTIVATION, GATED, UP_FIRST, ACCUMULATES, NORMALIZES, KEEPS_OVERFLOW, WEIGHT_IS_WINT2, and those
+// of the two formats below.
 #pragma once
 
 #include "common/arrays.cuh"
@@ -17,30 +17,34 @@ constexpr int OUTPUT_FEATURES = GATED ? 2 : 1;
 
 // Code is T itself in an operand that is not quantized. A scale, and a zero point, serve
 // BLOCK_ROWS rows by GROUP elements of the depth; a GROUP of 0 is the whole depth.
-template <typename CodeT, typename ScaleT, typename ZeroT, int GROUP_SIZE, int ROWS,
-          bool WITH_ZEROS>
+template <typename CodeT, typename ScaleT, typename ZeroT, typename GlobalT, int GROUP_SIZE,
+          int ROWS, bool WITH_ZEROS, bool GLOBAL_PER_ROW>
 struct OperandFormat {
   using Code = CodeT;
   using Scale = ScaleT;
   using Zero = ZeroT;
+  using Global = GlobalT;
   static constexpr int GROUP = GROUP_SIZE;
   static constexpr int BLOCK_ROWS = ROWS;
   static constexpr bool HAS_ZEROS = WITH_ZEROS;
+  static constexpr bool HAS_GLOBAL_PER_ROW = GLOBAL_PER_ROW;
   static constexpr bool IS_QUANTIZED = !is_same<Code, T>;
   static constexpr int BITS = IS_QUANTIZED ? CODE_BITS<Code> : 16;
   using Stored = typename WidestWord<IS_QUANTIZED ? 1 : 2>::Type;
 };
 
-using XFormat = OperandFormat<XCode, XScale, XZero, X_GROUP, 1, X_HAS_ZEROS>;
-using WeightFormat = OperandFormat<WeightCode, WeightScale, WeightZero, WEIGHT_GROUP,
-                                   WEIGHT_BLOCK_ROWS, WEIGHT_HAS_ZEROS>;
+using XFormat =
+    OperandFormat<XCode, XScale, XZero, XGlobal, X_GROUP, 1, X_HAS_ZEROS, X_HAS_GLOBAL_PER_ROW>;
+using WeightFormat = OperandFormat<WeightCode, WeightScale, WeightZero, WeightGlobal, WEIGHT_GROUP,
+                                   WEIGHT_BLOCK_ROWS, WEIGHT_HAS_ZEROS, WEIGHT_HAS_GLOBAL_PER_ROW>;
 
 template <typename Format>
 struct Operand {
-  Rows<const typename Format::Stored> values;  // [batch, row, stored element]
-  Rows<const typename Format::Scale> scales;   // [batch, block of rows, group, 1]
-  Rows<const typename Format::Zero> zeros;     // likewise
-  Floats global_scale;                         // by batch
+  Rows<const typename Format::Stored> values;         // [batch, row, stored element]
+  Rows<const typename Format::Scale> scales;          // [batch, block of rows, group, 1]
+  Rows<const typename Format::Zero> zeros;            // likewise
+  Rows<const typename Format::Global> global_scales;  // [batch, row, 1]
+  float global_number;                                // if they are null
 
   __device__ static uint32_t group_of(uint32_t k) {
     if constexpr (Format::GROUP > 0) return k / Format::GROUP;
@@ -65,9 +69,14 @@ struct Operand {
   }
 
   __device__ float row_scale(int batch, int row) const {
+    if (!Format::IS_QUANTIZED || Format::GROUP > 0) return global_scale(batch, row);
+    return global_scale(batch, row) * to_float(load<1>(scale_address(batch, row, 0))[0]);
+  }
+
+  __device__ float global_scale(int batch, int row) const {
+    if (Format::HAS_GLOBAL_PER_ROW) return to_float(load<1>(global_scales.row(batch, row))[0]);
     if (!Format::IS_QUANTIZED) return 1.0f;
-    if (Format::GROUP > 0) return global_scale[batch];
-    return global_scale[batch] * to_float(load<1>(scale_address(batch, row, 0))[0]);
+    return global_scales ? to_float(load<1>(global_scales.row(batch))[0]) : global_number;
   }
 };
 
@@ -83,4 +92,5 @@ struct Problem {
   Rows<const float> offsets;  // likewise
   const T* norm_weight;       // [depth], only for norm.cuh
   float norm_eps;             // likewise
+  float* overflow;  // laid out as `out`, only if the product KEEPS_OVERFLOW (epilogue.cuh)
 };

@@ -2,7 +2,8 @@
 //
 // The depth is taken in runs of 32, two mmas' worth. Of each row, a lane holds four pairs. Which
 // eight elements of the run those are does not matter as long as both operands agree, so the
-// weight's format picks the order that it can be decoded in fastest.
+// weight's format picks the order that it can be decoded in fastest. Where a group may end in the
+// middle of a run, each mma must have one half of it.
 #pragma once
 
 #include "common/ptx/mma.cuh"
@@ -19,9 +20,14 @@ enum class Order {
   adjacent,  // 8m + 2p and 8m + 2p + 1
   nibbles,   // 8m + p and 8m + p + 4
 };
-constexpr Order ORDER = !WeightFormat::IS_QUANTIZED || WEIGHT_IS_PREPARED ? Order::mma
-                        : WeightFormat::BITS == 4                         ? Order::nibbles
-                                                                          : Order::adjacent;
+
+template <typename Format>
+constexpr bool HALVES_RUNS = SCALES_SUMS<Format> && Format::GROUP % RUN != 0;
+constexpr bool NEEDS_MMA_ORDER = !WeightFormat::IS_QUANTIZED || WEIGHT_IS_PREPARED ||
+                                 HALVES_RUNS<WeightFormat> || HALVES_RUNS<XFormat>;
+constexpr Order ORDER = NEEDS_MMA_ORDER           ? Order::mma
+                        : WeightFormat::BITS == 4 ? Order::nibbles
+                                                  : Order::adjacent;
 
 template <typename Format>
 constexpr int STEP_BYTES = STEP_DEPTH * Format::BITS / 8;
@@ -110,8 +116,9 @@ struct RunReader {
     } else {
 #pragma unroll
       for (int p = 0; p < RUN_PAIRS; ++p) {
-        const auto two = load<BITS / 4>(address(rows, k + 8 * p, place.group, 2 * place.member));
-        pairs[p] = decode_adjacent<Format>(two.words[0], 0, term(rows, k + 8 * p));
+        const uint8_t* two = address(rows, k + 8 * p, place.group, 2 * place.member);
+        const uint32_t word = load<ceil_div(BITS, 4)>(two).words[0] >> 2 * place.member * BITS % 8;
+        pairs[p] = decode_adjacent<Format>(word, 0, term(rows, k + 8 * p));
       }
     }
   }
@@ -133,7 +140,9 @@ __device__ void read_weights(uint32_t (&operands)[2][4], const Reader& reader, i
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       Pairs pairs;
-      if constexpr (Reader::BITS == 4) {
+      if constexpr (ORDER == Order::mma && !WEIGHT_IS_PREPARED) {
+        reader.read_in_mma_order(pairs, rows + 8 * lower, k);
+      } else if constexpr (Reader::BITS == 4) {
         reader.read_nibbles(pairs, rows + 8 * lower, k);
       } else if constexpr (WEIGHT_IS_WINT2) {
         reader.read_wint2(pairs, rows + 8 * lower, k);

@@ -13,11 +13,21 @@ struct OperandSums {
   float xs[TOKEN_MMAS][4];
 };
 
+template <typename Format>
+constexpr bool HAS_SPANS = SCALES_SUMS<Format> || SHIFTS_SUMS<Format>;
+constexpr bool SUMS_SPANS = HAS_SPANS<XFormat> || HAS_SPANS<WeightFormat>;
+constexpr int X_SPAN = HAS_SPANS<XFormat> ? SPAN<XFormat> : WARP_DEPTH;
+constexpr int WEIGHT_SPAN = HAS_SPANS<WeightFormat> ? SPAN<WeightFormat> : WARP_DEPTH;
+constexpr int SUM_SPAN = X_SPAN < WEIGHT_SPAN ? X_SPAN : WEIGHT_SPAN;
+
+// Multiplies the run that starts at `first_k`, or the half of one if a span is no longer.
 template <typename Weigh>
 __device__ void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
-                             const WeightReader& weights, const XReader& xs, int k, int slice_left,
-                             Weigh weigh) {
+                             const WeightReader& weights, const XReader& xs, int first_k,
+                             int slice_left, Weigh weigh) {
   constexpr uint32_t ONES = codes::powers_of_two<T>(0);
+  const int k = first_k / RUN * RUN;
+  const auto skips = [&](int half) { return SUM_SPAN < RUN && k + half * RUN / 2 != first_k; };
   Pairs x[TOKEN_MMAS], x_ones = {ONES, ONES, ONES, ONES};
   clear_past_depth(x_ones, xs.place.member, slice_left - k);
 #pragma unroll
@@ -26,6 +36,7 @@ __device__ void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
     clear_past_depth(x[t], xs.place.member, slice_left - k);
 #pragma unroll
     for (int p = 0; SHIFTS_SUMS<WeightFormat> && p < RUN_PAIRS; p += 2) {
+      if (skips(p / 2)) continue;
       mma_m16n8k16<T>(operand_sums.xs[t], {ONES, ONES, ONES, ONES}, x[t][p], x[t][p + 1]);
     }
   }
@@ -36,6 +47,7 @@ __device__ void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
     read_weights(w, weights, f * MMA_FEATURES, k);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if (skips(half)) continue;
 #pragma unroll
       for (int t = 0; t < TOKEN_MMAS; ++t) {
         mma_m16n8k16<T>(sums[f][t], w[half], x[t][2 * half], x[t][2 * half + 1]);
@@ -95,17 +107,10 @@ __device__ inline void add_span(WarpSums& sums, const WarpSums& span_sums,
   }
 }
 
-template <typename Format>
-constexpr bool HAS_SPANS = SCALES_SUMS<Format> || SHIFTS_SUMS<Format>;
-
 // `depth_left` counts from the start of the step. `weigh(x, k)` may change each run of x first.
 template <typename Weigh>
 __device__ void multiply_step(WarpSums& sums, const StepTiles& tiles, const StepGroups& groups,
                               int depth_left, Weigh weigh) {
-  constexpr int X_SPAN = HAS_SPANS<XFormat> ? SPAN<XFormat> : WARP_DEPTH;
-  constexpr int WEIGHT_SPAN = HAS_SPANS<WeightFormat> ? SPAN<WeightFormat> : WARP_DEPTH;
-  constexpr int SUM_SPAN = X_SPAN < WEIGHT_SPAN ? X_SPAN : WEIGHT_SPAN;
-  constexpr bool SUMS_SPANS = HAS_SPANS<XFormat> || HAS_SPANS<WeightFormat>;
   const Place place;
   const WeightReader weights{tiles.weights, groups.weights, place.feature};
   const XReader xs{tiles.xs, groups.xs, place.token};

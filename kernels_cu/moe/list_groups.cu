@@ -24,18 +24,20 @@ struct Params {
   TileList list;
 };
 
+// Rows past the array's end are cut off. A group that starts outside the array, or reaches past its
+// end while later groups do not, is empty: its rows could be another's.
 __device__ RowTile rows_of_group(const Params& p, int group) {
-  const auto bound = [&](int i) { return int(max(min(p.bounds[i], int64_t(p.tokens)), 0ll)); };
-  const int begin = IS_MASKED ? 0 : bound(group), end = bound(IS_MASKED ? group : group + 1);
+  const int64_t begin = IS_MASKED ? 0 : p.bounds[group];
+  const int64_t given_end = p.bounds[IS_MASKED ? group : group + 1];
+  const int64_t end = min(given_end, int64_t(p.tokens));
   const int64_t weight = p.weight_indices.data ? p.weight_indices[group] : group;
-  if (weight < 0 || weight >= p.num_weights || end <= begin) return {};
-  return {int(weight), IS_MASKED ? group : 0, begin, end - begin};
+  if (weight < 0 || weight >= p.num_weights || begin < 0 || end <= begin) return {};
+  if (!IS_MASKED && given_end > end && given_end > p.bounds[p.num_groups]) return {};
+  return {int(weight), IS_MASKED ? group : 0, int(begin), int(end - begin)};
 }
 
 __device__ bool is_written(const Params& p, int batch, int token) {
-  if (!IS_MASKED && (p.num_groups == 0 || !p.weight_indices.data)) {
-    return token >= p.bounds[0] && token < p.bounds[p.num_groups];
-  }
+  if (p.num_groups == 0) return false;
   const RowTile rows =
       rows_of_group(p, IS_MASKED ? batch : segment_of(p.bounds, p.num_groups, token));
   return token >= rows.first_token && token - rows.first_token < rows.tokens;

@@ -4,7 +4,8 @@
 // the speed. If IS_SORTED, `choices` holds the rows. If not, it holds the experts, and y has a row
 // for every choice.
 //
-// Constants: T, Weight, VECTOR, IS_SORTED, and those of moe/choices.cuh.
+// Constants: T, Weight, Residual, Out, HAS_OVERFLOW, VECTOR, IS_SORTED, and those of
+// moe/choices.cuh.
 
 #include "common/ptx/sync.cuh"
 #include "common/vector.cuh"
@@ -15,12 +16,21 @@ constexpr int ROWS_IN_FLIGHT = 8;
 struct Params {
   Rows<const T> y;
   Choices choices;
-  Rows<const Weight> weights;  // null for ones
-  Rows<const T> residual;      // or null
-  Rows<T> out;
+  Rows<const Weight> weights;     // null for ones
+  Rows<const Residual> residual;  // or null
+  Rows<Out> out;
   IndexDivisor row_blocks;
   int width;
+  Rows<const float> overflow;  // if HAS_OVERFLOW, the true value wherever y holds an infinity
 };
+
+__device__ void restore_overflow(const Params& p, int row, int column,
+                                 Vector<float, VECTOR>& values) {
+#pragma unroll
+  for (int e = 0; e < VECTOR; ++e) {
+    if (isinf(values[e])) values[e] = load_word<float>(p.overflow.row(row) + column + e);
+  }
+}
 
 __device__ void add_rows(const Params& p, int token, int first, int column,
                          Vector<float, VECTOR>& sums) {
@@ -40,7 +50,8 @@ __device__ void add_rows(const Params& p, int token, int first, int column,
   }
 #pragma unroll
   for (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
-    const auto floats = to_floats(values[i]);
+    auto floats = to_floats(values[i]);
+    if (HAS_OVERFLOW) restore_overflow(p, rows[i], column, floats);
     const float weight = rows[i] >= 0 ? weights[i] : 0.0f;  // a skipped choice's may be NaN
 #pragma unroll
     for (int e = 0; e < VECTOR; ++e) sums[e] = fmaf(weight, floats[e], sums[e]);
@@ -60,5 +71,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int first = 0; first < p.choices.top_k.value; first += ROWS_IN_FLIGHT) {
     add_rows(p, token, first, column, sums);
   }
-  store(p.out.row(token) + column, from_floats<T>(sums));
+  store(p.out.row(token) + column, from_floats<Out>(sums));
 }

@@ -1,7 +1,7 @@
 // y = (code - zero) * scale * global_scale. Memory bounds the speed.
 //
-// Constants: T, Code, Stored (holds codes), Scale, Zero (element types), LAYOUT, HAS_ZEROS,
-// HAS_GLOBAL_SCALE, IS_ALIGNED, and those of the included files.
+// Constants: T, Code, Stored (holds codes), Scale, GlobalScale, Zero (element types), LAYOUT,
+// HAS_ZEROS, HAS_GLOBAL_SCALE, IS_ALIGNED, and those of the included files.
 
 #include "common/ptx/sync.cuh"
 #include "quant/blocks.cuh"
@@ -12,7 +12,7 @@ struct Params {
   Rows<const Stored> values;
   PerBlock<const Scale> scales;
   PerBlock<const Zero> zeros;
-  PerBlock<const float> global_scale;
+  PerBlock<const GlobalScale> global_scale;
   Rows<T> y;
   Blocks blocks;
   TileGrid grid;

@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const __grid_cons
   const int64_t row = place.index.outer;  // sources and offsets come with one leading axis
   if (HAS_OFFSETS) {
     place.expert = segment_of(p.offsets, p.num_experts, row);
-    place.is_padding |= row >= p.offsets[p.num_experts];
+    place.is_padding |= row < p.offsets[0] || row >= p.offsets[p.num_experts];
   }
   if (HAS_SOURCES && place.to_read().end > 0) {
     const int64_t source = p.sources[row];

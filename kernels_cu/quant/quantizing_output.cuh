@@ -49,6 +49,14 @@ __device__ inline float step_of(Range range, float steps) {
   return Divisor{steps, 1 / steps}.divide(HAS_ZEROS ? range.above + range.below : range.above);
 }
 
+// A scale that is given as NaN is stored so, lest the codes pass for numbers.
+template <typename Stored>
+__device__ Stored keeping_nan(Stored scale, float wanted) {
+  Vector<Stored, 1> nan;
+  nan.words[0] = typename Vector<Stored, 1>::Word(-1);  // in every type
+  return isnan(wanted) ? nan[0] : scale;
+}
+
 struct Output {
   Rows<uint8_t> values;
   PerBlock<Scale> scales;
@@ -68,11 +76,12 @@ struct Output {
     RowLimits limits = {min_abs, max_abs[0], {1.0f, 1.0f}};
     if (!HAS_GLOBAL_SCALE || !place.columns.has(0)) return limits;
     constexpr float STEPS = CODE_RANGE * LARGEST_CODE<float8_e4m3fn>;
-    const float scale =
-        clamp_scale(whole_range ? step_of(limits.bounded(load_range(whole_range)), STEPS)
-                                : given.read({place.index}, place.expert * given_expert_stride));
+    const float wanted = whole_range
+                             ? step_of(limits.bounded(load_range(whole_range)), STEPS)
+                             : given.read({place.index}, place.expert * given_expert_stride);
+    const float scale = clamp_scale(wanted);
     if (place.columns[0] == 0 && global_spanned[place.index] == 0) {
-      store_word(place.index.in(global_scales), scale);
+      store_word(place.index.in(global_scales), keeping_nan(scale, wanted));
     }
     limits.global_scale = Divisor::of(scale);
     return limits;
@@ -104,7 +113,8 @@ struct Output {
       scaling.zero = LEAST_INTEGER + fminf(rintf(scaling.divisor.divide(range.below)), CODE_RANGE);
     }
     if (exists && block.starts_here) {
-      store_word(scales.at<LAYOUT>(block), IS_ROW_LOCAL && place.is_padding ? Scale{} : scale);
+      const Scale kept = SOURCE == ScaleSource::given ? keeping_nan(scale, wanted) : scale;
+      store_word(scales.at<LAYOUT>(block), IS_ROW_LOCAL && place.is_padding ? Scale{} : kept);
       if (HAS_ZEROS) store_word(zeros.at(block), Zero(scaling.zero));
     }
     return scaling;

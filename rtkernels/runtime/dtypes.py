@@ -27,6 +27,7 @@ class DType(enum.StrEnum):
     uint32 = "uint32", 4, "uint32_t"
     int64 = "int64", 8, "int64_t"
     uint64 = "uint64", 8, "uint64_t"
+    float4_e2m1fn_x2 = "float4_e2m1fn_x2", 1, "uint8_t"  # torch's: two codes to a byte
     float8_e4m3fn = "float8_e4m3fn", 1
     float8_e5m2 = "float8_e5m2", 1
     float8_e8m0fnu = "float8_e8m0fnu", 1

@@ -107,6 +107,18 @@ def test_compiled_forward_with_parameters_runs_and_its_backward_raises():
         y.sum().backward()
 
 
+def test_fp4_codes_in_their_own_dtype():
+    def results(x, codes):
+        weight = rk.Quantized(codes, q.scales, rk.MXFP4)
+        products = (rk.linear(x, w) for w in (weight, rk.prepare_weight(weight)))
+        return *products, rk.dequantize(weight, dtype=x.dtype)
+
+    x, q = randn(3, 64).bfloat16(), rk.quantize(randn(8, 64), rk.MXFP4)
+    for function in results, torch.compile(results, fullgraph=True):
+        found = function(x, q.values.view(torch.float4_e2m1fn_x2))
+        torch.testing.assert_close(found, results(x, q.values), rtol=0, atol=0)
+
+
 def test_a_bad_argument_raises_while_compiling():
     with pytest.raises(Exception, match=r"weight has shape \[3\]; expected \[64\]"):
         torch.compile(rk.rmsnorm, fullgraph=True)(randn(4, 64), randn(3))

@@ -5,7 +5,7 @@
 //
 //   Source              qweight      zeros               scales
 //   awq                 [K, N / w]   [G, N / w]          [G, N]    in the order 0 2 4 6 1 3 5 7
-//   gptq, gptq_v2       [K / w, N]   [G, N / w]          [G, N]    gptq stores zero - 1
+//   gptq, _v2 and _p    [K / w, N]   [G, N / w]          [G, N]    gptq stores zero - 1
 //   compressed_tensors  [N, K / w]   [N / w, G]          [N, G]
 //   qserve              mma tiles    [N]: zero * scale   [N]
 //   qserve with groups  mma tiles    [G, N]: -zero * s   [N], times s from group_scales [G, N]
@@ -13,13 +13,14 @@
 //
 // WINT2 is the exception: its bytes stay as they are, for linear/wint2.cuh.
 //
-// Constants: SOURCE, BITS, HAS_ZEROS, HAS_GROUP_SCALES; Word, Zero, SourceScale (element types).
+// Constants: SOURCE, PACKING, BITS, HAS_ZEROS, HAS_GROUP_SCALES; the types Word, Zero, SourceScale.
 #pragma once
 
 #include "common/arrays.cuh"
 #include "common/vector.cuh"
 
 constexpr int CODE_MASK = (1 << BITS) - 1;
+constexpr int WORD_CODES = 32 / BITS;
 constexpr int MIDDLE_CODE = 1 << (BITS - 1);
 
 struct ZeroAndScale {
@@ -27,14 +28,31 @@ struct ZeroAndScale {
   float scale;
 };
 
-// Entry `index` of a run of words that lie `stride` apart. It may straddle two of them.
+// `width` bits from `bit` on, of a run of words that lie `stride` apart. They may straddle two.
+template <typename Element>
+__device__ int field(const Element* words, int64_t stride, int64_t bit, int width) {
+  const Element* word = words + bit / 32 * stride;
+  const int shift = bit % 32;
+  uint32_t bits = load_word<uint32_t>(word) >> shift;
+  if (shift + width > 32) bits |= load_word<uint32_t>(word + stride) << (32 - shift);
+  return bits & ((1 << width) - 1);
+}
+
+// Entry `index` of such a run. ops/linear/checkpoints.py describes the packings.
 template <typename Element>
 __device__ int unpack(const Element* words, int64_t stride, int64_t index) {
-  const Element* word = words + index * BITS / 32 * stride;
-  const int shift = index * BITS % 32;
-  uint32_t bits = load_word<uint32_t>(word) >> shift;
-  if (shift + BITS > 32) bits |= load_word<uint32_t>(word + stride) << (32 - shift);
-  return bits & CODE_MASK;
+  if (PACKING == Packing::dense) return field(words, stride, index * BITS, BITS);
+  if (PACKING == Packing::whole) {
+    return field(words, stride, index / WORD_CODES * 32 + index % WORD_CODES * BITS, BITS);
+  }
+  int code = 0, low_bits = 0;
+  for (int width = 8; width > 0; width /= 2) {
+    if ((BITS & width) == 0) continue;
+    const int64_t plane = index / 32 * BITS + low_bits;
+    code |= field(words, stride, plane * 32 + index % 32 * width, width) << low_bits;
+    low_bits += width;
+  }
+  return code;
 }
 
 __device__ inline int awq_position(int feature) {
@@ -49,7 +67,6 @@ struct Checkpoint {
   Rows<const int8_t> group_scales;
   int features;
   int columns;
-  int groups;
 
   __device__ int code(int feature, int column) const {
     const int matrix = blockIdx.y;
@@ -75,14 +92,23 @@ struct Checkpoint {
       const int zero = HAS_ZEROS ? unpack(zeros.row(matrix) + group, zeros.strides[1], feature) : 0;
       return {zero, read(scales.row(matrix, feature) + group)};
     } else {
-      const int position = SOURCE == Source::awq ? awq_position(feature) : feature;
-      const int stored = HAS_ZEROS ? unpack(zeros.row(matrix, group), 1, position) : 0;
-      return {(stored + (SOURCE == Source::gptq)) & CODE_MASK,
-              read(scales.row(matrix, group) + feature)};
+      const int zero = HAS_ZEROS ? zero_point(zeros.row(matrix, group), feature) : 0;
+      return {zero, read(scales.row(matrix, group) + feature)};
     }
   }
 
  private:
+  // GPTQ's first version takes 1 off each. Where they fill words, it does so by one subtraction
+  // from the whole word, so a zero point of 0 has borrowed from the next.
+  static __device__ int zero_point(const Zero* words, int feature) {
+    if (SOURCE == Source::awq) return unpack(words, 1, awq_position(feature));
+    if (SOURCE != Source::gptq) return unpack(words, 1, feature);
+    if (32 % BITS != 0) return (unpack(words, 1, feature) + 1) & CODE_MASK;
+    constexpr uint32_t ONES = 0xFFFFFFFF / CODE_MASK;
+    const uint32_t word = load_word<uint32_t>(words + feature / WORD_CODES) + ONES;
+    return word >> feature % WORD_CODES * BITS & CODE_MASK;
+  }
+
   template <typename Element>
   static __device__ float read(const Element* address) {
     if constexpr (is_same<Element, int8_t> || is_same<Element, int32_t>) {
@@ -118,6 +144,6 @@ struct Checkpoint {
       zero = product ? product / scale : 0.0f;
     }
     const bool is_code = fabsf(zero - rintf(zero)) < FLOAT16_SLACK && zero > -1 && zero < 16.5f;
-    return is_code ? ZeroAndScale{int(rintf(zero)), scale} : ZeroAndScale{0, infinity() * 0.0f};
+    return is_code ? ZeroAndScale{int(rintf(zero)), scale} : ZeroAndScale{0, NAN};
   }
 };

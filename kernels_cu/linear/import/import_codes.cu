@@ -10,8 +10,9 @@ constexpr int BYTE_CODES = 8 / STORED_BITS;
 
 struct Params {
   Checkpoint checkpoint;
-  const int32_t* order;  // null, or the checkpoint's column for each of the result's
+  Rows<const int32_t> order;  // null, or the checkpoint's column for each of the result's
   Rows<Stored> values;
+  int row_bytes;
 };
 
 __device__ uint8_t make_byte(const Params& p, int feature, int byte) {
@@ -22,7 +23,9 @@ __device__ uint8_t make_byte(const Params& p, int feature, int byte) {
 #pragma unroll
   for (int i = 0; i < BYTE_CODES; ++i) {
     int column = byte * BYTE_CODES + i;
-    if (p.order) column = max(load_word<int32_t>(p.order + column), 0);
+    if (p.order)
+      column =
+          max(load_word<int32_t>(p.order.row(blockIdx.y) + column), 0);  // any will do for padding
     const int code = p.checkpoint.code(feature, column) - MIDDLE_CODE;
     packed |= (code & ((1 << STORED_BITS) - 1)) << i * STORED_BITS;
   }
@@ -31,9 +34,8 @@ __device__ uint8_t make_byte(const Params& p, int feature, int byte) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     import_codes(const __grid_constant__ Params p) {
-  const int row_bytes = p.checkpoint.columns / BYTE_CODES;
   const int64_t thread = int64_t(blockIdx.x) * THREADS + threadIdx.x;
-  const int feature = thread / row_bytes, byte = thread % row_bytes;
+  const int feature = thread / p.row_bytes, byte = thread % p.row_bytes;
   release_next_kernel();
   wait_for_prior_kernel();
   if (feature >= p.checkpoint.features) return;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/ptx/mma.cuh"
+#include "linear/sm90/group_word.cuh"
 #include "linear/sm90/products.cuh"
 
 // One step of this thread's codes, and what its two rows' groups need for decoding. Register i of
@@ -34,10 +35,14 @@ struct StepCodes {
     }
   }
 
+  __device__ GroupWord group_word(int product, int row) const {
+    return {group_words[product * STEP_GROUPS / STEP_PRODUCTS][row]};
+  }
+
   template <typename Format = WeightFormat>
   __device__ uint32_t decode(int product, int i) const {
-    const uint32_t word = group_words[product * STEP_GROUPS / STEP_PRODUCTS][i % 2];
-    const uint32_t term = DECODES_SCALE<Format> ? word : __byte_perm(word, 0, 0x1010);
+    const GroupWord word = group_word(product, i % 2);
+    const uint32_t term = word.term();
     uint32_t pair;
     if constexpr (WEIGHT_IS_PREPARED && Format::BITS == 4) {
       pair = decode_nibbles<Format>(words[product / 2 * 2 + i % 2], product % 2 * 2 + i / 2, term);
@@ -45,7 +50,23 @@ struct StepCodes {
       pair = decode_adjacent<Format>(words[4 * product + i], 0, term);
     }
     if (Format::GROUP == 0 || DECODES_SCALE<Format>) return pair;
-    return fma_pair<T>(pair, __byte_perm(word, 0, 0x3232), codes::SIGNS);
+    return fma_pair<T>(pair, word.factor(), codes::SIGNS);
+  }
+};
+
+// What the sums of each of this thread's two rows are counted in, if the product KEEPS_UNITS.
+struct Units {
+  float of_row[2] = {1.0f, 1.0f};
+
+  // No product may be under way.
+  template <typename Sums>
+  __device__ void change(Sums& sums, float first, float second) {
+    if (!__any_sync(FULL_WARP, first != of_row[0] || second != of_row[1])) return;
+    const float ratios[] = {__fdividef(of_row[0], first), __fdividef(of_row[1], second)};
+#pragma unroll
+    for (int i = 0; i < THREAD_SUMS; ++i) sums[i] *= ratios[i / 2 % 2];
+    of_row[0] = first;
+    of_row[1] = second;
   }
 };
 
@@ -53,6 +74,9 @@ struct StepCodes {
 template <typename Sums>
 __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
   constexpr int HALF = STEP_PRODUCTS / 2;
+  Units units;
+#pragma unroll
+  for (int i = 0; KEEPS_UNITS && i < THREAD_SUMS; ++i) sums[i] = 0;
 #pragma unroll 1
   for (int index = 0; index < steps; ++index) {
     const MatrixDescriptor b = b_rows(consumer.stage());
@@ -66,6 +90,13 @@ __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
 #pragma unroll
       for (int i = 0; i < 4 * HALF; ++i) a[i / 4][i % 4] = codes.decode(first + i / 4, i % 4);
       pin_registers(a);
+      if (KEEPS_UNITS && (first == 0 || STEP_GROUPS > 1)) {
+        wgmma_wait<0>();  // meanwhile the other consumer has the tensor cores
+        pin_registers(sums);
+        units.change(sums, codes.group_word(first, 0).parts().unit,
+                     codes.group_word(first, 1).parts().unit);
+        pin_registers(sums);
+      }
       wgmma_fence();
 #pragma unroll
       for (int k = first; k < first + HALF; ++k) {
@@ -79,4 +110,5 @@ __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
   }
   wgmma_wait<0>();
   pin_registers(sums);
+  if (KEEPS_UNITS) units.change(sums, 1.0f, 1.0f);
 }

@@ -6,6 +6,7 @@
 
 #include "common/ptx/tma.cuh"
 #include "linear/sm90/gather.cuh"
+#include "linear/sm90/group_word.cuh"
 
 // A thread's share of ROWS rows: every STRIDE-th from `first` on.
 template <typename Value, int ROWS, int STRIDE>
@@ -58,14 +59,6 @@ __device__ inline bool has_runs_of_x_scales(const Problem& problem, const Tile& 
   return strides[1] == 1 && is_aligned && tile.tokens(problem) >= TILE_TOKENS;
 }
 
-// A pair of T: the term that decoding takes, and the scale that is left to apply after it.
-__device__ inline uint32_t decoding_word(const Problem& problem, int batch, int feature, int k) {
-  const float scale = problem.weight.group_scale(batch, feature, k);
-  if (DECODES_SCALE<WeightFormat>) return scale_term<WeightFormat>(scale);
-  const uint32_t term = zero_term<WeightFormat>(problem.weight.zero(batch, feature, k));
-  return __byte_perm(term, pack_pair<T>(scale, scale), 0x5410);
-}
-
 struct Helper {
   const Problem& problem;
   int thread;
@@ -110,7 +103,7 @@ struct Helper {
       if (XFormat::GROUP > 0 && !has_runs) read_x_scales(share, problem, tile, k);
     } else {
       share.read([&](int row) {
-        return decoding_word(problem, tile.weight_batch, tile.feature(problem, row), k);
+        return GroupWord::of(problem, tile.weight_batch, tile.feature(problem, row), k).bits;
       });
     }
 

@@ -1,5 +1,6 @@
 // The Hopper core's epilogue. Each warp finishes and stores its own fragment:
-// 16-bit results in aligned rows through the copy engine, and the rest one by one.
+// 16-bit results in aligned rows through the copy engine, and the rest one by one. So too a
+// fragment with a result that overflows, where the product minds that.
 #pragma once
 
 #include "common/ptx/tma.cuh"
@@ -67,10 +68,24 @@ struct Results {
   }
 };
 
-__device__ inline void put_result(Out* out, float result) {
-  Vector<Out, 1> rounded;
-  rounded[0] = from_float<Out>(result);
-  put_results(out, rounded);
+__device__ inline void put_result(const Problem& problem, Out* out, float result) {
+  Vector<float, 1> one;
+  one[0] = result;
+  put_results(problem, out, one);
+}
+
+// Whether any of the warp's real results does.
+__device__ inline bool any_overflows(const Results& results, int tokens) {
+  float largest = 0.0f;
+#pragma unroll
+  for (int i = 0; i < 2 * TOKEN_GROUPS; ++i) {
+    const int t = i / 2, j = i % 2;
+    float of_token = 0.0f;
+#pragma unroll
+    for (int o = 0; o < OUTPUT_GROUPS; ++o) of_token = fmaxf(of_token, fabsf(results(t, o, j)));
+    if (results.fragment.token(t, j) < tokens) largest = fmaxf(largest, of_token);
+  }
+  return __any_sync(FULL_WARP, overflows(largest));
 }
 
 __device__ inline void store_each(const Results& results, const Tile& tile,
@@ -84,7 +99,7 @@ __device__ inline void store_each(const Results& results, const Tile& tile,
 #pragma unroll
     for (int o = 0; o < OUTPUT_GROUPS; ++o) {
       const int output = results.fragment.output(o, j);
-      if (output < row_end) put_result(row + output, results(t, o, j));
+      if (output < row_end) put_result(problem, row + output, results(t, o, j));
     }
   }
 }
@@ -143,10 +158,10 @@ __device__ inline void store_partial_panels(const Problem& problem, const Tile& 
   __syncwarp();
 }
 
-// Holds a warp until no consumer still reads the stages. One that skips a tile waits elsewhere.
+// Holds a warp until no consumer still reads the stages. Warps may wait in different places.
 __device__ inline void sync_consumers() {
   constexpr int COUNT = CONSUMER_WARPS * WARP_SIZE;
-  GROUPED ? barrier_sync_apart(1, COUNT) : barrier_sync(1, COUNT);
+  GROUPED || MINDS_OVERFLOW ? barrier_sync_apart(1, COUNT) : barrier_sync(1, COUNT);
 }
 
 // Hands a full panel to the copy engine, unless its group ends in it.
@@ -194,10 +209,14 @@ struct Writer {
   __device__ void write(Sums& sums, const Tile& tile, Stage& kept) {
     if (SPLITS > 1 && !add_splits(sums, warp)) return;
     if (HAS_FACTORS) shared().factor_ring.wait_filled(factor_slot);
-    if constexpr (STORES_PANELS) {
-      store_panels<Out>(sums, problem, tile, out, kept, warp);
+    const Results results = {sums, Fragment(warp), tile.repeated_tokens};
+    if constexpr (!STORES_PANELS) {
+      store_each(results, tile, problem);
+    } else if (MINDS_OVERFLOW && any_overflows(results, tile.tokens(problem))) {
+      if (STAGE_PANELS > 0 && SPLITS == 1) sync_consumers();
+      store_each(results, tile, problem);
     } else {
-      store_each({sums, Fragment(warp), tile.repeated_tokens}, tile, problem);
+      store_panels<Out>(sums, problem, tile, out, kept, warp);
     }
     if (HAS_FACTORS) shared().factor_ring.release(factor_slot);
     factor_slot.advance();

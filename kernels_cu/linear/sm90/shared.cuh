@@ -23,8 +23,9 @@ struct alignas(8 * PANEL_ROW_BYTES) Panel {
 
 // What the epilogue needs to know of each row of a tile. A scale that all features share is part of
 // the tokens' factors.
-constexpr bool HAS_FACTORS = HAS_BIAS || WeightFormat::IS_QUANTIZED;
-constexpr bool FEATURES_DIFFER = HAS_BIAS || (HAS_FACTORS && WeightFormat::GROUP == 0);
+constexpr bool HAS_FACTORS = HAS_BIAS || WeightFormat::IS_QUANTIZED || X_HAS_GLOBAL_PER_ROW;
+constexpr bool FEATURES_DIFFER = HAS_BIAS || WEIGHT_HAS_GLOBAL_PER_ROW ||
+                                 (WeightFormat::IS_QUANTIZED && WeightFormat::GROUP == 0);
 struct TileFactors {
   alignas(16) float tokens[HAS_FACTORS ? TILE_TOKENS : 1];
   alignas(16) FeatureFactors features[FEATURES_DIFFER ? TILE_FEATURES : 1];

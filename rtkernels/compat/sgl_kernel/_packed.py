@@ -18,6 +18,11 @@ def given(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is not None and tensor.numel() else None
 
 
+def group_size(columns: int, groups: int) -> int:
+    """Equal groups, or else a power of two: gpt-oss's 2,880 inputs are in 23 groups of 128."""
+    return 1 << (columns // groups).bit_length() if columns % groups else columns // groups
+
+
 def imported_codes(
     words: Tensor, source: str, bits: int, features: int, order: Tensor | None = None
 ) -> Tensor:
@@ -59,7 +64,7 @@ def grouped_weight(
         scales = scales.take_along_dim(groups, -2)
         zeros = None if zeros is None else zeros.take_along_dim(groups, -2)
     columns = rk.Quantized(codes, scales, rk.Format(element)).shape[-1]
-    size = -1 if scales.shape[-2] == 1 else columns // scales.shape[-2]
+    size = -1 if scales.shape[-2] == 1 else group_size(columns, scales.shape[-2])
     format = rk.Format(element, (1, size), scales.dtype, zero_point=zeros is not None)
     weight = rk.Quantized(codes, scales.mT, format, zeros=None if zeros is None else zeros.mT)
     return weight if groups is None else rk.dequantize(weight, dtype=scales.dtype)

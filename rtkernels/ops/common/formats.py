@@ -52,6 +52,7 @@ _ELEMENT_NAMES = {name: name for name in _ELEMENT_BITS} | {
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
     "float4_e2m1fn": "e2m1",
+    "float4_e2m1fn_x2": "e2m1",
 }
 _BYTE_SCALES = {"e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
 _SCALE_NAMES = {
@@ -148,14 +149,16 @@ class Quantized(Bundle):
 
     Attributes:
         values: The codes. FP8 codes have their own dtype or are uint8. Narrower codes are packed
-            along the last axis of a uint8 array, the first in the lowest bits.
+            along the last axis of a uint8 array, the first in the lowest bits; e2m1 ones may also
+            be torch's float4_e2m1fn_x2.
         scales: One per block, with the axes of `values`; blocks at the edges may be partial. The
-            axes that a block spans whole may be left out. One-byte scales may be uint8.
+            axes that a block spans whole may be left out. One-byte scales may be uint8. The
+            products and `dequantize` take wider ones in any float dtype.
         format: A `Format`.
         zeros: None, or zero points shaped like `scales`: int8, or float32 for those that are
             fractions or lie outside int8.
-        global_scale: None, a number, or float32: one value, or one for each matrix of a stack.
-            `quantize` with a scale per expert and `offsets` gives one per row.
+        global_scale: None, a number, or an array: one value, one for each matrix of a stack, or
+            one for each row, as when weights with a global scale each are concatenated.
 
     Example:
         >>> codes, scales = xp.zeros((8, 128), "uint8"), xp.ones((8, 2), "float16")

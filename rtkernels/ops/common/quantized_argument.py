@@ -1,16 +1,19 @@
 """How every op checks a `Quantized` argument, and finds the scale of a code."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from rtkernels.ops.common.formats import WHOLE, Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.common.tiling import ceil_div, round_up
-from rtkernels.runtime import DType, Spec
+from rtkernels.runtime import FLOATS, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
 NARROW_ELEMENTS = tuple(element for element in Element if element.bits <= 8)
 STRIDED_LAYOUTS = (ScaleLayout.plain, ScaleLayout.transposed)
 """The layouts that `scale_grid` can present as a view."""
 ZERO_DTYPES = (DType.int8, DType.float32)
+ANY_SCALES: dict[str, Any] = dict(zero_dtypes=ZERO_DTYPES, per_row_global=True, any_floats=True)
+"""The options of `check_quantized` for an op that reads every kind of scale and zero point."""
 
 
 def block_of(format: Format, ndim: int, name: str = "the array") -> tuple[int, ...]:
@@ -48,6 +51,15 @@ def storage_dtypes(dtype: str) -> tuple[str, ...]:
     return (dtype, DType.uint8) if dtype.startswith("float8") else (dtype,)
 
 
+def scale_dtype(q: Quantized) -> DType:
+    """The type that the scales are read as. That of floats need not be their format's."""
+    return q.scales.dtype if q.scales.dtype in FLOATS else DType(q.format.scale_dtype)
+
+
+def global_scale_dtype(scale: Spec | float | None) -> DType:
+    return scale.dtype if isinstance(scale, Spec) else DType.float32
+
+
 def zero_dtype(zeros: Spec | None) -> DType:
     """What to compile a kernel for, even one that reads none."""
     return zeros.dtype if zeros else DType.int8
@@ -62,10 +74,12 @@ def check_quantized(
     layouts: Collection[str] = STRIDED_LAYOUTS,
     zero_dtypes: Sequence[DType] = (DType.int8,),
     per_row_global: bool = False,
+    any_floats: bool = False,
 ) -> tuple[int, ...]:
     """Raise unless the arrays of `q` fit each other, its format and these limits; give its shape.
 
     An op must honour `q.zeros` and `q.global_scale`, or refuse them, as it must `q.format.block`.
+    With `any_floats` it must go by the dtypes of the scales and the global scale.
     """
     if type(q) is not Quantized:
         raise TypeError(f"{name} has been repacked for one op; expected a plain Quantized")
@@ -81,16 +95,17 @@ def check_quantized(
             f"{name} has the scale layout {format.scale_layout}; expected {one_of(layouts)}"
             " (rk.swizzle_scales converts)"
         )
-    q.values.require(storage_dtypes(Element(format.element).dtype), (..., "width"))
+    packed = (DType.float4_e2m1fn_x2,) if format.element == Element.e2m1 else ()
+    q.values.require((*storage_dtypes(Element(format.element).dtype), *packed), (..., "width"))
     Spec(q.shape, q.values.dtype, name=name).require(shape=shape)
     block_of(format, len(q.shape), name)
-    require_per_block(q.scales.require(storage_dtypes(format.scale_dtype)), format, q.shape)
+    is_free = any_floats and format.scale_dtype in FLOATS
+    q.scales.require(FLOATS if is_free else storage_dtypes(format.scale_dtype))
+    require_per_block(q.scales, format, q.shape)
     _check_zeros(q, name, zero_dtypes)
-    global_scale = q.global_scale
-    if per_row_global and isinstance(global_scale, Spec) and global_scale.shape == q.shape[:-1]:
-        global_scale.require(DType.float32)
-    else:
-        check_global_scale(global_scale, f"{name}.global_scale", q.shape)
+    if isinstance(q.global_scale, Spec):
+        q.global_scale.require(FLOATS if any_floats else DType.float32)
+    check_global_scale(q.global_scale, f"{name}.global_scale", q.shape, per_row=per_row_global)
     return q.shape
 
 
@@ -104,14 +119,18 @@ def _check_zeros(q: Quantized, name: str, dtypes: Sequence[DType]) -> None:
     require_per_block(q.zeros.require(dtypes), q.format, q.shape)
 
 
-def check_global_scale(scale: object, name: str, shape: Sequence[int]) -> None:
-    """None, a number, or float32 with one value in all or one per matrix."""
+def check_global_scale(
+    scale: object, name: str, shape: Sequence[int], *, per_row: bool = False
+) -> None:
+    """None, a number, or an array with one value in all, one per matrix, or perhaps one per row."""
     if not isinstance(scale, Spec):
         if isinstance(scale, bool) or not (scale is None or hasattr(scale, "__float__")):
             raise TypeError(f"{name} is {scale!r}; expected an array, a number or None")
-    elif scale.require(DType.float32).shape not in [(), tuple(shape[:-2]), (1,)]:
-        per_matrix = f", or one per matrix: {list(shape[:-2])}" if len(shape) > 2 else ""
-        raise ValueError(f"{name} has shape {list(scale.shape)}; expected one value{per_matrix}")
+        return
+    shapes = {"matrix": tuple(shape[:-2])} | ({"row": tuple(shape[:-1])} if per_row else {})
+    if scale.require(FLOATS).shape not in [*shapes.values(), (), (1,)]:
+        others = "".join(f", or one per {unit}: {list(s)}" for unit, s in shapes.items() if s)
+        raise ValueError(f"{name} has shape {list(scale.shape)}; expected one value{others}")
 
 
 def require_per_block(array: Spec, format: Format, shape: Sequence[int]) -> None:

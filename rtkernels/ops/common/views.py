@@ -23,6 +23,12 @@ def with_trailing_axes(array: Spec, ndim: int) -> Spec:
     return array.view(array.shape + ones, array.strides + ones)
 
 
+def by_first_axes(array: Spec, shape: Sequence[int]) -> Spec:
+    """For each row of an array of `shape`, a row with the one entry that its first indices pick."""
+    strides = list(array.strides) if array.size > 1 else []
+    return array.view((*shape[:-1], 1), strides + [0] * (len(shape) - len(strides)))
+
+
 def elements_as_rows(array: Spec) -> Spec:
     """With a last axis of 1, so that a `Rows` field takes any strides."""
     return with_trailing_axes(array, array.ndim + 1)

@@ -11,7 +11,7 @@ from rtkernels.ops.common.views import with_leading_axes
 from rtkernels.ops.linear import choice, operands
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.norm import Rmsnorm
-from rtkernels.ops.quant import PermuteColumns, ReorderedWeight
+from rtkernels.ops.quant import ReorderedWeight, permute_launch
 from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
 
 
@@ -61,10 +61,6 @@ def linear(
         >>> rk.linear(x, weight)
         array([[11., 17.]], dtype=float16)
     """
-    if isinstance(weight, ReorderedWeight):
-        if norm_weight is not None:
-            norm_weight = PermuteColumns.call(norm_weight, weight.order, None)
-        x, weight = PermuteColumns.call(x, weight.order, None), weight.stored()
     options = activation, gated, out_dtype, batch_invariant
     return Linear.call(
         x, weight, bias, *options, out, constant_weight, residual, norm_weight, norm_eps
@@ -210,13 +206,18 @@ class Linear(Op):
         )
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
-        problem, norm = self._problem(self.x, y), self._norm()
+        x, norm = self.x, self._norm()
+        problem = self._problem(x, y)
         if norm and norm.weight and choice.takes_norm(problem, norm.weight, device):
             problem = dataclasses.replace(problem, norm_weight=norm.weight, norm_eps=norm.eps)
         elif norm and problem.depth:
-            normalized = norm.check()
-            yield from norm.plan(normalized, device)
-            problem = self._problem(normalized, y)
+            x = norm.check()
+            yield from norm.plan(x, device)
+            problem = self._problem(x, y)
+        if isinstance(self.weight, ReorderedWeight) and isinstance(x, Spec):
+            reordered = Spec((*x.shape[:-1], self.weight.order.shape[-1]), x.dtype)
+            yield permute_launch(x, self.weight.order, reordered)
+            problem = self._problem(reordered, y)
         yield from choice.chosen(problem, device).launches(problem, device)
 
 

@@ -2,17 +2,20 @@
 
 import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtkernels.ops.common.formats import WHOLE, Format, Quantized
-from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.common.views import with_leading_axes
+from rtkernels.ops.linear import column_groups
+from rtkernels.ops.linear.column_groups import MAX_SORTED_GROUPS
 from rtkernels.ops.linear.operands import Wint2Weight
 from rtkernels.ops.quant import ReorderedWeight
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 256
-MAX_SIZE = 2**30
+MAX_SIZE = 2**29
 WORD_BITS = 32
 QSERVE_TILE = 32
 WINT2_GROUP = 64
@@ -27,6 +30,7 @@ def import_weight(
     zeros: Array | None = None,
     g_idx: Array | None = None,
     group_size: int | None = None,
+    in_features: int | None = None,
     group_scales: Array | None = None,
     code_scales: Array | None = None,
 ) -> Quantized:
@@ -38,14 +42,17 @@ def import_weight(
     Args:
         qweight: The packed codes.
         scales: float16, bfloat16 or float32.
-        source: "awq", "gptq", "gptq_v2" (whose zero points are not stored less 1),
+        source: "awq"; GPTQ's `checkpoint_format`: "gptq", "gptq_v2" or "gptq_p";
             "compressed-tensors", "qserve", or FastDeploy's "wint2", which only the products take.
         bits: 2 to 8; 4 for AWQ and QServe, 2 for WINT2. They become int2, int4 or int8 codes.
         zeros: The zero points as stored. Leave them out for a symmetric weight, which is quicker.
         g_idx: `[in_features]`, each column's group. Give it only if the checkpoint has act-order.
-            The result is then for `linear` with a 16-bit x, `prepare_weight` and `dequantize`.
-            Groups with too few columns give NaN.
-        group_size: Needed unless there is one group, or they are all of the same power of two.
+            A shard along `in_features` comes with the scales of all groups, at most 8,192. An
+            entry that names no group gives NaN.
+        group_size: The checkpoint's. It is needed only where the shapes leave it open, but with
+            `g_idx` it spares padding.
+        in_features: The last of compressed-tensors' `weight_shape`. It is needed where the codes
+            do not fill their words.
         group_scales: The second level of QServe's or WINT2's scales.
         code_scales: WINT2's `code_scale`. The result keeps it and `zeros`, without a copy.
 
@@ -58,13 +65,16 @@ def import_weight(
         >>> rk.dequantize(weight, dtype="float32").tolist()
         [[-4.0, -2.0, 0.0, 2.0, 4.0, 6.0, 14.0, -16.0]]
     """
+    options = source, bits, zeros, g_idx, group_size, group_scales, code_scales, in_features
     values, scales, zero_points, order, places = ImportWeight.call(
-        qweight, scales, source, bits, zeros, g_idx, group_size, group_scales, code_scales
+        qweight, scales, *options, g_idx is not None
     )
-    columns = values.shape[-1] * 8 // _stored_bits(bits)
-    block = (1, _group_size(columns, scales.shape[-1], group_size))
+    columns, groups = values.shape[-1] * 8 // _stored_bits(bits), scales.shape[-1]
+    given = group_size if order is None else columns // groups
+    size = WHOLE if groups == 1 else given or column_groups.guess_group_size(columns, groups)
+    assert size is not None
     format = Format(
-        f"int{_stored_bits(bits)}", block, scales.dtype, zero_point=zero_points is not None
+        f"int{_stored_bits(bits)}", (1, size), scales.dtype, zero_point=zero_points is not None
     )
     if code_scales is not None:
         return Wint2Weight(values, scales, format, slopes=code_scales, offsets=zeros)
@@ -76,20 +86,30 @@ def _stored_bits(bits: int) -> int:
     return 2 if bits == 2 else 4 if bits <= 4 else 8
 
 
-def _group_size(columns: int, groups: int, given: int | None) -> int:
-    """960 columns in 8 groups may be groups of 120 or of 128, so only plain cases are guessed."""
-    if groups == 1:
-        return WHOLE
-    return columns // groups if given is None else given
-
-
 class Source(enum.Enum):
     awq = "awq"
     gptq = "gptq"
     gptq_v2 = "gptq_v2"
+    gptq_p = "gptq_p"
     compressed_tensors = "compressed-tensors"
     qserve = "qserve"
     wint2 = "wint2"
+
+
+class Packing(enum.Enum):
+    """How codes lie in words. The three differ only for widths that do not divide 32."""
+
+    dense = enum.auto()  # end to end
+    whole = enum.auto()  # as many as fit a word: early releases of compressed-tensors
+    planes = enum.auto()  # of each 32 codes, the lowest 4 bits, then 2, then 1, as far as they go
+
+
+class Sizes(NamedTuple):
+    """Of one matrix in the checkpoint."""
+
+    features: int
+    columns: int
+    groups: int
 
 
 Results = tuple[Spec, Spec, Spec | None, Spec | None, Spec | None]
@@ -105,30 +125,50 @@ class ImportWeight(Op):
     group_size: int | None
     group_scales: Spec | None
     code_scales: Spec | None
+    in_features: int | None = None
+    may_be_shard: bool = False
 
     _makes_constants = True
 
     def check(self) -> Results:
         self._check_options()
-        stack = self.qweight.shape[:1] if self.qweight.ndim == 3 else ()
-        checks = {Source.qserve: self._check_qserve, Source.wint2: self._check_wint2}
-        features, columns, groups = checks.get(self.source, self._check_words)(stack)
+        stack, (features, columns, groups) = self.qweight.shape[:-2], self._sizes()
         if not all(0 < size <= MAX_SIZE for size in (features, columns)):
             raise ValueError(f"the weight is {[features, columns]}; expected 1 to {MAX_SIZE} each")
-        self._check_groups(columns, groups)
+        if self.in_features not in (None, columns):
+            raise ValueError(f"in_features is {self.in_features}, but qweight holds {columns}")
+        column_groups.check_group_size(
+            columns, groups, self.group_size, may_be_shard=self.may_be_shard
+        )
+        order = places = None
         if self.g_idx is not None:
-            self.qweight.require(shape=("rows", "columns"))
-            self.g_idx.require(INDICES, (columns,))
+            self.g_idx.require(INDICES, (*stack[: self.g_idx.ndim - 1], columns))
+            check_range("the number of groups with g_idx", groups, 1, MAX_SORTED_GROUPS)
+            places = Spec((*stack, columns), DType.int32)
+            largest = self.group_size if self.may_be_shard else self._group_size(columns, groups)
+            groups, run_size = column_groups.Runs.holding(columns, groups, largest)
+            columns = groups * run_size
+            order = Spec((*stack, columns), DType.int32)
 
         stored_bits, grid = _stored_bits(self.bits), (*stack, features, groups)
+        if columns * stored_bits % 8:
+            raise ValueError(f"rows of {columns} int{stored_bits} codes do not fill whole bytes")
         row_bytes = columns * stored_bits // 8
         return (
             Spec((*stack, features, row_bytes), DType.int8 if stored_bits == 8 else DType.uint8),
             Spec(grid, DType.float32 if self.group_scales else self.scales.dtype),
             Spec(grid, DType.int8) if self.zeros and not self.code_scales else None,
-            self.g_idx and Spec((columns,), DType.int32),
-            self.g_idx and Spec((columns,), DType.int32),
+            order,
+            places,
         )
+
+    def _sizes(self) -> Sizes:
+        stack = self.qweight.shape[:1] if self.qweight.ndim == 3 else ()
+        checks = {Source.qserve: self._check_qserve, Source.wint2: self._check_wint2}
+        return Sizes(*checks.get(self.source, self._check_words)(stack))
+
+    def _group_size(self, columns: int, groups: int) -> int | None:
+        return self.group_size or column_groups.guess_group_size(columns, groups)
 
     def _check_options(self) -> None:
         name = repr(self.source.value)
@@ -154,14 +194,12 @@ class ImportWeight(Op):
         """Gives the features, columns and groups of a source that packs 32-bit words."""
         *_, first, second = self.qweight.require(DType.int32, (*stack, "rows", "columns")).shape
         if self.source is Source.awq:
-            features, columns = self._unpacked(second), first
+            features, columns = second * WORD_BITS // self.bits, first
         elif self.source is Source.compressed_tensors:
-            features, columns = first, self._unpacked(second)
+            features, columns = first, self._columns(second)
         else:
-            features, columns = second, self._unpacked(first)
-        if columns * _stored_bits(self.bits) % 8:
-            raise ValueError(f"qweight has {columns} in_features; expected an even number")
-        zero_words = ceil_div(features * self.bits, WORD_BITS)
+            features, columns = second, self._columns(first)
+        zero_words = self._words(features, self._packing())
         if self.source is Source.compressed_tensors:
             groups = self.scales.require(FLOATS, (*stack, features, "groups")).shape[-1]
             zeros_shape = (*stack, zero_words, groups)
@@ -172,12 +210,33 @@ class ImportWeight(Op):
             self.zeros.require(DType.int32, zeros_shape)
         return features, columns, groups
 
-    def _unpacked(self, words: int) -> int:
-        if words * WORD_BITS % self.bits:
+    def _packing(self) -> Packing:
+        if WORD_BITS % self.bits == 0:
+            return Packing.dense
+        if self.source is not Source.compressed_tensors:
+            is_dense = self.bits == 3 and self.source is not Source.gptq_p
+            return Packing.dense if is_dense else Packing.planes
+        words = self.qweight.shape[-1]
+        is_dense = not self.in_features or self._words(self.in_features, Packing.dense) == words
+        return Packing.dense if is_dense else Packing.whole
+
+    def _words(self, codes: int, packing: Packing) -> int:
+        if packing is Packing.whole:
+            return ceil_div(codes, WORD_BITS // self.bits)
+        if packing is Packing.planes:
+            return ceil_div(codes, WORD_BITS) * self.bits
+        return ceil_div(codes * self.bits, WORD_BITS)
+
+    def _columns(self, words: int) -> int:
+        """How many codes a feature's words hold."""
+        columns, packing = self.in_features or words * WORD_BITS // self.bits, self._packing()
+        is_filled = self.in_features or words * WORD_BITS % self.bits == 0
+        if not is_filled or self._words(columns, packing) != words:
             raise ValueError(
-                f"qweight packs runs of {words} words, which {self.bits}-bit codes do not fill"
+                f"qweight packs runs of {words} words, which {self.bits}-bit codes do not fill;"
+                f" bits is {self.bits} and in_features is {self.in_features}"
             )
-        return words * WORD_BITS // self.bits
+        return columns
 
     def _check_qserve(self, stack: tuple[int, ...]) -> tuple[int, int, int]:
         assert self.zeros is not None
@@ -211,24 +270,15 @@ class ImportWeight(Op):
             array.require(DType.float32, (*stack, features))
         return features, columns, groups
 
-    def _check_groups(self, columns: int, groups: int) -> None:
-        if self.group_size is None:
-            size = columns // groups if groups else 0
-            if groups != 1 and (size * groups != columns or size & (size - 1)):
-                raise ValueError(f"{groups} groups in {columns} in_features need a group_size")
-        elif self.group_size != WHOLE and self.group_size < 1:
-            raise ValueError(f"group_size is {self.group_size}; expected a positive size, or -1")
-        elif groups != (1 if self.group_size == WHOLE else ceil_div(columns, self.group_size)):
-            raise ValueError(
-                f"group_size is {self.group_size}, but there are scales for {groups} groups in"
-                f" {columns} in_features"
-            )
+    def index_ranges(self) -> Iterator[tuple[Spec, int, int]]:
+        if self.g_idx is not None:
+            least = -1 if self.source is Source.compressed_tensors else 0
+            yield self.g_idx, least, self._sizes().groups - 1
 
     def plan(self, results: Results, device: Device) -> Iterator[Launch]:
         values, scales, zeros, order, places = results
         matrices = values.shape[0] if values.ndim == 3 else 1
-        *_, features, groups = scales.shape
-        columns = values.shape[-1] * 8 // _stored_bits(self.bits)
+        features, columns, groups = self._sizes()
 
         def stack(array: Spec | None) -> Spec | None:
             return array and with_leading_axes(array, array.ndim + 3 - values.ndim)
@@ -238,6 +288,7 @@ class ImportWeight(Op):
                 file,
                 THREADS=THREADS,
                 SOURCE=self.source,
+                PACKING=self._packing(),
                 BITS=self.bits,
                 HAS_ZEROS=zeros is not None,
                 HAS_GROUP_SCALES=self.group_scales is not None,
@@ -248,26 +299,30 @@ class ImportWeight(Op):
             )
             arrays = ("qweight", "scales", "zeros", "group_scales")
             checkpoint = {name: stack(getattr(self, name)) for name in arrays}
-            sizes = dict(features=features, columns=columns, groups=groups)
+            sizes = dict(features=features, columns=columns)
             grid = ceil_div(result.size // matrices, THREADS), matrices
             return Launch(kernel, grid=grid, params=dict(params, checkpoint=checkpoint | sizes))
 
-        if order is not None:
-            size = columns if groups == 1 else _group_size(columns, groups, self.group_size)
-            params = dict(
-                g_idx=self.g_idx, order=order, places=places, columns=columns, group_size=size
-            )
-            yield Launch(
-                Kernel("linear/import/sort_columns.cu", THREADS=WARP_SIZE),
-                grid=groups,
-                params=params,
+        run_groups = None
+        if self.g_idx and order and places:
+            run_groups = Spec((*order.shape[:-1], scales.shape[-1]), DType.int32)
+            # compressed-tensors leaves g_idx at -1 in a layer that it did not reorder.
+            may_be_unset = self.source is Source.compressed_tensors
+            size = columns if groups == 1 else self._group_size(columns, groups)
+            yield column_groups.sort_launch(
+                self.g_idx, groups, order, places, run_groups, size if may_be_unset and size else 0
             )
         yield launch(
             "linear/import/import_codes.cu",
             values,
-            dict(order=order, values=stack(values)),
+            dict(order=stack(order), values=stack(values), row_bytes=values.shape[-1]),
             STORED_BITS=_stored_bits(self.bits),
             Stored=values.dtype,
         )
-        outputs: dict[str, object] = dict(scales=stack(scales), zeros=stack(zeros))
+        outputs: dict[str, object] = dict(
+            sources=stack(run_groups),
+            scales=stack(scales),
+            zeros=stack(zeros),
+            groups=scales.shape[-1],
+        )
         yield launch("linear/import/import_scales.cu", scales, outputs, Scale=scales.dtype)

@@ -14,7 +14,15 @@ MAX_NORM_TOKENS = 16
 
 # Constants that a problem's name in an autotune file leaves out where they have these values.
 _IMPLIED_CONSTANTS = dict(
-    XZero=DType.int8, WeightZero=DType.int8, ACCUMULATES=False, NORMALIZES=False
+    XZero=DType.int8,
+    WeightZero=DType.int8,
+    XGlobal=DType.float32,
+    WeightGlobal=DType.float32,
+    X_HAS_GLOBAL_PER_ROW=False,
+    WEIGHT_HAS_GLOBAL_PER_ROW=False,
+    ACCUMULATES=False,
+    NORMALIZES=False,
+    KEEPS_OVERFLOW=False,
 ).items()
 
 

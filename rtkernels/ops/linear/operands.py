@@ -5,20 +5,22 @@ from collections.abc import Sequence
 
 from rtkernels.ops.common.formats import WHOLE, Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.common.quantized_argument import (
-    ZERO_DTYPES,
+    ANY_SCALES,
     block_of,
     check_quantized,
+    scale_dtype,
     scale_grid,
     zero_grid,
 )
-from rtkernels.ops.common.views import elements_as_rows, with_leading_axes
+from rtkernels.ops.common.views import by_first_axes, elements_as_rows, with_leading_axes
 from rtkernels.ops.linear.problem import Operand
+from rtkernels.ops.quant import ReorderedWeight
 from rtkernels.runtime import HALVES, Array, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
 MAX_SIZE = 2**29
 RUN = 32  # elements along the depth that the kernels decode at once
-FP4_GROUP = 16
+MIN_GROUP = 16  # the depth of an mma
 
 WEIGHT_ELEMENTS = {
     Element.e4m3: (Element.e4m3, Element.e5m2, Element.int4, Element.e2m1),
@@ -70,14 +72,8 @@ def check_x(x: Spec | Quantized, shape: ShapePattern, name: str = "x") -> tuple[
     """Raise unless the kernels can read x; give its shape."""
     if isinstance(x, Spec):
         return x.require(HALVES, shape).shape
-    found = check_quantized(
-        x, name, shape, elements=tuple(WEIGHT_ELEMENTS), zero_dtypes=ZERO_DTYPES
-    )
+    found = check_quantized(x, name, shape, elements=tuple(WEIGHT_ELEMENTS), **ANY_SCALES)
     _check_block(x, name, free_axes=1)
-    if isinstance(x.global_scale, Spec) and x.global_scale.shape not in [(), (1,)]:
-        raise ValueError(
-            f"{name}.global_scale has shape {list(x.global_scale.shape)}; expected one value"
-        )
     return found
 
 
@@ -87,8 +83,12 @@ def check_weight(
     """Raise unless the kernels can read the weight; give its shape."""
     if isinstance(weight, Spec):
         found = weight.require(HALVES, shape).shape
+    elif isinstance(weight, ReorderedWeight):
+        *stack, _, columns = check_weight(weight.stored(), (*shape[:-1], "columns"), name)
+        weight.order.require(DType.int32, (*stack, columns))
+        found = Spec(weight.shape, weight.values.dtype, name=name).require(shape=shape).shape
     else:
-        found = check_quantized(_as_plain(weight), name, shape, zero_dtypes=ZERO_DTYPES)
+        found = check_quantized(_as_plain(weight), name, shape, **ANY_SCALES)
         _check_block(weight, name, free_axes=2)
         for array in _lines(weight):
             array.require(DType.float32, found[:-1])
@@ -99,12 +99,20 @@ def check_weight(
     return found
 
 
-def check_pair(x: Spec | Quantized, weight: Spec | Quantized, name: str = "weight") -> None:
-    """Raise unless the two types go together."""
+def check_pair(
+    x: Spec | Quantized,
+    weight: Spec | Quantized,
+    name: str = "weight",
+    *,
+    is_reordered: bool = False,
+) -> None:
+    """Raise unless the two types go together. Only a plain x can still be reordered."""
     if isinstance(x, Spec):
         if isinstance(weight, Spec):
             weight.require(x.dtype)
         return
+    if isinstance(weight, ReorderedWeight) and not is_reordered:
+        raise TypeError(f"x is a Quantized, but {name} is in act-order; expected an array")
     accepted = WEIGHT_ELEMENTS[Element(x.format.element)]
     if isinstance(weight, Spec) or weight.format.element not in accepted:
         came = (
@@ -119,61 +127,62 @@ def check_pair(x: Spec | Quantized, weight: Spec | Quantized, name: str = "weigh
 
 
 def _check_block(q: Quantized, name: str, free_axes: int) -> None:
-    format = q.format
-    block = block_of(format, len(q.shape))
+    block = block_of(q.format, len(q.shape))
     if any(size not in (1, WHOLE) for size in block[:-free_axes]):
         last = "the last axis" if free_axes == 1 else "the last two axes"
         raise ValueError(f"{name} has blocks of {block}; expected 1 or -1 before {last}")
-    is_nvfp4 = format.element == Element.e2m1 and format.scale_dtype == DType.float8_e4m3fn
-    group = block[-1]
-    if not (group == WHOLE or group % RUN == 0 or (group == FP4_GROUP and is_nvfp4)):
+    if block[-1] != WHOLE and block[-1] % MIN_GROUP:
         raise ValueError(
-            f"{name} has groups of {group} along its last axis; expected -1, a multiple of {RUN},"
-            f" or {FP4_GROUP} for e2m1 codes with e4m3 scales"
+            f"{name} has groups of {block[-1]} along its last axis; expected -1 or a multiple of"
+            f" {MIN_GROUP}"
         )
 
 
+def _arrays(q: Quantized) -> list[Spec | None]:
+    """The values, scales, zero points and global scales, each with all the axes of the values."""
+    global_scale = q.global_scale
+    global_scales = by_first_axes(global_scale, q.shape) if isinstance(global_scale, Spec) else None
+    return [q.values, scale_grid(q), zero_grid(q), global_scales]
+
+
 def x_arrays(x: Spec | Quantized) -> list[Spec | None]:
-    """The values, scales and zero points of x, all with its leading axes."""
+    """The arrays that make up x, all with its leading axes."""
     if isinstance(x, Spec):
-        return [x, None, None]
-    grids = scale_grid(x), zero_grid(x)
-    return [x.values, *(g and g.view((*x.shape[:-1], g.shape[-1]), g.strides) for g in grids)]
+        return [x]
+    return [a and a.view((*x.shape[:-1], a.shape[-1]), a.strides) for a in _arrays(x)]
 
 
 def x_operand(x: Spec | Quantized, arrays: Sequence[Spec | None]) -> Operand:
     """`arrays` are the `x_arrays`, each viewed as `[batch, token, last axis]`."""
-    values, scales, zeros = arrays
-    assert values is not None
-    return Operand(values) if isinstance(x, Spec) else _quantized_operand(x, values, scales, zeros)
+    assert arrays[0] is not None
+    return Operand(arrays[0]) if isinstance(x, Spec) else _quantized_operand(x, arrays)
 
 
 def weight_operand(weight: Spec | Quantized) -> Operand:
-    """Of a checked matrix, or stack of matrices."""
+    """Of a checked matrix, or stack of matrices. One in act-order needs x in its order."""
     if isinstance(weight, Spec):
         return Operand(with_leading_axes(weight, 3))
-    plain = _as_plain(weight)
-    scales, zeros = (
-        grid and with_leading_axes(grid, 3) for grid in (scale_grid(plain), zero_grid(plain))
-    )
+    if isinstance(weight, ReorderedWeight):
+        return weight_operand(weight.stored())
+    arrays = [array and with_leading_axes(array, 3) for array in _arrays(_as_plain(weight))]
     lines = [elements_as_rows(with_leading_axes(array, 2)) for array in _lines(weight)]
     return dataclasses.replace(
-        _quantized_operand(weight, with_leading_axes(weight.values, 3), scales, zeros),
+        _quantized_operand(weight, arrays),
         block_rows=max(block_of(weight.format, len(weight.shape))[-2], 1),
         is_prepared=isinstance(weight, PreparedWeight),
         lines=(lines[0], lines[1]) if lines else None,
     )
 
 
-def _quantized_operand(
-    q: Quantized, values: Spec, scales: Spec | None, zeros: Spec | None
-) -> Operand:
+def _quantized_operand(q: Quantized, arrays: Sequence[Spec | None]) -> Operand:
+    values, scales, zeros, global_scales = arrays
+    assert values is not None
     return Operand(
         values,
         Element(q.format.element),
         scales=scales and elements_as_rows(scales),
-        scale_dtype=DType(q.format.scale_dtype),
+        scale_dtype=scale_dtype(q),
         zeros=zeros and elements_as_rows(zeros),
-        global_scale=1.0 if q.global_scale is None else q.global_scale,
+        global_scale=global_scales or (1.0 if q.global_scale is None else q.global_scale),
         group=max(block_of(q.format, len(q.shape))[-1], 0),
     )

@@ -65,7 +65,7 @@ def configs(problem: Problem, device: Device, *, may_split: bool = True) -> list
     block_tokens = min(max(next_power_of_2(problem.tokens), MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
     times = {}
     for candidate, element_ps in _CANDIDATES[max(problem.weight.bits, 4), block_tokens].items():
-        whole = _fitted(_undivided(candidate) if problem.batch_invariant else candidate, problem)
+        whole = fitted(_undivided(candidate) if problem.batch_invariant else candidate, problem)
         for tiles in _with_splits(whole, problem, device) if may_split else [whole]:
             times[tiles] = _picoseconds(tiles, element_ps, problem, device)
     return sorted(times, key=times.__getitem__)
@@ -82,7 +82,7 @@ def _undivided(tiles: Tiles) -> Tiles:
     )
 
 
-def _fitted(tiles: Tiles, problem: Problem) -> Tiles:
+def fitted(tiles: Tiles, problem: Problem) -> Tiles:
     """Wider codes in x, or shorter groups, may need a smaller ring."""
     while tiles.shared_bytes(problem) > PORTABLE_SHARED_BYTES:
         if tiles.stages > 2:

@@ -8,7 +8,7 @@ from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.linear import operands
 from rtkernels.ops.linear.operands import RUN, PreparedWeight, has_transposed_scales
 from rtkernels.ops.quant import ReorderedWeight
-from rtkernels.runtime import Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 256
 
@@ -59,7 +59,7 @@ class PrepareWeight(Op):
             raise ValueError(f"w has shape {list(shape)}; expected a matrix or a stack of them")
         if w.format.element not in ("int4", "e2m1") or shape[-1] % RUN or 0 in shape:
             return None, None, None
-        values = Spec(w.values.shape, w.values.dtype)
+        values = Spec(w.values.shape, DType.uint8)
         if not has_transposed_scales(w.format):
             return values, None, None
         *leading, blocks, groups = grid_shape(w.format, shape)
@@ -94,6 +94,6 @@ class PrepareWeight(Op):
             rows=rows,
             row_runs=row_runs,
             block_rows=old.block_rows,
-            group_runs=old.group // RUN or row_runs,
+            group_size=old.group or w.shape[-1],
         )
         yield Launch(kernel, grid=(ceil_div(rows * row_runs, THREADS), batches), params=params)

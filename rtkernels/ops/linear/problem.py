@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from rtkernels.ops.activation import Activation
 from rtkernels.ops.common.formats import Element
-from rtkernels.ops.common.quantized_argument import zero_dtype
+from rtkernels.ops.common.quantized_argument import global_scale_dtype, zero_dtype
 from rtkernels.runtime import Device, DType, Launch, Spec
 
 MAX_INT32_DEPTH = 2**17 - 1  # so many products of int8 codes fit an int32
@@ -21,6 +21,7 @@ class Operand:
         values: `[batch, rows, depth]`; narrow codes are packed along the last axis.
         element: The type of the codes, or None if the operand is not quantized.
         scales: `[batch, blocks of rows, groups, 1]`, with any strides. So are `zeros`.
+        global_scale: A number, or `[batch, rows, 1]`. Any operand may have one per row.
         group: How many elements along the depth share a scale; 0 is all of them.
         is_prepared: Whether the codes are in the order of linear/prepare_weight.cu.
         lines: The slopes and offsets of linear/wint2.cuh, each `[batch, rows, 1]`.
@@ -50,9 +51,23 @@ class Operand:
         """The most bytes, up to 16, that divide both the address and the length of every row."""
         return math.gcd(self.values.row_alignment, self.row_bytes)
 
+    @property
+    def is_nvfp4(self) -> bool:
+        form = self.element, self.group, self.scale_dtype
+        return form == (Element.e2m1, 16, DType.float8_e4m3fn)
+
+    @property
+    def has_global_per_row(self) -> bool:
+        return isinstance(self.global_scale, Spec) and self.global_scale.strides[1] != 0
+
     def params(self) -> dict[str, object]:
+        is_array = isinstance(self.global_scale, Spec)
         return dict(
-            values=self.values, scales=self.scales, zeros=self.zeros, global_scale=self.global_scale
+            values=self.values,
+            scales=self.scales,
+            zeros=self.zeros,
+            global_scales=self.global_scale if is_array else None,
+            global_number=1.0 if is_array else self.global_scale,
         )
 
 
@@ -75,6 +90,7 @@ class Problem:
     accumulates: bool = False  # `+=` in place of `=`
     norm_weight: Spec | None = None  # [depth], for an RMS norm of x (linear/norm.cuh)
     norm_eps: float = 0.0
+    overflow: Spec | None = None  # float32, laid out as `out`: the results that float16 cannot hold
 
     @property
     def batches(self) -> int:
@@ -107,11 +123,15 @@ class Problem:
             XCode=self.x.element or self.mma_dtype,
             XScale=self.x.scale_dtype,
             XZero=zero_dtype(self.x.zeros),
+            XGlobal=global_scale_dtype(self.x.global_scale),
+            X_HAS_GLOBAL_PER_ROW=self.x.has_global_per_row,
             X_GROUP=self.x.group,
             X_HAS_ZEROS=self.x.zeros is not None,
             WeightCode=self.weight.element or self.mma_dtype,
             WeightScale=self.weight.scale_dtype,
             WeightZero=zero_dtype(self.weight.zeros),
+            WeightGlobal=global_scale_dtype(self.weight.global_scale),
+            WEIGHT_HAS_GLOBAL_PER_ROW=self.weight.has_global_per_row,
             WEIGHT_GROUP=self.weight.group,
             WEIGHT_BLOCK_ROWS=self.weight.block_rows,
             WEIGHT_HAS_ZEROS=self.weight.zeros is not None,
@@ -126,6 +146,7 @@ class Problem:
             UP_FIRST=self.up_first,
             ACCUMULATES=self.accumulates,
             NORMALIZES=self.norm_weight is not None,
+            KEEPS_OVERFLOW=self.overflow is not None,
         )
 
     def params(self) -> dict[str, object]:
@@ -142,6 +163,7 @@ class Problem:
             offsets=offsets,
             norm_weight=self.norm_weight,
             norm_eps=self.norm_eps,
+            overflow=self.overflow,
         )
 
 

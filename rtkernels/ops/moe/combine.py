@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 from rtkernels.ops.common.row_tiles import check_width
 from rtkernels.ops.common.tiling import ceil_div, divisor, vector_size
-from rtkernels.ops.moe.choices import Choices, check_choices, check_rows, choices_params
+from rtkernels.ops.moe.choices import (
+    Choices,
+    check_choices,
+    check_rows,
+    choices_constants,
+    choices_params,
+)
 from rtkernels.runtime import FLOATS, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
@@ -24,11 +30,11 @@ def moe_combine(
         y: `[rows, width]`; float16, bfloat16 or float32.
         weights: `[tokens, top_k]`, in any of those dtypes, or None for ones.
         rows: `[tokens, top_k]`, int32 or int64. One that is negative or past the end adds nothing.
-        residual: `[tokens, width]` in the dtype of `y`, such as a shared expert's result.
-        out: Where to write the result; it may be `residual`.
+        residual: `[tokens, width]` in any of them, such as a shared expert's result.
+        out: Where to write the result, in any of them; it may be `residual`.
 
     Returns:
-        `[tokens, width]`, in the dtype of `y`.
+        `[tokens, width]`, in the dtype of `out` or else of `y`.
 
     Example:
         >>> y, weights = xp.asarray([[4], [8]], "float32"), xp.asarray([[0.5, 2, 9]], "float32")
@@ -54,8 +60,8 @@ class MoeCombine(Op):
         if self.weights is not None:
             self.weights.require(FLOATS, (tokens, top_k))
         if self.residual is not None:
-            self.residual.require(self.y.dtype, (tokens, width))
-        return Spec.result((tokens, width), self.y.dtype, self.out)
+            self.residual.require(FLOATS, (tokens, width))
+        return Spec.result((tokens, width), (self.out or self.y).require(FLOATS).dtype, self.out)
 
     def index_ranges(self) -> Iterator[tuple[Spec, None, int]]:
         yield self.rows, None, self.y.shape[0] - 1
@@ -75,6 +81,7 @@ def combine_launch(
     *,
     residual: Spec | None = None,
     is_sorted: bool = True,
+    overflow: Spec | None = None,
 ) -> Launch:
     """Unless `is_sorted`, `choices` are the experts, and y has a row for each choice."""
     tokens, width = out.shape
@@ -85,9 +92,12 @@ def combine_launch(
         THREADS=THREADS,
         T=y.dtype,
         Weight=weights.dtype if weights else DType.float32,
-        Index=choices.indices.dtype,
+        Residual=(residual or y).dtype,
+        Out=out.dtype,
+        HAS_OVERFLOW=overflow is not None,
         VECTOR=vector,
         IS_SORTED=is_sorted,
+        **choices_constants(choices),
     )
     params = dict(
         y=y,
@@ -97,5 +107,6 @@ def combine_launch(
         out=out,
         row_blocks=divisor(row_blocks),
         width=width,
+        overflow=overflow,
     )
     return Launch(kernel, grid=tokens * row_blocks, params=params)

@@ -1,5 +1,6 @@
 """A whole layer of experts."""
 
+import functools
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -11,14 +12,14 @@ from rtkernels.ops.common.views import with_leading_axes
 from rtkernels.ops.linear import Problem, operands
 from rtkernels.ops.moe.choices import (
     MAX_EXPERTS,
-    MAX_ROWS,
     Choices,
     check_choices,
+    check_local_experts,
     check_rows,
 )
 from rtkernels.ops.moe.combine import combine_launch
 from rtkernels.ops.moe.inputs import Input
-from rtkernels.ops.moe.product import Load, Product, launch_by_choice, stacked_x
+from rtkernels.ops.moe.product import Load, Product, launch_by_choice
 from rtkernels.ops.moe.sort import scratch_order, sort_launch
 from rtkernels.runtime import FLOATS, HALVES, Array, Device, DType, Launch, Op, Spec
 
@@ -36,6 +37,7 @@ def fused_moe(
     input_quant: Format | None = None,
     input_scales: tuple[Array | float | None, Array | float | None] = (None, None),
     expert_offset: int = 0,
+    expert_map: Array | None = None,
     gate_up_bias: Array | None = None,
     down_bias: Array | None = None,
     up_first: bool = False,
@@ -44,8 +46,9 @@ def fused_moe(
 ) -> Array:
     """Each token's weighted sum of `down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`.
 
-    The result of each product is rounded to 16 bits, and a token's experts are added in the order
-    of its choices. There may be 4,096 experts and 2**29 choices.
+    The result of each product is rounded to the precision of `x`, though not to float16's range. A
+    token's experts are added in the order of its choices. There may be 4,096 experts and
+    2**29 choices.
 
     Args:
         x: `[tokens, hidden]`; float16, bfloat16, or a `Quantized` as for `linear`.
@@ -55,9 +58,10 @@ def fused_moe(
         expert_ids: `[tokens, top_k]`, int32 or int64.
         activation: As for `gated_activation`.
         input_quant: A format to quantize each product's input to, unless it is quantized already.
-        input_scales: For each of the two, a static `scale` as in `quantize`: a number or a float32
-            device scalar. None measures the scales.
+        input_scales: For each of the two, a static `scale` as in `quantize`: a number or a device
+            scalar. None measures the scales, over the tokens that have an expert here.
         expert_offset: The id of the first expert here. Other ids, such as -1, add nothing.
+        expert_map: In place of that, `[all_experts]`: each id's expert here, or -1.
         gate_up_bias: `[experts, 2 * inner]`.
         down_bias: `[experts, hidden]`; it is weighted with the rest.
         up_first: `gate_up` and its bias are `[up | gate]`.
@@ -76,7 +80,7 @@ def fused_moe(
     """
     arrays = x, gate_up, down, weights, expert_ids
     options = activation, input_quant, input_scales, expert_offset, gate_up_bias, down_bias
-    return FusedMoe.call(*arrays, *options, up_first, batch_invariant, out)
+    return FusedMoe.call(*arrays, *options, up_first, batch_invariant, out, expert_map)
 
 
 class FusedMoe(Op):
@@ -94,6 +98,7 @@ class FusedMoe(Op):
     up_first: bool
     batch_invariant: bool
     out: Spec | None
+    expert_map: Spec | None = None
 
     in_place = {"out": "x"}
 
@@ -104,7 +109,7 @@ class FusedMoe(Op):
         check_width("down", inner)
         operands.check_weight(self.gate_up, (experts, 2 * inner, hidden), "gate_up")
         check_range("the number of experts in down", experts, 1, MAX_EXPERTS)
-        check_range("expert_offset", self.expert_offset, 0, MAX_ROWS)
+        check_local_experts(self.expert_offset, self.expert_map)
         _, top_k = check_choices(self.expert_ids, tokens)
         for array, shape in [
             (self.weights, (tokens, top_k)),
@@ -119,8 +124,8 @@ class FusedMoe(Op):
                 f"input_quant is {self.input_quant}, which measures a scale over all tokens;"
                 " batch_invariant needs input_scales"
             )
-        operands.check_pair(x.operand, self.gate_up, "gate_up")
-        operands.check_pair(inner_rows.operand, self.down, "down")
+        for rows, matrices, name in (x, self.gate_up, "gate_up"), (inner_rows, self.down, "down"):
+            operands.check_pair(rows.argument, matrices, name, is_reordered=rows.order is not None)
         return Spec.result((tokens, hidden), self._dtype(), self.out)
 
     def _dtype(self) -> DType:
@@ -129,17 +134,19 @@ class FusedMoe(Op):
         return self.out.require(HALVES).dtype if self.out else DType.bfloat16
 
     def _inputs(self) -> tuple[Input, Input]:
-        """Of the first product, and of the second."""
-        inner_rows = Spec((self.expert_ids.size, self.down.shape[-1]), self._dtype())
+        """Of the first product, and of the second, whose rows fit float16 only once scaled."""
+        choices, format, scales = self.expert_ids.size, self.input_quant, self.input_scales
+        dtype = DType.float32 if self._dtype() == DType.float16 else self._dtype()
+        inner_rows = Spec((choices, self.down.shape[-1]), dtype)
         return (
-            Input(self.x, self.input_quant, self.input_scales[0], "input_scales[0]"),
-            Input(inner_rows, self.input_quant, self.input_scales[1], "input_scales[1]"),
+            Input(self.x, self.gate_up, choices, format, scales[0], "input_scales[0]"),
+            Input(inner_rows, self.down, choices, format, scales[1], "input_scales[1]"),
         )
 
     def _problems(self, x: Input, inner_rows: Input, y: Spec) -> tuple[Problem, Problem]:
         assert isinstance(inner_rows.array, Spec)
         first = Problem(
-            stacked_x(x.operand),
+            x.operand(),
             operands.weight_operand(self.gate_up),
             with_leading_axes(inner_rows.array, 3),
             self.gate_up_bias,
@@ -149,39 +156,50 @@ class FusedMoe(Op):
             up_first=self.up_first,
         )
         second = Problem(
-            stacked_x(inner_rows.operand),
+            inner_rows.operand(),
             operands.weight_operand(self.down),
             with_leading_axes(y, 3),
             self.down_bias,
             batch_invariant=self.batch_invariant,
+            overflow=Spec(y.shape, DType.float32) if y.dtype == DType.float16 else None,
         )
         return first, second
 
     def plan(self, out: Spec, device: Device) -> Iterator[Launch]:
         check_rows(self.expert_ids.size, "expert_ids")
-        experts = Choices(self.expert_ids, self.down.shape[0], self.expert_offset)
-        load = Load(self.expert_ids.size, experts.num_indices, most_rows=out.shape[0])
+        groups = self.down.shape[0]
+        experts = Choices(self.expert_ids, groups, self.expert_offset, self.expert_map)
+        other_groups = max(self.expert_map.size - groups, 0) if self.expert_map else 0
+        load = Load(self.expert_ids.size, groups, out.shape[0], other_groups)
         x, inner_rows = self._inputs()
         y = Spec((load.rows, out.shape[1]), out.dtype)
-        first_problem, second_problem = self._problems(x, inner_rows, y)
-        yield from x.launches()
+        first, second = self._problems(x, inner_rows, y)
+        combine = functools.partial(combine_launch, y, self.weights, overflow=second.overflow)
+        if x.order is None:
+            yield from x.token_launches(experts)
 
-        # A skipped choice leaves garbage in its row, which no scale may be measured over.
-        if is_few(load) and not inner_rows.mixes_rows:
-            yield launch_by_choice(first_problem, experts, device, gathers=True)
-            yield from inner_rows.launches()
-            yield launch_by_choice(second_problem, experts, device, gathers=False)
-            yield combine_launch(y, self.weights, experts, out, is_sorted=False)
+        # Unsorted, a skipped choice leaves garbage in its row, which no scale may be measured over.
+        if is_few(load) and not (inner_rows.mixes_rows or x.order or inner_rows.order):
+            yield launch_by_choice(first, experts, device, gathers=True)
+            yield from inner_rows.choice_launches()
+            yield launch_by_choice(second, experts, device, gathers=False)
+            yield combine(experts, out, is_sorted=False)
             return
 
         order = scratch_order(experts)
-        first = Product(first_problem, load, device, sources=order.tokens)
-        second = Product(second_problem, load, device)
-        yield sort_launch(experts, order, device, lists=(first.groups, second.groups))
-        yield from first.launches()
-        yield from inner_rows.launches(valid_tokens=order.offsets.view((), (), experts.num_indices))
-        yield from second.launches()
-        yield combine_launch(y, self.weights, Choices(order.rows, load.rows), out)
+        valid_rows = order.offsets.view((), (), groups)
+        gate_up = Product(first, load, device, sources=None if x.order else order.tokens)
+        down = Product(second, load, device)
+        yield sort_launch(experts, order, device, lists=(gate_up.groups, down.groups))
+        if x.order:
+            yield x.reorder_launch(gate_up.groups, sources=order.tokens)
+            yield from x.choice_launches(valid_rows)
+        yield from gate_up.launches()
+        if inner_rows.order:
+            yield inner_rows.reorder_launch(down.groups)
+        yield from inner_rows.choice_launches(valid_rows)
+        yield from down.launches()
+        yield combine(Choices(order.rows, load.rows), out)
 
 
 def is_few(load: Load) -> bool:
@@ -189,4 +207,4 @@ def is_few(load: Load) -> bool:
 
     For one token of Qwen3-30B-A3B on an H100, sorting adds 4 us to 33.
     """
-    return load.most_rows == 1 or 4 * load.rows <= load.groups
+    return load.most_rows == 1 or 4 * load.rows <= load.groups + load.other_groups

@@ -8,7 +8,8 @@ from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, vector_size
 from rtkernels.ops.common.views import with_leading_axes
 from rtkernels.ops.linear import Problem, check_product, operands, tile_list_params
 from rtkernels.ops.moe.choices import check_rows
-from rtkernels.ops.moe.product import Load, Product, stacked_x
+from rtkernels.ops.moe.product import Load, Product, reorder_launch, stacked_x
+from rtkernels.ops.quant import ReorderedWeight
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 LIST_THREADS = 256
@@ -97,8 +98,12 @@ class GroupedLinear(Op):
             yield self.weight_indices, None, self.weights.shape[0] - 1
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
+        x, order = self.x, None
+        if isinstance(self.weights, ReorderedWeight) and isinstance(x, Spec):
+            order = self.weights.order
+            x = Spec((*x.shape[:-1], order.shape[-1]), x.dtype)
         problem = Problem(
-            stacked_x(self.x),
+            stacked_x(x),
             operands.weight_operand(self.weights),
             with_leading_axes(y, 3),
             self.bias,
@@ -111,6 +116,8 @@ class GroupedLinear(Op):
         groups = self.offsets.size - 1 if self.offsets else problem.batches
         product = Product(problem, Load(rows, groups, problem.tokens), device)
         yield self._list_launch(product)
+        if order and isinstance(self.x, Spec):
+            yield reorder_launch(self.x, order, problem.x.values, product.groups)
         if self.weights.shape[0] > 0:
             yield from product.launches()
 

@@ -18,9 +18,10 @@ from rtkernels.ops.linear import (
     portable_choice,
     sm90,
 )
-from rtkernels.ops.moe.choices import Choices, choices_params
-from rtkernels.runtime import Device, DType, Kernel, Launch, Spec
+from rtkernels.ops.moe.choices import Choices, choices_constants, choices_params
+from rtkernels.runtime import Device, Kernel, Launch, Spec
 
+REORDER_THREADS = 256
 FEW_ROWS = 16
 LONG_DEPTH = 2048
 TALL_TILE = 128
@@ -29,15 +30,19 @@ MAX_GATHERED_STRIDE_BYTES = 2**32  # for the Hopper core
 
 
 class Load(NamedTuple):
-    """How many rows there are in all, in how many groups, and how many a group can have."""
+    """How many rows there are in all, in how many groups, and how many a group can have.
+
+    The rows also fall into `other_groups`, which are not computed here.
+    """
 
     rows: int
     groups: int
     most_rows: int
+    other_groups: int = 0
 
     @property
     def mean_group(self) -> float:
-        return self.rows / max(self.groups, 1)
+        return self.rows / max(self.groups + self.other_groups, 1)
 
     @property
     def full_group(self) -> int:
@@ -74,7 +79,7 @@ def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Til
     if load.full_group > FEW_ROWS or problem.batch_invariant:
         return portable_choice.configs(_as_batched(problem, load), device, may_split=False)[0]
     bits, depth_warps = problem.weight.bits, 2 if problem.depth >= LONG_DEPTH else 1
-    return portable.Tiles(
+    tiles = portable.Tiles(
         feature_warps=4 // depth_warps,
         token_warps=1,
         depth_warps=depth_warps,
@@ -83,6 +88,7 @@ def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Til
         warp_depth=128 if bits >= 8 else 256,
         stages=3 if bits == 16 else 2,
     )
+    return portable_choice.fitted(tiles, problem)
 
 
 def choose_tiles(
@@ -130,6 +136,19 @@ class Product:
         return [_portable_launch(self.problem, tiles, groups, groups.gathers)]
 
 
+def reorder_launch(
+    x: Spec, order: Spec, y: Spec, groups: Groups, sources: Spec | None = None
+) -> Launch:
+    """Fills the listed rows of y from x, each in the `order` of its own matrix's columns."""
+    arrays = dict(x=with_leading_axes(x, 3), order=order, y=with_leading_axes(y, 3))
+    permutation = dict(arrays, x_width=x.shape[-1], y_width=y.shape[-1])
+    return Launch(
+        Kernel("moe/reorder_groups.cu", THREADS=REORDER_THREADS, T=x.dtype),
+        grid=(groups.capacity, groups.tile_tokens),
+        params=dict(permutation=permutation, groups=dict(groups_params(groups), sources=sources)),
+    )
+
+
 def launch_by_choice(
     problem: Problem, experts: Choices, device: Device, *, gathers: bool
 ) -> Launch:
@@ -147,10 +166,9 @@ def _portable_launch(
     band_blocks = band_height * ceil_div(problem.features, tiles.block_features)
     kernel = Kernel(
         "moe/grouped_linear.cu",
-        Index=experts.indices.dtype if experts else DType.int32,
         IS_SORTED=experts is None,
         GATHERS=gathers,
-        **problem.constants() | tiles.constants(problem),
+        **problem.constants() | tiles.constants(problem) | choices_constants(experts),
     )
     params = dict(
         problem=problem.params(),

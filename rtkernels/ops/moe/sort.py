@@ -11,7 +11,9 @@ from rtkernels.ops.moe.choices import (
     MAX_ROWS,
     Choices,
     check_choices,
+    check_local_experts,
     check_rows,
+    choices_constants,
     choices_params,
 )
 from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
@@ -36,6 +38,7 @@ def moe_sort(
     *,
     num_experts: int,
     expert_offset: int = 0,
+    expert_map: Array | None = None,
     block_size: int = 1,
     capacity: int | None = None,
 ) -> SortedChoices:
@@ -49,6 +52,7 @@ def moe_sort(
         expert_ids: `[tokens, top_k]`, int32 or int64.
         num_experts: How many experts there are here, at most 4,096.
         expert_offset: The id of the first. Choices of any other id, such as -1, get no row.
+        expert_map: In place of that, `[all_experts]`: each id's expert here, or -1.
         block_size: Each expert's rows are padded to a multiple of this.
         capacity: Each expert gets this many rows instead, a multiple of `block_size`. Choices that
             do not fit get no row, but are counted.
@@ -69,7 +73,7 @@ def moe_sort(
         ([0, 1, 1, 3], [0, 0, 1, -1], [[1, 0], [2, -1]])
     """
     return SortedChoices(
-        *MoeSort.call(expert_ids, num_experts, expert_offset, block_size, capacity)
+        *MoeSort.call(expert_ids, num_experts, expert_offset, block_size, capacity, expert_map)
     )
 
 
@@ -79,12 +83,13 @@ class MoeSort(Op):
     expert_offset: int
     block_size: int
     capacity: int | None
+    expert_map: Spec | None = None
 
     def check(self) -> tuple[Spec, ...]:
         tokens, top_k = check_choices(self.expert_ids)
         experts, block_size = self.num_experts, self.block_size
         check_range("num_experts", experts, 1, MAX_EXPERTS)
-        check_range("expert_offset", self.expert_offset, 0, MAX_ROWS)
+        check_local_experts(self.expert_offset, self.expert_map)
         check_range("block_size", block_size, 1, MAX_BLOCK_SIZE)
         if self.capacity is None:
             blocks = ceil_div(tokens * top_k + experts * (block_size - 1), block_size)
@@ -100,7 +105,7 @@ class MoeSort(Op):
     def plan(self, results: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
         order = SortedChoices(*results)
         check_rows(max(self.expert_ids.size, order.tokens.size), "expert_ids")
-        experts = Choices(self.expert_ids, self.num_experts, self.expert_offset)
+        experts = Choices(self.expert_ids, self.num_experts, self.expert_offset, self.expert_map)
         yield sort_launch(
             experts, order, device, block_size=self.block_size, capacity=self.capacity
         )
@@ -127,7 +132,7 @@ def sort_launch(
     choices, rows = experts.indices.size, order.tokens.size
     blocks = min(ceil_div(max(choices, rows), THREADS), device.multiprocessors - 1)
     kernel = Kernel(
-        "moe/moe_sort.cu", THREADS=THREADS, MAX_EXPERTS=MAX_EXPERTS, Index=experts.indices.dtype
+        "moe/moe_sort.cu", THREADS=THREADS, MAX_EXPERTS=MAX_EXPERTS, **choices_constants(experts)
     )
     params = dict(
         order._asdict(),

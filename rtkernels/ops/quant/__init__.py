@@ -1,6 +1,6 @@
 """Quantizing and dequantizing, alone and as the last step of other row kernels."""
 
-from rtkernels.ops.quant.act_order import PermuteColumns, ReorderedWeight
+from rtkernels.ops.quant.act_order import ReorderedWeight, permute_launch
 from rtkernels.ops.quant.dequantizing import dequantize, swizzle_scales
 from rtkernels.ops.quant.fusion import check_result, plan_result
 from rtkernels.ops.quant.hadamard import hadamard_transform
@@ -8,7 +8,6 @@ from rtkernels.ops.quant.quantizing import Source, quantize
 from rtkernels.ops.quant.request import Request, Results, as_quantized, has_global_scale
 
 __all__ = [
-    "PermuteColumns",
     "ReorderedWeight",
     "Request",
     "Results",
@@ -18,6 +17,7 @@ __all__ = [
     "dequantize",
     "hadamard_transform",
     "has_global_scale",
+    "permute_launch",
     "plan_result",
     "quantize",
     "swizzle_scales",

@@ -6,6 +6,7 @@ from typing import Any, Self
 from rtkernels.ops.common.formats import WHOLE, Format, ScaleLayout
 from rtkernels.ops.common.quantized_argument import STRIDED_LAYOUTS, block_grid, block_of
 from rtkernels.ops.common.rows import ByRow, row_counter
+from rtkernels.ops.common.views import by_first_axes
 from rtkernels.runtime import Spec
 
 
@@ -84,10 +85,4 @@ class Blocks:
         """A `PerBlock` that ignores the block, for a value per index of the first axes, if any."""
         if not isinstance(scale, Spec):
             return self.per_block(scale)
-        return {**self.per_block(None), "rows": by_first_axes(scale, self.shape)}
-
-
-def by_first_axes(array: Spec, shape: Sequence[int]) -> ByRow:
-    """For each row of an array of `shape`, the entry that the row's first indices pick."""
-    strides = list(array.strides) if array.size > 1 else []
-    return ByRow(array.view((*shape[:-1], 1), strides + [0] * (len(shape) - len(strides))))
+        return {**self.per_block(None), "rows": ByRow(by_first_axes(scale, self.shape))}

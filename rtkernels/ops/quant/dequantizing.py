@@ -6,9 +6,11 @@ from typing import Any
 
 from rtkernels.ops.common.formats import Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.common.quantized_argument import (
-    ZERO_DTYPES,
+    ANY_SCALES,
     check_quantized,
+    global_scale_dtype,
     grid_shape,
+    scale_dtype,
     scales_shape,
     zero_dtype,
 )
@@ -66,8 +68,9 @@ def _with_layout(format: Format, layout: str) -> Format:
 
 
 def _check_any_format(q: Quantized) -> tuple[int, ...]:
-    anything: dict[str, Any] = dict(elements=tuple(Element), layouts=tuple(ScaleLayout))
-    shape = check_quantized(q, "q", zero_dtypes=ZERO_DTYPES, per_row_global=True, **anything)
+    shape = check_quantized(
+        q, "q", elements=tuple(Element), layouts=tuple(ScaleLayout), **ANY_SCALES
+    )
     check_block(q.format, shape, "q")
     check_width("q", shape[-1])
     return shape
@@ -96,7 +99,8 @@ class Dequantize(Op):
             T=y.dtype,
             Code=element,
             Stored=element.dtype,
-            Scale=DType(format.scale_dtype),
+            Scale=scale_dtype(q),
+            GlobalScale=global_scale_dtype(q.global_scale),
             Zero=zero_dtype(q.zeros),
             LAYOUT=ScaleLayout(format.scale_layout),
             HAS_ZEROS=q.zeros is not None,

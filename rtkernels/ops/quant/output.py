@@ -11,7 +11,8 @@ from rtkernels.ops.common.row_output import RowOutput
 from rtkernels.ops.common.row_tiles import RowTiles, TileKernel
 from rtkernels.ops.common.rows import ByRow, row_counter
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
-from rtkernels.ops.quant.blocks import Blocks, by_first_axes
+from rtkernels.ops.common.views import by_first_axes
+from rtkernels.ops.quant.blocks import Blocks
 from rtkernels.ops.quant.request import Request, Results, has_global_scale, with_plain_scales
 from rtkernels.runtime import FLOATS, DType, Kernel, Launch, Spec
 
@@ -142,7 +143,7 @@ class QuantizingOutput(RowOutput):
             values=ByRow(values),
             scales=blocks.stored(scales, request.format, shape),
             zeros=blocks.stored(zeros, request.format, shape),
-            global_scales=global_scale and by_first_axes(global_scale, shape),
+            global_scales=global_scale and ByRow(by_first_axes(global_scale, shape)),
             blocks=blocks.params(),
             global_spanned=row_counter(shape, range(global_axes, len(shape) - 1)),
             **self._given_params(),

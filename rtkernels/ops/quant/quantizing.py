@@ -47,16 +47,16 @@ def quantize(
         x: `[..., width]`; float16, bfloat16 or float32.
         format: The codes and blocks to make.
         scale: A static scale: a number, a device scalar, or one per block. For a format with e4m3
-            scales, such as NVFP4, it is the global scale instead: float32, one or one per matrix.
+            scales, such as NVFP4, it is the global scale instead: one, or one per matrix.
         zeros: int8 or float32, one per block: the zero points that go with a static `scale`.
         min_abs: A floor for the scales: each is measured as if its block also held this value.
-        max_abs: A number or float32 device scalar. Larger magnitudes do not raise a scale further.
+        max_abs: A number or device scalar. Larger magnitudes do not raise a scale further.
         smoothing: `[width]` factors to multiply `x` by first, or `[experts, width]`.
         valid_tokens: How many indices of the first axis are real, an int or device scalar; or for
             `x` of `[experts, capacity, ...]`, a count per expert. The other rows are padding: they
             are not read and count as zeros, their own scales are zero, and `out` keeps their codes.
         offsets: `[experts + 1]`, for `[tokens, width]` rows that are sorted by expert. `scale` may
-            then be `[experts]`. Rows from `offsets[-1]` on are padding.
+            then be `[experts]`. Rows that are no expert's are padding.
         rows: `[tokens]` indices: quantize `x[rows]` of a matrix. One out of range gives padding.
         out: Where to write the result; it has the same format.
 

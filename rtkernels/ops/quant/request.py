@@ -81,7 +81,7 @@ class Request(NamedTuple):
         if not isinstance(scale, Spec):
             _require_positive(scale, name)
         elif self.experts is not None:
-            scale.require(DType.float32, (self.experts,) if scale.ndim else ())
+            scale.require(FLOATS, (self.experts,) if scale.ndim else ())
             self._require_unshared(name, axes=scale.ndim)
         elif has_global_scale(format):
             check_global_scale(scale, name, self.shape)
@@ -113,7 +113,7 @@ class Request(NamedTuple):
                 raise ValueError(f"{name} bounds a scale that is measured, but scale is given")
         _require_positive(self.min_abs, "min_abs")
         if isinstance(self.max_abs, Spec):
-            self.max_abs.require(DType.float32, (1,) if self.max_abs.ndim else ())
+            self.max_abs.require(FLOATS, (1,) if self.max_abs.ndim else ())
         else:
             _require_positive(self.max_abs, "max_abs")
 

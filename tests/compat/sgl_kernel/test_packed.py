@@ -20,6 +20,7 @@ from tests.compat.sgl_kernel.operands import (
 from tests.compat.support import host, ints, normal, tensor
 from tests.ops.linear.test_checkpoints import CASES
 from tests.reference import moe, quant
+from tests.reference.checkpoints import random_gptq
 
 K, N, GROUP = 96, 64, 32
 AWQ_ORDER = {4: [0, 2, 4, 6, 1, 3, 5, 7], 8: [0, 2, 1, 3]}
@@ -54,6 +55,19 @@ def test_gptq(rng, case, use_shuffle):
         sgl_kernel.gptq_shuffle(c["qweight"], g_idx, bits)
     y = sgl_kernel.gptq_gemm(x, c["qweight"], c["zeros"], c["scales"], g_idx, use_shuffle, bits)
     assert_product(y, host(x) @ host(c["weight"]).T, torch.half)
+
+
+@pytest.mark.parametrize("use_shuffle", [False, True])
+def test_gptq_with_a_partial_last_group(rng, use_shuffle):
+    g_idx, x = rng.permutation(320) // 128, normal(rng, 3, 320, dtype=torch.half)
+    tensors, weight = random_gptq(rng, N, g_idx)
+    weight -= tensors["scales"][g_idx].T  # each zero point is one more than is stored
+    qweight, scales, zeros = (tensor(np.ascontiguousarray(array)) for array in tensors.values())
+    if use_shuffle:
+        g_idx = g_idx.argsort()
+        sgl_kernel.gptq_shuffle(qweight, ints(g_idx), 4)
+    y = sgl_kernel.gptq_gemm(x, qweight, zeros, scales, ints(g_idx), use_shuffle, 4)
+    assert_product(y, host(x) @ weight.T, torch.half)
 
 
 def test_3_bit_gptq_in_act_order(rng):

@@ -20,6 +20,15 @@ def act_order_linear(rng, tokens):
     return Example(_act_order_linear, random(rng, (tokens, 64)), qweight, scales, g_idx)
 
 
+def _act_order_values(qweight, scales, g_idx):
+    weight = rk.import_weight(qweight, scales, source="gptq", g_idx=g_idx)
+    return rk.dequantize(weight, dtype="float32")
+
+
+def act_order_values(rng, tokens):
+    return Example(_act_order_values, *act_order_linear(rng, tokens).args[1:])
+
+
 def _wint2_linear(x, qweight, scales, group_scales, line):
     lines = dict(zeros=line, code_scales=line)
     weight = rk.import_weight(
@@ -34,7 +43,7 @@ def wint2_linear(rng, tokens):
     return Example(_wint2_linear, random(rng, (tokens, 128)), *tensors)
 
 
-EXAMPLES = [import_weight, act_order_linear, wint2_linear]
+EXAMPLES = [import_weight, act_order_linear, act_order_values, wint2_linear]
 
 FULL_SIZE = [
     Example(

@@ -50,7 +50,32 @@ def _layer(tokens, matrices, experts, hidden, inner, **options):
     return Example(rk.fused_moe, _halves(tokens, hidden), gate_up, down, *routing, **options)
 
 
+def _act_order_layer(x, qweight, scales, g_idx, *routing, **options):
+    gate_up, down = (
+        rk.import_weight(*tensors, source="gptq", g_idx=groups, group_size=128)
+        for *tensors, groups in zip(qweight, scales, g_idx, strict=True)
+    )
+    return rk.fused_moe(x, gate_up, down, *routing, **options)
+
+
+def _float16_layer(tokens):
+    """16 of Qwen3-30B-A3B's experts, as GPTQ leaves them."""
+    shapes = (2048, 1536), (768, 2048)
+    return Example(
+        _act_order_layer,
+        rk.Spec((tokens, 2048), "float16"),
+        [rk.Spec((16, depth // 8, features), "int32") for depth, features in shapes],
+        [rk.Spec((16, depth // 128, features), "float16") for depth, features in shapes],
+        [rk.Spec((16, depth), "int32") for depth, _ in shapes],
+        None,
+        rk.Spec((tokens, 8), "int32"),
+        expert_map=rk.Spec((128,), "int32"),
+    )
+
+
 FULL_SIZE = [
+    _float16_layer(1024),
+    _layer(64, _fp8, 256, 7168, 256, input_quant=rk.FP8_TENSOR),
     Example(rk.moe_route, _halves(64, 1024), top_k=8, num_groups=8, top_groups=4),
     Example(
         rk.grouped_linear, _halves(8192, 4096), _halves(8, 28672, 4096), rk.Spec((9,), "int32")

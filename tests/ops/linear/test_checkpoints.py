@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.reference.checkpoints import random_wint2
+from tests.reference.checkpoints import pack, random_gptq, random_wint2
 from tests.support import ROOT, Padded, assert_close, assign, device, host, normal
 
 CASES = collections.defaultdict(dict)
@@ -26,6 +26,26 @@ def imported(case, place=device, **changes):
 
 def values_of(weight):
     return host(rk.dequantize(weight, dtype="float32"))
+
+
+def import_gptq(tensors, source="gptq_v2", **options):
+    return rk.import_weight(**{n: device(v) for n, v in tensors.items()}, source=source, **options)
+
+
+def act_order_stack(rng, matrices, features, columns, group_size=32):
+    """Each matrix is its own part of a weight with twice as many columns. Gives its values too."""
+    whole = np.arange(2 * columns) // group_size
+    g_idx = [rng.permutation(whole)[:columns] for _ in range(matrices)]
+    parts, values = zip(*(random_gptq(rng, features, g, whole[-1] + 1) for g in g_idx), strict=True)
+    tensors = {name: [part[name] for part in parts] for name in parts[0]}
+    return import_gptq(dict(tensors, g_idx=g_idx), group_size=group_size), np.stack(values)
+
+
+def assert_stands_for(rng, weight, expected):
+    assert weight.shape == expected.shape
+    np.testing.assert_array_equal(values_of(weight), expected)
+    x = normal(rng, (3, expected.shape[1]), "float16")
+    assert_close(rk.linear(x, rk.prepare_weight(weight)), host(x) @ expected.T, atol=1e-5)
 
 
 def with_padding(array):
@@ -120,11 +140,69 @@ def test_partial_last_group():
     np.testing.assert_array_equal(values_of(weight), CASES["gptq 4"]["weight"][:, :72])
 
 
+@pytest.mark.parametrize(
+    ("source", "bits"),
+    [*(("gptq", bits) for bits in (2, 3, 4, 7, 8)), ("gptq_p", 3), ("gptq_p", 6)],
+)
+def test_gptq_zero_points_of_zero_and_planes(rng, source, bits):
+    tensors, expected = random_gptq(rng, 64, np.arange(64) // 32, bits=bits, source=source)
+    np.testing.assert_array_equal(values_of(import_gptq(tensors, source, bits=bits)), expected)
+
+
+@pytest.mark.parametrize(("bits", "packing"), [(4, "dense"), (6, "dense"), (6, "whole")])
+def test_compressed_tensors_that_do_not_fill_their_words(rng, bits, packing):
+    codes, zeros = rng.integers(2**bits, size=(21, 100)), rng.integers(2**bits, size=(21, 1))
+    tensors = dict(qweight=pack(codes, bits, packing), zeros=pack(zeros.T, bits, packing).T)
+    tensors["scales"] = np.ones((21, 1), "float32")
+    weight = import_gptq(tensors, "compressed-tensors", bits=bits, in_features=100)
+    np.testing.assert_array_equal(values_of(weight), codes - zeros)
+
+
+def test_compressed_tensors_g_idx_that_was_never_set():
+    weight = imported("compressed-tensors 4", g_idx=np.full(96, -1, "int32"))
+    np.testing.assert_array_equal(values_of(weight), CASES["compressed-tensors 4"]["weight"])
+
+
+@pytest.mark.parametrize(("columns", "size"), [(2880, 128), (2880, 96), (128, 16)])
+def test_the_group_size_follows_from_the_shapes(rng, columns, size):
+    tensors, expected = random_gptq(rng, 8, np.arange(columns) // size)
+    assert_stands_for(rng, import_gptq(tensors), expected)
+
+
+@pytest.mark.parametrize(
+    ("whole", "size", "columns", "is_told", "stored"),
+    [
+        (512, 128, 512, True, 512),
+        (512, 128, 512, False, 608),
+        (320, 128, 320, True, 384),  # with a partial group
+        (256, 128, 192, True, 224),  # which this only seems to have
+        (1024, 128, 128, True, 352),
+        (1024, 128, 128, False, 352),
+        (1024, 128, 8, True, 256),  # some groups have no column
+    ],
+)
+def test_act_order_weights_and_their_shards(rng, whole, size, columns, is_told, stored):
+    g_idx = rng.permutation(whole)[:columns] // size
+    tensors, expected = random_gptq(rng, 8, g_idx, -(-whole // size))
+    weight = import_gptq(dict(tensors, g_idx=g_idx), group_size=size if is_told else None)
+    assert weight.values.shape == (8, stored // 2)
+    assert_stands_for(rng, weight, expected)
+
+
+def test_each_head_has_its_own_act_order(rng):
+    (weight, expected), x = act_order_stack(rng, 3, 8, 64), normal(rng, (2, 3, 64), "float16")
+    np.testing.assert_array_equal(values_of(weight), expected)
+    y = rk.batched_linear(x, weight)
+    assert_close(y, np.einsum("thk,hnk->thn", host(x), expected), atol=1e-5)
+    with pytest.raises(TypeError, match="x is a Quantized, but weight is in act-order"):
+        rk.batched_linear(rk.quantize(x, rk.INT8_ROW), weight)
+
+
 @pytest.mark.parametrize("wrong_group", [0, -1, 2**20])
-def test_uneven_groups_give_nan(rng, wrong_group):
+def test_a_column_without_a_group_or_room_in_it_gives_nan(rng, wrong_group):
     g_idx = CASES["gptq 4 act-order"]["g_idx"].copy()
     g_idx[g_idx.argmax()] = wrong_group
-    weight = imported("gptq 4 act-order", g_idx=g_idx)
+    weight = imported("gptq 4 act-order", g_idx=g_idx, group_size=32)
     assert np.isnan(host(rk.linear(normal(rng, (1, 96), "float16"), weight))).all()
     assert np.isnan(values_of(weight)).any(1).all()
 
@@ -146,6 +224,8 @@ def test_qserve_zero_points_between_codes_give_nan():
         ("awq 4", {"group_scales": np.ones(1, "int8")}, ValueError, "group_scales is for"),
         ("gptq 4", {"bits": 1}, ValueError, "bits is 1"),
         ("gptq 4", {"bits": 5}, ValueError, "5-bit codes do not fill"),
+        ("gptq 4", {"in_features": 64}, ValueError, "in_features is 64"),
+        ("awq 4", {"in_features": 64}, ValueError, "in_features is 64, but qweight holds 96"),
         ("gptq 4", {"bits": 8}, ValueError, "zeros has shape"),
         ("gptq 4", {"group_size": 64}, ValueError, "group_size is 64, but .* 3 groups"),
         ("gptq 4", {"group_size": 0}, ValueError, "group_size is 0"),

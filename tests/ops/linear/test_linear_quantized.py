@@ -17,7 +17,6 @@ from tests.support import (
     device,
     host,
     normal,
-    rounding_error,
 )
 
 FP8_E5M2 = rk.Format("e5m2", -1)
@@ -26,6 +25,7 @@ INT8_GROUP_ZEROS = rk.Format("int8", (1, 96), "bfloat16", zero_point=True)
 INT4_32_ZEROS = rk.Format("int4", (1, 32), "float16", zero_point=True)
 INT4_ROW = rk.Format("int4", (1, -1))
 INT2_ZEROS = rk.Format("int2", (1, 64), "float16", zero_point=True)
+INT4_16_ZEROS = rk.Format("int4", (1, 16), "float16", zero_point=True)
 FP8_GROUP_TRANSPOSED = rk.Format("e4m3", (1, 128), scale_layout="transposed")
 
 
@@ -41,7 +41,7 @@ def operand(rng, shape, format):
 
 
 def assert_is_product(y, x, weight, rtol=None, **options):
-    """Hopper's FP8 units sum to 14 bits, and its core scales weights in 16.
+    """Hopper's FP8 units sum to 14 bits, and its core may scale weights in 16.
 
     Nothing else rounds but the float32 sums, which tensor cores truncate.
     """
@@ -82,14 +82,7 @@ def name(format):
 def test_pairs_match_reference(rng, x_format, weight_format, tokens):
     x, x_values = operand(rng, (tokens, 704), x_format)
     weight, weight_values = operand(rng, (136, 704), weight_format)
-    # One rounded scale for a whole block moves all its terms the same way, so that error does not
-    # average out.
-    rounds_block_scales = rk.device_info().hopper and (x_format, weight_format) == (
-        "bfloat16",
-        rk.FP8_BLOCK,
-    )
-    rtol = rounding_error("bfloat16") if rounds_block_scales else None
-    assert_is_product(rk.linear(x, weight, out_dtype="float32"), x_values, weight_values, rtol)
+    assert_is_product(rk.linear(x, weight, out_dtype="float32"), x_values, weight_values)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +91,7 @@ def test_pairs_match_reference(rng, x_format, weight_format, tokens):
         ("bfloat16", rk.INT4_GROUP, 3),
         ("bfloat16", INT4_32_ZEROS, 130),
         ("float16", rk.NVFP4, 1),
+        ("bfloat16", INT4_16_ZEROS, 40),
         (INT8_ZEROS, INT4_32_ZEROS, 3),
         (INT8_ZEROS, INT4_32_ZEROS, 1),
         (rk.FP8_ROW, INT4_ROW, 3),
@@ -150,6 +144,7 @@ def test_odd_sizes_and_views(rng, x_format, weight_format, depth):
         (INT8_ZEROS, INT4_32_ZEROS, "x weight", 330),
         (INT8_ZEROS, INT8_ZEROS, "weight", 333),
         ("bfloat16", INT4_32_ZEROS, "weight", 352),
+        (INT8_ZEROS, INT4_16_ZEROS, "x weight", 330),
     ],
     ids=name,
 )
@@ -165,6 +160,55 @@ def test_float_zero_points(rng, x_format, weight_format, in_float, depth, tokens
     weight, weight_values = shifted("weight", 40, weight_format)
     y = rk.linear(x, rk.prepare_weight(weight), out_dtype="float32")
     assert_is_product(y, x_values, weight_values, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("x_format", "weight_format"),
+    [
+        ("float16", rk.Format("int2", (1, 48), "bfloat16", zero_point=True)),
+        (rk.Format("e4m3", (1, 16)), rk.Format("e2m1", (1, 16), "e8m0")),
+    ],
+    ids=name,
+)
+def test_groups_that_end_within_a_run(rng, x_format, weight_format):
+    x, x_values = operand(rng, (3, 312), x_format)
+    weight, weight_values = operand(rng, (24, 312), weight_format)
+    assert_is_product(rk.linear(x, weight, out_dtype="float32"), x_values, weight_values)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_every_int8_zero_point_is_exact_in_bfloat16(rng, tokens):
+    weight = quant.quantize(rng.standard_normal((256, 64)), INT4_32_ZEROS)
+    weight.scales[:], weight.zeros[:] = 1, np.arange(-128, 128)[:, None]
+    x = device(np.eye(tokens, 64), "bfloat16")
+    y = rk.linear(x, rk.prepare_weight(quant.to_device(weight)), out_dtype="float32")
+    assert_close(y, quant.dequantize(weight).T[:tokens], rtol=0)
+
+
+@pytest.mark.parametrize(("x_format", "tokens"), [("bfloat16", 40), (rk.NVFP4, 3)], ids=name)
+def test_a_global_scale_for_each_row(rng, x_format, tokens):
+    def rescaled(rows, format, dtype):
+        q, values = operand(rng, (rows, 128), format)
+        if isinstance(format, str):
+            return q, values
+        q = dataclasses.replace(q, global_scale=device(rng.uniform(1e-4, 1e-3, rows), dtype))
+        values = quant.dequantize(quant.to_host(q))
+        assert_close(rk.dequantize(q, dtype="float32"), values)
+        return q, values
+
+    x, x_values = rescaled(tokens, x_format, "float32")
+    weight, weight_values = rescaled(48, rk.NVFP4, "bfloat16")
+    options = dict(activation="relu", gated=True)
+    y = rk.linear(x, rk.prepare_weight(weight), **options)
+    assert_is_product(y, x_values, weight_values, **options)
+
+
+def test_scales_in_another_float_dtype_than_their_format_names(rng):
+    x = normal(rng, (3, 256), "bfloat16")
+    weight, values = operand(rng, (24, 256), rk.Format("int4", (1, 128), "bfloat16"))
+    weight = dataclasses.replace(weight, format=rk.INT4_GROUP)
+    assert_close(rk.dequantize(weight, dtype="float32"), values)
+    assert_is_product(rk.linear(x, rk.prepare_weight(weight)), host(x), values)
 
 
 def test_scales_come_before_bias_and_gate_when_the_depth_is_split(rng):
@@ -274,7 +318,7 @@ def test_no_tokens_or_no_depth():
         (rk.NVFP4, rk.INT4_GROUP, TypeError, "expected a Quantized with e2m1 codes"),
         (rk.INT4_GROUP, rk.INT4_GROUP, TypeError, "x has int4 codes"),
         (rk.FP8_BLOCK, rk.FP8_BLOCK, ValueError, r"x has blocks of \(128, 128\)"),
-        ("float16", rk.Format("int4", (1, 16)), ValueError, "weight has groups of 16"),
+        ("float16", rk.Format("int4", (1, 8)), ValueError, "weight has groups of 8"),
         (
             "float16",
             rk.Format("e2m1", (1, 16), "e4m3", scale_layout="swizzled_128x4"),

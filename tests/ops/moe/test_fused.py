@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.ops.linear.test_linear_quantized import INT2_ZEROS, name
+from tests.ops.linear.test_checkpoints import act_order_stack
+from tests.ops.linear.test_linear_quantized import INT2_ZEROS, INT4_16_ZEROS, name
 from tests.ops.moe.test_grouped import gpu
 from tests.reference import moe as reference
 from tests.reference import quant
@@ -96,6 +99,79 @@ def test_ids_of_no_expert_here_add_nothing(rng, tokens):
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
+def test_a_map_names_the_experts_here(rng, tokens):
+    layer, local = Layer(rng, tokens), np.array([-1, 7, 2, EXPERTS, 0, -5, 2, 5, -1, 1])
+    ids = rng.integers(-2, len(local) + 2, (tokens, TOP_K))
+    ids[0] = 1, len(local)
+    assign(layer.ids, ids)
+    y = layer.run(expert_map=assign(Padded(local.shape, "int32").array, local))
+    assign(layer.ids, np.where((ids >= 0) & (ids < len(local)), local[ids % len(local)], -1))
+    layer.assert_gives(y)
+
+
+@pytest.mark.parametrize(
+    ("input_quant", "format"), [(rk.FP8_TENSOR, FP8_MATRIX), (rk.NVFP4, rk.NVFP4)], ids=name
+)
+def test_tokens_without_an_expert_here_count_towards_no_scale(rng, input_quant, format):
+    layer = Layer(rng, 6, format=format)
+    assign(layer.ids[1:4], [[-1, -1], [EXPERTS, -1], [-1, 99]])
+    assign(layer.x[1:4], 0)
+    expected = layer.run(input_quant=input_quant)
+    assign(layer.x[1:4], [[1e7], [np.nan], [np.inf]])
+    assert_same_bits(layer.run(input_quant=input_quant), expected)
+    assert (host(expected).any(1) == [1, 0, 0, 0, 1, 1]).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 330])
+@pytest.mark.parametrize(
+    ("x_size", "down_size", "weight_size"),
+    [(1, 1, 1), (1e3, 1e-4, 1), (1e-3, 1e4, 1), (1e2, 1e2, 1e-4)],
+    ids=["ordinary", "large between", "small between", "large before the sum"],
+)
+def test_float16_keeps_its_accuracy_at_any_size(rng, tokens, x_size, down_size, weight_size):
+    layer = Layer(rng, tokens, "float16", hidden=136, inner=72)
+    for array, size in (
+        (layer.x, x_size),
+        (layer.matrices[1], down_size),
+        (layer.weights, weight_size),
+    ):
+        assign(array, size * host(array))
+    layer.exact[1] = host(layer.matrices[1])
+    layer.check()
+
+
+def test_float16_with_quantized_inputs_does_not_overflow(rng):
+    layer = Layer(rng, 9, "float16", FP8_MATRIX)
+    assign(layer.x, 1e3 * host(layer.x))
+    assign(layer.weights, 1e-4 * host(layer.weights))
+    layer.assert_gives(layer.run(input_quant=rk.FP8_ROW), 0.12)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "input_quant"),
+    [(1, "float16", None), (9, "bfloat16", rk.FP8_TENSOR), gpu(330, "float16", None)],
+    ids=name,
+)
+def test_experts_in_act_order(rng, tokens, dtype, input_quant):
+    layer = Layer(rng, tokens, dtype, hidden=96, inner=40)
+    for i, shape in enumerate([(80, 96), (96, 40)]):
+        matrices, layer.exact[i] = act_order_stack(rng, EXPERTS, *shape)
+        layer.matrices[i] = rk.prepare_weight(matrices)
+    assign(layer.ids[:1, :1], -1)
+    layer.assert_gives(layer.run(input_quant=input_quant), 0.12 if input_quant else 1e-3)
+
+
+@pytest.mark.parametrize("tokens", [9, gpu(330)])
+def test_gates_and_ups_with_global_scales_of_their_own(rng, tokens):
+    layer = Layer(rng, tokens, format=rk.NVFP4)
+    factors, gate_up = rng.uniform(0.5, 2, (EXPERTS, 2)).repeat(128, 1), layer.matrices[0]
+    global_scale = device(factors * host(gate_up.global_scale), "float32")
+    layer.matrices[0] = dataclasses.replace(gate_up, global_scale=global_scale)
+    layer.exact[0] *= factors[..., None]
+    layer.check()
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
 def test_every_choice_is_one_expert(rng, tokens):
     layer = Layer(rng, tokens)
     assign(layer.ids, EXPERTS - 1)
@@ -109,6 +185,7 @@ def test_every_choice_is_one_expert(rng, tokens):
     [
         (rk.INT4_GROUP, 9),
         (rk.MXFP4, 1),
+        (INT4_16_ZEROS, 9),
         gpu(INT2_ZEROS, 9),
         gpu(rk.INT4_GROUP, 700),
         gpu(rk.NVFP4, 150),
@@ -211,6 +288,12 @@ def test_a_graph_replays_under_new_routing(rng, tokens):
         (lambda: {"down_bias": poisoned(32, "float32")}, ValueError, "down_bias has shape"),
         (lambda: {"input_quant": rk.FP8_ROW}, TypeError, "gate_up has dtype float16; with e4m3"),
         (lambda: {"input_quant": rk.FP8_BLOCK}, ValueError, "input_quant has blocks of"),
+        (lambda: {"expert_map": poisoned(4, "float32")}, TypeError, "expert_map has dtype"),
+        (
+            lambda: {"expert_map": poisoned(4, "int32"), "expert_offset": 2},
+            ValueError,
+            "both given",
+        ),
         (lambda: {"input_scales": (1.0, None)}, ValueError, "nothing to quantize"),
         (lambda: {"input_quant": rk.NVFP4, "batch_invariant": True}, ValueError, "all tokens"),
     ],

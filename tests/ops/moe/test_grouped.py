@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from tests.ops.linear.test_checkpoints import act_order_stack
 from tests.ops.linear.test_linear_quantized import (
     FP8_GROUP_TRANSPOSED,
     INT4_32_ZEROS,
@@ -10,6 +11,7 @@ from tests.ops.linear.test_linear_quantized import (
     name,
     operand,
 )
+from tests.reference import quant
 from tests.support import (
     Padded,
     assert_same_bits,
@@ -128,6 +130,35 @@ def test_wild_offsets_stay_inside_the_arrays(rng, rows):
     rk.grouped_linear(x, weights, offsets, out=out.array)
     assert_is_product(out.array, host(x), host(weights)[0])
     out.assert_padding_untouched()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "sizes"),
+    [([0, 3, -1, 8], [3, 0, 0]), ([0, 3, 99, 8], [3, 0, 0]), ([0, 3, 99, 100], [3, 5, 0])],
+)
+def test_an_offset_outside_the_rows_takes_no_other_groups(rng, offsets, sizes):
+    x, weights = normal(rng, (8, 64), "bfloat16"), normal(rng, (3, 8, 64), "bfloat16")
+    y = rk.grouped_linear(x, weights, device(offsets, "int32"))
+    assert not assert_groups(y, host(x), host(weights), sizes).any()
+
+
+def test_matrices_in_act_order(rng):
+    (weights, values), x = act_order_stack(rng, 3, 24, 64), normal(rng, (12, 64), "float16")
+    indices = device([2, 0, 1], "int32")
+    y = rk.grouped_linear(x, weights, offsets_of([2, 0, 9]), weight_indices=indices)
+    assert not assert_groups(y, host(x), values[[2, 0, 1]], [2, 0, 9]).any()
+    y = rk.grouped_linear(x.reshape(3, 4, 64), weights, valid_tokens=device([4, 4, 1], "int32"))
+    assert not assert_groups(y.reshape(12, 24), host(x), values, [4, 4, 1]).any()
+
+
+def test_rows_that_were_quantized_with_a_scale_per_expert(rng):
+    sizes, scales = [2, 0, 11], device([1e-3, 1, 4e-3], "bfloat16")
+    offsets = offsets_of(sizes)
+    x = rk.quantize(normal(rng, (13, 64), "bfloat16"), rk.NVFP4, scale=scales, offsets=offsets)
+    np.testing.assert_array_equal(host(x.global_scale), host(scales).repeat(sizes))
+    weights, values = operand(rng, (3, 24, 64), rk.NVFP4)
+    y = rk.grouped_linear(x, weights, offsets)
+    assert_groups(y, quant.dequantize(quant.to_host(x)), values, sizes)
 
 
 @pytest.mark.parametrize(("groups", "depth"), [(0, 64), (2, 0)])

@@ -25,6 +25,14 @@ def test_sort_matches_reference(rng, tokens, top_k, experts, layout):
     assert_sorts(view, num_experts=experts, expert_offset=2, **layout)
 
 
+def test_sort_through_a_map(rng):
+    ids, local = rng.integers(-1, 7, (30, 2)), np.array([2, -1, 0, 3, 2**32, 1])
+    order = rk.moe_sort(device(ids, "int32"), num_experts=3, expert_map=device(local))
+    expected = reference.moe_sort(np.append(local, -1)[ids], num_experts=3)
+    for found, wanted in zip(order, expected, strict=True):
+        np.testing.assert_array_equal(host(found), wanted)
+
+
 def test_sort_with_the_most_experts_and_wild_ids(rng):
     ids = rng.integers(0, 4096, (40, 4))
     ids[::3, 1], ids[::4, 2], ids[7] = 2**32 + 1, -(2**63), 4095
@@ -53,6 +61,16 @@ def test_combine_adds_far_rows_to_a_residual_in_place(rng):
         expected = host(residual) + reference.moe_combine(host(y), np.ones((2, 2)), rows)
         assert rk.moe_combine(y, None, device(rows), residual=residual, out=residual) is residual
     assert_close(residual, expected, atol=1e-6)
+
+
+def test_combine_takes_a_residual_in_another_dtype(rng):
+    y, residual = normal(rng, (3, 24), "bfloat16"), normal(rng, (2, 24), "float32")
+    rows = np.array([[2, 0], [1, -1]])
+    expected = host(residual) + reference.moe_combine(host(y), np.ones((2, 2)), rows)
+    for out, dtype in (None, "bfloat16"), (residual, "float32"):
+        total = rk.moe_combine(y, None, device(rows), residual=residual, out=out)
+        assert total.dtype == dtype
+        assert_close(total, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -233,6 +233,20 @@ def test_views_with_any_strides_and_alignment(rng, format, shift):
         padded.assert_padding_untouched()
 
 
+@pytest.mark.parametrize("format", [rk.INT8_ROW, rk.NVFP4])
+def test_a_scale_of_nan_stays_nan(format):
+    q = rk.quantize(device(np.ones((2, 32)), "bfloat16"), format, scale=device(np.nan, "float32"))
+    assert np.isnan(host(rk.dequantize(q, dtype="float32"))).all()
+
+
+def test_rows_before_the_first_expert_are_padding(rng):
+    x = device(rng.standard_normal((5, 32)), "bfloat16")
+    expected = rk.quantize(x[1:4], rk.FP8_TENSOR)
+    assign(x[::4], 1e7)
+    q = rk.quantize(x, rk.FP8_TENSOR, offsets=device([1, 2, 4], "int32"))
+    assert host(q.scales) == host(expected.scales)
+
+
 def test_rows_beyond_32_bit_offsets(rng):
     small = activations(rng, (3, 1000))
     expected = rk.quantize(small, rk.FP8_GROUP)

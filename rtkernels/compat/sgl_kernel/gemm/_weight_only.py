@@ -1,5 +1,7 @@
 """Products with the packed weights of AWQ, GPTQ, Marlin and QServe."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ import rtkernels as rk
 from rtkernels.compat.sgl_kernel._marlin_layout import fp4_weight, fp8_weight, integer_weight
 from rtkernels.compat.sgl_kernel._packed import (
     given,
+    group_size,
     grouped_weight,
     imported_codes,
     stored_codes,
@@ -20,7 +23,7 @@ MARLIN_TYPES = ("uint4", "uint8", "uint4b8", "uint8b128", "float8_e4m3fn", "floa
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     """`[in_features, out_features]`, in the dtype of `scales`."""
-    size = len(qweight) // len(scales)
+    size = group_size(len(qweight), len(scales))
     weight = rk.import_weight(qweight, scales, source="awq", zeros=qzeros, group_size=size)
     return rk.dequantize(weight, dtype=scales.dtype).T.contiguous()
 
@@ -48,19 +51,24 @@ def gptq_gemm(
     """
     scales, groups = b_gptq_scales, given(b_g_idx)
     if use_shuffle and bit != 3:
-        codes, element = stored_codes(b_q_weight, scales.shape[1]), f"int{bit}"
-        zeros = unpacked_zeros(b_gptq_qzeros, bit)
-        a, groups = _reordered(a, groups), None
-    else:
-        size = a.shape[-1] // len(scales)
-        weight = rk.import_weight(
-            b_q_weight, scales, source="gptq_v2", bits=bit, zeros=b_gptq_qzeros, group_size=size
+        codes, zeros = stored_codes(b_q_weight, scales.shape[1]), unpacked_zeros(b_gptq_qzeros, bit)
+        return rk.linear(
+            _reordered(a, groups), grouped_weight(codes, f"int{bit}", scales, zeros + 1)
         )
-        assert weight.zeros is not None
-        codes, element, zeros = weight.values, weight.format.element, weight.zeros.T
-        if use_shuffle and groups is not None:
-            groups = groups.argsort() // size
-    return rk.linear(a, grouped_weight(codes, element, scales, zeros + 1, groups))
+    size = group_size(a.shape[-1], len(scales))
+    if use_shuffle and groups is not None:
+        groups = groups.argsort() // size
+    weight = rk.import_weight(
+        b_q_weight,
+        scales,
+        source="gptq_v2",
+        bits=bit,
+        zeros=b_gptq_qzeros,
+        g_idx=groups,
+        group_size=size if groups is None else None,
+    )
+    assert weight.zeros is not None
+    return rk.linear(a, dataclasses.replace(weight, zeros=weight.zeros + 1))
 
 
 def gptq_marlin_gemm(

@@ -12,12 +12,13 @@ from rtkernels.ops.common.quantized_argument import zero_dtype
 from rtkernels.ops.common.tiling import ceil_div, divisor
 from rtkernels.ops.common.tma import has_map
 from rtkernels.ops.linear.groups import Groups, groups_params
-from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Problem
+from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
 
 WGMMA_ROWS = 64
 WARP_ROWS = 16
 X_STEP_BYTES = 128
+HALF_STEP_DEPTH = 32  # of 16-bit elements: what is decoded at once
 MAX_SLICE_ROWS = 128
 MAX_PANEL_SIDE = 64
 MIN_PANEL_SIZE = 256  # what one stmatrix stores
@@ -146,6 +147,7 @@ class Tiles:
             THREADS=(consumers + 1) * wgmma.WARPGROUP_SIZE,
             headers=wgmma.headers(form),
             METHOD=method,
+            KEEPS_UNITS=method == Method.decoded and _keeps_units(problem),
             OperandA=form.a,
             OperandB=form.b,
             Partial=partial,
@@ -222,6 +224,29 @@ def count_steps(problem: Problem) -> int:
     return ceil_div(problem.depth, _step_depth(problem))
 
 
+def _keeps_units(problem: Problem) -> bool:
+    """Whether decoding must leave part of the group scales to float32 (sm90/group_word.cuh).
+
+    That slows the main loop, so a float16 scale is rounded to bfloat16 if the result is as well.
+    """
+    weight = problem.weight
+    if not weight.group or weight.is_nvfp4:
+        return False
+    if problem.mma_dtype == DType.float16 or weight.scale_dtype == DType.float32:
+        return True
+    return weight.scale_dtype == DType.float16 and problem.out.dtype != DType.bfloat16
+
+
+def _can_decode(weight: Operand, dtype: DType) -> bool:
+    if not weight.group or weight.is_nvfp4:
+        return True
+    if weight.group % HALF_STEP_DEPTH:
+        return False
+    if dtype == DType.float16:
+        return weight.scale_dtype in (DType.float16, DType.float8_e4m3fn)
+    return not (weight.zeros and weight.scale_dtype == DType.float32)  # no word holds both
+
+
 def method_for(problem: Problem) -> Method | None:
     """How the core computes a product, or None if it cannot."""
     x, weight = problem.x, problem.weight
@@ -234,11 +259,7 @@ def method_for(problem: Problem) -> Method | None:
     if weight.element is None:
         return Method.direct
     if x.element is None:
-        fits_float16 = not weight.group or weight.scale_dtype in (
-            DType.float16,
-            DType.float8_e4m3fn,
-        )
-        return Method.decoded if fits_float16 or problem.mma_dtype == DType.bfloat16 else None
+        return Method.decoded if _can_decode(weight, problem.mma_dtype) else None
     if x.bits != 8 or weight.bits != 8 or x.zeros or weight.zeros:
         return None
     if x.group % X_STEP_BYTES or weight.group % X_STEP_BYTES:
