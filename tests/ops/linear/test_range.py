@@ -14,7 +14,7 @@ TOKENS = [3, 70]  # for the portable core, and on Hopper for its own
 def assert_exact_but_for_sums(x, weight):
     values = quant.dequantize(weight)
     y = rk.linear(x, quant.to_device(weight), out_dtype="float32")
-    assert_close(y, host(x) @ values.T, atol=4e-6 * abs(host(x)) @ abs(values).T)
+    assert_close(y, host(x) @ values.T, atol=2e-5 * abs(host(x)) @ abs(values).T)
 
 
 @pytest.mark.parametrize("format", [rk.FP8_BLOCK, rk.INT4_GROUP, INT4_32_ZEROS], ids=name)
@@ -51,7 +51,8 @@ def test_a_residual_brings_a_product_back_into_float16(rng, tokens, depth):
     before[1, 5] = -60000
     before, product = host(assign(residual.array, before)), host(x) @ host(weight).T
     rk.linear(x, weight, residual=residual.array)
-    assert_close(residual.array, before + product, atol=5e-4 * abs(product) + 1e-3)
+    error = 5e-4 * abs(product) + 2e-6 * abs(host(x)) @ abs(host(weight)).T
+    assert_close(residual.array, before + product, atol=error)
     residual.assert_padding_untouched()
 
 

@@ -7,6 +7,7 @@ import rtkernels as rk
 from rtkernels.ops.linear import api, choice
 from rtkernels.ops.linear.sm90.core import Tiles
 from tests.ops.linear import test_linear_quantized as quantized
+from tests.ops.linear import test_range
 from tests.ops.linear.test_linear import assert_is_product, operands
 from tests.reference import linear as reference
 from tests.support import (
@@ -149,6 +150,17 @@ def test_both_layouts_of_scales_give_the_same_bits(rng, force, tiles, tokens):
         for format in (rk.FP8_GROUP, quantized.FP8_GROUP_TRANSPOSED)
     )
     assert_same_bits(by_group, by_token)
+
+
+@pytest.mark.parametrize("tiles", [Tiles(128, 256, peers=2), Tiles(64, 64, splits=2)], ids=str)
+def test_some_warps_overflow_float16_and_others_do_not(rng, force, tiles):
+    force(tiles)
+    test_range.test_a_residual_brings_a_product_back_into_float16(rng, 200, 512)
+
+
+def test_each_part_of_a_split_sum_keeps_its_own_units(rng, force):
+    force(Tiles(64, 64, True, splits=2))
+    test_range.test_scales_keep_their_bits_beside_bfloat16(rng, rk.FP8_BLOCK)
 
 
 def test_each_head_has_its_own_weight_and_scales(rng):

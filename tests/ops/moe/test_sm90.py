@@ -29,6 +29,14 @@ def test_gathered_groups_of_every_size(rng, tiles):
     layer.check(down_bias=normal(rng, (EXPERTS, 328), "float32"))
 
 
+@pytest.mark.parametrize("tiles", [Tiles(128, 256)], ids=str)
+def test_rows_that_overflow_float16_beside_rows_that_do_not(rng, tiles):
+    layer = Layer(rng, 300, "float16", hidden=136, inner=72)
+    assign(layer.x[::40], 2e3 * host(layer.x[::40]))
+    assign(layer.weights[::40], 1e-4)
+    layer.check()
+
+
 @pytest.mark.parametrize("tiles", [Tiles(64, 32), Tiles(128, 32, peers=2)], ids=str)
 def test_many_draws_of_tiles_with_one_step(rng, tiles):
     sizes = rng.choice([0, 1, 16, 63, 129, 270], 400)
