@@ -3,6 +3,7 @@
 import pytest
 
 import rtkernels as rk
+from rtkernels.runtime.op import REGISTRY
 from tests.support import ON_GPU, xp
 
 
@@ -16,6 +17,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hopper") and not rk.device_info().hopper:
         pytest.skip("needs Hopper: a GPU, or the simulator with RTKERNELS_TARGET=sm_90")
+
+
+@pytest.fixture(autouse=True)
+def _no_plan_outlives_a_patch(request):
+    """A remembered plan would not see a patched chooser or setting, nor its undoing."""
+
+    def forget_plans():
+        for op in list(REGISTRY.values()) if "monkeypatch" in request.fixturenames else ():
+            op._plans.clear()
+
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture(autouse=True)

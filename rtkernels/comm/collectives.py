@@ -1,11 +1,10 @@
 """The declarations of the plain collectives, and the choice of their engine."""
 
-import math
 from collections.abc import Iterator
 
 from rtkernels.comm.group import BOX_BYTES, LANES, THREADS, Group, Kind
 from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, round_up
-from rtkernels.runtime import FLOATS, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, Device, DType, Kernel, Launch, Op, Spec, gcd
 from rtkernels.runtime.device import MIB
 from rtkernels.runtime.kernel import HostWork
 
@@ -96,7 +95,7 @@ def collective(
 
 
 def _convert(x: Spec, y: Spec) -> Launch:
-    vector = math.gcd(x.size, *(array.alignment // array.dtype.itemsize for array in (x, y)))
+    vector = gcd(x.size, *(array.alignment // array.dtype.itemsize for array in (x, y)))
     kernel = Kernel("comm/convert.cu", THREADS=THREADS, From=x.dtype, To=y.dtype, VECTOR=vector)
     params = dict(x=x, y=y, count=x.size)
     return Launch(kernel, grid=ceil_div(x.size, THREADS * vector), params=params)
@@ -106,7 +105,7 @@ def _between_peers(group: Group, kind: Kind, x: Spec, y: Spec, count: int) -> La
     itemsize = x.dtype.itemsize
     two_shots = kind is Kind.all_reduce and takes_two_shots(group.size, count * itemsize)
     piece = _piece_bytes(count * itemsize, boxes=group.size if two_shots else 1) // itemsize
-    vector = math.gcd(count * itemsize, x.alignment, y.alignment) // itemsize
+    vector = gcd(count * itemsize, x.alignment, y.alignment) // itemsize
     kernel = group.kernel(
         "comm/collective.cu", T=x.dtype, VECTOR=vector, KIND=kind, TWO_SHOTS=two_shots
     )

@@ -125,12 +125,12 @@ class Group:
     def nccl_work(self, kind: Kind, x: Spec, y: Spec, count: int) -> HostWork:
         name, dtype = self.name, x.dtype
 
-        def run(stream: int, *addresses: int) -> None:
+        def run(stream: int, source: int, destination: int, count: int) -> None:
             nccl = Group.named(name).nccl
             assert nccl is not None
-            nccl.run(kind, dtype, count, stream, *addresses)
+            nccl.run(kind, dtype, count, stream, source, destination)
 
-        return HostWork(run, (x, y))
+        return HostWork(run, (x, y), (count,))
 
     def constants(self) -> dict[str, Any]:
         return dict(RANKS=self.size, LANES=LANES, BOX_BYTES=BOX_BYTES, HEADER_BYTES=HEADER_BYTES)

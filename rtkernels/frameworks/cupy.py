@@ -10,7 +10,7 @@ from rtkernels.backends.cuda.libraries import cupy
 from rtkernels.frameworks.graph_memory import keep_for_graph, release_finished_graphs
 from rtkernels.frameworks.numpy import element_strides
 from rtkernels.runtime.eager import EagerFramework
-from rtkernels.runtime.interfaces import Layout, Runner
+from rtkernels.runtime.interfaces import Allocator, Layout, Runner
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
@@ -22,6 +22,7 @@ def _storage_dtype(spec: Spec) -> np.dtype[Any]:
 
 class CuPy(EagerFramework):
     name = "CuPy"
+    has_byte_strides = True
 
     def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         data = array.data
@@ -35,29 +36,29 @@ class CuPy(EagerFramework):
         return Layout(array.shape, element_strides(array), array.dtype, data.device_id, data.ptr)
 
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
-        run, current_stream = super().bind(call, arrays), self.stream_getter(call.device)
+        (run, sizes), current_stream = super().bind(call, arrays), self.stream_getter(call.device)
         num_inputs = len(arrays)
 
-        def run_and_keep(arrays: list[Array], addresses: list[int]) -> Any:
+        def run_and_keep(arrays: list[Array], addresses: list[int], sizes: Any) -> Any:
             release_finished_graphs()
-            results = run(arrays, addresses)
+            results = run(arrays, addresses, sizes)
             if len(arrays) > num_inputs and (stream := current_stream()):
                 keep_for_graph(arrays[num_inputs:], stream)
             return results
 
-        return run_and_keep
+        return run_and_keep, sizes
 
-    def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
-        shape, dtype = spec.shape, _storage_dtype(spec)
+    def allocator(self, spec: Spec, device: int) -> Allocator:
+        dtype = _storage_dtype(spec)
         new_array, current_device = cupy.ndarray, cupy.cuda.runtime.getDevice
 
-        def allocate() -> Array:
+        def allocate(shape: tuple[int, ...]) -> Array:
             if current_device() == device:
                 return new_array(shape, dtype)
             with cupy.cuda.Device(device):
                 return new_array(shape, dtype)
 
-        return allocate
+        return allocate, (spec.shape,)
 
     def zeros(self, spec: Spec, device: int) -> Array:
         with cupy.cuda.Device(device):

@@ -75,12 +75,13 @@ def _results_framework(device: int) -> EagerFramework:
 
 class DLPack(Framework):
     name = "DLPack"
+    plans_ranges = True
 
     def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         *layout, address = self.describe(array)
         arrays.append(array)
         addresses.append(address)
-        return self, *layout, address & ALIGNMENT_BITS
+        return *layout, self, address & ALIGNMENT_BITS
 
     def describe(self, array: Array) -> Layout:
         """Naming our stream makes the producer order its pending work before ours."""

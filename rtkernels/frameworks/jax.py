@@ -51,9 +51,9 @@ class Jax(Framework):
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
         program = _Program(call)
         if any(isinstance(array, jax.core.Tracer) for array in arrays):
-            return lambda arrays, _: program(*arrays)
+            return lambda arrays, *_: program(*arrays), None
         jitted = jax.jit(program)
-        return lambda arrays, _: jitted(*arrays)
+        return lambda arrays, *_: jitted(*arrays), None
 
     def skip(self, call: Call, arrays: list[Array]) -> Any:
         if any(isinstance(array, jax.core.Tracer) for array in arrays):
@@ -146,8 +146,8 @@ class _Program:
                 backend_for(device).copy_bytes(addresses[slot], old_values, count, stream)
         if self._checks_indices:
             check_indices(self._call, backend_for(device), addresses, stream)
-        for launch in self._launchers(device):
-            launch(addresses, stream)
+        for launch, sizes in self._launchers(device):
+            launch(addresses, stream, sizes)
 
 
 def _varying_axes(array: Array) -> frozenset[Any]:

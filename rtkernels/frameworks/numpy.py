@@ -1,13 +1,12 @@
 """NumPy arrays, which only the simulator can run on."""
 
-import functools
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from rtkernels.backends import backend_for
 from rtkernels.runtime.eager import EagerFramework
-from rtkernels.runtime.interfaces import HOST, Layout, Runner
+from rtkernels.runtime.interfaces import HOST, Allocator, Layout, Runner
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
@@ -21,12 +20,14 @@ def element_strides(array: Array) -> list[int]:
 
 class NumPy(EagerFramework):
     name = "NumPy"
+    has_byte_strides = True
 
     def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
-        address, layout = self.address(array), (array.shape, array.strides, array.dtype)
+        address = self.address(array)
         arrays.append(array)
         addresses.append(address)
-        return self, layout, array.flags.writeable, address & ALIGNMENT_BITS
+        kind = self, array.dtype, array.flags.writeable
+        return array.shape, array.strides, kind, address & ALIGNMENT_BITS
 
     def describe(self, array: Array) -> Layout:
         return Layout(array.shape, element_strides(array), array.dtype, HOST, self.address(array))
@@ -37,8 +38,8 @@ class NumPy(EagerFramework):
                 raise ValueError(f"{call.inputs[slot].name} is read-only, but it is written")
         return super().bind(call, arrays)
 
-    def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
-        return functools.partial(_poisoned, spec)
+    def allocator(self, spec: Spec, device: int) -> Allocator:
+        return _poisoned, (spec.shape, spec.dtype.value)
 
     def zeros(self, spec: Spec, device: int) -> Array:
         return np.zeros(spec.shape, spec.dtype.value)
@@ -50,9 +51,9 @@ class NumPy(EagerFramework):
         return int
 
 
-def _poisoned(spec: Spec) -> Array:
+def _poisoned(shape: tuple[int, ...], dtype: str) -> Array:
     """All bits set is NaN or -1, so an element that no kernel wrote shows."""
-    array = np.empty(spec.shape, spec.dtype.value)
+    array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8).fill(0xFF)
     return array
 

@@ -8,9 +8,9 @@ import torch
 
 from rtkernels.backends import backend_for
 from rtkernels.runtime.eager import EagerFramework
-from rtkernels.runtime.interfaces import HOST, NOWHERE, Layout, NeedsTracing, Runner
+from rtkernels.runtime.interfaces import HOST, NOWHERE, Allocator, Layout, NeedsTracing, Runner
 from rtkernels.runtime.plan import Call
-from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec, byte_span
+from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # A tensor without storage has its offset for an address. Memory seldom lies so low.
@@ -38,11 +38,12 @@ def _tracer() -> Any:
     return torch_tracing.trace
 
 
-def _check_storage(tensor: torch.Tensor, spec: Spec) -> None:
+def _check_storage(tensor: torch.Tensor, name: str) -> None:
     """FSDP and offloading keep a tensor's shape while they free its storage."""
-    needed = tensor.storage_offset() * tensor.element_size() + byte_span(spec)[1]
-    if spec.size and (held := tensor.untyped_storage().nbytes()) < needed:
-        raise ValueError(f"{spec.name} needs {needed} bytes, but its storage was cut to {held}")
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+    if tensor.numel() and (held := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(f"{name} needs {needed} bytes, but its storage was cut to {held}")
 
 
 class Torch(EagerFramework):
@@ -75,35 +76,41 @@ class Torch(EagerFramework):
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
         for array, spec in zip(arrays, call.inputs, strict=True):
             if isinstance(array, torch.Tensor):
-                _check_storage(array, spec)
-        run = _counting_writes(super().bind(call, arrays), call.written_slots, arrays)
+                _check_storage(array, spec.name)
+        run, sizes = super().bind(call, arrays)
+        run = _counting_writes(run, call.written_slots, arrays)
         if not any(map(_is_tracked, arrays)):
-            return run
+            return run, sizes
         num_inputs = len(arrays)
 
-        def run_without_gradient(arrays: list[Array], addresses: list[int]) -> Any:
-            return refuse_backward(call.op._name, run(arrays, addresses), arrays[:num_inputs])
+        def run_without_gradient(arrays: list[Array], addresses: list[int], sizes: Any) -> Any:
+            results = run(arrays, addresses, sizes)
+            return refuse_backward(call.op._name, results, arrays[:num_inputs])
 
-        return run_without_gradient
+        return run_without_gradient, sizes
 
-    def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
-        shape, strides, dtype = spec.shape, spec.strides, getattr(torch, spec.dtype)
-        allocate_anywhere = functools.partial(
-            torch.empty_strided, shape, strides, dtype=dtype, device=_torch_device(device)
-        )
+    def allocator(self, spec: Spec, device: int) -> Allocator:
+        arguments = spec.shape, spec.strides, getattr(torch, spec.dtype)
+        place = _torch_device(device)
+
+        def allocate_anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> Array:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
         if device == HOST:
-            return allocate_anywhere
+            return allocate_anywhere, arguments
         # What Inductor's generated code allocates with: it skips the dispatcher, saving 1.1 us.
-        allocate_here = functools.partial(
-            torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype
-        )
+        allocate_here = torch._C._dynamo.guards._empty_strided_cuda
         if torch.cuda.device_count() == 1:
-            return allocate_here
+            return allocate_here, arguments
         current_device = torch._C._cuda_getDevice
-        return lambda: allocate_here() if current_device() == device else allocate_anywhere()
+
+        def allocate(*arguments: Any) -> Array:
+            return (allocate_here if current_device() == device else allocate_anywhere)(*arguments)
+
+        return allocate, arguments
 
     def zeros(self, spec: Spec, device: int) -> Array:
-        return self.allocator(spec, device)().zero_()
+        return self.empty(spec, device).zero_()
 
     address = staticmethod(torch.Tensor.data_ptr)
 
@@ -140,15 +147,15 @@ class _RefuseBackward(torch.autograd.Function):
         return None, None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
-def _counting_writes(run: Runner, written_slots: list[int], arrays: list[Array]) -> Runner:
+def _counting_writes(run: Any, written_slots: list[int], arrays: list[Array]) -> Any:
     """Autograd, and caches of converted weights, tell by a tensor's version that it changed."""
     slots = [slot for slot in written_slots if isinstance(arrays[slot], torch.Tensor)]
     if not slots:
         return run
     increment_version = torch._C._increment_version  # which passes over inference tensors
 
-    def run_and_count(arrays: list[Array], addresses: list[int]) -> Any:
-        results = run(arrays, addresses)
+    def run_and_count(arrays: list[Array], addresses: list[int], sizes: Any) -> Any:
+        results = run(arrays, addresses, sizes)
         increment_version([arrays[slot] for slot in slots])
         return results
 

@@ -4,6 +4,7 @@ from rtkernels.runtime.device import Device, Feature
 from rtkernels.runtime.dtypes import ALL_FLOATS, FLOATS, HALVES, INDICES, DType
 from rtkernels.runtime.kernel import Kernel, Launch, TensorMap
 from rtkernels.runtime.op import Op
+from rtkernels.runtime.sizes import gcd, of_sizes
 from rtkernels.runtime.spec import Array, Spec
 from rtkernels.runtime.tree import Bundle
 
@@ -22,4 +23,6 @@ __all__ = [
     "Op",
     "Spec",
     "TensorMap",
+    "gcd",
+    "of_sizes",
 ]

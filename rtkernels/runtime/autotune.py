@@ -6,17 +6,18 @@ import functools
 import logging
 import os
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from rtkernels.runtime import cache_folders, plan
-from rtkernels.runtime.dispatch import INTERCEPTOR, describe_call, read_arguments, remember
+from rtkernels.runtime.dispatch import INTERCEPTOR, describe_call, read_arguments
 from rtkernels.runtime.dtypes import DType
 from rtkernels.runtime.eager import EagerFramework
 from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.interfaces import Runner
 from rtkernels.runtime.op import Op
+from rtkernels.runtime.plan_cache import PlanCache
 from rtkernels.runtime.spec import Array, Spec
 from rtkernels.runtime.tuning_file import TuningFile, entry_name
 
@@ -30,7 +31,7 @@ _Chooser: TypeAlias = Callable[[Sequence[Any], Callable[[], object]], Any]
 _CHOOSER: contextvars.ContextVar[_Chooser | None] = contextvars.ContextVar("chooser", default=None)
 
 
-def choose(configs: Sequence[Config], describe: Callable[[], object]) -> Config:
+def choose(configs: Iterable[Config], describe: Callable[[], object]) -> Config:
     """For `Op.plan`: the first of its ways to compute a call, or under `autotune` the quickest.
 
     The call is then run many times, so it must not read what it writes. The `repr` of a config,
@@ -38,7 +39,10 @@ def choose(configs: Sequence[Config], describe: Callable[[], object]) -> Config:
     descriptions are equal share a winner.
     """
     chooser = _CHOOSER.get()
-    return chooser(configs, describe) if chooser and len(configs) > 1 else configs[0]
+    if chooser is None:
+        return next(iter(configs))
+    listed = list(configs)
+    return chooser(listed, describe) if len(listed) > 1 else listed[0]
 
 
 @contextlib.contextmanager
@@ -84,17 +88,18 @@ class _Tuner:
 
     def __init__(self, folder: Path) -> None:
         self._file_for = functools.cache(functools.partial(TuningFile, folder))
-        self._runners: dict[Hashable, Runner] = {}
+        self._plans = PlanCache()
 
     def __call__(self, op: type[Op], arguments: tuple[Any, ...]) -> Any:
         arrays: list[Array] = []
         addresses: list[int] = []
         key: Any = op, read_arguments(arguments, arrays, addresses)
         try:
-            runner = self._runners.get(key)
+            runner = self._plans.runners.get(key)
         except TypeError:  # An unhashable option. Checking the call says which.
             runner = None
-        return (runner or self._new_runner(key, op, arguments, addresses))(arrays, addresses)
+        run, sizes = runner or self._new_runner(key, op, arguments, addresses)
+        return run(arrays, addresses, sizes)
 
     def _new_runner(
         self, key: Hashable, op: type[Op], arguments: tuple[Any, ...], addresses: list[int]
@@ -120,7 +125,7 @@ class _Tuner:
         with _setting(_CHOOSER, quickest):
             runner = framework.bind(call, arrays)
         if is_final:
-            remember(self._runners, key, runner)
+            self._plans.add(key, runner)
         return runner
 
 
@@ -146,13 +151,14 @@ def _race(
             logger.info("cannot tune with %s: %s", config, error)
 
     size = 2 * backend.device.l2_bytes
-    ballast = framework.allocator(Spec((2 * size,), DType.uint8), call.device)()
+    ballast = framework.empty(Spec((2 * size,), DType.uint8), call.device)
 
     def time_us(runner: Runner) -> float:
         # The copy also lasts long enough for the host to queue the call behind it.
         start = framework.address(ballast)
         backend.copy_bytes(start, start + size, size, stream)
-        return backend.time_us(lambda: runner(list(arrays), list(addresses)), stream)
+        run, sizes = runner
+        return backend.time_us(lambda: run(list(arrays), list(addresses), sizes), stream)
 
     rounds = [[time_us(runner) for runner in runners.values()] for _ in range(ROUNDS)]
     times = dict(zip(runners, map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -1,24 +1,22 @@
 """The path that every call takes: from its arguments to a key, and from the key to a runner."""
 
 import contextvars
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rtkernels.runtime import plan, tree
+from rtkernels.runtime import plan, settings, tree
 from rtkernels.runtime.interfaces import Framework, NeedsTracing, Runner, Tracer
+from rtkernels.runtime.plan_cache import Path
+from rtkernels.runtime.sizes import Size
 from rtkernels.runtime.spec import Array
 
 if TYPE_CHECKING:
     from rtkernels.runtime.op import Op
 
-MAX_PLANS_PER_OP = 1024
-
 INTERCEPTOR: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("op", default=None)
 """While set, gets this thread's calls instead of their being run."""
 
 _READERS: dict[type, Callable[[Any, list[Array], list[int]], Hashable]] = {}
-_runners_lock = threading.Lock()
 
 framework_for: Callable[[type], Framework | None]
 active_tracer: Callable[[], Tracer | None]
@@ -89,35 +87,73 @@ def _cold_call(op: type["Op"], arguments: tuple[Any, ...]) -> Any:
     if interceptor := INTERCEPTOR.get():
         return interceptor(op, arguments)
     framework, call, _ = describe_call(op, arguments)
-    runner = framework.bind(call, arrays)
-    remember(op._runners, key, runner)
-    return runner(arrays, addresses)
+    runner = None
+    if framework.plans_ranges and op._plans_ranges and not settings.check_indices():
+        runner = _plan_range(op, arguments, key, arrays)
+    if runner is None:
+        op._plans.add(key, runner := framework.bind(call, arrays))
+    run, sizes = runner
+    return run(arrays, addresses, sizes)
 
 
-def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> None:
-    """Add to a bounded cache, from which the oldest goes first."""
-    with _runners_lock:
-        if len(runners) >= MAX_PLANS_PER_OP:
-            del runners[next(iter(runners))]
-        runners[key] = runner
+def _plan_range(
+    op: type["Op"], arguments: tuple[Any, ...], key: Any, arrays: list[Array]
+) -> Runner | None:
+    paths: list[Path] = []
+
+    def note(path: Path, count: int) -> int:
+        paths.append(path)
+        return count
+
+    def plan_with(sizes: Mapping[Path, Size]) -> Runner:
+        framework, call, _ = describe_call(op, _map_counts(sizes.get, arguments, key, ()))
+        return framework.bind(call, arrays)
+
+    _map_counts(note, arguments, key, ())
+    return op._plans.add_range(key, paths, plan_with)
+
+
+def _map_counts(
+    function: Callable[[Path, int], Any], values: Sequence[Any], keys: Any, path: Path
+) -> tuple[Any, ...]:
+    """Arguments with `function(its place in the key, it)` for each count."""
+
+    def map_one(value: Any, key: Any, path: Path) -> Any:
+        if type(value) is int:
+            return function(path, value)
+        if isinstance(value, (tuple, list, tree.Bundle)):
+            children = _map_counts(function, tree.children(value), key[1], (*path, 1))
+            return value._from_children(children) if isinstance(value, tree.Bundle) else children
+        framework = framework_for(type(value))
+        if framework is None or not framework.plans_ranges or not isinstance(key, tuple):
+            return value
+        shape, strides = (
+            key[part] and [function((*path, part, i), count) for i, count in enumerate(key[part])]
+            for part in range(2)
+        )
+        return plan.Resized(value, shape, strides)
+
+    pairs = enumerate(zip(values, keys, strict=True))
+    return tuple(map_one(value, key, (*path, index)) for index, (value, key) in pairs)
 
 
 # A warm call is `read_arguments` and a look-up, written out for an op's own fields. That gives it
 # a real signature, and takes a tenth off the host time of a small op.
 _CALL = """
-def make_call(_op, _runners, _type=type):
+def make_call(_op, _runners, _from_range, _type=type):
     def call({fields}):
         _tracer = active_tracer()
         if _tracer is not None:
             return _tracer(_op, ({fields},))
         _arrays, _addresses = [], []
         try:
-            _runner = _runners[{keys},]
-        except (KeyError, TypeError, NeedsTracing):  # TypeError: an option cannot be hashed
-            _runner = None
-        if _runner is None or INTERCEPTOR.get() is not None:
+            _key = {keys},
+            _run, _sizes = _runners.get(_key) or _from_range(_key)
+        except (KeyError, TypeError, NeedsTracing):  # a new type, no plan, or an unhashable option
+            _run = None
+        if _run is None or INTERCEPTOR.get() is not None:
             return _cold_call(_op, ({fields},))
-        return _runner(_arrays, _addresses)
+        return _run(_arrays, _addresses, _sizes)
     return call
 """
 _READ_FIELD = "None if {0} is None else _READERS[_type({0})]({0}, _arrays, _addresses)"
@@ -131,7 +167,7 @@ def entry_point(op: type["Op"]) -> Callable[..., Any]:
     code = _CALL.format(fields=", ".join(op._fields), keys=", ".join(keys))
     defined: dict[str, Any] = {}
     exec(compile(code, f"<{op.__name__}.call>", "exec"), globals(), defined)
-    call = defined["make_call"](op, op._runners)
+    call = defined["make_call"](op, op._plans.runners, op._plans.from_range)
     call.__defaults__ = op.__init__.__defaults__
     call.__qualname__ = f"{op.__qualname__}.call"
     return call

@@ -6,7 +6,7 @@ from typing import Any
 
 from rtkernels.runtime import overlap, settings
 from rtkernels.runtime.index_check import check_indices
-from rtkernels.runtime.interfaces import HOST, Framework, Runner
+from rtkernels.runtime.interfaces import HOST, Allocator, Framework, Runner
 from rtkernels.runtime.plan import Call, Plan
 from rtkernels.runtime.spec import Array, HostSpec, Spec, byte_span
 
@@ -14,9 +14,10 @@ from rtkernels.runtime.spec import Array, HostSpec, Spec, byte_span
 class EagerFramework(Framework):
     """A framework with an allocator and a current stream."""
 
+    plans_ranges = True
+
     @abc.abstractmethod
-    def allocator(self, spec: Spec, device: int) -> Callable[[], Array]:
-        """A function that gives a new, uninitialised array each time."""
+    def allocator(self, spec: Spec, device: int) -> Allocator: ...
 
     @abc.abstractmethod
     def zeros(self, spec: Spec, device: int) -> Array: ...
@@ -28,13 +29,16 @@ class EagerFramework(Framework):
     def stream_getter(self, device: int) -> Callable[[], int]:
         """A function that gives the handle of the caller's current stream."""
 
+    def empty(self, spec: Spec, device: int) -> Array:
+        allocate, arguments = self.allocator(spec, device)
+        return allocate(*arguments)
+
     def skip(self, call: Call, arrays: list[Array]) -> Any:
         return call.pick_results(arrays + [self.zeros(s, call.device) for s in call.new_results])
 
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
         backend = self.backend_for(call.device)
-        hazards = list(overlap.hazards(call))
-        footprints = [overlap.footprint(spec) for spec in call.inputs]
+        hazards = tuple(overlap.hazards(call))
         plan = call.plan(backend.device)
         allocators = [self.allocator(spec, call.device) for spec in plan.arrays[len(arrays) :]]
         launchers = plan.launchers(backend)
@@ -43,23 +47,24 @@ class EagerFramework(Framework):
         checks_indices = settings.check_indices()
         only_result = None if call.returns_tuple else call.result_slots[0]
 
-        def run(arrays: list[Array], addresses: list[int]) -> Any:
+        def run(arrays: list[Array], addresses: list[int], sizes: Any) -> Any:
+            hazards, pinned, allocators, launchers = sizes
             if hazards:
-                overlap.refuse_overlap(call, hazards, footprints, addresses)
+                overlap.refuse_overlap(call, hazards, addresses)
             for slot, name, span in pinned:
                 addresses[slot] = backend.map_pinned(addresses[slot], span, name)
             stream = current_stream()
             if checks_indices:
                 check_indices(call, backend, addresses, stream)
-            for allocate in allocators:
-                array = allocate()
+            for allocate, arguments in allocators:
+                array = allocate(*arguments)
                 arrays.append(array)
                 addresses.append(address_of(array))
-            for launch in launchers:
-                launch(addresses, stream)
+            for launch, launch_sizes in launchers:
+                launch(addresses, stream, launch_sizes)
             return call.pick_results(arrays) if only_result is None else arrays[only_result]
 
-        return run
+        return run, (hazards, tuple(pinned), tuple(allocators), tuple(launchers))
 
 
 def _pinned_slots(plan: Plan) -> list[tuple[int, str, tuple[int, int]]]:

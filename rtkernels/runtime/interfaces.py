@@ -22,11 +22,17 @@ NOWHERE = -3
 DEFAULT_DEVICE = -2
 """Stands for the simulator if it is switched on, and else for the current GPU."""
 
-Runner: TypeAlias = Callable[[list[Array], list[int]], Any]
+# Each of the next three pairs a function with nested tuples: all that it needs of a call's sizes.
+# The function itself holds none of those, so with other tuples it serves other sizes.
+
+Runner: TypeAlias = tuple[Callable[[list[Array], list[int], Any], Any], Any]
 """Runs a planned call on arrays and their addresses, and gives the op's results."""
 
-Launcher: TypeAlias = Callable[[Sequence[int], int], None]
+Launcher: TypeAlias = tuple[Callable[[Sequence[int], int, Any], None], Any]
 """Launches one kernel, given the addresses of a plan's arrays and a stream."""
+
+Allocator: TypeAlias = tuple[Callable[..., Array], tuple[Any, ...]]
+"""Gives a new, uninitialised array when called with the tuple's entries."""
 
 Tracer: TypeAlias = Callable[[type["Op"], tuple[Any, ...]], Any]
 """Records a call in a framework's graph instead of running it."""
@@ -54,6 +60,9 @@ class Framework(abc.ABC):
 
     name: ClassVar[str]
     takes_out: ClassVar[bool] = True
+    # Whether the key of an array starts with its shape and strides, and a runner can take others.
+    plans_ranges: ClassVar[bool] = False
+    has_byte_strides: ClassVar[bool] = False  # in that key
 
     def __init__(self, backend_for: Callable[[int], "Backend"]) -> None:
         self.backend_for = backend_for  # where its arrays' kernels run, by device number
@@ -79,7 +88,8 @@ class Framework(abc.ABC):
         addresses: list[int] = []
         for array in arrays:
             self.read(array, [], addresses)
-        return self.bind(call, arrays)(list(arrays), addresses)
+        run, sizes = self.bind(call, arrays)
+        return run(list(arrays), addresses, sizes)
 
     def mixes_with(self, other: "Framework") -> bool:
         """Whether these arrays may stand in one call with the other's."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from rtkernels.runtime.dtypes import DType
+from rtkernels.runtime.sizes import is_size
 from rtkernels.runtime.spec import Spec
 
 Constant: TypeAlias = bool | int | DType | enum.Enum
@@ -41,6 +42,7 @@ class Kernel:
         self.file = os.path.expanduser(file)
         self.headers = tuple(headers.items()) if headers else ()
         self.constants: dict[str, Any] = {"THREADS": THREADS, **constants}
+        self.constants.update({name: int(n) for name, n in self.constants.items() if is_size(n)})
 
     @property
     def name(self) -> str:
@@ -84,7 +86,7 @@ class Launch:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3] if isinstance(grid, tuple) else (grid, 1, 1)
         self.params = params
-        self.cluster = cluster
+        self.cluster = int(cluster)
         if any(size > limit for size, limit in zip(self.grid, MAX_GRID, strict=True)):
             raise ValueError(
                 f"the arrays are too large: {kernel.name} would need a grid of {self.grid} blocks,"
@@ -93,7 +95,7 @@ class Launch:
 
 
 class HostWork(NamedTuple):
-    """In a plan, in place of a `Launch`: each call does `run(stream, *addresses of the arrays)`.
+    """In a plan, in place of a `Launch`: each call does `run(stream, *addresses, *counts)`.
 
     It is how another library's work gets on the stream. JAX, which replays a plan's launches
     without Python, refuses it.
@@ -101,6 +103,7 @@ class HostWork(NamedTuple):
 
     run: Callable[..., None]
     arrays: tuple[Spec, ...] = ()
+    counts: tuple[int, ...] = ()
 
 
 class BoxLayout(NamedTuple):

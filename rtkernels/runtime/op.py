@@ -3,14 +3,14 @@
 import dataclasses
 import re
 import typing
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from rtkernels.runtime.annotations import Converter, converter_for
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.dispatch import entry_point
-from rtkernels.runtime.interfaces import Runner
 from rtkernels.runtime.kernel import HostWork, Launch
+from rtkernels.runtime.plan_cache import PlanCache
 from rtkernels.runtime.spec import Spec
 
 REGISTRY: dict[str, type["Op"]] = {}
@@ -49,7 +49,8 @@ class Op:
     _name: ClassVar[str]
     _key: ClassVar[str]
     _fields: ClassVar[dict[str, Converter]]
-    _runners: ClassVar[dict[Hashable, Runner]]
+    _plans: ClassVar[PlanCache]
+    _plans_ranges: ClassVar[bool]
 
     def __init_subclass__(cls) -> None:
         cls.__doc__ = cls.__doc__ or "The declaration of an op."  # dataclass is slow to write one
@@ -59,7 +60,9 @@ class Op:
         cls._name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).strip("_").lower()
         cls._key = stable_key(f"{cls.__module__}.{cls.__qualname__}")
         cls._fields = {field.name: converter_for(hints[field.name]) for field in fields}
-        cls._runners = {}
+        cls._plans = PlanCache()
+        # A user's `plan` is promised plain integers.
+        cls._plans_ranges = cls.__module__.startswith("rtkernels.")
         cls.call = staticmethod(entry_point(cls))
         REGISTRY[cls._key] = cls
 

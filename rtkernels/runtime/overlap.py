@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import math
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.spec import Spec, byte_span
@@ -15,14 +16,9 @@ Footprint: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]
 """Shape, strides and bytes per element."""
 
 
-class Hazard(NamedTuple):
-    """Two arguments, one of them written. They can overlap if `low < second - first < high`."""
-
-    first: int
-    second: int
-    low: int
-    high: int
-    may_coincide: bool
+Hazard: TypeAlias = tuple[int, int, int, int, bool, Footprint, Footprint]
+"""The slots of two arguments, one of them written; the bounds that the distance from the first to
+the second lies between if they overlap; whether it may be 0; and their footprints."""
 
 
 def hazards(call: Call) -> Iterator[Hazard]:
@@ -34,21 +30,20 @@ def hazards(call: Call) -> Iterator[Hazard]:
     for (i, first), (j, second) in itertools.combinations(enumerate(call.inputs), 2):
         if (i in call.written_slots or j in call.written_slots) and first.size and second.size:
             low, high = spans[i][0] - spans[j][1], spans[i][1] - spans[j][0]
-            yield Hazard(i, j, low, high, _may_coincide(call, first, second))
+            may_coincide = _may_coincide(call, first, second)
+            yield i, j, low, high, may_coincide, _footprint(first), _footprint(second)
 
 
-def footprint(spec: Spec) -> Footprint:
+def _footprint(spec: Spec) -> Footprint:
     return spec.shape, spec.strides, spec.dtype.itemsize
 
 
-def refuse_overlap(
-    call: Call, hazards: Sequence[Hazard], footprints: Sequence[Footprint], addresses: Sequence[int]
-) -> None:
-    for first, second, low, high, may_coincide in hazards:
+def refuse_overlap(call: Call, hazards: Sequence[Hazard], addresses: Sequence[int]) -> None:
+    for first, second, low, high, may_coincide, one, other in hazards:
         distance = addresses[second] - addresses[first]
         if not low < distance < high or (may_coincide and distance == 0):
             continue
-        if _share_bytes(footprints[first], footprints[second], distance):
+        if not _take_turns(one, other, distance) and _share_bytes(one, other, distance):
             names = f"{call.inputs[first].name} and {call.inputs[second].name}"
             raise ValueError(f"{names} overlap in memory, and {call.op._name} writes one of them")
 
@@ -74,9 +69,27 @@ def _may_coincide(call: Call, first: Spec, second: Spec) -> bool:
     return declared and is_as_wide and all(size == 1 or a == b for size, a, b in axes)
 
 
+def _take_turns(first: Footprint, second: Footprint, distance: int) -> bool:
+    """A quick answer for slices of the same rows, such as q and k of one projection."""
+    if not (first[0] and second[0]):
+        return False
+    period = first[1][0] * first[2]
+    if period <= 0 or period != second[1][0] * second[2]:
+        return False
+    first_bytes, second_bytes = (_row_bytes(s[1:], t[1:], size) for s, t, size in (first, second))
+    return first_bytes <= distance % period <= period - second_bytes
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_bytes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> float:
+    if min(strides, default=0) < 0:
+        return math.inf
+    return itemsize * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+
+
 @functools.lru_cache(maxsize=1024)
 def _share_bytes(first: Footprint, second: Footprint, distance: int) -> bool:
-    """Exact, since views may interleave, as q and k of one projection do."""
+    """The exact answer, since views may interleave in any way."""
     import numpy as np  # here, to keep the package quick to import
 
     def never_read(footprint: Footprint, offset: int) -> Any:

@@ -19,6 +19,7 @@ from rtkernels.runtime.params_layout import (
     params_type,
     pointee_dtypes,
 )
+from rtkernels.runtime.sizes import is_between, is_size
 from rtkernels.runtime.spec import FixedSpec, HostSpec, Spec, locate
 
 ROWS_LEADING_AXES = 4  # as in common/arrays.cuh
@@ -78,22 +79,62 @@ _FIELDS_FROM_VALUE: dict[str, Callable[[Any], dict[str, object]]] = {
 }
 
 
+def _fits(count: Any, ctype: CType) -> bool:
+    if not ctype.code or ctype.code not in "bhiqBHIQ":
+        return False
+    limit = 1 << 8 * ctype.size
+    least = 0 if ctype.code.isupper() else -limit // 2
+    return is_between(least, count, least + limit)
+
+
+def copy_arrays(
+    words: "array[int]", copies: Sequence[tuple[int, int, int]], addresses: Sequence[int]
+) -> None:
+    for position, slot, count in copies:
+        ctypes.memmove(words.buffer_info()[0] + position, addresses[slot], count)
+
+
 class ParamsTemplate:
     """One launch's `Params`, whole but for the addresses of the arrays.
 
     `slot_of` says where an array's address will stand in the list that a call has.
+
+    Attributes:
+        contents: All that depends on the call's sizes. First the pieces: runs of bytes, with the
+            fields that vary between them. Then the pointers, as (64-bit word, slot, bytes into the
+            array); the tensor maps, as (word that has their address, layout); and the copies of
+            host arrays, as (position, slot, bytes).
+        refill: `refill(words, 0, *pieces)` puts other pieces in what `new_words` gave.
     """
 
     def __init__(self, launch: Launch, slot_of: Callable[[Spec], int]) -> None:
         ctype = params_type(launch.kernel)
-        self.data = bytearray(ctype.size)
-        self.pointers: list[tuple[int, int, int]] = []  # 64-bit word, slot, bytes into the array
-        self.tensor_maps: list[tuple[int, BoxLayout]] = []  # by the word that has their address
-        self.copies: list[tuple[int, int, int]] = []  # position, slot of a host array, its bytes
+        self._data = bytearray(ctype.size + -ctype.size % WORD_BYTES)
+        self._counts: list[tuple[int, str, int]] = []  # position, `struct` code, a size that varies
+        self.pointers: list[tuple[int, int, int]] = []
+        self._tensor_maps: list[tuple[int, BoxLayout]] = []
+        self._copies: list[tuple[int, int, int]] = []
         self.fixed: list[FixedSpec] = []
         self._kernel, self._slot_of = launch.kernel, slot_of
         self._put_struct(ctype, launch.params, 0, "Params")
         del self._slot_of
+        self._packer, pieces = self._cut_at_counts()
+        self.contents = pieces, tuple(self.pointers), tuple(self._tensor_maps), tuple(self._copies)
+        self.refill = self._packer.pack_into
+
+    def _cut_at_counts(self) -> tuple[struct.Struct, tuple[bytes | int, ...]]:
+        pieces: list[bytes | int] = []
+        codes, start = "<", 0
+        for position, code, count in self._counts:
+            codes += f"{position - start}s{code}"
+            pieces += [bytes(self._data[start:position]), count]
+            start = position + struct.calcsize(code)
+        rest = bytes(self._data[start:])
+        return struct.Struct(f"{codes}{len(rest)}s"), (*pieces, rest)
+
+    def new_words(self, pieces: Sequence[bytes | int]) -> "array[int]":
+        """As 64-bit words, for a launcher to put the addresses in."""
+        return array("Q", self._packer.pack(*pieces))
 
     def _put_struct(self, ctype: CType, value: Any, position: int, name: str) -> None:
         adapt = _FIELDS_FROM_VALUE.get(ctype.name)
@@ -113,9 +154,11 @@ class ParamsTemplate:
                 self._put(field_type, element, position + offset + index * field_type.size, field)
 
     def _put(self, ctype: CType, value: Any, position: int, name: str) -> None:
-        if ctype.code:
+        if is_size(value) and _fits(value, ctype):
+            self._counts.append((position, ctype.code, value))
+        elif ctype.code:
             try:
-                struct.pack_into(f"<{ctype.code}", self.data, position, value)
+                struct.pack_into(f"<{ctype.code}", self._data, position, value)
             except (struct.error, OverflowError):
                 raise ValueError(f"{name} is {value!r}, which does not fit {ctype.name}") from None
         elif ctype.is_pointer:
@@ -124,7 +167,7 @@ class ParamsTemplate:
             self._put_struct(ctype, value, position, name)
         elif value is not None:
             _require_contiguous_rows(value.array)
-            self.tensor_maps.append((position // WORD_BYTES, value.layout()))
+            self._tensor_maps.append((position // WORD_BYTES, value.layout()))
             self._put_address(value.array, position)
 
     def _put_pointer(self, ctype: CType, value: Any, position: int, name: str) -> None:
@@ -138,7 +181,7 @@ class ParamsTemplate:
     def _put_address(self, spec: Spec, position: int) -> None:
         base, offset = locate(spec)
         if isinstance(base, FixedSpec):
-            struct.pack_into("<Q", self.data, position, base.address + offset)
+            struct.pack_into("<Q", self._data, position, base.address + offset)
             self.fixed.append(base)
         else:
             self.pointers.append((position // WORD_BYTES, self._slot_of(base), offset))
@@ -148,12 +191,4 @@ class ParamsTemplate:
         count = require_dense(spec).size * spec.dtype.itemsize
         if count > capacity:
             raise ValueError(f"{spec.name} has {count} bytes; the limit is {capacity}")
-        self.copies.append((position, self._slot_of(spec), count))
-
-    def copy_arrays(self, words: "array[int]", addresses: Sequence[int]) -> None:
-        for position, slot, count in self.copies:
-            ctypes.memmove(words.buffer_info()[0] + position, addresses[slot], count)
-
-    def new_words(self) -> "array[int]":
-        """A copy as 64-bit words, for a launcher to put the addresses in."""
-        return array("Q", self.data + bytes(-len(self.data) % WORD_BYTES))
+        self._copies.append((position, self._slot_of(spec), count))

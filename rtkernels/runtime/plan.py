@@ -1,5 +1,6 @@
 """Takes a declaration through its two steps: from arguments to results, then to launches."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -32,11 +33,26 @@ class Step(NamedTuple):
 class HostStep(NamedTuple):
     """`HostWork`, with its arrays found."""
 
-    run: Callable[..., None]
-    places: list[tuple[int, int]]  # slot, bytes into the array
+    work: HostWork
+    places: tuple[tuple[int, int], ...]  # slot, bytes into the array
 
-    def launch(self, addresses: Sequence[int], stream: int) -> None:
-        self.run(stream, *[addresses[slot] + offset for slot, offset in self.places])
+    def launcher(self) -> Launcher:
+        run = self.work.run
+
+        def launch(addresses: Sequence[int], stream: int, sizes: Any) -> None:
+            places, counts = sizes
+            run(stream, *[addresses[slot] + offset for slot, offset in places], *counts)
+
+        return launch, (self.places, self.work.counts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resized:
+    """In place of an array: plan for it with this shape, and these strides as its key has them."""
+
+    array: Array
+    shape: Sequence[int]
+    strides: Sequence[int] | None
 
 
 class Plan(NamedTuple):
@@ -51,7 +67,7 @@ class Plan(NamedTuple):
 
     def launchers(self, backend: Backend) -> list[Launcher]:
         return [
-            backend.launcher(step, self.arrays) if isinstance(step, Step) else step.launch
+            backend.launcher(step, self.arrays) if isinstance(step, Step) else step.launcher()
             for step in self.steps
         ]
 
@@ -97,7 +113,7 @@ class Call:
         for work in list(self.op.plan(self.results, device)):
             if isinstance(work, HostWork):
                 places = [locate(require_dense(spec)) for spec in work.arrays]
-                steps.append(HostStep(work.run, [(slot_of(base), at) for base, at in places]))
+                steps.append(HostStep(work, tuple((slot_of(base), at) for base, at in places)))
             elif all(work.grid):
                 steps.append(Step(work, ParamsTemplate(work, slot_of)))
         return Plan(steps, arrays)
@@ -143,10 +159,13 @@ def check_arrays(
     frameworks: list[tuple[Framework, str]] = []
 
     def describe(value: Any, name: str) -> Layout | None:
-        framework = framework_for(type(value))
+        array = value.array if isinstance(value, Resized) else value
+        framework = framework_for(type(array))
         if framework is None:
             return None
-        layout = framework.describe(value)
+        layout = framework.describe(array)
+        if array is not value:
+            layout = _resize(layout, value, array.itemsize if framework.has_byte_strides else 1)
         if frameworks and framework is not (first := frameworks[0][0]):
             is_only_an_address = framework.name == "NumPy" and first.takes_out
             if not (is_only_an_address and _stays_on_host(op, name, layout)):
@@ -158,6 +177,15 @@ def check_arrays(
 
     call, arrays = check_call(op, arguments, describe)
     return frameworks[0][0], call, arrays
+
+
+def _resize(layout: Layout, resized: Resized, stride_unit: int) -> Layout:
+    strides = resized.strides
+    if strides and stride_unit > 1:
+        is_whole = not any(stride % stride_unit for stride in strides)  # as `describe` has seen
+        assert is_whole
+        strides = [stride // stride_unit for stride in strides]
+    return layout._replace(shape=resized.shape, strides=strides)
 
 
 def _stays_on_host(op: type["Op"], name: str, layout: Layout) -> bool:

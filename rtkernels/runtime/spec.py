@@ -6,6 +6,7 @@ from types import EllipsisType
 from typing import Any, TypeAlias
 
 from rtkernels.runtime.dtypes import DType, as_dtype
+from rtkernels.runtime.sizes import gcd
 
 Array: TypeAlias = Any
 """A CuPy, torch, JAX or other DLPack array; on the simulator also a NumPy one."""
@@ -85,7 +86,7 @@ class Spec:
         """The alignment in bytes, at most 16, that the start of every row has."""
         leading = zip(self.shape[:-1], self.strides, strict=False)
         steps = (stride * self.dtype.itemsize for size, stride in leading if size > 1)
-        return math.gcd(self.alignment, *steps)
+        return gcd(self.alignment, *steps)
 
     def require(
         self, dtype: str | Sequence[str] | None = None, shape: ShapePattern | None = None
@@ -106,7 +107,7 @@ class Spec:
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Spec":
         """The same memory under another shape, starting `offset` elements in."""
         offset_bytes = offset * self.dtype.itemsize
-        alignment = math.gcd(self.alignment, offset_bytes)
+        alignment = gcd(self.alignment, offset_bytes)
         view = Spec(shape, self.dtype, strides=strides, alignment=alignment, name=self.name)
         view._base = self._base or self
         view._offset_bytes = self._offset_bytes + offset_bytes
@@ -156,7 +157,7 @@ def byte_span(spec: Spec) -> tuple[int, int]:
     """The first byte of an array and the byte past its last, relative to its first element."""
     if spec.size == 0:
         return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
-    first = sum(reach for reach in reaches if reach < 0)
-    last = sum(reach for reach in reaches if reach > 0)
+    axes = list(zip(spec.shape, spec.strides, strict=True))
+    first = sum((size - 1) * stride for size, stride in axes if stride < 0)
+    last = sum((size - 1) * stride for size, stride in axes if stride > 0)
     return first * spec.dtype.itemsize, (last + 1) * spec.dtype.itemsize

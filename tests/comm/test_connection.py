@@ -36,7 +36,7 @@ def impatient(gather, engine="peer", *, warm=True):
     group.timeout = TIMEOUT
     if group.nccl:
         group.nccl._timeout = TIMEOUT
-    rk.comm.collectives.AllReduce._runners.clear()
+    rk.comm.collectives.AllReduce._plans.clear()
     gather()
     return comm
 

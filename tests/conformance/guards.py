@@ -22,6 +22,11 @@ def intercepted(handle):
         INTERCEPTOR.reset(token)
 
 
+def planning_afresh():
+    """Within the block, no call uses or leaves a remembered plan."""
+    return intercepted(lambda framework, call, arrays: framework.run_once(call, arrays))
+
+
 class Guards:
     """Allocates between bands of poison, and checks the bands afterwards."""
 
@@ -38,11 +43,12 @@ class Guards:
 
     def run(self, framework, call, arrays):
         """For `intercepted`: runs a call with its results and scratch from here."""
-        usual, guarded = framework.allocator, copy.copy(framework)
-        guarded.allocator = lambda spec, gpu: lambda: self._like(usual(spec, gpu)())
+        guarded = copy.copy(framework)
+        guarded.allocator = lambda spec, gpu: (self._like, (framework.empty(spec, gpu),))
         addresses = []
         read_arguments(arrays, [], addresses)  # some may be host arrays of another framework
-        return guarded.bind(call, arrays)(arrays, addresses)
+        run, sizes = guarded.bind(call, arrays)
+        return run(arrays, addresses, sizes)
 
     def _like(self, array):
         return self.empty(array.shape, array.dtype)

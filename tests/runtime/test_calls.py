@@ -10,7 +10,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.ops.norm.functions import Rmsnorm
-from rtkernels.runtime.dispatch import MAX_PLANS_PER_OP
+from rtkernels.runtime.plan_cache import MAX_PLANS
 from tests.support import ON_GPU, assert_same_bits, fetch, normal, xp
 
 
@@ -137,12 +137,12 @@ def test_changing_shapes_and_options_compile_nothing_and_leave_memory_flat(rng, 
         gc.collect()
         return sys.getallocatedblocks(), xp.get_default_memory_pool().total_bytes() if ON_GPU else 0
 
-    call_many(0, MAX_PLANS_PER_OP)
+    call_many(0, MAX_PLANS)
     host_blocks, device_bytes = memory()
     with caplog.at_level(logging.INFO, "rtkernels"):
-        call_many(MAX_PLANS_PER_OP, 2000)
+        call_many(MAX_PLANS, 2000)
     assert caplog.messages == []
-    assert len(Rmsnorm._runners) == MAX_PLANS_PER_OP
+    assert len(Rmsnorm._plans.runners) <= 2 * MAX_PLANS
     host_blocks_after, device_bytes_after = memory()
-    assert host_blocks_after - host_blocks < 10 * MAX_PLANS_PER_OP  # a plan takes about a hundred
+    assert host_blocks_after - host_blocks < 10 * MAX_PLANS  # a plan takes about a hundred
     assert device_bytes_after <= device_bytes

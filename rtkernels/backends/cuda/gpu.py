@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from rtkernels.backends.cuda.libraries import checked, cupy, driver, is_capturing
 from rtkernels.backends.cuda.nvrtc import compile_options, translation_unit
+from rtkernels.backends.cuda.tensor_maps import TENSOR_MAP_WORDS, encode_tensor_map
 from rtkernels.backends.kernel_cache import KernelCache
 from rtkernels.runtime import cache_folders, settings, source
 from rtkernels.runtime.device import Device
-from rtkernels.runtime.dtypes import HALVES
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.interfaces import Launcher
-from rtkernels.runtime.kernel import BoxLayout, Kernel, Launch
-from rtkernels.runtime.params_layout import TENSOR_MAP_BYTES
+from rtkernels.runtime.kernel import Kernel, Launch
+from rtkernels.runtime.params import copy_arrays
 from rtkernels.runtime.plan import Step
 from rtkernels.runtime.spec import Spec
 
@@ -40,13 +40,14 @@ class _Function(NamedTuple):
 class _LaunchBuffers:
     """What cuLaunchKernelEx reads, built once and then only patched."""
 
-    __slots__ = ("_arguments", "arguments_address", "config", "stream", "words")
+    __slots__ = ("_arguments", "arguments_address", "config", "sizes", "stream", "words")
 
-    def __init__(self, step: Step, function: _Function) -> None:
+    def __init__(self, launch: Launch, function: _Function, words: "array.array[int]") -> None:
         self.stream = 0
-        self.config = _launch_config(step.launch, function)
-        self.words = step.params.new_words()
-        self._arguments = ctypes.c_void_p(self.words.buffer_info()[0])
+        self.sizes: object = None
+        self.config = _launch_config(launch, function)
+        self.words = words
+        self._arguments = ctypes.c_void_p(words.buffer_info()[0])
         self.arguments_address = ctypes.addressof(self._arguments)
 
 
@@ -114,33 +115,36 @@ class Gpu:
                 checked(driver.cuFuncSetAttribute(function.handle, allow, 1))
         idle: list[_LaunchBuffers] = []  # a thread takes one for the time of its launch
         context, current_context = int(self._context), cupy.cuda.driver.ctxGetCurrent
-        pointers, tensor_maps = step.params.pointers, step.params.tensor_maps
-        copies_arrays, copy_arrays = bool(step.params.copies), step.params.copy_arrays
-        handle, launch_kernel = function.handle, driver.cuLaunchKernelEx
+        handle, launch_kernel, params = function.handle, driver.cuLaunchKernelEx, step.params
 
-        def launch(addresses: Sequence[int], stream: int) -> None:
+        def launch(addresses: Sequence[int], stream: int, sizes: Any) -> None:
             if current_context() != context:
                 with self.as_current():
-                    return launch(addresses, stream)
+                    return launch(addresses, stream, sizes)
+            grid, (pieces, pointers, tensor_maps, copies) = sizes
             try:
                 buffers = idle.pop()
             except IndexError:
-                buffers = _LaunchBuffers(step, function)
+                buffers = _LaunchBuffers(step.launch, function, params.new_words(pieces))
+            words = buffers.words
             if buffers.stream != stream:
                 buffers.stream = buffers.config.hStream = stream
-            words = buffers.words
+            if buffers.sizes is not sizes:
+                buffers.sizes, config = sizes, buffers.config
+                config.gridDimX, config.gridDimY, config.gridDimZ = grid
+                params.refill(words, 0, *pieces)
             for word, slot, offset in pointers:
                 words[word] = addresses[slot] + offset
-            if copies_arrays:
-                copy_arrays(words, addresses)
-            if tensor_maps:
-                _put_tensor_maps(words, tensor_maps)
+            if copies:
+                copy_arrays(words, copies, addresses)
+            for word, layout in tensor_maps:  # whose first word holds their array's address so far
+                words[word : word + TENSOR_MAP_WORDS] = encode_tensor_map(layout, words[word])
             answer = launch_kernel(buffers.config, handle, buffers.arguments_address, 0)
             idle.append(buffers)
             if answer[0]:
                 checked(answer)
 
-        return launch
+        return launch, (step.launch.grid, params.contents)
 
     def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
         with self.as_current():
@@ -239,7 +243,6 @@ def _compile(code: str, options: tuple[str, ...]) -> Any:
 
 def _launch_config(launch: Launch, function: _Function) -> Any:
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.constants["THREADS"], 1, 1
     config.sharedMemBytes = function.shared_bytes
     attributes = _launch_attributes(function.is_dependent, launch.cluster)
@@ -264,32 +267,3 @@ def _launch_attributes(is_dependent: bool, cluster: int) -> list[Any]:
         size.x, size.y, size.z = cluster, 1, 1
         attributes.append(shape)
     return attributes
-
-
-def _put_tensor_maps(words: "array.array[int]", tensor_maps: list[tuple[int, BoxLayout]]) -> None:
-    """Each map's first word holds the address of its array so far."""
-    for word, layout in tensor_maps:
-        encoded = _encode_tensor_map(layout, words[word])
-        words[word : word + len(encoded)] = encoded
-
-
-@functools.lru_cache(maxsize=4096)
-def _encode_tensor_map(layout: BoxLayout, address: int) -> "array.array[int]":
-    # Copies only move bits, but a store that adds must know their type.
-    element = layout.dtype.upper() if layout.dtype in HALVES else f"UINT{8 * layout.dtype.itemsize}"
-    swizzle = f"{layout.swizzle_bytes}B" if layout.swizzle_bytes else "NONE"
-    answer = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        len(layout.shape),
-        address,
-        [driver.cuuint64_t(size) for size in layout.shape],
-        [driver.cuuint64_t(stride) for stride in layout.stride_bytes or (0,)],
-        [driver.cuuint32_t(size) for size in layout.box],
-        [driver.cuuint32_t(1) for _ in layout.box],
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    tensor_map = checked(answer)
-    return array.array("Q", ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))

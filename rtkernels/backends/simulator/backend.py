@@ -5,6 +5,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from rtkernels.backends.kernel_cache import KernelCache
 from rtkernels.backends.simulator import programs, tensor_map
@@ -20,6 +21,7 @@ from rtkernels.runtime.device import (
 from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.interfaces import Launcher
 from rtkernels.runtime.kernel import Kernel
+from rtkernels.runtime.params import copy_arrays
 from rtkernels.runtime.plan import Step
 from rtkernels.runtime.spec import Spec, byte_span
 
@@ -97,16 +99,17 @@ class Simulator:
         spans = [byte_span(array) for array in (*arrays, *step.params.fixed)]
         fixed = [array.address for array in step.params.fixed]
 
-        def launch(addresses: Sequence[int], stream: int) -> None:
+        def launch(addresses: Sequence[int], stream: int, sizes: Any) -> None:
             require_enabled()
-            params = _fill_params(step, addresses)
+            grid, contents, spans = sizes
+            params = _fill_params(step, contents, addresses)
             starts = (*addresses, *fixed)
             bounds = [a + offset for a, span in zip(starts, spans, strict=True) for offset in span]
             request = _LaunchRequest(
                 run_thread=program.run_thread,
                 params=params,
                 params_bytes=len(params),
-                grid=step.launch.grid,
+                grid=grid,
                 threads=kernel.constants["THREADS"],
                 cluster=step.launch.cluster,
                 dynamic_shared_bytes=program.shared_bytes,
@@ -123,7 +126,7 @@ class Simulator:
             if fault:
                 raise DeviceError(f"{kernel}: {fault.decode()}")
 
-        return launch
+        return launch, (step.launch.grid, step.params.contents, tuple(spans))
 
     def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
         return address
@@ -143,12 +146,13 @@ class Simulator:
         return 1e6 * (time.perf_counter() - start)
 
 
-def _fill_params(step: Step, addresses: Sequence[int]) -> bytes:
-    words = step.params.new_words()
-    for word, slot, offset in step.params.pointers:
+def _fill_params(step: Step, contents: Any, addresses: Sequence[int]) -> bytes:
+    pieces, pointers, tensor_maps, copies = contents
+    words = step.params.new_words(pieces)
+    for word, slot, offset in pointers:
         words[word] = addresses[slot] + offset
-    step.params.copy_arrays(words, addresses)
-    for word, layout in step.params.tensor_maps:
+    copy_arrays(words, copies, addresses)
+    for word, layout in tensor_maps:
         encoded = tensor_map.encode(layout, words[word])
         words[word : word + len(encoded)] = encoded
     return words.tobytes()

@@ -9,7 +9,7 @@ VECTOR_BYTES = 16
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
+    return (dividend + (divisor - 1)) // divisor
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -1,5 +1,7 @@
 """Which core computes a product."""
 
+from collections.abc import Iterator
+
 from rtkernels.ops.common.tiling import VECTOR_BYTES, next_power_of_2
 from rtkernels.ops.linear import portable_choice, sm90
 from rtkernels.ops.linear.problem import Config, Operand, Problem
@@ -26,15 +28,17 @@ _IMPLIED_CONSTANTS = dict(
 ).items()
 
 
-def configs(problem: Problem, device: Device) -> list[Config]:
+def configs(problem: Problem, device: Device) -> Iterator[Config]:
     """The legal ways to compute a problem, the one that is expected to be fastest first."""
     if problem.norm_weight is not None:
-        return [*portable_choice.configs(problem, device, may_split=False)]
-    hopper = sm90.configs(problem, device)
-    portable = portable_choice.configs(problem, device)
-    if problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS:
-        return [*portable, *hopper]
-    return [*hopper, *portable]
+        yield from portable_choice.configs(problem, device, may_split=False)
+        return
+    is_portable_first = problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS
+    if not is_portable_first:
+        yield from sm90.configs(problem, device)
+    yield from portable_choice.configs(problem, device)
+    if is_portable_first:
+        yield from sm90.configs(problem, device)
 
 
 def takes_norm(problem: Problem, norm_weight: Spec, device: Device) -> bool:
@@ -60,5 +64,5 @@ def chosen(problem: Problem, device: Device) -> Config:
 
     legal = configs(problem, device)
     if problem.batch_invariant or problem.accumulates:  # timing would add the result many times
-        return legal[0]
+        return next(iter(legal))
     return autotune.choose(legal, describe)

@@ -19,7 +19,7 @@ from rtkernels.ops.linear import (
     sm90,
 )
 from rtkernels.ops.moe.choices import Choices, choices_constants, choices_params
-from rtkernels.runtime import Device, Kernel, Launch, Spec
+from rtkernels.runtime import Device, Kernel, Launch, Spec, of_sizes
 
 REORDER_THREADS = 256
 FEW_ROWS = 16
@@ -41,18 +41,29 @@ class Load(NamedTuple):
     other_groups: int = 0
 
     @property
-    def mean_group(self) -> float:
-        return self.rows / max(self.groups + self.other_groups, 1)
+    def all_groups(self) -> int:
+        return max(self.groups + self.other_groups, 1)
 
     @property
     def full_group(self) -> int:
-        """A size that few groups exceed if rows fall at random: two deviations above the mean."""
-        mean = self.mean_group
-        return max(min(math.ceil(mean + 2 * math.sqrt(mean)), self.most_rows), 1)
+        return _full_group(self)
 
     def most_tiles(self, tile_tokens: int) -> int:
         """However the rows are dealt out: each group may end in a partial tile."""
         return max((self.rows + min(self.groups, self.rows) * (tile_tokens - 1)) // tile_tokens, 1)
+
+
+@of_sizes
+def _full_group(load: Load) -> int:
+    """A size that few groups exceed if rows fall at random: two deviations above the mean."""
+    mean = load.rows / load.all_groups
+    return max(min(math.ceil(mean + 2 * math.sqrt(mean)), load.most_rows), 1)
+
+
+@of_sizes
+def _band_tiles(load: Load, tile_tokens: int) -> int:
+    """A band that spans groups was 1% slower on an H100, with 128 groups of 256 rows."""
+    return max(round(load.rows / load.all_groups / tile_tokens), 1)
 
 
 def stacked_x(x: Spec | Quantized) -> Operand:
@@ -65,7 +76,7 @@ def _as_batched(problem: Problem, load: Load) -> Problem:
     """A product with a full group in each batch, for which the cores can choose tiles."""
     out, tokens = problem.out, load.full_group
     if tokens > TALL_TILE:  # a few rows more then cost a short tile, and are not worth planning for
-        tokens = round_up(math.ceil(load.mean_group), TALL_TILE)
+        tokens = round_up(ceil_div(load.rows, load.all_groups), TALL_TILE)
     shape = (max(min(load.groups, load.rows), 1), tokens, problem.outputs)
     return dataclasses.replace(problem, out=out.view(shape, out.strides))
 
@@ -124,8 +135,7 @@ class Product:
             capacity=load.most_tiles(tile_tokens),
             tile_tokens=tile_tokens,
             group_tiles=ceil_div(load.full_group, tile_tokens),
-            # A band that spans groups was 1% slower on an H100, with 128 groups of 256 rows.
-            band_tiles=max(round(load.mean_group / tile_tokens), 1),
+            band_tiles=_band_tiles(load, tile_tokens),
             sources=sources,
         )
 

@@ -142,7 +142,8 @@ class IndexerSelect(Op):
             **constants,
         )
         select = Kernel("sparse/index_select.cu", THREADS=SELECT_THREADS, **constants)
-        for first in range(0, tokens, turn_tokens):
+        for index in range(ceil_div(tokens, turn_tokens)):
+            first = index * turn_tokens
             count = min(turn_tokens, tokens - first)
             filling = ceil_div(BLOCKS_PER_SM * device.multiprocessors, count)
             turn = dict(

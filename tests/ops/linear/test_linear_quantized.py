@@ -260,7 +260,7 @@ def test_every_portable_choice(rng, monkeypatch, x_format, weight_format, tokens
     monkeypatch.setattr(choice, "chosen", chosen)
     while left or not tried:
         y = rk.linear(x, weight, out_dtype="float32")
-        Linear._runners.clear()
+        Linear._plans.clear()
         assert_is_product(y, x_values, weight_values)
     assert len(tried) > 1
 

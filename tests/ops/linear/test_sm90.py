@@ -32,7 +32,7 @@ def force(monkeypatch):
 
     def use(tiles):
         monkeypatch.setattr(choice, "configs", lambda problem, device: [tiles])
-        monkeypatch.setattr(api.Linear, "_runners", {})
+        api.Linear._plans.clear()
 
     return use
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.ops.mla.latent import MlaAttention
 from rtkernels.ops.mla.sm90 import decode as mla_sm90
 from rtkernels.ops.mla.sm90.decode import Division
 from tests.ops.attention.batch import Batch
@@ -104,7 +103,6 @@ def test_requests_of_several_tiles(rng):
 )
 def test_every_division_of_work(rng, monkeypatch, division, quant):
     monkeypatch.setattr(mla_sm90, "choose_division", lambda *_: division)
-    monkeypatch.setattr(MlaAttention, "_runners", {})
     lengths = [(1, 3000), (0, 5), (4, 130), (1, 0), (2, 700), (1, 64)]
     batch = LatentBatch(rng, lengths, heads=40, quant=quant)
     batch.check(batch.paged(), sinks=normal(rng, 40, "float32"))

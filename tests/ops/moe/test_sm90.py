@@ -4,7 +4,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.ops.linear.sm90.core import Tiles
-from rtkernels.ops.moe import fused, grouped, product
+from rtkernels.ops.moe import product
 from tests.ops.linear.test_linear_quantized import FP8_GROUP_TRANSPOSED, operand
 from tests.ops.moe.test_fused import EXPERTS, Layer
 from tests.ops.moe.test_grouped import assert_groups, offsets_of
@@ -16,8 +16,6 @@ pytestmark = pytest.mark.hopper
 @pytest.fixture(autouse=True)
 def _forced(monkeypatch, tiles):
     monkeypatch.setattr(product, "choose_tiles", lambda *_: tiles)
-    for op in (fused.FusedMoe, grouped.GroupedLinear):
-        monkeypatch.setattr(op, "_runners", {})
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
 """Ranks the Hopper core's tiles by a model of their cycles."""
 
-import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,10 +15,11 @@ from rtkernels.ops.linear.sm90.core import (
     count_steps,
     method_for,
 )
-from rtkernels.runtime import Device
+from rtkernels.runtime import Device, of_sizes
 
 MIN_TOKENS = 17
 TOKEN_GRAIN = 32  # every tile is a multiple of it
+MAX_TILE_TOKENS = 256
 MIN_SPLIT_STEPS = 4
 MAX_SPLITS = 4
 MAX_CONFIGS = 6  # for autotune to try
@@ -73,51 +72,110 @@ class _Size(NamedTuple):
     weight_bytes: int
 
 
-def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> list[Tiles]:
+class _Limits(NamedTuple):
+    """What rules some tiles out."""
+
+    is_grouped: bool
+    may_split: bool
+    gated: bool
+    scale_rows: int  # of the weight that share a scale, where a tile's must; else 0
+
+
+def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> Iterator[Tiles]:
     """The legal tiles, the one that is expected to be fastest first."""
     method = method_for(problem) if device.hopper and problem.tokens >= MIN_TOKENS else None
     # Unsplit 16-bit sums have the bits of the portable core's, which takes the fewest tokens.
     if method is None or (problem.batch_invariant and problem.weight.element):
-        return []
+        return
     tokens = round_up(problem.tokens, TOKEN_GRAIN)
     weight_bytes = problem.batches * problem.features * problem.weight.row_bytes
     size = _Size(problem.batches, tokens, problem.features, count_steps(problem), weight_bytes)
-    legal = (
-        tiles
-        for tiles in _ranked(method, size, device.multiprocessors)
-        if (tiles.splits == 1 or not (is_grouped or problem.batch_invariant))
-        # An odd height pays off only where it fits the tokens, which in groups vary.
-        and (not is_grouped or tiles.tokens.bit_count() == 1 or tiles.tokens >= tokens)
-        and (method != Method.promoted or _has_one_weight_scale(tiles, problem))
+    has_scale_rows = method == Method.promoted and problem.weight.group
+    limits = _Limits(
+        is_grouped,
+        may_split=not (is_grouped or problem.batch_invariant),
+        gated=problem.gated,
+        scale_rows=problem.weight.block_rows if has_scale_rows else 0,
     )
-    return list(itertools.islice(legal, MAX_CONFIGS))
+    for rank in range(MAX_CONFIGS):
+        if (tiles := _at_rank(rank, method, size, limits, device.multiprocessors)) is None:
+            return
+        yield tiles
 
 
-def _has_one_weight_scale(tiles: Tiles, problem: Problem) -> bool:
-    """Whether a slice's features share each group's scale, or if gated its gates do and its ups."""
-    outputs = tiles.scale_span(problem)
-    ups_start = problem.outputs if problem.gated else 0
-    return (
-        not problem.weight.group or problem.weight.block_rows % outputs == ups_start % outputs == 0
-    )
+@of_sizes
+def _at_rank(rank: int, method: Method, size: _Size, limits: _Limits, sms: int) -> Tiles | None:
+    legal = (tiles for tiles in _ranked(method, size, sms) if _is_legal(tiles, size, limits))
+    return next(itertools.islice(legal, rank, None), None)
+
+
+def _is_legal(tiles: Tiles, size: _Size, limits: _Limits) -> bool:
+    if tiles.splits > 1 and not limits.may_split:
+        return False
+    # An odd height pays off only where it fits the tokens, which in groups vary.
+    if limits.is_grouped and tiles.tokens.bit_count() > 1 and tiles.tokens < size.tokens:
+        return False
+    # A slice's features must share each group's scale, or if gated its gates must, and its ups.
+    outputs = tiles.scale_span(limits.gated)
+    ups_start = size.features // 2 if limits.gated else 0
+    return not limits.scale_rows or limits.scale_rows % outputs == ups_start % outputs == 0
+
+
+class _Candidate(NamedTuple):
+    """Tiles, with all of their cost that is the same at any large token count."""
+
+    tiles: Tiles
+    cluster_tokens: int
+    cluster_features: int
+    cluster: int
+    resident_clusters: int
+    step_cycles: tuple[float, float]  # with an SM of each pair at work, and with both
+    is_odd: bool
+    finish_cycles: float
 
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(method: Method, size: _Size, multiprocessors: int) -> list[Tiles]:
-    legal = (tiles for shape in _SHAPES[method] for tiles in _clusters(Tiles(*shape), method, size))
-    return sorted(legal, key=lambda tiles: _cycles(tiles, method, size, multiprocessors))
+    max_splits = min(size.steps // MIN_SPLIT_STEPS, MAX_SPLITS)
+    tokens = min(size.tokens, MAX_TILE_TOKENS + 1)
+    candidates = _candidates(method, tokens, max_splits, multiprocessors)
+    ranked = sorted(candidates, key=lambda each: _cycles(each, method, size, multiprocessors))
+    return [candidate.tiles for candidate in ranked]
 
 
-def _clusters(tiles: Tiles, method: Method, size: _Size) -> Iterator[Tiles]:
+@functools.cache
+def _candidates(method: Method, tokens: int, max_splits: int, sms: int) -> list[_Candidate]:
+    return [
+        _Candidate(
+            tiles,
+            tiles.tokens * tiles.token_peers,
+            tiles.features * tiles.feature_peers,
+            tiles.cluster,
+            count_clusters(tiles.cluster, sms),
+            (_step_cycles(tiles, method, tokens, False), _step_cycles(tiles, method, tokens, True)),
+            (tiles.tokens * tiles.features).bit_count() > 1,
+            _finish_cycles(tiles),
+        )
+        for shape in _SHAPES[method]
+        for tiles in _clusters(shape, method, tokens, max_splits)
+    ]
+
+
+_tiles = functools.cache(Tiles)  # so that equal choices are quick to compare
+
+
+def _clusters(
+    shape: tuple[int, int, bool], method: Method, tokens: int, max_splits: int
+) -> Iterator[Tiles]:
     """The ways in which blocks with this tile can work together."""
-    yield tiles
+    yield (tiles := _tiles(*shape))
     if method == Method.decoded:  # x is then most of what is loaded
-        if tiles.tokens < size.tokens:  # a shared box cannot stop at the last token
-            yield dataclasses.replace(tiles, peers=2, shares_x=True)
+        if tiles.tokens < tokens:  # a shared box cannot stop at the last token
+            yield _tiles(*shape, peers=2, shares_x=True)
     elif tiles.features % (4 * GATE_GROUP) == 0:
-        yield dataclasses.replace(tiles, peers=2)
-    for splits in range(2, min(size.steps // MIN_SPLIT_STEPS, MAX_SPLITS) + 1):
-        yield dataclasses.replace(tiles, splits=splits)
+        yield _tiles(*shape, peers=2)
+    for splits in range(2, max_splits + 1):
+        yield _tiles(*shape, splits=splits)
 
 
 def _soft_max(a: float, b: float) -> float:
@@ -125,13 +183,13 @@ def _soft_max(a: float, b: float) -> float:
     return float((a**5 + b**5) ** 0.2)
 
 
-def _step_cycles(tiles: Tiles, method: Method, size: _Size, is_crowded: bool) -> float:
+def _step_cycles(tiles: Tiles, method: Method, tokens: int, is_crowded: bool) -> float:
     multiplying = tiles.tokens * tiles.features / PRODUCTS_PER_CYCLE
     if method == Method.decoded:
         decoding = DECODE_CYCLES + FEATURE_DECODE_CYCLES * tiles.features
         return _soft_max(multiplying, decoding)
     loads = FEATURE_LOAD_CYCLES * tiles.features * (MULTICAST_LOADS if tiles.peers > 1 else 1)
-    loads += TOKEN_LOAD_CYCLES * min(tiles.tokens, size.tokens)
+    loads += TOKEN_LOAD_CYCLES * min(tiles.tokens, tokens)
     loads *= (SPLIT_LOADS if tiles.splits > 1 else 1) * (CROWDED_LOADS if is_crowded else 1)
     return _soft_max(multiplying, STEP_CYCLES + loads)
 
@@ -142,18 +200,19 @@ def _finish_cycles(tiles: Tiles) -> float:
     return TILE_CYCLES + tiles.tokens * tiles.features * (storing + exchanging)
 
 
-def _cycles(tiles: Tiles, method: Method, size: _Size, multiprocessors: int) -> float:
-    count = size.batches * math.prod(tiles.counts(size.tokens, size.features))
-    waves = ceil_div(count, count_clusters(tiles.cluster, multiprocessors))
-    busy_share = count * tiles.cluster / max(waves * multiprocessors, 1)
+def _cycles(candidate: _Candidate, method: Method, size: _Size, multiprocessors: int) -> float:
+    tiles, tokens, features, cluster, resident, step_cycles, is_odd, finish_cycles = candidate
+    count = size.batches * ceil_div(size.tokens, tokens) * ceil_div(size.features, features)
+    waves = ceil_div(count, resident)
+    busy_share = count * cluster / max(waves * multiprocessors, 1)
     is_crowded = busy_share > 0.5
-    steps = waves * size.steps / tiles.splits * _step_cycles(tiles, method, size, is_crowded)
+    steps = waves * size.steps / tiles.splits * step_cycles[is_crowded]
     if waves > 1:
         steps *= busy_share**POWER_EXPONENT
-    if (tiles.tokens * tiles.features).bit_count() > 1:
+    if is_odd:
         steps *= ODD_TILE_HANDICAP
     reading = size.weight_bytes / MEMORY_BYTES_PER_CYCLE
-    is_thin = method == Method.direct and size.batches == 1 and size.tokens <= WGMMA_ROWS
+    is_thin = size.tokens <= WGMMA_ROWS and size.batches == 1 and method == Method.direct
     if is_thin and not is_crowded:
         reading *= UNEVEN_MEMORY_HANDICAP
-    return _soft_max(steps, reading) + waves * _finish_cycles(tiles)
+    return _soft_max(steps, reading) + waves * finish_cycles

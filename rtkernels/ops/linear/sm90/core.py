@@ -61,9 +61,9 @@ class Tiles:
         """Of B, in one of the promoted method's products."""
         return self.b_rows // ceil_div(self.b_rows, MAX_SLICE_ROWS)
 
-    def scale_span(self, problem: Problem) -> int:
+    def scale_span(self, gated: bool) -> int:
         """How many outputs must share each of the weight's scales, if x is quantized too."""
-        is_halved = problem.gated or self.slice_rows < self.b_rows
+        is_halved = gated or self.slice_rows < self.b_rows
         return self.features // 2 if is_halved else self.features
 
     @property
@@ -165,7 +165,7 @@ class Tiles:
     def _last_first_output(self, problem: Problem) -> int:
         """A tile must not straddle blocks of scales, stores whole vectors, and adds each once."""
         has_blocks = problem.x.element and problem.weight.group
-        grain = self.scale_span(problem) if has_blocks else GATE_GROUP
+        grain = self.scale_span(problem.gated) if has_blocks else GATE_GROUP
         if problem.accumulates or problem.outputs % grain:
             return problem.outputs
         return max(problem.outputs - self.features // (2 if problem.gated else 1), 0)

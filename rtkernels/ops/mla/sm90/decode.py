@@ -7,7 +7,7 @@ from rtkernels.ops.attention import NO_SPLITS, Problem, Splits, portable
 from rtkernels.ops.common import wgmma
 from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, count_clusters
 from rtkernels.ops.common.tma import has_map
-from rtkernels.runtime import Device, Kernel, Launch, TensorMap
+from rtkernels.runtime import Device, Kernel, Launch, TensorMap, of_sizes
 
 LATENT_DIM, PE_DIM = 512, 64
 TILE = 64  # rows, keys, and columns of a panel
@@ -47,21 +47,23 @@ def suits(problem: Problem) -> bool:
     )
 
 
-def choose_key_peers(query_tiles: int, key_tiles: int, itemsize: int, sms: int) -> int | None:
-    """Blocks for each query tile, if that is likely to beat equal shares and their merge."""
+@of_sizes
+def choose_key_peers(query_tiles: int, key_tiles: int, itemsize: int, sms: int) -> int:
+    """Blocks for each query tile, if that is likely to beat equal shares and their merge; or 0."""
     fitting = (n for n in (8, 4, 2, 1) if query_tiles <= count_clusters(n, sms))
     peers = next((n for n in fitting if n <= key_tiles), None)
     useful_sms = sms if itemsize == 1 else SATURATING_SHARE * sms
     shared_steps = query_tiles * key_tiles / useful_sms + MERGE_LAUNCH_STEPS
     if peers and ceil_div(key_tiles, peers) <= min(shared_steps, MAX_FIXED_STEPS):
         return peers
-    return None
+    return 0
 
 
 def _uneven_steps(query_tiles: int, key_tiles: int, workers: int) -> float:
     return query_tiles * (key_tiles + 1) / workers + SECOND_PIECE_STEPS
 
 
+@of_sizes
 def favours_whole_tiles(query_tiles: int, key_tiles: int, rows: int, available: int) -> bool:
     """Whether idle workers in the last wave cost less than split tiles and their merge."""
     merge_steps = MERGE_STEPS + rows * MERGE_ROW_STEPS
@@ -69,18 +71,23 @@ def favours_whole_tiles(query_tiles: int, key_tiles: int, rows: int, available: 
     return whole_steps <= _uneven_steps(query_tiles, key_tiles, available) + merge_steps
 
 
-def choose_shares(query_tiles: int, key_tiles: int, rows: int, available: int) -> tuple[int, int]:
-    """How many workers there are, and how many of them each query tile is likely to have.
+@of_sizes
+def _count_tile_parts(query_tiles: int, key_tiles: int, rows: int, available: int) -> int:
+    """How many workers each query tile is likely to have, with requests of one length."""
+    parts = max(min(available // query_tiles, key_tiles), 1)
+    is_even = ceil_div(key_tiles, parts) + 1 <= _uneven_steps(query_tiles, key_tiles, available)
+    return parts if is_even else 1
 
-    Some stay idle if requests of one length then divide evenly, and that saves more than it costs.
-    """
-    parts = min(available // query_tiles, key_tiles)
-    if parts > 1:
-        is_even = ceil_div(key_tiles, parts) + 1 <= _uneven_steps(query_tiles, key_tiles, available)
-        return (query_tiles * parts, parts) if is_even else (available, 1)
+
+@of_sizes
+def _count_workers(query_tiles: int, key_tiles: int, rows: int, available: int) -> int:
+    """Some stay idle if the work then divides evenly, and that saves more than it costs."""
+    if min(available // query_tiles, key_tiles) > 1:
+        parts = _count_tile_parts(query_tiles, key_tiles, rows, available)
+        return query_tiles * parts if parts > 1 else available
     if favours_whole_tiles(query_tiles, key_tiles, rows, available):
-        return ceil_div(query_tiles, ceil_div(query_tiles, available)), 1
-    return available, 1
+        return ceil_div(query_tiles, ceil_div(query_tiles, available))
+    return available
 
 
 def choose_division(problem: Problem, sms: int) -> Division:
@@ -94,14 +101,13 @@ def choose_division(problem: Problem, sms: int) -> Division:
     if problem.options.batch_invariant or key_tiles <= 1 or is_too_long:
         return Division(row_peers)
     itemsize = problem.k.dtype.itemsize
-    if key_peers := choose_key_peers(count_query_tiles(TILE), key_tiles, itemsize, sms):
+    if key_peers := int(choose_key_peers(count_query_tiles(TILE), key_tiles, itemsize, sms)):
         return Division(key_peers=key_peers) if key_peers > 1 else Division(row_peers)
     work = count_query_tiles(row_peers * TILE), key_tiles, min(rows, TILE), sms // row_peers
     # With an 8-bit cache, a block for each tile is 3 to 8% faster on an H100 than even shares.
     if itemsize == 1 and key_tiles <= MAX_FIXED_STEPS and favours_whole_tiles(*work):
         return Division(row_peers)
-    workers, parts = choose_shares(*work)
-    return Division(row_peers, workers=workers, tile_parts=parts)
+    return Division(row_peers, workers=_count_workers(*work), tile_parts=_count_tile_parts(*work))
 
 
 def launches(problem: Problem, device: Device) -> Iterator[Launch]:
