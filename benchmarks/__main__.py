@@ -1,5 +1,6 @@
 import argparse
 import json
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -8,8 +9,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import ceilings
+from benchmarks import ceilings, clocks
 from benchmarks.harness import Result, Row, all_rows
+from benchmarks.timing import Time
 
 EXTRAS = "sweep/", "growth/"
 
@@ -18,6 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("prefixes", nargs="*", metavar="ID_PREFIX", help=f"default: not {EXTRAS}")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--commit", help="for the JSON, where the tree is no git checkout")
     parser.add_argument("--check", action="store_true", help="compile and check, but time nothing")
     arguments = parser.parse_args()
     for prefix in arguments.prefixes:
@@ -35,7 +38,7 @@ def selected_rows(prefixes: list[str]) -> list[Row]:
 
 
 def print_table(results: list[tuple[Row, Result]]) -> None:
-    table = Table("row", "us", "baseline us", "speedup", "target", "", "of ceiling", box=None)
+    table = Table("row", "us", "baseline us", "speedup", "spread", "of ceiling", "", box=None)
     for row, result in results:
         speedup = result.baseline_us / result.us
         table.add_row(
@@ -43,19 +46,33 @@ def print_table(results: list[tuple[Row, Result]]) -> None:
             f"{result.us:.2f}",
             f"{result.baseline_us:.2f}",
             f"{speedup:.3f}",
-            f"{row.min_speedup:g}" if row.min_speedup else "",
-            "" if speedup >= row.min_speedup else "MISSED",
+            f"{result.us.spread:.1%}" if isinstance(result.us, Time) else "",
             f"{result.ceiling_share:.0%}" if result.ceiling_share else "",
+            "" if speedup >= row.min_speedup else f"below {row.min_speedup:g}",
         )
     Console(width=120).print(
         table, torch.cuda.get_device_name(), str(ceilings.measured()), sep="\n"
     )
 
 
-def write_json(path: Path, results: list[tuple[Row, Result]]) -> None:
-    rows = [dict(id=row.id, min_speedup=row.min_speedup, **r._asdict()) for row, r in results]
-    figures = dict(gpu=torch.cuda.get_device_name(), ceilings=str(ceilings.measured()), rows=rows)
-    path.write_text(json.dumps(figures, indent=1) + "\n")
+def write_json(path: Path, results: list[tuple[Row, Result]], **run: object) -> None:
+    """A floor has no spread."""
+    rows = [
+        dict(
+            id=row.id,
+            **result._asdict(),
+            spread=getattr(result.us, "spread", None),
+            baseline_spread=getattr(result.baseline_us, "spread", None),
+        )
+        for row, result in results
+    ]
+    card = dict(gpu=torch.cuda.get_device_name(), ceilings=str(ceilings.measured()))
+    path.write_text(json.dumps(dict(card, **run, rows=rows), indent=1) + "\n")
+
+
+def checked_out_commit() -> str:
+    command = ["git", "describe", "--always", "--dirty"]
+    return subprocess.check_output(command, cwd=Path(__file__).parent, text=True).strip()
 
 
 def run(row: Row, *, timed: bool) -> Result | None:
@@ -67,18 +84,20 @@ def run(row: Row, *, timed: bool) -> Result | None:
 def main() -> int:
     arguments = parse_arguments()
     results, failed = [], []
-    for row in selected_rows(arguments.prefixes):
-        try:
-            if result := run(row, timed=not arguments.check):
-                results.append((row, result))
-        except Exception:
-            traceback.print_exc(limit=-4)
-            failed.append(row.id)
-        torch.cuda.empty_cache()
+    commit = arguments.json and (arguments.commit or checked_out_commit())
+    with clocks.watched() as seen_clocks:
+        for row in selected_rows(arguments.prefixes):
+            try:
+                if result := run(row, timed=not arguments.check):
+                    results.append((row, result))
+            except Exception:
+                traceback.print_exc(limit=-4)
+                failed.append(row.id)
+            torch.cuda.empty_cache()
     if results:
         print_table(results)
     if arguments.json:
-        write_json(arguments.json, results)
+        write_json(arguments.json, results, commit=commit, clocks=seen_clocks)
     if failed:
         print("failed:", *failed, file=sys.stderr)
     return 1 if failed else 0

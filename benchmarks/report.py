@@ -15,7 +15,7 @@ FIGURES = Path(__file__).with_name("figures")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.with_name("speedups.svg")
 TABLE = re.compile(r"(<!-- (\w+): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
-HEADER = "| Row | µs | Baseline µs | Speedup | Target | Of ceiling |\n|---|--:|--:|--:|--:|--:|\n"
+HEADER = "| Row | µs | Baseline µs | Speedup | Of ceiling |\n|---|--:|--:|--:|--:|\n"
 CLEAR_LOSS = 0.95
 
 NOT_AGAINST_A_PEER = (
@@ -44,13 +44,11 @@ def _microseconds(us: float) -> str:
 
 
 def _line(row: Record) -> str:
-    missed = speedup(row) < row["min_speedup"]
     cells = [
         f"`{row['id']}`",
         _microseconds(row["us"]),
         _microseconds(row["baseline_us"]),
-        f"**{int(1000 * speedup(row)) / 1000:.3f}**" if missed else f"{speedup(row):.2f}",
-        f"{row['min_speedup']:g}" if row["min_speedup"] else "",
+        f"{speedup(row):.2f}",
         f"{row['ceiling_share']:.0%}" if row["ceiling_share"] else "",
     ]
     return f"| {' | '.join(cells)} |\n"
@@ -60,7 +58,7 @@ def _table(match: re.Match[str]) -> str:
     opening, name, prefixes, closing = match.groups()
     figures = load(name)
     if prefixes == "ceilings":
-        return f"{opening}{figures['gpu']}; {figures['ceilings']}.\n{closing}"
+        return opening + "{gpu} at commit {commit}; {ceilings}.\n".format(**figures) + closing
     rows, preface = figures["rows"], ""
     if prefixes == "losses":
         rows = sorted(rows, key=speedup)

@@ -2,9 +2,9 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -15,6 +15,23 @@ MAX_INPUT_SETS = 128
 MIN_CALLS_PER_GRAPH = 8
 MIN_ROUNDS, MAX_ROUNDS = 5, 21
 ROUNDS_BUDGET_US = 60_000  # per function
+
+
+class Time(float):
+    """The median of some samples, in microseconds.
+
+    Attributes:
+        spread: The distance between their quartiles, as a share of the median.
+    """
+
+    spread: float
+
+    @classmethod
+    def of(cls, samples: Iterable[float]) -> Self:
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        time = cls(median)
+        time.spread = (high - low) / median
+        return time
 
 
 class Stream(rk.Op):
@@ -53,7 +70,7 @@ def time_us(
     functions: Sequence[Callable[..., Any]],
     sets: Sequence[Sequence[Any]],
     min_calls: int = MIN_CALLS_PER_GRAPH,
-) -> list[float]:
+) -> list[Time]:
     """The median time of `function(*inputs)` for each function.
 
     Each is captured in a graph that goes through all sets. The graphs are replayed in turns, so
@@ -64,7 +81,7 @@ def time_us(
     slowest = max(_replay_us(graph) for graph, _ in graphs)
     rounds = min(max(int(ROUNDS_BUDGET_US / slowest), MIN_ROUNDS), MAX_ROUNDS)
     samples = [[_replay_us(graph) for graph, _ in graphs] for _ in range(rounds)]
-    return [statistics.median(column) / calls for column in zip(*samples, strict=True)]
+    return [Time.of(us / calls for us in column) for column in zip(*samples, strict=True)]
 
 
 def _capture(

@@ -220,8 +220,7 @@ class Prefill(Step):
 
 
 ROWS = [
-    Row("llama8b/b1", 1.0, partial(DecodeStep, 1)),
-    Row("llama8b-tuned/b1", 1.15, partial(DecodeStep, 1)),
+    Row("llama8b/b1", 1.15, partial(DecodeStep, 1)),
     Row("llama8b-tuned/b16", 1.15, partial(DecodeStep, 16)),
     Row("llama8b-tuned/b64", 1.1, partial(DecodeStep, 64)),
     Row("llama8b-int4/b1", 2.3, partial(DecodeStep, 1, rk.INT4_GROUP)),

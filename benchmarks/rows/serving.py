@@ -1,14 +1,13 @@
 """Scattered pages between pinned memory and the GPU, against one contiguous copy of as much."""
 
 import dataclasses
-import statistics
 from functools import partial
 
 import torch
 
 import rtkernels as rk
 from benchmarks.harness import Result, Row
-from benchmarks.timing import random_bytes
+from benchmarks.timing import Time, random_bytes
 from rtkernels.backends import backend_for
 
 PAGE_BYTES = 32 * 1024
@@ -38,7 +37,7 @@ class TransferCase:
         time_us = backend_for(torch.cuda.current_device()).time_us
         stream = torch.cuda.current_stream().cuda_stream
         samples = [[time_us(f, stream) for f in (self.ours, self.baseline)] for _ in range(ROUNDS)]
-        ours, baseline = map(statistics.median, zip(*samples, strict=True))
+        ours, baseline = map(Time.of, zip(*samples, strict=True))
         return Result(ours, baseline)
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rtkernels.backends.cuda.libraries import checked, cupy, driver, is_capturing
+from rtkernels.backends.cuda.libraries import bare_driver, checked, cupy, driver, is_capturing
 from rtkernels.backends.cuda.nvrtc import compile_options, translation_unit
 from rtkernels.backends.cuda.tensor_maps import TENSOR_MAP_WORDS, encode_tensor_map
 from rtkernels.backends.kernel_cache import KernelCache
@@ -40,15 +40,16 @@ class _Function(NamedTuple):
 class _LaunchBuffers:
     """What cuLaunchKernelEx reads, built once and then only patched."""
 
-    __slots__ = ("_arguments", "arguments_address", "config", "sizes", "stream", "words")
+    __slots__ = ("_params", "arguments", "config", "sizes", "stream", "words")
 
     def __init__(self, launch: Launch, function: _Function, words: "array.array[int]") -> None:
         self.stream = 0
         self.sizes: object = None
         self.config = _launch_config(launch, function)
         self.words = words
-        self._arguments = ctypes.c_void_p(words.buffer_info()[0])
-        self.arguments_address = ctypes.addressof(self._arguments)
+        self._params = ctypes.c_void_p(words.buffer_info()[0])
+        addresses = self.config.getPtr(), int(function.handle), ctypes.addressof(self._params)
+        self.arguments = *map(ctypes.c_void_p.from_param, addresses), None
 
 
 class Gpu:
@@ -115,7 +116,7 @@ class Gpu:
                 checked(driver.cuFuncSetAttribute(function.handle, allow, 1))
         idle: list[_LaunchBuffers] = []  # a thread takes one for the time of its launch
         context, current_context = int(self._context), cupy.cuda.driver.ctxGetCurrent
-        handle, launch_kernel, params = function.handle, driver.cuLaunchKernelEx, step.params
+        launch_kernel, params = bare_driver().cuLaunchKernelEx, step.params
 
         def launch(addresses: Sequence[int], stream: int, sizes: Any) -> None:
             if current_context() != context:
@@ -139,10 +140,10 @@ class Gpu:
                 copy_arrays(words, copies, addresses)
             for word, layout in tensor_maps:  # whose first word holds their array's address so far
                 words[word : word + TENSOR_MAP_WORDS] = encode_tensor_map(layout, words[word])
-            answer = launch_kernel(buffers.config, handle, buffers.arguments_address, 0)
+            status = launch_kernel(*buffers.arguments)
             idle.append(buffers)
-            if answer[0]:
-                checked(answer)
+            if status:
+                checked((driver.CUresult(status),))
 
         return launch, (step.launch.grid, params.contents)
 

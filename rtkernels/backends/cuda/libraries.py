@@ -1,5 +1,7 @@
 """CuPy and the CUDA driver, imported on first use with errors that say what to install."""
 
+import ctypes
+import functools
 import os
 import sys
 from typing import Any
@@ -23,7 +25,13 @@ try:
 except ImportError as error:
     raise DeviceError(f"GPU arrays need {error.name or 'CuPy'}: {INSTALL_ADVICE}") from error
 
-__all__ = ["checked", "cupy", "driver", "is_capturing"]
+__all__ = ["bare_driver", "checked", "cupy", "driver", "is_capturing"]
+
+
+@functools.cache
+def bare_driver() -> ctypes.CDLL:
+    """For the two functions on every call's path, to which cuda.bindings adds too much time."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def checked(answer: tuple[Any, ...]) -> Any:

@@ -5,7 +5,7 @@ import functools
 from array import array
 from typing import Any
 
-from rtkernels.backends.cuda.libraries import checked, driver
+from rtkernels.backends.cuda.libraries import bare_driver, checked, driver
 from rtkernels.runtime.dtypes import HALVES, DType
 from rtkernels.runtime.kernel import BoxLayout
 from rtkernels.runtime.params_layout import TENSOR_MAP_BYTES, WORD_BYTES
@@ -19,10 +19,7 @@ _ROOM_TO_ALIGN = bytes(2 * TENSOR_MAP_BYTES)
 
 @functools.cache
 def _encoder(dtype: DType, swizzle_bytes: int) -> tuple[Any, int, tuple[int, ...]]:
-    """The driver's function, and its enums for the element and for the rest.
-
-    Each new token count needs new maps, and cuda.bindings takes several times as long as ctypes.
-    """
+    """The driver's function, and its enums for the element and for the rest."""
     # Copies only move bits, but a store that adds must know their type.
     element = dtype.upper() if dtype in HALVES else f"UINT{8 * dtype.itemsize}"
     swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
@@ -33,7 +30,7 @@ def _encoder(dtype: DType, swizzle_bytes: int) -> tuple[Any, int, tuple[int, ...
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     data_type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")
-    function = ctypes.PyDLL("libcuda.so.1").cuTensorMapEncodeTiled
+    function = bare_driver().cuTensorMapEncodeTiled
     return function, int(data_type), tuple(map(int, modes))
 
 
