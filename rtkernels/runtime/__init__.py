@@ -1,7 +1,8 @@
 """Everything between an op's declaration and a launch. Knows no op and no framework."""
 
-from rtkernels.runtime.device import Device, Feature
+from rtkernels.runtime.device import HOPPER, Device, Feature
 from rtkernels.runtime.dtypes import ALL_FLOATS, FLOATS, HALVES, INDICES, DType
+from rtkernels.runtime.implementations import Implementation, Ranking, Slower
 from rtkernels.runtime.kernel import Kernel, Launch, TensorMap
 from rtkernels.runtime.op import Op
 from rtkernels.runtime.sizes import gcd, of_sizes
@@ -12,15 +13,19 @@ __all__ = [
     "ALL_FLOATS",
     "FLOATS",
     "HALVES",
+    "HOPPER",
     "INDICES",
     "Array",
     "Bundle",
     "DType",
     "Device",
     "Feature",
+    "Implementation",
     "Kernel",
     "Launch",
     "Op",
+    "Ranking",
+    "Slower",
     "Spec",
     "TensorMap",
     "gcd",

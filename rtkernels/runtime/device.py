@@ -34,7 +34,8 @@ class Feature(enum.Flag):
 
 NO_FEATURES = Feature(0)
 HOPPER = Feature.tma | Feature.clusters | Feature.wgmma
-"""What `Device.hopper` stands for."""
+"""What `Device.hopper` stands for. A kernel in `sm90/` asks for all of it, even one that uses only
+clusters: its thresholds were measured on Hopper, and no later GPU has run it."""
 
 # Only a target that ends in `a` has these, and no other generation can stand in for them.
 _OF_ONE_GENERATION = Feature.wgmma | Feature.block_scaled_mma

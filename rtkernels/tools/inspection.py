@@ -9,6 +9,7 @@ from typing import Any
 import rtkernels
 from rtkernels.backends.cuda.nvrtc import compile_offline
 from rtkernels.runtime import Device, DType, Spec
+from rtkernels.runtime.implementations import explaining
 from rtkernels.runtime.recording import record
 
 
@@ -19,7 +20,10 @@ def show(call: str, device: Device, with_ptx: bool) -> None:
         expression = None
     if not isinstance(expression, ast.Call):
         raise ValueError(f"{call!r} is not a call like 'rmsnorm(bfloat16[64, 4096])'")
-    kernels = record(_evaluate, (expression,), device=device)
+    with explaining() as verdicts:
+        kernels = record(_evaluate, (expression,), device=device)
+    for verdict in dict.fromkeys(verdicts):
+        print(verdict)
     if not kernels:
         print("This call launches nothing.")
     for _, kernel in kernels:
