@@ -1,7 +1,7 @@
 """Attention over dense, ragged and paged keys.
 
 `functions` has the public calls and `declarations` their checks. Both ops become one `Problem`,
-which `dispatch` gives to the `portable` or the Hopper kernel.
+which `dispatch` gives to the best kernel that takes it.
 """
 
 from rtkernels.ops.attention import dispatch, portable

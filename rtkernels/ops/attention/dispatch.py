@@ -4,15 +4,16 @@ from collections.abc import Iterable
 
 from rtkernels.ops.attention import portable
 from rtkernels.ops.attention.problem import Problem
-from rtkernels.ops.attention.sm90 import persistent, short_decode
-from rtkernels.runtime import Device, Launch
+from rtkernels.ops.attention.sm90 import full_waves, persistent, short_decode
+from rtkernels.runtime import Device, Launch, Ranking
+
+# These take any problem, latent attention's too.
+GENERAL = full_waves.IMPLEMENTATION, portable.IMPLEMENTATION
+
+RANKING = Ranking("attention", short_decode.IMPLEMENTATION, persistent.IMPLEMENTATION, *GENERAL)
 
 
 def launches(problem: Problem, device: Device) -> Iterable[Launch]:
     if problem.num_requests == 0:
         return []
-    if device.hopper and (launch := short_decode.launch(problem, device)):
-        return [launch]
-    if device.hopper and persistent.suits(problem):
-        return persistent.launches(problem, device)
-    return portable.launches(problem, device)
+    return RANKING.plan(problem, device)

@@ -1,13 +1,13 @@
 """Tiles and launches of the attention kernel that runs on every GPU (attention.cu)."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rtkernels.ops.attention.operands import is_int4
 from rtkernels.ops.attention.problem import ALL_REQUESTS, Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
-from rtkernels.runtime import Device, Kernel, Launch
+from rtkernels.runtime import Device, Implementation, Kernel, Launch
 
 WARPS = 4
 FRAGMENT = 16  # rows of a warp, and the fewest keys
@@ -61,20 +61,34 @@ def choose_tiles(rows: int, head_dim: int, value_dim: int, bits: int) -> Tiles:
     return Tiles(query_warps, key_warps, value_warps, warp_keys, STAGES, BLOCKS_PER_SM)
 
 
-def launches(problem: Problem, device: Device) -> Iterator[Launch]:
+Retile = Callable[[Problem, Tiles, Device], Tiles]
+
+
+def launches(
+    problem: Problem, device: Device, for_even_decode: Retile | None = None
+) -> Iterator[Launch]:
     """One pass, or for a batch that may be mixed, one for short requests and one for long."""
     rows = problem.likely_max_queries * problem.group
     if problem.options.batch_invariant:
         yield _launch(problem, tiles_for(problem, MAX_TILE_ROWS), ALL_REQUESTS)
     elif problem.is_packed and problem.num_requests > 1 and rows > MAX_TILE_ROWS:
         short = max(MAX_SHORT_ROWS // problem.group, 1)
-        yield from serve(problem, device, ALL_REQUESTS[: short + 1], likely_rows=problem.group)
-        yield from serve(problem, device, ALL_REQUESTS[short + 1 :], likely_rows=rows)
+        yield from serve(problem, device, ALL_REQUESTS[: short + 1], problem.group, for_even_decode)
+        yield from serve(problem, device, ALL_REQUESTS[short + 1 :], rows, for_even_decode)
     else:
-        yield from serve(problem, device, ALL_REQUESTS, likely_rows=rows)
+        yield from serve(problem, device, ALL_REQUESTS, rows, for_even_decode)
 
 
-def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> Iterator[Launch]:
+IMPLEMENTATION = Implementation("mma.sync", launches)
+
+
+def serve(
+    problem: Problem,
+    device: Device,
+    served: range,
+    likely_rows: int,
+    for_even_decode: Retile | None,
+) -> Iterator[Launch]:
     """The launches for those requests whose number of queries is in `served`."""
     tiles = tiles_for(problem, likely_rows)
     workers = max(tiles.blocks_per_sm * device.multiprocessors // problem.kv_heads, 1)
@@ -84,8 +98,8 @@ def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> 
         is_even = problem.total_tokens * problem.group >= workers * tiles.rows
     else:
         is_even = problem.num_requests > workers and key_tiles <= MAX_UNSPLIT_KEY_TILES
-        if is_even and device.hopper:
-            tiles = _for_full_waves(problem, tiles, device)
+        if is_even and for_even_decode:
+            tiles = for_even_decode(problem, tiles, device)
     if is_even or key_tiles <= 1 or most_steps(problem, tiles.rows, tiles.keys) >= MAX_STEPS:
         yield _launch(problem, tiles, served)
         return
@@ -93,20 +107,6 @@ def serve(problem: Problem, device: Device, served: range, likely_rows: int) -> 
     splits = Splits(problem, records=workers, slots=2 * workers, tile_rows=tiles.rows)
     yield _launch(problem, tiles, served, splits, workers)
     yield splits.merge()
-
-
-def _for_full_waves(problem: Problem, tiles: Tiles, device: Device) -> Tiles:
-    """An SM holds three decoding blocks of two full stages, or two of three.
-
-    This takes whichever leaves fewer places idle in the last wave. That saves 2 us on an H100, with
-    64 requests of 1024 keys between two products.
-    """
-    stage_bytes = tiles.keys * (problem.head_dim + problem.value_dim) * problem.k.dtype.itemsize
-    if tiles.key_warps < WARPS or stage_bytes != STAGE_BYTES:
-        return tiles
-    blocks = problem.num_requests * problem.kv_heads
-    two, three = (round_up(blocks, count * device.multiprocessors) for count in (2, 3))
-    return dataclasses.replace(tiles, stages=3) if two < three else tiles
 
 
 def most_steps(problem: Problem, tile_rows: int, tile_keys: int) -> int:

@@ -16,14 +16,16 @@ from rtkernels.ops.attention import (
     cache_as_one_head,
     check_operand,
     declare,
-    portable,
+    dispatch,
 )
 from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.mla.sm90 import decode as mla_sm90
-from rtkernels.runtime import HALVES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import HALVES, Array, Device, Launch, Op, Ranking, Spec
 
 MAX_PE_DIM = 128
+
+RANKING = Ranking("latent attention", mla_sm90.IMPLEMENTATION, *dispatch.GENERAL)
 
 
 def mla_attention(
@@ -161,7 +163,4 @@ class MlaAttention(Op):
         problem = self._as_paged().problem(results, latent_q=self.q_nope)
         if problem.num_requests == 0:
             return []
-        is_hoppers = device.hopper and not problem.needs_portable and mla_sm90.suits(problem)
-        kernel = mla_sm90 if is_hoppers else portable
-        launches: Iterable[Launch] = kernel.launches(problem, device)
-        return launches
+        return RANKING.plan(problem, device)

@@ -11,7 +11,17 @@ from rtkernels.ops.attention.splits import NO_SPLITS, Splits, in_one_array
 from rtkernels.ops.common import wgmma
 from rtkernels.ops.common.tiling import ceil_div, round_up
 from rtkernels.ops.common.tma import has_map, has_whole_vectors
-from rtkernels.runtime import HALVES, Device, DType, Kernel, Launch, Spec, TensorMap
+from rtkernels.runtime import (
+    HALVES,
+    HOPPER,
+    Device,
+    DType,
+    Implementation,
+    Kernel,
+    Launch,
+    Spec,
+    TensorMap,
+)
 
 THREADS = 3 * wgmma.WARPGROUP_SIZE
 TILE_ROWS = 128
@@ -52,22 +62,24 @@ class Tiles:
     q_in_registers: bool = False
 
 
-def suits(problem: Problem) -> bool:
-    """Whether this kernel can take the call, and should."""
+def refusal(problem: Problem, device: Device) -> str | None:
     if problem.needs_portable:
-        return False
+        return "it has no rotation of keys, int4 codes or scales per channel"
     query, cached = element_of(problem.options.q), element_of(problem.keys.k)
     is_fp8 = query == cached == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM
     if not (query in HALVES or (is_fp8 and not problem.has_key_scales)):
-        return False
+        return "an 8-bit q needs e4m3 throughout, values of up to 128, and no scales per token"
     if max(problem.head_dim, problem.value_dim) > MAX_HEAD_DIM:
-        return False
+        return "heads are larger than 256"
     if not all(map(has_whole_vectors, (problem.q, problem.k, problem.v, problem.out))):
-        return False
+        return "rows are not aligned to 16 bytes"
     if problem.options.batch_invariant:
-        return cached in HALVES
-    is_tiny = max(problem.likely_max_keys, problem.total_tokens) <= MAX_TINY_TOKENS
-    return problem.likely_max_queries * problem.group > TILE_ROWS // 2 and not is_tiny
+        return None if cached in HALVES else "it is batch invariant only with a 16-bit cache"
+    if problem.likely_max_queries * problem.group <= TILE_ROWS // 2:
+        return "no request has more than 64 rows for a KV head"
+    if max(problem.likely_max_keys, problem.total_tokens) <= MAX_TINY_TOKENS:
+        return "with so few tokens, one launch is faster"
+    return None
 
 
 def _widens(problem: Problem) -> bool:
@@ -132,6 +144,9 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     )
     if slots:
         yield splits.merge()
+
+
+IMPLEMENTATION = Implementation("persistent wgmma", launches, HOPPER, refusal)
 
 
 def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel:

@@ -5,11 +5,12 @@ Figures are from an H200, and an H100 agrees, with 32/8 heads of 128 in bfloat16
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 from rtkernels.ops.attention import portable
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.ops.common.tiling import ceil_div
-from rtkernels.runtime import Device, Launch
+from rtkernels.runtime import HOPPER, Device, Implementation, Launch
 
 # Key tiles of one block. With half the SMs idle, clusters tie with equal shares at 8 (batch 1, 4096
 # keys: 10.5 us). With all busy they still win at 32 (batch 16, 4096 keys: 64.6 us against 69.0);
@@ -38,22 +39,35 @@ def choose_clusters(count: int, keys: int, tiles: portable.Tiles, sms: int) -> C
     return Clusters(size, tiles) if ceil_div(keys, size * tiles.keys) <= limit else None
 
 
-def launch(problem: Problem, device: Device) -> Launch | None:
-    rows = problem.likely_max_queries * problem.group
-    if rows > portable.FRAGMENT or problem.options.batch_invariant:
-        return None
-    clusters = choose_clusters(
+def _clusters_for(problem: Problem, device: Device) -> Clusters | None:
+    return choose_clusters(
         problem.num_requests * problem.kv_heads,
         problem.likely_max_keys,
-        portable.tiles_for(problem, rows),
+        portable.tiles_for(problem, problem.likely_max_queries * problem.group),
         device.multiprocessors,
     )
-    if clusters is None:
-        return None
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if problem.likely_max_queries * problem.group > portable.FRAGMENT:
+        return "a request has more than 16 rows for a KV head"
+    if problem.options.batch_invariant:
+        return "its split of the keys depends on the batch"
+    if _clusters_for(problem, device) is None:
+        return "with so many requests or keys, equal shares are faster"
+    return None
+
+
+def launches(problem: Problem, device: Device) -> Iterator[Launch]:
+    clusters = _clusters_for(problem, device)
+    assert clusters is not None
     file = "attention/sm90/short_decode.cu"
-    return Launch(
+    yield Launch(
         portable.kernel(file, problem, clusters.tiles, CLUSTER=clusters.size),
         grid=(clusters.size, problem.kv_heads, problem.num_requests),
         params=dict(problem=problem.params()),
         cluster=clusters.size,
     )
+
+
+IMPLEMENTATION = Implementation("short decode in clusters", launches, HOPPER, refusal)

@@ -7,7 +7,7 @@ from rtkernels.ops.attention import NO_SPLITS, Problem, Splits, portable
 from rtkernels.ops.common import wgmma
 from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, count_clusters
 from rtkernels.ops.common.tma import has_map
-from rtkernels.runtime import Device, Kernel, Launch, TensorMap, of_sizes
+from rtkernels.runtime import HOPPER, Device, Implementation, Kernel, Launch, TensorMap, of_sizes
 
 LATENT_DIM, PE_DIM = 512, 64
 TILE = 64  # rows, keys, and columns of a panel
@@ -40,11 +40,15 @@ class Division:
     tile_parts: int = 1
 
 
-def suits(problem: Problem) -> bool:
+def refusal(problem: Problem, device: Device) -> str | None:
+    if problem.needs_portable:
+        return "it has no scales per channel"
+    if (problem.value_dim, problem.head_dim) != (LATENT_DIM, PE_DIM):
+        return "the cache is not 512 + 64 wide"
     arrays = problem.q, problem.latent_q, problem.k, problem.v, problem.out
-    return (problem.value_dim, problem.head_dim) == (LATENT_DIM, PE_DIM) and all(
-        array.row_alignment == VECTOR_BYTES for array in filter(None, arrays)
-    )
+    if any(array.row_alignment != VECTOR_BYTES for array in filter(None, arrays)):
+        return "rows are not aligned to 16 bytes"
+    return None
 
 
 @of_sizes
@@ -152,3 +156,6 @@ def _kernel(problem: Problem, division: Division) -> Kernel:
         KEY_PEERS=division.key_peers,
         **problem.constants(),
     )
+
+
+IMPLEMENTATION = Implementation("wgmma", launches, HOPPER, refusal)
