@@ -1,15 +1,13 @@
 """Which core computes a product."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 from rtkernels.ops.common.tiling import VECTOR_BYTES, next_power_of_2
 from rtkernels.ops.linear import portable_choice, sm90
 from rtkernels.ops.linear.problem import Config, Operand, Problem
-from rtkernels.runtime import Device, DType, Spec, autotune
+from rtkernels.runtime import Device, DType, Implementation, Ranking, Spec, autotune
 
-# H100, int4 weights of 4096 x 14336: the portable core takes 20 us to the other's 33 at 32 tokens,
-# and they are level at 64.
-PORTABLE_4_BIT_TOKENS = 32
 # H100, a Llama-3.1-8B layer: norms within the products save 1.3 us at one token and 1.0 at 16. They
 # cost 7 us at 64 tokens in the Hopper core, and 2 with int4 weights at one.
 MAX_NORM_TOKENS = 16
@@ -28,17 +26,18 @@ _IMPLIED_CONSTANTS = dict(
 ).items()
 
 
+def _portable_configs(problem: Problem, device: Device) -> Iterable[Config]:
+    return portable_choice.configs(problem, device, may_split=problem.norm_weight is None)
+
+
+RANKING: Ranking[Problem, Iterable[Config]] = Ranking(
+    "product", sm90.IMPLEMENTATION, Implementation("mma.sync", _portable_configs)
+)
+
+
 def configs(problem: Problem, device: Device) -> Iterator[Config]:
     """The legal ways to compute a problem, the one that is expected to be fastest first."""
-    if problem.norm_weight is not None:
-        yield from portable_choice.configs(problem, device, may_split=False)
-        return
-    is_portable_first = problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS
-    if not is_portable_first:
-        yield from sm90.configs(problem, device)
-    yield from portable_choice.configs(problem, device)
-    if is_portable_first:
-        yield from sm90.configs(problem, device)
+    return itertools.chain.from_iterable(RANKING.plans(problem, device))
 
 
 def takes_norm(problem: Problem, norm_weight: Spec, device: Device) -> bool:

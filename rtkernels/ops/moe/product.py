@@ -18,15 +18,16 @@ from rtkernels.ops.linear import (
     portable_choice,
     sm90,
 )
+from rtkernels.ops.moe.batched import Batched
 from rtkernels.ops.moe.choices import Choices, choices_constants, choices_params
-from rtkernels.runtime import Device, Kernel, Launch, Spec, of_sizes
+from rtkernels.ops.moe.sm90 import tiles as sm90_tiles
+from rtkernels.runtime import Device, Implementation, Kernel, Launch, Ranking, Spec, of_sizes
 
 REORDER_THREADS = 256
 FEW_ROWS = 16
 LONG_DEPTH = 2048
 TALL_TILE = 128
 MAX_BAND_TILES = 16
-MAX_GATHERED_STRIDE_BYTES = 2**32  # for the Hopper core
 
 
 class Load(NamedTuple):
@@ -81,37 +82,37 @@ def _as_batched(problem: Problem, load: Load) -> Problem:
     return dataclasses.replace(problem, out=out.view(shape, out.strides))
 
 
-def portable_tiles(problem: Problem, load: Load, device: Device) -> portable.Tiles:
+def portable_tiles(batched: Batched, device: Device) -> portable.Tiles:
     """Unlike `linear` with few rows, a grouped product has many blocks, and often a short depth.
 
     On an H100 these were within 1% of the best of five to seven, in each product of Qwen3-30B-A3B
     (bfloat16 and int4) and of DeepSeek-V3 (FP8) at 64 tokens. In int4, `linear`'s were 8% slower.
     """
-    if load.full_group > FEW_ROWS or problem.batch_invariant:
-        return portable_choice.configs(_as_batched(problem, load), device, may_split=False)[0]
+    problem = batched.problem
+    if problem.tokens > FEW_ROWS or problem.batch_invariant:
+        return portable_choice.configs(problem, device, may_split=False)[0]
     bits, depth_warps = problem.weight.bits, 2 if problem.depth >= LONG_DEPTH else 1
     tiles = portable.Tiles(
         feature_warps=4 // depth_warps,
         token_warps=1,
         depth_warps=depth_warps,
         warp_features=16 if bits == 16 else 32,
-        warp_tokens=round_up(load.full_group, 8),
+        warp_tokens=round_up(problem.tokens, 8),
         warp_depth=128 if bits >= 8 else 256,
         stages=3 if bits == 16 else 2,
     )
     return portable_choice.fitted(tiles, problem)
 
 
+RANKING: Ranking[Batched, portable.Tiles | sm90.Tiles] = Ranking(
+    "grouped product", sm90_tiles.IMPLEMENTATION, Implementation("mma.sync", portable_tiles)
+)
+
+
 def choose_tiles(
     problem: Problem, load: Load, device: Device, gathers: bool
 ) -> portable.Tiles | sm90.Tiles:
-    """The first of `linear`'s choices that a grouped product can use."""
-    row_bytes = problem.x.values.strides[1] * problem.x.values.dtype.itemsize
-    if not gathers or row_bytes < MAX_GATHERED_STRIDE_BYTES:
-        for tiles in sm90.configs(_as_batched(problem, load), device, is_grouped=True):
-            if not (gathers and tiles.feature_peers > 1):
-                return tiles
-    return portable_tiles(problem, load, device)
+    return RANKING.plan(Batched(_as_batched(problem, load), gathers), device)
 
 
 class Product:
@@ -163,7 +164,8 @@ def launch_by_choice(
     problem: Problem, experts: Choices, device: Device, *, gathers: bool
 ) -> Launch:
     """A product without a list: row i is choice i. If it `gathers`, x has a row per token."""
-    tiles = portable_tiles(problem, Load(problem.tokens, problem.tokens, 1), device)
+    batched = Batched(_as_batched(problem, Load(problem.tokens, problem.tokens, 1)), gathers)
+    tiles = portable_tiles(batched, device)
     return _portable_launch(problem, tiles, experts, gathers)
 
 

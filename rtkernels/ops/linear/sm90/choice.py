@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rtkernels.ops.common.tiling import ceil_div, count_clusters, round_up
+from rtkernels.ops.common.tma import has_map
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.linear.sm90.core import (
     GATE_GROUP,
@@ -15,9 +16,12 @@ from rtkernels.ops.linear.sm90.core import (
     count_steps,
     method_for,
 )
-from rtkernels.runtime import Device, of_sizes
+from rtkernels.runtime import HOPPER, Device, Implementation, Slower, of_sizes
 
 MIN_TOKENS = 17
+# H100, int4 weights of 4096 x 14336: the portable core takes 20 us to this one's 33 at 32 tokens,
+# and they are level at 64.
+PORTABLE_4_BIT_TOKENS = 32
 TOKEN_GRAIN = 32  # every tile is a multiple of it
 MAX_TILE_TOKENS = 256
 MIN_SPLIT_STEPS = 4
@@ -81,12 +85,29 @@ class _Limits(NamedTuple):
     scale_rows: int  # of the weight that share a scale, where a tile's must; else 0
 
 
+def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> str | None:
+    if problem.tokens < MIN_TOKENS:
+        return "there are at most 16 tokens"
+    if problem.norm_weight is not None:
+        return "it applies no norm"
+    if not (has_map(problem.x.values) and has_map(problem.weight.values)):
+        return "TMA needs rows that are aligned to 16 bytes, and plain strides"
+    if method_for(problem) is None:
+        return "it has no main loop for these formats, or for a gate of this width"
+    # Unsplit 16-bit sums have the bits of the portable core's, which takes the fewest tokens.
+    if problem.batch_invariant and problem.weight.element:
+        return "it is batch invariant only with 16-bit weights"
+    if not any(configs(problem, device, is_grouped=is_grouped)):
+        return "no tile lies within one block of the weight's scales"
+    if not is_grouped and problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS:
+        return Slower("it is slower with 4-bit weights and at most 32 tokens")
+    return None
+
+
 def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> Iterator[Tiles]:
     """The legal tiles, the one that is expected to be fastest first."""
-    method = method_for(problem) if device.hopper and problem.tokens >= MIN_TOKENS else None
-    # Unsplit 16-bit sums have the bits of the portable core's, which takes the fewest tokens.
-    if method is None or (problem.batch_invariant and problem.weight.element):
-        return
+    method = method_for(problem)
+    assert method is not None
     tokens = round_up(problem.tokens, TOKEN_GRAIN)
     weight_bytes = problem.batches * problem.features * problem.weight.row_bytes
     size = _Size(problem.batches, tokens, problem.features, count_steps(problem), weight_bytes)
@@ -101,6 +122,9 @@ def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> It
         if (tiles := _at_rank(rank, method, size, limits, device.multiprocessors)) is None:
             return
         yield tiles
+
+
+IMPLEMENTATION = Implementation("wgmma", configs, HOPPER, refusal)
 
 
 @of_sizes

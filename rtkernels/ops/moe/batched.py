@@ -1,0 +1,12 @@
+"""What the tiles of a grouped product are chosen for."""
+
+from typing import NamedTuple
+
+from rtkernels.ops.linear import Problem
+
+
+class Batched(NamedTuple):
+    """A product with a full group in each batch, and whether the real one gathers its rows."""
+
+    problem: Problem
+    gathers: bool
