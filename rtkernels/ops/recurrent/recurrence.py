@@ -5,17 +5,21 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.common import wgmma
 from rtkernels.ops.common.cache_layout import check_layer, layer_range
 from rtkernels.ops.common.table import table
-from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
+from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, vector_size
 from rtkernels.ops.common.views import with_leading_axes, with_trailing_axes
-from rtkernels.ops.recurrent import tiles
+from rtkernels.ops.recurrent import chunked, tiles
 from rtkernels.ops.recurrent.gates import check_gates
-from rtkernels.runtime import FLOATS, HALVES, INDICES, Device, Kernel, Launch, Spec
+from rtkernels.ops.recurrent.sm90 import chunked as chunked_sm90
+from rtkernels.ops.recurrent.sm90 import prefetching
+from rtkernels.runtime import FLOATS, HALVES, INDICES, Device, Kernel, Launch, Ranking, Spec
 
 MAX_KEY_DIM = 512
 MAX_COUNT = 2**31 - 2**10  # of tokens, requests or slots: kernels count them in 32 bits
+
+RECURRENT = Ranking("recurrent rule", prefetching.IMPLEMENTATION, tiles.NO_PREFETCH)
+CHUNKED = Ranking("chunked rule", chunked_sm90.WGMMA, chunked_sm90.MORE_STAGES, chunked.PORTABLE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -131,7 +135,7 @@ class Recurrence:
             and tokens > tiles.MAX_RECURRENT_TOKENS
             and not (self.keeps_each or self.batch_invariant)
             and self.q.dtype in HALVES
-            and tiles.can_chunk(key_dim, out.shape[2])
+            and chunked.takes(key_dim, out.shape[2])
             and all(
                 array.row_alignment == VECTOR_BYTES
                 for array in (*self._by_key_channel, self.v, out)
@@ -153,7 +157,7 @@ class Recurrence:
             and self.states.row_alignment == VECTOR_BYTES
         )
         block_bytes = key_dim * value_dim // strips * self.states.dtype.itemsize
-        ahead, room = tiles.choose_prefetch(blocks if is_plain_decode else 0, block_bytes, device)
+        ahead, room = RECURRENT.plan(tiles.States(blocks, block_bytes, is_plain_decode), device)
         kernel = Kernel(
             "recurrent/delta_recurrent.cu",
             THREADS=groups * group_threads,
@@ -169,21 +173,10 @@ class Recurrence:
 
     def _chunked(self, params: dict[str, Any], device: Device) -> Launch:
         (tokens, _, key_dim), (_, heads, value_dim) = self.q.shape, self.v.shape
-        chosen = tiles.choose_chunk_tiles(
-            tokens, self.requests, heads, key_dim, value_dim, self.per_channel, device
-        )
-        forms = (wgmma.Form(n, self.q.dtype, self.q.dtype) for n in (2 * tiles.CHUNK, key_dim))
-        kernel = Kernel(
-            "recurrent/sm90/delta_chunked_sm90.cu"
-            if chosen.hopper
-            else "recurrent/delta_chunked.cu",
-            THREADS=(chosen.state_warps + chosen.stages) * WARP_SIZE,
-            headers=wgmma.headers(*forms) if chosen.hopper else None,
-            STATE_WARPS=chosen.state_warps,
-            STAGES=chosen.stages,
-            **self._constants(),
-        )
-        return Launch(kernel, grid=chosen.grid, params=params)
+        requests = min(self.requests, tokens // (tiles.MAX_RECURRENT_TOKENS + 1))
+        sizes = requests, heads, key_dim, value_dim
+        problem = chunked.Problem(*sizes, self.per_channel, self._constants(), params)
+        return CHUNKED.plan(problem, device)
 
     def _constants(self) -> dict[str, Any]:
         return dict(

@@ -5,7 +5,7 @@ chunk. Others, with a block per row, work from those and read only the chunks th
 """
 
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import FLOATS, DType, Kernel, Launch, Spec
@@ -94,3 +94,10 @@ class ChunkedRows(Chunking):
             cluster=cluster,
             params=dict(params, distributions=self.distributions),
         )
+
+
+class RowJob(NamedTuple):
+    """What a kernel is to do with each row: `params` are its own, beside the distributions."""
+
+    rows: ChunkedRows
+    params: dict[str, Any]

@@ -3,9 +3,20 @@
 from collections.abc import Iterator
 
 from rtkernels.ops.common.views import elements_as_rows
-from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
+from rtkernels.ops.sampling.chunks import ChunkedRows, Input, RowJob, check_rows
 from rtkernels.ops.sampling.options import Filters, check_seeds, seeds
-from rtkernels.runtime import INDICES, Array, Device, DType, Launch, Op, Spec
+from rtkernels.ops.sampling.sm90 import drawing as sm90
+from rtkernels.runtime import (
+    INDICES,
+    Array,
+    Device,
+    DType,
+    Implementation,
+    Launch,
+    Op,
+    Ranking,
+    Spec,
+)
 
 
 def sample(
@@ -86,28 +97,12 @@ class Sample(Op, Filters):
             seeds=seeds(self.seed, self.offset),
             filters=self.row_filters(),
         )
-        if device.hopper and prefers_one_kernel(chunked, self.top_k, device):
-            yield chunked.per_row(
-                "sampling/sm90/sample_sm90.cu", params, CLUSTER, WARP_CHUNKS=WARP_CHUNKS
-            )
-        else:
-            yield chunked.summarize()
-            yield chunked.per_row("sampling/sample.cu", dict(params, summaries=chunked.summaries))
+        return RANKING.plan(RowJob(chunked, params), device)
 
 
-CLUSTER, WARP_CHUNKS = 4, 4
-MIN_CHUNKS, MAX_CHUNKS = 448, 2048
+def _two_kernels(job: RowJob, device: Device) -> Iterator[Launch]:
+    yield job.rows.summarize()
+    yield job.rows.per_row("sampling/sample.cu", dict(job.params, summaries=job.rows.summaries))
 
 
-def prefers_one_kernel(chunked: ChunkedRows, top_k: Spec | int, device: Device) -> bool:
-    """Whether sample_sm90.cu beats two kernels: if there is enough reading to hide its draws.
-
-    On an H100, with top-p, 256 float32 rows of 128,256 took 69 µs against 73, and 1024 took 220
-    against 244. It lost 3% at 256 with top-k, 25% in bfloat16, and 5% on 512 rows of 65,792.
-    """
-    return (
-        chunked.constants["T"] is DType.float32
-        and top_k == 0
-        and MIN_CHUNKS <= chunked.chunks <= MAX_CHUNKS
-        and chunked.results * chunked.chunks * chunked.chunk_bytes > device.l2_bytes
-    )
+RANKING = Ranking("sampling", sm90.IMPLEMENTATION, Implementation("two kernels", _two_kernels))

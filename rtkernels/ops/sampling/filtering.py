@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2
-from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
+from rtkernels.ops.sampling.chunks import ChunkedRows, Input, RowJob, check_rows
 from rtkernels.ops.sampling.options import Filters
-from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.ops.sampling.sm90 import cut
+from rtkernels.ops.sampling.sm90 import softmax as cluster_softmax
+from rtkernels.runtime import Array, Device, DType, Implementation, Launch, Op, Ranking, Spec
 
 CUT_WORDS = 4  # as in sampling/row_cut.cuh
 
@@ -101,24 +102,12 @@ class Softmax(Op):
 
     in_place = {"out": "logits"}
 
-    def _unfiltered(self) -> "FilterProbs":
-        return FilterProbs(self.temperature, 0, 1, 0, False, self.logits, Input.logits, self.out)
-
     def check(self) -> Spec:
-        return self._unfiltered().check()
+        return _check(_no_filters(self.temperature), self.logits, self.out)
 
     def plan(self, probs: Spec, device: Device) -> Iterator[Launch]:
         chunked = ChunkedRows(self.logits, Input.logits, self.temperature, out=probs)
-        tiles = choose_softmax_cluster(chunked.chunks) if device.hopper else None
-        if tiles is None:
-            yield from self._unfiltered().plan(probs, device)
-            return
-        yield Launch(
-            Kernel("sampling/sm90/softmax_sm90.cu", **tiles, **chunked.constants),
-            grid=chunked.results * tiles["CLUSTER"],
-            cluster=tiles["CLUSTER"],
-            params=dict(distributions=chunked.distributions, out=probs),
-        )
+        return SOFTMAX.plan(RowJob(chunked, dict(out=probs)), device)
 
 
 class FilterLogits(Op, Filters):
@@ -128,10 +117,11 @@ class FilterLogits(Op, Filters):
     in_place = {"out": "logits"}
 
     def check(self) -> Spec:
-        return _check(self, self.logits)
+        return _check(self, self.logits, self.out)
 
     def plan(self, logits: Spec, device: Device) -> Iterator[Launch]:
-        return _plan(self, self.logits, Input.logits, logits, Input.logits, device)
+        chunked = ChunkedRows(self.logits, Input.logits, self.temperature, out=logits)
+        return _plan(self, chunked, logits, Input.logits, device)
 
 
 class FilterProbs(Op, Filters):
@@ -142,60 +132,48 @@ class FilterProbs(Op, Filters):
     in_place = {"out": "probs"}
 
     def check(self) -> Spec:
-        return _check(self, self.probs)
+        return _check(self, self.probs, self.out)
 
     def plan(self, probs: Spec, device: Device) -> Iterator[Launch]:
-        return _plan(self, self.probs, self.input, probs, Input.probs, device)
+        chunked = ChunkedRows(self.probs, self.input, self.temperature, out=probs)
+        return _plan(self, chunked, probs, Input.probs, device)
 
 
-def _check(op: FilterLogits | FilterProbs, x: Spec) -> Spec:
+def _check(filters: Filters, x: Spec, out: Spec | None) -> Spec:
     batch, _ = check_rows(x, "batch")
-    op.check_filters(batch)
-    return Spec.result(x.shape, DType.float32, op.out)
+    filters.check_filters(batch)
+    return Spec.result(x.shape, DType.float32, out)
 
 
 def _plan(
-    op: Filters, x: Spec, input: Input, out: Spec, output: Input, device: Device
+    filters: Filters, chunked: ChunkedRows, out: Spec, output: Input, device: Device
 ) -> Iterator[Launch]:
-    chunked = ChunkedRows(x, input, op.temperature, out=out)
     cuts = Spec((chunked.results, CUT_WORDS), DType.float32)
     yield chunked.summarize()
-    cluster = choose_cut_cluster(chunked, device)
-    file = "sampling/sm90/find_cut_sm90.cu" if cluster > 1 else "sampling/find_cut.cu"
-    yield chunked.per_row(
-        file, dict(summaries=chunked.summaries, filters=op.row_filters(), cuts=cuts), cluster
-    )
+    params = dict(summaries=chunked.summaries, filters=filters.row_filters(), cuts=cuts)
+    yield CUT.plan(RowJob(chunked, params), device)
     params = dict(distributions=chunked.distributions, cuts=cuts, out=out)
     yield chunked.spread("sampling/write_filtered.cu", params, WRITES_PROBS=output is Input.probs)
 
 
-MAX_CLUSTER = 8
-MIN_WARP_CHUNKS, MAX_WARP_CHUNKS = 4, 20
-MIN_CUT_CLUSTER_CHUNKS = 128
+def _cut_by_one_block(job: RowJob, device: Device) -> Launch:
+    return job.rows.per_row("sampling/find_cut.cu", job.params)
 
 
-def choose_softmax_cluster(chunks: int) -> dict[str, Any] | None:
-    """The tiles with which a cluster holds a row in its registers, if one can.
-
-    Small blocks leave the most registers to the rows: for 64 rows of 128,256 on an H200, 128
-    threads took 20.6 µs, 256 took 22.1 and 1024 took 31.8.
-    """
-    for threads in (128, 256):
-        warps = threads // WARP_SIZE
-        cluster = min(next_power_of_2(ceil_div(chunks, MIN_WARP_CHUNKS * warps)), MAX_CLUSTER)
-        if (warp_chunks := ceil_div(chunks, cluster * warps)) <= MAX_WARP_CHUNKS:
-            return dict(THREADS=threads, CLUSTER=cluster, WARP_CHUNKS=warp_chunks)
-    return None
+def _softmax_by_chunks(job: RowJob, device: Device) -> Iterator[Launch]:
+    filters = _no_filters(job.rows.distributions["temperature"])
+    return _plan(filters, job.rows, job.params["out"], Input.probs, device)
 
 
-def choose_cut_cluster(chunked: ChunkedRows, device: Device) -> int:
-    """How many blocks find a row's cut together.
+def _no_filters(temperature: Any) -> Filters:
+    return Filters(temperature, top_k=0, top_p=1, min_p=0, joint=False)
 
-    For top-p on rows of 128,256 on an H100, 1, 2 and 8 blocks took 62, 41 and 24 µs with one row,
-    70, 48 and 38 with 16, 76, 55 and 60 with 32, and 177, 159 and 190 with 128.
-    """
-    if not device.hopper or chunked.chunks < MIN_CUT_CLUSTER_CHUNKS:
-        return 1
-    if chunked.results * MAX_CLUSTER <= device.multiprocessors:
-        return MAX_CLUSTER
-    return 2 if chunked.results <= device.multiprocessors else 1
+
+CUT = Ranking(
+    "cut of the filters",
+    cut.IMPLEMENTATION,
+    Implementation("a block for each row", _cut_by_one_block),
+)
+SOFTMAX = Ranking(
+    "softmax", cluster_softmax.IMPLEMENTATION, Implementation("three kernels", _softmax_by_chunks)
+)

@@ -1,0 +1,1 @@
+"""Sampling on Hopper: a cluster of blocks takes a row."""
