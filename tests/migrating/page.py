@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from tests import test_docs
 from tests.reference import quant
-from tests.support import ROOT, assert_close, host, rounding_error
-from tests.test_docs import run_blocks
+from tests.support import ROOT, assert_close, host, rounding_error, xp
 
 PATH = ROOT / "docs" / "migrating.md"
 ROW = re.compile(r"^\| `(\w+)` \| (.*?) \|(.*)\|$", re.MULTILINE)
@@ -27,7 +27,9 @@ def on_gpu(*values):
 
 
 def compositions():
-    return SimpleNamespace(**run_blocks(PATH))
+    names = dict(rk=rk, xp=xp)
+    exec("".join(test_docs.CODE.findall(PATH.read_text())), names)
+    return SimpleNamespace(**names)
 
 
 def assert_near(actual, expected, roundings):
