@@ -1,19 +1,19 @@
 """Where compiled kernels are kept between processes."""
 
-import atexit
 import functools
 import logging
 import os
-import shutil
 import tempfile
 from pathlib import Path
+
+ROOM_BYTES = 2**20  # enough for a few kernels
 
 logger = logging.getLogger("rtkernels")
 
 
 def gpu_cache() -> Path:
     """CuPy's own cache, which holds our cubins too."""
-    return Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
+    return Path(os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache").expanduser()
 
 
 def simulator_cache() -> Path:
@@ -24,22 +24,25 @@ def tuning() -> Path:
     return simulator_cache() / "tuning"
 
 
-def is_writable(folder: Path) -> bool:
-    """Makes the folder if it is missing."""
+def obstacle(folder: Path) -> str | None:
+    """Why a kernel could not be written there, such as a full disk. Makes a missing folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    return True
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(os.urandom(ROOM_BYTES))
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
 
 
 @functools.cache
-def writable(folder: Path) -> Path:
-    """`folder`, or if that cannot be written a stand-in that lasts as long as the process."""
-    if is_writable(folder):
-        return folder
-    logger.warning("cannot write to %s, so kernels built now will not be kept", folder)
-    stand_in = tempfile.mkdtemp(prefix="rtkernels-")
-    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
-    return Path(stand_in)
+def warn_of_loss(folder: Path, reason: str | None) -> None:
+    logger.warning("cannot write to %s (%s), so kernels built now will not be kept", folder, reason)
+
+
+def scratch() -> "tempfile.TemporaryDirectory[str]":
+    """A temporary folder with room. The usual one is apt to be on the cache's own full disk."""
+    usual = os.environ.get("TMPDIR") or "/tmp"
+    places = (place for place in (usual, "/dev/shm") if os.path.isdir(place))
+    parent = next((place for place in places if obstacle(Path(place)) is None), None)
+    return tempfile.TemporaryDirectory(prefix="rtkernels-", dir=parent)

@@ -60,8 +60,10 @@ def _compiler() -> str:
 
 def _cache() -> str:
     folder = cache_folders.simulator_cache() if settings.simulate() else cache_folders.gpu_cache()
-    if not cache_folders.is_writable(folder):
-        return f"{folder} is read-only, so each process compiles anew"
+    if obstacle := cache_folders.obstacle(folder):
+        raise RuntimeWarning(
+            f"{folder} takes no kernels ({obstacle}), so each process compiles anew"
+        )
     return f"{folder}, {len(os.listdir(folder))} entries"
 
 
@@ -81,6 +83,8 @@ def _kernel() -> str:
 def _report(subject: str, check: Callable[[], str], remedy: str) -> bool:
     try:
         print(f"{subject:<10}ok      {check()}")
+    except RuntimeWarning as warning:
+        print(f"{subject:<10}WARNING {warning}\n{'':<10}fix     {remedy}")
     except (OSError, RuntimeError) as error:
         print(f"{subject:<10}FAILED  {error}\n{'':<10}fix     {remedy}")
         return False
@@ -97,9 +101,10 @@ def examine() -> bool:
         extra = _install_extra()
         needs = [("driver", _driver, no_gpu), ("NVRTC", _nvrtc, extra), ("CuPy", _cupy, extra)]
     passed = [_report(*need) for need in needs]
-    passed.append(_report("cache", _cache, "set CUPY_CACHE_DIR to a folder that you own"))
+    variable = "XDG_CACHE_HOME" if settings.simulate() else "CUPY_CACHE_DIR"
+    passed.append(_report("cache", _cache, f"set {variable} to a folder that you own, with room"))
     return (
         all(passed)
-        and _report("GPU", _device, "check nvidia-smi and CUDA_VISIBLE_DEVICES; sm_80 is the least")
+        and _report("GPU", _device, "check nvidia-smi, CUDA_VISIBLE_DEVICES and RTKERNELS_TARGET")
         and _report("kernel", _kernel, "report this output as a bug")
     )

@@ -1,8 +1,6 @@
 """Processes that act as ranks: one per GPU if there are enough, and else sharing one."""
 
 import concurrent.futures
-import fcntl
-import functools
 import importlib
 import inspect
 import multiprocessing
@@ -17,7 +15,6 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.backends.simulator import programs
 from tests.support import ON_GPU, xp
 
 MAX_RANKS = 4
@@ -55,15 +52,6 @@ def _set_up(rank):
     if ON_GPU:
         xp.cuda.Device(rank % xp.cuda.runtime.getDeviceCount()).use()
         xp.cuda.Device().synchronize()
-    else:
-        programs.load_library = functools.partial(_one_at_a_time, programs.load_library)
-
-
-def _one_at_a_time(build, *args, **kwargs):
-    """All ranks want the same kernel at once. This way one builds it, and the others find it."""
-    with open(Path(tempfile.gettempdir()) / "rtkernels-ranks.lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return build(*args, **kwargs)
 
 
 def _run(function, gather, *args):

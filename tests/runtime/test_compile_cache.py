@@ -1,10 +1,13 @@
 """Compiled kernels on disk, shared between processes."""
 
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from tests.support import ON_GPU, ROOT, output_of, run_python, start_python
+from tests.support import ON_GPU, ROOT, checkout_environment, output_of, run_python, start_python
 
 CALL = f"""
     import {"cupy" if ON_GPU else "numpy"} as xp, numpy, rtkernels as rk
@@ -56,3 +59,28 @@ def test_an_edited_header_recompiles_and_the_package_is_never_written(tmp_path):
     header.write_text(header.read_text().replace("return a + b;", "return 2 * (a + b);"))
     assert float(run_python(call, **environment)) < 0.5
     assert sorted(installed.rglob("*")) == files
+
+
+def test_a_tilde_in_the_cache_variables_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    call = "    import rtkernels; rtkernels.device_info()" + CALL
+    assert_works(run_python(call, HOME=str(tmp_path / "home"), **caching_in("~/kept")))
+    assert entries(tmp_path / "home" / "kept") == entries(tmp_path) != []
+
+
+def test_a_full_disk_is_a_warning_of_the_call_and_of_doctor(tmp_path):
+    """The disk is a small one that only this process sees, and temporary files go there too."""
+    mount = f"mount -t tmpfs -o size=64k disk {tmp_path} && mkdir {tmp_path}/rtkernels"
+    alone = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*alone, mount]).returncode:
+        pytest.skip("cannot mount a disk")
+    fill = f"head -c 64k /dev/zero > {tmp_path}/filler"
+    doctor = subprocess.run(
+        [*alone, f"{mount} && {fill} && {sys.executable} -m rtkernels doctor"],
+        env=checkout_environment() | caching_in(tmp_path) | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert "gave the right result" in doctor.stdout, doctor.stdout + doctor.stderr
+    assert re.search("cache +WARNING .*No space left on device", doctor.stdout)
+    assert doctor.stderr.count("will not be kept") == 1

@@ -5,9 +5,8 @@
 #include "common/ptx/memory.cuh"
 #include "common/ptx/sync.cuh"
 
-// CuPy appends -arch=sm_90 to our -arch=sm_90a, and nothing promises that NVRTC keeps the first.
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
-#error "This kernel needs the target sm_90a. Set RTKERNELS_PORTABLE=1 to do without such kernels."
+#error "This kernel needs the target sm_90a. Launch it only on a device with Feature.wgmma."
 #endif
 
 constexpr int WARPGROUP_SIZE = 4 * WARP_SIZE;

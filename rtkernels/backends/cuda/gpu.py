@@ -4,16 +4,16 @@ import array
 import contextlib
 import ctypes
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rtkernels.backends.cuda.libraries import bare_driver, checked, cupy, driver, is_capturing
-from rtkernels.backends.cuda.nvrtc import compile_options, translation_unit
+from rtkernels.backends.cuda.nvrtc import compiler_input
+from rtkernels.backends.cuda.raw_module import compile_module
 from rtkernels.backends.cuda.tensor_maps import TENSOR_MAP_WORDS, encode_tensor_map
 from rtkernels.backends.kernel_cache import KernelCache
-from rtkernels.runtime import cache_folders, settings, source
-from rtkernels.runtime.device import Device
+from rtkernels.runtime import source
+from rtkernels.runtime.device import Device, Feature, as_requested
 from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.interfaces import Launcher
 from rtkernels.runtime.kernel import Kernel, Launch
@@ -22,7 +22,6 @@ from rtkernels.runtime.plan import Step
 from rtkernels.runtime.spec import Spec
 
 MIN_CAPABILITY = 80
-DEPENDENT_LAUNCH_CAPABILITY = 90
 MAX_PORTABLE_CLUSTER = 8
 
 _Attribute = driver.CUdevice_attribute
@@ -59,9 +58,10 @@ class Gpu:
         checked(driver.cuInit(0))
         self.ordinal = ordinal
         self.handle = handle = checked(driver.cuDeviceGet(ordinal))
-        self.device = _query(handle)
-        if self.device.capability < MIN_CAPABILITY:
-            raise DeviceError(f"{self.device.name} is {self.device.target}; the kernels need sm_80")
+        self._card = card = _query(handle)
+        if card.capability < MIN_CAPABILITY:
+            raise DeviceError(f"{card.name} is {card.target}; the kernels need sm_80")
+        self.device = as_requested(card)
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
         self._functions = KernelCache(self.device.target, self._build)
 
@@ -85,7 +85,7 @@ class Gpu:
     def _build(self, kernel: Kernel) -> _Function:
         facts = source.read(kernel)
         with self.as_current():
-            module = _compile(translation_unit(kernel), compile_options(self.device))
+            module = compile_module(*compiler_input(kernel, self.device, self._card))
             try:
                 entry = module.get_function(kernel.name)
             except cupy.cuda.driver.CUDADriverError as error:
@@ -93,7 +93,7 @@ class Gpu:
                 raise CompileError(message) from error
             handle = driver.CUfunction(entry.kernel.ptr)
             shared_bytes = self._reserve_shared(kernel, module, handle) if facts.uses_shared else 0
-        can_overlap = self.device.capability >= DEPENDENT_LAUNCH_CAPABILITY
+        can_overlap = Feature.dependent_launch in self.device.features
         return _Function(entry, handle, shared_bytes, facts.waits_for_prior_kernel and can_overlap)
 
     def _reserve_shared(self, kernel: Kernel, module: Any, handle: Any) -> int:
@@ -217,29 +217,8 @@ def _query(handle: Any) -> Device:
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
-        hopper=capability == 90 and not settings.portable(),
+        hopper=capability == 90,
     )
-
-
-def _compile(code: str, options: tuple[str, ...]) -> Any:
-    def attempt() -> Any:
-        module = cupy.RawModule(code=code, options=options)
-        module.compile()
-        return module
-
-    try:
-        try:
-            return attempt()
-        except OSError:
-            folder = cache_folders.gpu_cache()
-            if cache_folders.writable(folder) == folder:
-                raise
-            os.environ["CUPY_CACHE_IN_MEMORY"] = "1"  # CuPy's only switch, read at each compile
-            return attempt()
-    except cupy.cuda.compiler.CompileException as error:
-        raise CompileError(error.get_message()) from None
-    except cupy.cuda.driver.CUDADriverError as error:
-        raise DeviceError(str(error)) from error
 
 
 def _launch_config(launch: Launch, function: _Function) -> Any:

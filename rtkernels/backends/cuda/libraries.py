@@ -1,5 +1,6 @@
 """CuPy and the CUDA driver, imported on first use with errors that say what to install."""
 
+import atexit
 import ctypes
 import functools
 import os
@@ -14,10 +15,22 @@ INSTALL_ADVICE = (
     " [cuda13] for driver 580 or later, [cuda12] for 525 or later"
 )
 
-if "cupy" not in sys.modules:  # Importing CuPy fails if it cannot make its cache folder.
-    _cache = cache_folders.gpu_cache()
-    if not _cache.is_dir() and cache_folders.writable(_cache) != _cache:
-        os.environ["CUPY_CACHE_DIR"] = str(cache_folders.writable(_cache))
+
+def _prepare_cache() -> None:
+    """CuPy takes a `~` literally, and fails to import if it cannot make its cache folder."""
+    folder = cache_folders.gpu_cache()
+    if "CUPY_CACHE_DIR" in os.environ:
+        os.environ["CUPY_CACHE_DIR"] = str(folder)
+    if "cupy" in sys.modules or os.path.isdir(folder):
+        return
+    if obstacle := cache_folders.obstacle(folder):
+        cache_folders.warn_of_loss(folder, obstacle)
+        stand_in = cache_folders.scratch()
+        atexit.register(stand_in.cleanup)
+        os.environ["CUPY_CACHE_DIR"] = stand_in.name
+
+
+_prepare_cache()
 
 try:
     import cupy

@@ -1,8 +1,9 @@
-"""Compiles a kernel for any target without a GPU, to check it and to read its costs."""
+"""What NVRTC is given for a kernel, and a compile without a GPU, to check it and read its costs."""
 
 import dataclasses
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from rtkernels.runtime import source
@@ -11,8 +12,9 @@ from rtkernels.runtime.errors import CompileError, DeviceError
 from rtkernels.runtime.kernel import Kernel
 from rtkernels.runtime.params_layout import params_type
 
-_ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
-_UNUSED_VARIABLE_WARNING = 177  # not every variant uses every constant
+_OURS = "-DRTKERNELS"  # tells our compiles from all others of CuPy's
+_UNUSED_VARIABLE = 177  # not every variant uses every constant
+_WARNING = re.compile("warning|Performance Loss")  # ptxas files a serialized wgmma as "info"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +31,28 @@ class Report:
     cubin: bytes
 
 
-def translation_unit(kernel: Kernel) -> str:
-    return source.assemble(kernel, params_type(kernel).size)
+def compiler_input(
+    kernel: Kernel, device: Device, card: Device | None = None
+) -> tuple[str, tuple[str, ...]]:
+    """A kernel's text and options for `device`, or for a `card` that stands in for it."""
+    text, target = source.assemble(kernel, params_type(kernel).size), device.target
+    if card and card.capability != device.capability:  # the card's machine code, the device's paths
+        text = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {device.capability}0\n{text}"
+        target = f"sm_{card.capability}"
+    return text, (_OURS, "-std=c++17", f"-arch={target}", f"-diag-suppress={_UNUSED_VARIABLE}")
 
 
-def compile_options(device: Device) -> tuple[str, ...]:
-    return "-std=c++17", f"-arch={device.target}", f"-diag-suppress={_UNUSED_VARIABLE_WARNING}"
+def with_our_target(options: Sequence[str]) -> Sequence[str]:
+    """Drops the -arch that CuPy appends to ours. It has no `a`, and NVRTC 12.8 refuses a second."""
+    if _OURS not in options:
+        return options
+    ours = next(option for option in options if option.startswith("-arch="))
+    return [*(option for option in options if not option.startswith("-arch=")), ours]
+
+
+def as_cupy_passes(options: tuple[str, ...]) -> Sequence[str]:
+    """What reaches NVRTC from a RawModule, but for the paths of headers, which we do not use."""
+    return with_our_target((*options, "-ftz=true", "--device-as-default-execution-space"))
 
 
 def bindings() -> Any:
@@ -49,7 +67,7 @@ def bindings() -> Any:
     return nvrtc
 
 
-def compile_offline(kernel: Kernel, device: Device) -> Report:
+def compile_offline(kernel: Kernel, device: Device, card: Device | None = None) -> Report:
     """Compile with the options that a launch on `device` would use."""
     nvrtc = bindings()
 
@@ -58,8 +76,9 @@ def compile_offline(kernel: Kernel, device: Device) -> Report:
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return bytes(buffer)
 
-    options = [o.encode() for o in (*compile_options(device), *_ADDED_BY_CUPY, "-Xptxas=-v")]
-    _, program = nvrtc.nvrtcCreateProgram(translation_unit(kernel).encode(), b"kernel", 0, [], [])
+    text, ours = compiler_input(kernel, device, card)
+    options = [option.encode() for option in (*as_cupy_passes(ours), "-Xptxas=-v")]
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel", 0, [], [])
     try:
         start = time.perf_counter()
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -80,7 +99,7 @@ def compile_offline(kernel: Kernel, device: Device) -> Report:
         stack_bytes=_number(r"(\d+) bytes stack frame", usage),
         shared_bytes=dynamic_shared_bytes + _number(r"(\d+) bytes smem", usage),
         seconds=seconds,
-        warnings=[line for line in log.splitlines() if re.search("warning|Performance Loss", line)],
+        warnings=[line for line in log.splitlines() if _WARNING.search(line)],
         ptx=ptx,
         cubin=cubin,
     )

@@ -85,6 +85,10 @@ class _Limits(NamedTuple):
     scale_rows: int  # of the weight that share a scale, where a tile's must; else 0
 
 
+# Under a trace of sizes, the same object lets a question that is asked twice be replayed once.
+_same_limits = functools.cache(_Limits)
+
+
 def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> str | None:
     if problem.tokens < MIN_TOKENS:
         return "there are at most 16 tokens"
@@ -112,7 +116,7 @@ def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> It
     weight_bytes = problem.batches * problem.features * problem.weight.row_bytes
     size = _Size(problem.batches, tokens, problem.features, count_steps(problem), weight_bytes)
     has_scale_rows = method == Method.promoted and problem.weight.group
-    limits = _Limits(
+    limits = _same_limits(
         is_grouped,
         may_split=not (is_grouped or problem.batch_invariant),
         gated=problem.gated,
