@@ -25,6 +25,8 @@ class WeightedValues {
  public:
   float sums[VALUE_COLUMNS / 8][4];
 
+  __device__ WeightedValues() { define_sums(flat(sums)); }
+
   __device__ void weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2]) {
     shrinkage = softmax.weigh<PEAK_SLACK>(scores, rows);
   }

@@ -53,3 +53,14 @@ __device__ void pin_registers(Value (&values)[COUNT]) {
     }
   }
 }
+
+// Goes ahead of a loop whose first wgmma overwrites the sums. NVRTC 12.8 serializes such a loop
+// unless they start with a value. Later versions are spared the instructions.
+template <typename Sum, int SUMS>
+__device__ void define_sums(Sum (&sums)[SUMS]) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+#pragma unroll
+  for (Sum& sum : sums) sum = 0;
+  pin_registers(sums);
+#endif
+}

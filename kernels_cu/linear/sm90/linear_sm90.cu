@@ -42,6 +42,7 @@ __device__ inline void consume(const Params& p, int warp) {
       return writer.skip();
     }
     Sums sums;
+    define_sums(sums);
     if constexpr (METHOD == Method::direct) sum_directly(sums, consumer, tile.steps);
     if constexpr (METHOD == Method::promoted) sum_promoting(sums, consumer, tile.steps);
     if constexpr (METHOD == Method::decoded) sum_decoding(sums, consumer, tile.steps);

@@ -49,3 +49,6 @@ void wgmma_wait(CALL_SITE) {
 
 template <typename Value, int COUNT>
 void pin_registers(Value (&)[COUNT]) {}
+
+template <typename Sum, int SUMS>
+void define_sums(Sum (&)[SUMS]) {}
