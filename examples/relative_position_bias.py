@@ -12,7 +12,7 @@ import rtkernels as rk
 # Each direction has half the buckets: near distances get one each, far ones share by logarithm.
 T5_BIAS = """
   const int buckets = bias.size(0) / 2, exact = buckets / 2, distance = abs(key - query);
-  const float far = log2f(float(distance) / exact) / log2f(max_distance / exact);
+  const float far = log2f(float(distance) / exact) / log2f(float(max_distance) / exact);
   const int bucket = distance < exact ? distance : exact + int(far * (buckets - exact) + 1e-4f);
   return score + bias(min(bucket, buckets - 1) + (key > query ? buckets : 0), head);
 """

@@ -33,7 +33,7 @@ BUILDS_ON = {
     "activation": {"quant"},
     "norm": {"activation", "quant"},
     "rope": {"kv_cache", "norm"},
-    "attention": {"kv_cache"},
+    "attention": {"kv_cache", "quant"},
     "mla": {"attention", "kv_cache"},
     "sparse": {"attention", "sampling"},
     "recurrent": {"activation"},

@@ -11,6 +11,8 @@
 #pragma once
 
 #include "attention/channels.cuh"
+#include "attention/holes.cuh"
+#include "attention/queries.cuh"
 #include "attention/rotation.cuh"
 #include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
@@ -19,10 +21,10 @@
 constexpr int TILE_ROWS = QUERY_WARPS * FRAGMENT;
 constexpr int TILE_KEYS = KEY_WARPS * WARP_KEYS;
 constexpr int COLUMN_STEP = FRAGMENT * PACKING<Cached>;
-constexpr int KEY_COLUMNS = ceil_div(HEAD_DIM, COLUMN_STEP) * COLUMN_STEP;
+constexpr int KEY_COLUMNS = HAS_ROPE ? 2 * PAIRS : ceil_div(HEAD_DIM, COLUMN_STEP) * COLUMN_STEP;
 constexpr int WARP_COLUMNS = ceil_div(ceil_div(VALUE_DIM, COLUMN_STEP), VALUE_WARPS) * COLUMN_STEP;
 constexpr int VALUE_COLUMNS = VALUE_WARPS * WARP_COLUMNS;
-constexpr int RESULT_COLUMNS = 4;  // that a thread writes at once
+constexpr int COPIED_KEYS = TILE_KEYS / (THREADS / WARP_SIZE);  // of a tile, by each warp
 constexpr bool WIDENS = sizeof(Cached) == 1;
 static_assert(THREADS == QUERY_WARPS * KEY_WARPS * VALUE_WARPS * WARP_SIZE);
 
@@ -30,23 +32,25 @@ static_assert(THREADS == QUERY_WARPS * KEY_WARPS * VALUE_WARPS * WARP_SIZE);
 // slower where many requests share most of their pages.
 constexpr bool IS_DECODE = KEY_WARPS > 1;
 
-constexpr bool SCALES_EACH_KEY = HAS_KEY_SCALES && !K_BY_CHANNEL;
-constexpr bool SCALES_EACH_VALUE = HAS_KEY_SCALES && !V_BY_CHANNEL;
-
-// What weights and values are multiplied as. Codes widen to float16 in the fewest instructions.
+// What the two products multiply. Codes widen to float16 in the fewest instructions.
+using Key = TypeIf<WIDENS, float16, T>;
 using Weight = TypeIf<WIDENS && !SCALES_EACH_VALUE, float16, T>;
+constexpr bool CONVERTS_QUERIES = !is_same<Key, T> || K_BY_CHANNEL;
 
 struct Stage {
   SharedTile<Cached, TILE_KEYS, KEY_COLUMNS> k;
   SharedTile<Cached, TILE_KEYS, VALUE_COLUMNS> v;
 };
 
+// ops/attention/portable.py has a bound on its size.
 struct Inputs {
   SharedTile<T, TILE_ROWS, KEY_COLUMNS> q;
   SharedTile<T, HAS_LATENT ? TILE_ROWS : 1, HAS_LATENT ? VALUE_COLUMNS : FRAGMENT> latent_q;
   Stage stages[STAGES];
   float k_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
   float v_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
+  Holes<WARP_KEYS, COPIED_KEYS> holes[STAGES][KEY_WARPS];
+  float q_units[CONVERTS_QUERIES ? TILE_ROWS : 1];
   Rotation rotation;
   ChannelTable<K_BY_CHANNEL ? KEY_COLUMNS : 1> k_channels;
   ChannelTable<V_BY_CHANNEL ? VALUE_COLUMNS : 1> v_channels;
@@ -54,7 +58,7 @@ struct Inputs {
 
 struct Results {
   alignas(16) float values[KEY_WARPS][TILE_ROWS][VALUE_COLUMNS + 8];  // padded against conflicts
-  float lses[KEY_WARPS][TILE_ROWS];
+  Mass masses[KEY_WARPS][TILE_ROWS];
 };
 
 union Buffers {
@@ -100,12 +104,11 @@ class KeyLoader {
   }
 
  private:
-  static constexpr int WARP_ROWS = TILE_KEYS / (THREADS / WARP_SIZE);
   static constexpr int PASS_ROWS = WARP_SIZE / LINE_CHUNKS;
-  static_assert(WARP_ROWS <= WARP_SIZE && WARP_ROWS % PASS_ROWS == 0);
+  static_assert(COPIED_KEYS <= WARP_SIZE && COPIED_KEYS % PASS_ROWS == 0);
 
   __device__ static uint32_t row_of(uint32_t lane) {
-    return threadIdx.x / WARP_SIZE * WARP_ROWS + lane % WARP_ROWS;
+    return threadIdx.x / WARP_SIZE * COPIED_KEYS + lane % COPIED_KEYS;
   }
 
   __device__ void read_table() {
@@ -117,19 +120,29 @@ class KeyLoader {
     const int own_row = row_of(threadIdx.x), key = first_key + own_row;
     const KeyPlace at = p.place(request, key, entry);
     const auto source = [&](auto& array) { return array.row(layer, at.page, at.slot, kv_head); };
-    if (HAS_KEY_SCALES && threadIdx.x % WARP_SIZE < WARP_ROWS) {
-      cp_async<4>(&inputs.k_scales[stage][own_row], source(p.k_scales), keys.has(key));
-      cp_async<4>(&inputs.v_scales[stage][own_row], source(p.v_scales), keys.has(key));
+    const bool is_read = keys.has(key) && at.exists();
+    if (IS_PAGED) note_holes(inputs, stage, keys.has(key) && !at.exists());
+    if (HAS_KEY_SCALES && lane_index() < COPIED_KEYS) {
+      cp_async<4>(&inputs.k_scales[stage][own_row], source(p.k_scales), is_read);
+      cp_async<4>(&inputs.v_scales[stage][own_row], source(p.v_scales), is_read);
     }
+    const uint32_t lanes_read = __ballot_sync(FULL_WARP, is_read) >> lane_index() / LINE_CHUNKS;
     auto& [k_tile, v_tile] = inputs.stages[stage];
     const Cached *k = source(p.k), *v = source(p.v);
 #pragma unroll
-    for (int first = 0; first < WARP_ROWS; first += PASS_ROWS) {
+    for (int first = 0; first < COPIED_KEYS; first += PASS_ROWS) {
       const uint32_t finder = first + threadIdx.x % WARP_SIZE / LINE_CHUNKS, row = row_of(finder);
-      const bool is_wanted = keys.has(first_key + row);
-      k_tile.copy_row<HEAD_DIM, KV_VECTOR, IS_DECODE>(row, from_lane(k, finder), is_wanted);
+      const bool is_wanted = lanes_read & 1u << first;
+      k_tile.copy_row<HEAD_DIM, KV_VECTOR, IS_DECODE, HEAD_PARTS>(row, from_lane(k, finder),
+                                                                  is_wanted);
       v_tile.copy_row<VALUE_DIM, KV_VECTOR, IS_DECODE>(row, from_lane(v, finder), is_wanted);
     }
+  }
+
+  __device__ static void note_holes(Inputs& inputs, int stage, bool is_hole) {
+    constexpr uint32_t WORDS = WARP_KEYS / COPIED_KEYS;
+    const uint32_t warp = threadIdx.x / WARP_SIZE, holes = __ballot_sync(FULL_WARP, is_hole);
+    if (lane_index() == 0) inputs.holes[stage][warp / WORDS].words[warp % WORDS] = holes;
   }
 
   __device__ static const Cached* from_lane(const Cached* address, int lane) {
@@ -142,20 +155,20 @@ class KeyLoader {
   const uint32_t kv_head;
   const Span keys;
   int first_key;
-  int entry;
+  PageNumber entry;
 };
 
 // Starts copying a tile's queries. They join the next group of copies.
-template <int WIDTH, typename Tile>
+template <int WIDTH, int PARTS = 1, typename Tile>
 __device__ void copy_queries(Tile& to, const Rows<const Query>& queries, const Problem& p,
                              const QueryTile& tile, int kv_head) {
   for (int row = threadIdx.x / LINE_CHUNKS; row < TILE_ROWS; row += THREADS / LINE_CHUNKS) {
     const Query* source = p.output.place(tile, kv_head, row).in(queries);
     if constexpr (WIDENS) {
-      to.template copy_row_as_widened<WIDTH, Q_VECTOR>(row, source, row < tile.num_rows);
+      to.template copy_row_as_widened<WIDTH, Q_VECTOR, PARTS>(row, source, row < tile.num_rows);
     } else {
-      to.template copy_row<WIDTH, Q_VECTOR>(row, reinterpret_cast<const T*>(source),
-                                            row < tile.num_rows);
+      to.template copy_row<WIDTH, Q_VECTOR, false, PARTS>(row, reinterpret_cast<const T*>(source),
+                                                          row < tile.num_rows);
     }
   }
 }
@@ -163,23 +176,20 @@ __device__ void copy_queries(Tile& to, const Rows<const Query>& queries, const P
 using Scores = float[WARP_KEYS / 8][4];
 using Values = float[WARP_COLUMNS / 8 + V_BY_CHANNEL][4];  // there, the weights' sums come last
 
-// Moves the keys' scales into the queries and their rows. Gives what each score starts from.
-__device__ PerRow scale_by_channel(Inputs& inputs, QueryRow (&rows)[2], int num_rows,
-                                   WarpPlace warp) {
-  float unit = inputs.k_channels.largest_scale();
-  if constexpr (HAS_LATENT) {
-    unit = fmaxf(unit, inputs.v_channels.largest_scale());
-    inputs.v_channels.scale_queries(inputs.latent_q, num_rows, unit);
+// By the whole block, which must synchronise before it uses the queries or their units.
+__device__ void convert_queries(Inputs& inputs) {
+#pragma unroll 1
+  for (int row = threadIdx.x / LINE_CHUNKS; row < TILE_ROWS; row += THREADS / LINE_CHUNKS) {
+    QueryConversion<KEY_COLUMNS> q(inputs.q, row, inputs.k_channels.scales);
+    float unit = query_unit(q.largest());
+    if constexpr (HAS_LATENT) {
+      QueryConversion<VALUE_COLUMNS> latent(inputs.latent_q, row, inputs.v_channels.scales);
+      unit = fmaxf(unit, query_unit(latent.largest()));
+      latent.write(inputs.latent_q, row, unit);
+    }
+    q.write(inputs.q, row, unit);
+    if (threadIdx.x % LINE_CHUNKS == 0) inputs.q_units[row] = unit;
   }
-  inputs.k_channels.scale_queries(inputs.q, num_rows, unit);
-  __syncthreads();
-  PerRow base;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    rows[i].scale *= unit;
-    base[i] = inputs.k_channels.base_score(inputs.q, warp.thread_row(i));
-  }
-  return base;
 }
 
 template <int COLUMNS, typename Queries, typename Keys>
@@ -187,12 +197,12 @@ __device__ void multiply_keys(Scores& scores, Queries& queries, Keys& keys, Warp
 #pragma unroll
   for (int column = 0; column < COLUMNS; column += FRAGMENT) {
     uint32_t q[4], k[4];
-    queries.template read<T, false>(q, warp.row, column);
+    queries.template read<Key, false>(q, warp.row, column);
 #pragma unroll
     for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
-      keys.template read<T, false>(k, warp.key + key, column);
-      mma_m16n8k16<T>(scores[key / 8], q, k[0], k[2]);
-      mma_m16n8k16<T>(scores[key / 8 + 1], q, k[1], k[3]);
+      keys.template read<Key, false>(k, warp.key + key, column);
+      mma_m16n8k16<Key>(scores[key / 8], q, k[0], k[2]);
+      mma_m16n8k16<Key>(scores[key / 8 + 1], q, k[1], k[3]);
     }
   }
 }
@@ -206,17 +216,17 @@ __device__ void multiply_turned_keys(Scores& scores, Inputs& inputs, int stage, 
                             Rotation::fragment_column(index, 1)};
     uint32_t q[2][4], k[2][4];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) inputs.q.read<T, false>(q[i], warp.row, columns[i]);
+    for (int i = 0; i < 2; ++i) inputs.q.read<Key, false>(q[i], warp.row, columns[i]);
 #pragma unroll
     for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        inputs.stages[stage].k.read<T, false>(k[i], warp.key + key, columns[i]);
-      inputs.rotation.turn_keys(k, index, first_key + key);
+        inputs.stages[stage].k.read<Key, false>(k[i], warp.key + key, columns[i]);
+      inputs.rotation.turn_keys<Key>(k, index, first_key + key);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        mma_m16n8k16<T>(scores[key / 8], q[i], k[i][0], k[i][2]);
-        mma_m16n8k16<T>(scores[key / 8 + 1], q[i], k[i][1], k[i][3]);
+        mma_m16n8k16<Key>(scores[key / 8], q[i], k[i][0], k[i][2]);
+        mma_m16n8k16<Key>(scores[key / 8 + 1], q[i], k[i][1], k[i][3]);
       }
     }
   }
@@ -243,8 +253,8 @@ __device__ void add_weighted_values(Values& values, const Scores& weights, Stage
   }
 }
 
-__device__ void stage_results(Results& results, const Values& values, PerRow lse, int num_rows,
-                              WarpPlace warp) {
+__device__ void stage_results(Results& results, const Values& values, const Mass (&masses)[2],
+                              int num_rows, WarpPlace warp) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int row = warp.thread_row(i);
@@ -258,14 +268,15 @@ __device__ void stage_results(Results& results, const Values& values, PerRow lse
         columns[channel] = values[block][2 * i + j];
       }
     }
-    if (warp.column == 0 && threadIdx.x % ROW_LANES == 0) results.lses[warp.key_warp][row] = lse[i];
+    if (warp.column == 0 && threadIdx.x % ROW_LANES == 0)
+      results.masses[warp.key_warp][row] = masses[i];
   }
 }
 
 // Calls visit(row, column) for each run of RESULT_COLUMNS in so many rows, one to a thread.
 template <typename Visit>
 __device__ void for_each_run(uint32_t num_rows, Visit visit) {
-  constexpr uint32_t ROW_THREADS = VALUE_DIM / RESULT_COLUMNS;
+  constexpr uint32_t ROW_THREADS = PART_COLUMNS / RESULT_COLUMNS;
   for (uint32_t i = threadIdx.x; i < num_rows * ROW_THREADS; i += THREADS) {
     visit(i / ROW_THREADS, i % ROW_THREADS * RESULT_COLUMNS);
   }
@@ -275,7 +286,7 @@ __device__ State<RESULT_COLUMNS> merge_key_warps(const Results& results, int row
   State<RESULT_COLUMNS> parts[KEY_WARPS];
 #pragma unroll
   for (int i = 0; i < KEY_WARPS; ++i) {
-    parts[i] = {load<RESULT_COLUMNS>(&results.values[i][row][column]), results.lses[i][row]};
+    parts[i] = {load<RESULT_COLUMNS>(&results.values[i][row][column]), results.masses[i][row]};
   }
   return KEY_WARPS == 1 ? parts[0] : merge(parts);
 }
@@ -304,8 +315,17 @@ __device__ __forceinline__ PerRow prepare_queries(Inputs& inputs, const Problem&
     });
     __syncthreads();
   }
-  if constexpr (K_BY_CHANNEL) return scale_by_channel(inputs, rows, piece.tile.num_rows, warp);
-  return {};
+  PerRow base = {};
+  if constexpr (CONVERTS_QUERIES) {
+    convert_queries(inputs);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      rows[i].scale *= inputs.q_units[warp.thread_row(i)];
+      if (K_BY_CHANNEL) base[i] = inputs.k_channels.base_score(inputs.q, warp.thread_row(i));
+    }
+  }
+  return base;
 }
 
 // The products of the warp's queries and its keys in a stage, of which the first is `first_key`.
@@ -320,7 +340,7 @@ __device__ __forceinline__ void multiply(Scores& scores, PerRow base, Inputs& in
   }
   if constexpr (HAS_LATENT)
     multiply_keys<VALUE_COLUMNS>(scores, inputs.latent_q, inputs.stages[stage].v, warp);
-  if (SCALES_EACH_KEY) scale_keys(scores, inputs.k_scales[stage] + warp.key, 1.0f);
+  if (SCALES_EACH_KEY) scale_keys(scores, inputs.k_scales[stage] + warp.key);
 }
 
 // Leaves the piece's results in `buffers`, for `merge_key_warps`.
@@ -329,7 +349,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
   Inputs& inputs = buffers.inputs;
   const WarpPlace warp;
   KeyLoader loader(p, piece, kv_head);
-  copy_queries<HEAD_DIM>(inputs.q, p.q, p, piece.tile, kv_head);
+  copy_queries<HEAD_DIM, HEAD_PARTS>(inputs.q, p.q, p, piece.tile, kv_head);
   if constexpr (HAS_LATENT)
     copy_queries<VALUE_DIM>(inputs.latent_q, p.latent_q, p, piece.tile, kv_head);
   cp_async_commit();
@@ -341,8 +361,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
   const Span tokens = p.tokens_of(piece.tile);
   const Span seen_by_any = p.keys_of_any(piece.request, tokens);
   const Span seen_by_all = p.keys_of_all(piece.request, tokens);
-  const float value_scale =
-      V_BY_CHANNEL ? 1.0f : head_scale(p.v_scales, p.layer(), kv_head) / WEIGHT_BOOST;
+  const float value_scale = V_BY_CHANNEL ? 1.0f : head_scale(p.v_scales, p.layer(), kv_head);
   Softmax softmax;
   if (piece.is_first && warp.key_warp == 0) softmax.start_with_sinks(p, rows);
   Values values = {};
@@ -355,21 +374,24 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
     cp_async_wait<STAGES - 1>();
     sync_stage();
     if (warp.row < piece.tile.num_rows && (keys & seen_by_any).size() > 0) {
+      const auto& holes = inputs.holes[stage][warp.key_warp];
+      const bool has_holes = holes.any();
       Scores scores;
       multiply(scores, base, inputs, stage, warp, first_key);
       modify_scores(scores, p, piece.request, rows, first_key);
       if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, first_key);
-      shrink_sums(values, softmax.weigh(scores, rows));
-      if (SCALES_EACH_VALUE) scale_keys(scores, inputs.v_scales[stage] + warp.key, WEIGHT_BOOST);
+      if (has_holes) holes.hide(scores);
+      shrink_sums(values, softmax.weigh(scores, rows, inputs.v_scales[stage] + warp.key));
       add_weighted_values(values, scores, inputs.stages[stage], warp);
     }
     sync_stage();
     loader.copy_next(inputs, stage);
   }
 
-  const PerRow lse = softmax.finish(values, value_scale);
+  const auto [factors, masses] = softmax.totals(value_scale);
+  scale_rows(values, factors);
   if constexpr (V_BY_CHANNEL) inputs.v_channels.dequantize(values, warp.column);
   __syncthreads();  // the results take the inputs' place
-  stage_results(buffers.results, values, lse, piece.tile.num_rows, warp);
+  stage_results(buffers.results, values, masses, piece.tile.num_rows, warp);
   __syncthreads();
 }

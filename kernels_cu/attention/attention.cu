@@ -5,6 +5,7 @@
 // Constants: SPLITS_KEYS (blocks take equal shares rather than whole tiles), MIN_BLOCKS (per SM).
 
 #include "attention/attend.cuh"
+#include "attention/padding.cuh"
 #include "common/ptx/sync.cuh"
 
 struct Params {
@@ -51,4 +52,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   } else {
     visit_whole_tile<TILE_ROWS, TILE_KEYS>(p, num_workers - 1 - worker, visit);
   }
+  write_padding<THREADS / WARP_SIZE>(p, threadIdx.x / WARP_SIZE);
 }

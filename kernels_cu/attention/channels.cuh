@@ -1,7 +1,7 @@
 // Scales and zero points that all of a head's keys, or all of its values, share, but that may
 // differ between channels: element = (code - zero) * scale. The loop over the keys sees only codes.
 //
-//   keys:    q is multiplied by the scales and rounded to T once, and its product with the zero
+//   keys:    q is multiplied by the scales (queries.cuh), and its product with the zero
 //            points is taken off each score.
 //   values:  each result is (weighted codes - zero * sum of the weights) * scale.
 //
@@ -14,7 +14,7 @@
 // Of one head, in the order that codes widen to. Columns past the head's end hold 0.
 template <int COLUMNS>
 struct ChannelTable {
-  float scales[COLUMNS];
+  alignas(16) float scales[COLUMNS];
   float zeros[COLUMNS];
 
   // By the whole block, which must synchronise before it uses the table.
@@ -30,32 +30,13 @@ struct ChannelTable {
     }
   }
 
-  // By a whole warp.
-  __device__ float largest_scale() const {
-    float largest = 0x1p-126f;
-    for (int column = threadIdx.x % WARP_SIZE; column < COLUMNS; column += WARP_SIZE) {
-      largest = fmaxf(largest, scales[column]);
-    }
-    return reduce_lanes<WARP_SIZE>(largest, Max{});
-  }
-
-  // By the whole block. Scales count in a `unit` that none exceeds, so no query overflows.
-  template <typename Tile>
-  __device__ void scale_queries(Tile& queries, int num_rows, float unit) const {
-    const float reciprocal = 1 / unit;
-    for (int i = threadIdx.x; i < num_rows * COLUMNS; i += THREADS) {
-      T& query = *queries.at(i / COLUMNS, i % COLUMNS);
-      query = from_float<T>(to_float(query) * (scales[i % COLUMNS] * reciprocal));
-    }
-  }
-
   // A scaled query's score for a key whose codes are all 0. By the lanes that share its row.
   template <typename Tile>
   __device__ float base_score(Tile& queries, int row) const {
     float sum = 0.0f;
 #pragma unroll 8
     for (int column = threadIdx.x % ROW_LANES; column < COLUMNS; column += ROW_LANES) {
-      sum -= to_float(*queries.at(row, column)) * zeros[column];
+      sum -= to_float(float16{queries.at(row, column)->bits}) * zeros[column];
     }
     return reduce_lanes<ROW_LANES>(sum, Sum{});
   }

@@ -1,5 +1,5 @@
-// Joins a token's attention over the levels of a cascade whose groups hold it. The other levels
-// never wrote its row.
+// Joins a token's attention over the levels of a cascade. Where no group holds it, its mass is
+// empty.
 //
 // The grid's first axis is the token, and a thread takes one vector of one head.
 //
@@ -10,20 +10,16 @@
 #include "common/ptx/sync.cuh"
 
 struct Params {
-  Rows<const T> outs;      // [level, token, head, width]
-  Rows<const float> lses;  // [level, token, head, 1]
+  Rows<const float> outs;    // [level, token, head, width]
+  Rows<const float> masses;  // [level, token, head, 2]
   Rows<T> out;
-  Rows<float> lse;            // or null
-  Integers first_tokens[32];  // for each of cascade.py's MAX_LEVELS
-  Integers end_tokens[32];
+  Rows<float> lse;       // or null
+  Integers first_token;  // of the last level's groups; tokens outside them are padding
+  Integers end_token;
+  bool keeps_padding;
   int num_levels;
   int num_heads;
   int width;
-
-  __device__ bool holds(int level, int token) const {
-    const int64_t first = first_tokens[level][0], end = end_tokens[level][0];
-    return first <= token && token < end;
-  }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -34,16 +30,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_prior_kernel();
   if (head >= p.num_heads) return;
 
+  const int64_t first = p.first_token[0], end = p.end_token[0];
+  const bool is_padding = token < first || token >= end;
   State<VECTOR> merged;
 #pragma unroll 2
   for (int level = 0; level < p.num_levels; ++level) {
-    State<VECTOR> parts[2] = {merged,
-                              {to_floats(load<VECTOR>(p.outs.row(level, token, head) + column)),
-                               load_word<float>(p.lses.row(level, token, head))}};
-    if (!p.holds(level, token)) parts[1].lse = -infinity();
+    const State<VECTOR> parts[2] = {merged,
+                                    {load<VECTOR>(p.outs.row(level, token, head) + column),
+                                     load_word<Mass>(p.masses.row(level, token, head))}};
     merged = merge(parts);
   }
-  if (!p.holds(p.num_levels - 1, token)) return;
+  if (is_padding) merged = {};
+  if (p.lse && column == 0) store_word(p.lse.row(token, head), merged.mass.lse());
+  if (is_padding && p.keeps_padding) return;
   store(p.out.row(token, head) + column, from_floats<T>(merged.values));
-  if (p.lse && column == 0) store_word(p.lse.row(token, head), merged.lse);
 }

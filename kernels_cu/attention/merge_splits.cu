@@ -7,7 +7,7 @@
 #include "common/ptx/sync.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
-constexpr int COLUMNS = 4;     // of one lane
+constexpr int COLUMNS = RESULT_COLUMNS;  // of one lane
 constexpr int WARP_PARTS = 9;  // in a round: 36 in all, for the 33 workers of 8 heads on an H100
 constexpr int ROUND_PARTS = WARPS * WARP_PARTS;
 constexpr int THREAD_PARTS = 4;  // in a round of a thread that merges alone
@@ -21,14 +21,14 @@ struct Params {
 
 struct Shared {
   State<COLUMNS> states[WARPS][WARP_SIZE];
-  float lses[ROUND_PARTS];
+  Mass masses[ROUND_PARTS];
 };
 
 // Merges this warp's share of the `count` parts from these on, which lie `stride` rows apart.
 // Weights that come through shared memory keep the compiler from loading values one by one.
-__device__ State<COLUMNS> merge_warp_parts(const float* values, const float* lses, uint32_t count,
+__device__ State<COLUMNS> merge_warp_parts(const float* values, const Mass* masses, uint32_t count,
                                            uint32_t stride) {
-  float* round_lses = shared_memory<Shared>().lses;
+  Mass* round_masses = shared_memory<Shared>().masses;
   const uint32_t warp = threadIdx.x / WARP_SIZE;
   State<COLUMNS> merged;
   for (uint32_t first = 0; first < count; first += ROUND_PARTS) {
@@ -36,15 +36,15 @@ __device__ State<COLUMNS> merge_warp_parts(const float* values, const float* lse
 #pragma unroll
     for (int i = 0; i < WARP_PARTS; ++i) {
       const uint32_t part = min(first + i * WARPS + warp, count - 1);
-      parts[i].values = load<COLUMNS>(values + part * stride * VALUE_DIM);
+      parts[i].values = load<COLUMNS>(values + part * stride * PART_COLUMNS);
     }
     if (threadIdx.x < ROUND_PARTS) {
       const uint32_t part = first + threadIdx.x;
-      round_lses[threadIdx.x] = part < count ? load_word<float>(lses + part * stride) : -infinity();
+      round_masses[threadIdx.x] = part < count ? load_word<Mass>(masses + part * stride) : Mass{};
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < WARP_PARTS; ++i) parts[i].lse = round_lses[i * WARPS + warp];
+    for (int i = 0; i < WARP_PARTS; ++i) parts[i].mass = round_masses[i * WARPS + warp];
     parts[WARP_PARTS] = merged;
     merged = merge(parts);
     if (first + ROUND_PARTS < count) __syncthreads();
@@ -60,7 +60,7 @@ struct Team {
 
 // For few parts. Each thread takes some columns of a row at a time, from all the parts.
 __device__ void merge_by_threads(const Params& p, const SplitTile& split, Team team) {
-  constexpr uint32_t ROW_THREADS = VALUE_DIM / COLUMNS;
+  constexpr uint32_t ROW_THREADS = PART_COLUMNS / COLUMNS;
   const uint32_t kv_head = blockIdx.y;
   for (uint32_t i = threadIdx.x;; i += THREADS) {
     const uint32_t row = team.own + i / ROW_THREADS * team.size, column = i % ROW_THREADS * COLUMNS;
@@ -91,9 +91,11 @@ __device__ void merge_by_warps(const Params& p, const SplitTile& split, Team tea
     const uint32_t row = run / ROW_RUNS;
     const int column = run % ROW_RUNS * RUN_COLUMNS + lane * COLUMNS;
     const float* values =
-        p.splits.values.row(slot, kv_head, row) + min(column, VALUE_DIM - COLUMNS);
-    states[warp][lane] = merge_warp_parts(values, p.splits.lses.row(slot, kv_head, row),
-                                          split.num_parts, p.splits.lses.strides[0]);
+        p.splits.values.row(slot, kv_head, row) + min(column, PART_COLUMNS - COLUMNS);
+    const Rows<float>& masses = p.splits.masses;
+    states[warp][lane] =
+        merge_warp_parts(values, reinterpret_cast<Mass*>(masses.row(slot, kv_head, row)),
+                         split.num_parts, masses.strides[0] >> 1);
     __syncthreads();
     if (warp == 0 && column < VALUE_DIM) {
       State<COLUMNS> parts[WARPS];

@@ -21,11 +21,15 @@ struct Params {
   int width;
 };
 
+__device__ float load_lse(const Params& p, uint32_t part, uint32_t token, uint32_t head) {
+  return load_word<float>(p.lses[IS_STACKED ? 0 : part].row(part, token, head));
+}
+
 __device__ State<VECTOR> load_part(const Params& p, uint32_t part, uint32_t token, uint32_t head,
                                    int column) {
-  const int array = IS_STACKED ? 0 : part;
-  return {to_floats(load<VECTOR>(p.outs[array].row(part, token, head) + column)),
-          load_word<float>(p.lses[array].row(part, token, head))};
+  const auto values = load<VECTOR>(p.outs[IS_STACKED ? 0 : part].row(part, token, head) + column);
+  const float lse = load_lse(p, part, token, head);
+  return {to_floats(values), {lse * p.log_base, isinf(lse) ? 0.0f : 1.0f}};
 }
 
 __device__ State<VECTOR> merge_parts(const Params& p, uint32_t token, uint32_t head, int column) {
@@ -33,11 +37,8 @@ __device__ State<VECTOR> merge_parts(const Params& p, uint32_t token, uint32_t h
   for (int part = 0; part < p.num_parts; part += 2) {
     State<VECTOR> states[3] = {merged, load_part(p, part, token, head, column)};
     if (part + 1 < p.num_parts) states[2] = load_part(p, part + 1, token, head, column);
-    states[1].lse *= p.log_base;
-    states[2].lse *= p.log_base;
     merged = merge(states);
   }
-  merged.lse /= p.log_base;
   return merged;
 }
 
@@ -50,12 +51,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   release_next_kernel();
   wait_for_prior_kernel();
 
-  State<VECTOR> merged;
+  float lse;
   for (int column = first_column; column < end; column += ROW_THREADS * VECTOR) {
     const bool is_copied = p.mask && p.num_parts > 0 && !load_word<uint8_t>(p.mask.row(token));
-    merged = is_copied ? load_part(p, 0, token, head, column) : merge_parts(p, token, head, column);
+    const State<VECTOR> merged =
+        is_copied ? load_part(p, 0, token, head, column) : merge_parts(p, token, head, column);
+    lse = is_copied ? load_lse(p, 0, token, head) : merged.mass.lse() / p.log_base;
     store(p.out.row(token, head) + column, from_floats<T>(merged.values));
   }
   __syncwarp();  // `lse` may be one of `lses`, which the row's other lanes read
-  if (first_column == 0 && end > 0) store_word(p.lse.row(token, head), merged.lse);
+  if (first_column == 0 && end > 0) store_word(p.lse.row(token, head), lse);
 }

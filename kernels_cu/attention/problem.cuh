@@ -2,48 +2,24 @@
 // and which keys a query may see. ops/attention/problem.py fills it and gives its constants.
 //
 // Keys count from a request's first. A query's position is the key that it is aligned with: the
-// last query's is the last key. Whatever is read from an index array is clamped into range.
+// last query's is the last key. No index leads to another request's data: bad offsets or a bad
+// layer leave a request empty, its keys are cut to its storage, and a bad page leaves holes
+// (holes.cuh).
 //
-// Constants: Query and Cached (element types of q, and of k and v), HEAD_DIM, IS_PAGED,
+// Constants: Query and Cached (element types of q, and of k and v), HEAD_DIM, IS_PAGED, PageNumber,
 // MaskElement, Frequency, HAS_LATENT (scores are q . k + latent_q . v), HAS_RUNS (see
-// `find_in_runs`).
+// `find_in_runs`), HAS_CAUSAL_FLAGS and CausalFlag.
 #pragma once
 
 #include "attention/hooks.cuh"
 #include "attention/rows.cuh"
+#include "common/offsets.cuh"
 #include "common/segments.cuh"
 #include "kv_cache/zero_points.cuh"
 
 constexpr int MAX_LENGTH = 1 << 29;  // so that a position plus an unbounded window fits an int
 
-// The integers from `begin` up to but not including `end`. Empty unless begin < end.
-struct Span {
-  int begin;
-  int end;
-
-  __device__ int size() const { return max(end - begin, 0); }
-  __device__ bool has(int i) const { return begin <= i && i < end; }
-  __device__ bool covers(Span other) const { return begin <= other.begin && other.end <= end; }
-  __device__ Span operator&(Span other) const {
-    return {max(begin, other.begin), min(end, other.end)};
-  }
-
-  // One of so many, of which the last are shorter.
-  template <int PARTS>
-  __device__ Span part(uint32_t index) const {
-    const int count = ceil_div(uint32_t(size()), PARTS), first = begin + index * count;
-    return Span{first, first + count} & *this;
-  }
-
-  // The tiles of TILE that hold any of it.
-  template <int TILE>
-  __device__ Span tiles() const {
-    return begin < end ? Span{int(uint32_t(begin) / TILE), int(ceil_div(uint32_t(end), TILE))}
-                       : Span{0, 0};
-  }
-};
-
-// Nothing that attention indexes has 2^31 entries, so of an int64 the low word is enough.
+// For an index that is clamped anyway, the low word of an int64 is enough.
 __device__ inline int low_word(const Integers& integers, uint32_t index) {
   if (integers.data == nullptr) return integers.value;
   const int32_t* words = static_cast<const int32_t*>(integers.data);
@@ -55,12 +31,15 @@ struct Spans {
   Integers begins;
   Integers ends;
 
-  __device__ Span clamped(int request, int limit) const {
-    const int begin = low_word(begins, request), end = low_word(ends, request);
-    const int first = min(max(begin, 0), limit);
-    return {first, min(max(end, first), limit)};
+  __device__ Span of(int request) const {
+    return {low_word(begins, request), low_word(ends, request)};
   }
 };
+
+__device__ inline Span clamped(Span span, int limit) {
+  const int begin = min(max(span.begin, 0), limit);
+  return {begin, min(max(span.end, begin), limit)};
+}
 
 struct Request {
   int index;
@@ -74,8 +53,12 @@ struct Request {
 
 // Where a key lies in k, v and their scales. Without pages, a request's whole storage is one.
 struct KeyPlace {
+  static constexpr uint32_t NO_PAGE = 0xFFFFFFFF;
+
   uint32_t page;
   uint32_t slot;
+
+  __device__ bool exists() const { return !IS_PAGED || page != NO_PAGE; }
 };
 
 // What channels.cuh needs of k or v, besides its scales.
@@ -94,31 +77,31 @@ struct Problem {
   Rows<const float> v_scales;
   Output output;
 
-  Spans tokens;   // of the `max_tokens` along q's token axis
-  Spans storage;  // of the `max_entries` in a row of the table, or else of k and v
-  Spans keys;     // within the storage
+  Offsets tokens;   // along q's token axis
+  Offsets storage;  // along a row of the table, or else of k and v
+  Spans keys;       // within the storage
   int num_requests;
   int num_kv_heads;
-  int max_tokens;
-  int max_entries;
   int max_request_entries;  // that hold no more than MAX_LENGTH keys
   Span served;              // requests with another number of queries are left to another launch
+  bool writes_padding;      // see padding.cuh
+  bool keeps_padding;       // of `out`, which is the caller's
 
-  Rows<const int32_t> table;       // [request, entry]; of an int64 entry only the low word is read
+  Rows<const PageNumber> table;    // [request, entry]
   Rows<const int32_t> run_starts;  // [request, run], or null
   int num_runs;
-  int entry_words;
   int num_pages;
   IndexDivisor page_size;  // 1 without pages
   Integers layer_index;
   int num_layers;
 
   float scale;
-  int window_left;   // an unbounded side is 2 * MAX_LENGTH
-  int window_right;  // 0 if causal
+  int window_left;                // an unbounded side is 2 * MAX_LENGTH
+  int window_right;               // 0 if all requests are causal
+  Rows<const CausalFlag> causal;  // [request, 1]
   float softcap;
-  const float* sinks;            // [head], or null
-  const float* alibi_slopes;     // [head]
+  Floats sinks;                  // [head], or no array
+  Floats alibi_slopes;           // [head]
   Rows<const MaskElement> mask;  // [request, token, head, column]
   int mask_columns;
   bool masks_new_keys;  // column 0 is the first query's key
@@ -128,10 +111,12 @@ struct Problem {
   Channels v_channels;
 
   __device__ Request request(int index) const {
-    Span queries = tokens.clamped(index, max_tokens);
-    const Span entries = storage.clamped(index, max_entries);
+    const PendingInteger layer = layer_index.fetch(0, IS_PAGED && layer_index.data != nullptr);
+    const Span wanted = keys.of(index);
+    Span queries = tokens.span(index);
+    const Span entries = storage.span(index);
     const int capacity = min(entries.size(), max_request_entries) * page_size.value;
-    const Span used = keys.clamped(index, capacity);
+    const Span used = clamped(wanted, uint64_t(layer.get()) < uint64_t(num_layers) ? capacity : 0);
     if (!served.has(queries.size())) queries.end = queries.begin;
     return {index, queries, entries.begin, used.begin, used.size()};
   }
@@ -169,28 +154,29 @@ struct Problem {
 
   // From the left edge of one token's window to the right edge of another's.
   __device__ Span window(const Request& request, int left_token, int right_token) const {
+    const bool is_causal = HAS_CAUSAL_FLAGS && load_word<CausalFlag>(causal.row(request.index));
+    const int right = is_causal ? 0 : window_right;
     return {max(request.position(left_token) - window_left, 0),
-            min(request.position(right_token) + window_right + 1, request.num_keys)};
+            min(request.position(right_token) + right + 1, request.num_keys)};
   }
 
   // Brings what `request` and `table_entry` will read into L2, which is safe while the prior kernel
   // runs. Each thread of the block takes a line of the table.
   __device__ void prefetch_indices(uint32_t index) const {
-    constexpr uint32_t LINE_WORDS = 32;
+    constexpr uint32_t LINE_ENTRIES = 128 / sizeof(PageNumber);
     if (!IS_PAGED || HAS_RUNS) return;
     const int32_t* lengths = static_cast<const int32_t*>(keys.ends.data);
     if (threadIdx.x == 0) prefetch_l2(lengths + (index << keys.ends.wide) * keys.ends.stride);
-    const uint32_t word = threadIdx.x * LINE_WORDS;
-    if (word < max_entries * entry_words) prefetch_l2(table.row(index * entry_words) + word);
+    const uint32_t entry = threadIdx.x * LINE_ENTRIES;
+    if (entry < storage.length) prefetch_l2(table.row(index) + entry);
   }
 
   // The one read from memory in finding a key, apart so that it can be made ahead of `place`.
-  __device__ int table_entry(const Request& request, int key) const {
+  __device__ PageNumber table_entry(const Request& request, int key) const {
     if (!IS_PAGED) return request.index;
     if (HAS_RUNS) return find_in_runs(request.index, key);
-    const int32_t* row = table.row(uint32_t(request.index) * entry_words);
     const uint32_t entry = request.first_entry + page_size.quotient(key);
-    return load_word<int32_t>(row + entry * entry_words);
+    return load_word<PageNumber>(table.row(uint32_t(request.index)) + entry);
   }
 
   // Pages hold one key each, and a request's lie in runs of consecutive ones. The table has an
@@ -200,9 +186,11 @@ struct Problem {
     return key + load_word<int32_t>(table.row(index) + run);
   }
 
-  __device__ KeyPlace place(const Request& request, int key, int entry) const {
+  __device__ KeyPlace place(const Request& request, int key, PageNumber entry) const {
     if (!IS_PAGED)
       return {uint32_t(entry), uint32_t(request.first_entry + request.first_key + key)};
-    return {min(uint32_t(entry), uint32_t(num_pages - 1)), uint32_t(page_size.remainder(key))};
+    using Unsigned = TypeIf<sizeof(PageNumber) == 4, uint32_t, uint64_t>;
+    const uint32_t page = Unsigned(entry) < uint32_t(num_pages) ? entry : KeyPlace::NO_PAGE;
+    return {page, uint32_t(page_size.remainder(key))};
   }
 };

@@ -9,10 +9,12 @@
 #include "attention/problem.cuh"
 #include "attention/tiles.cuh"
 
-constexpr int PAIRS = HEAD_DIM / 2;
+// Pairs fill whole fragments, so each half of a head has a half of a tile's columns.
+constexpr int PAIRS = ceil_div(HEAD_DIM / 2, FRAGMENT) * FRAGMENT;
+constexpr int HEAD_PARTS = HAS_ROPE && !ROPE_INTERLEAVED ? 2 : 1;
 
-// A rotation can take e5m2's greatest code past float16's range, so rotated codes are halved.
-constexpr float ROTATED_SCALE = sizeof(Cached) == 1 ? 0.5f : 1.0f;
+// A rotation can take an element past float16's range, so rotated ones are halved.
+constexpr float ROTATED_SCALE = sizeof(Cached) == 1 || is_same<T, float16> ? 0.5f : 1.0f;
 
 struct Rotation {
   static constexpr double RADIANS_PER_UNIT = 6.283185307179586 / 4294967296.0;
@@ -22,7 +24,8 @@ struct Rotation {
   // By the whole block, which must synchronise before it turns anything.
   __device__ void read(const Frequency* inv_freq) {
     for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) {
-      steps[pair] = int64_t(rint(load<1>(inv_freq + pair)[0] * (1 / RADIANS_PER_UNIT)));
+      const Frequency radians = pair < HEAD_DIM / 2 ? load<1>(inv_freq + pair)[0] : 0;
+      steps[pair] = int64_t(rint(radians * (1 / RADIANS_PER_UNIT)));
     }
   }
 
@@ -48,13 +51,14 @@ struct Rotation {
     }
   }
 
-  // Where two fragments start that hold only whole pairs between them. `index` < HEAD_DIM / 32.
+  // Where two fragments start that hold only whole pairs between them. `index` < PAIRS / 16.
   __device__ static int fragment_column(int index, int which) {
     return ROPE_INTERLEAVED ? (2 * index + which) * FRAGMENT : index * FRAGMENT + which * PAIRS;
   }
 
   // Those two fragments of 16 keys, as `SharedTile::read` gives them. Of each of its two keys, a
   // thread has four channels in either fragment.
+  template <typename Key>
   __device__ void turn_keys(uint32_t (&fragments)[2][4], int index, int first_key) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -62,7 +66,7 @@ struct Rotation {
       float values[8];
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const float2 both = unpack_pair<T>(fragments[word / 2][word % 2 * 2 + row]);
+        const float2 both = unpack_pair<Key>(fragments[word / 2][word % 2 * 2 + row]);
         values[rank(word, 0)] = both.x;
         values[rank(word, 1)] = both.y;
       }
@@ -75,7 +79,7 @@ struct Rotation {
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         fragments[word / 2][word % 2 * 2 + row] =
-            pack_pair<T>(values[rank(word, 0)], values[rank(word, 1)]);
+            pack_pair<Key>(values[rank(word, 0)], values[rank(word, 1)]);
       }
     }
   }

@@ -22,10 +22,11 @@ struct Piece {
 // unused after each request, and lets a block find its own by bisection.
 template <int TILE_ROWS, int TILE_KEYS, typename Visit>
 __device__ void visit_whole_tile(const Problem& p, int number, Visit visit) {
-  const int max_rows = p.max_tokens * p.output.group.value;
+  if (p.num_requests == 0) return;
+  const int max_rows = p.tokens.length * p.output.group.value;
   const auto first_number = [&](int index) {
-    if (p.tokens.begins.data == nullptr) return index * ceil_div(max_rows, TILE_ROWS);
-    return p.tokens.clamped(index, p.max_tokens).begin * p.output.group.value / TILE_ROWS + index;
+    if (!p.tokens) return index * ceil_div(max_rows, TILE_ROWS);
+    return p.tokens[index] * p.output.group.value / TILE_ROWS + index;
   };
   Span candidates = {0, p.num_requests};
   while (candidates.size() > 1) {

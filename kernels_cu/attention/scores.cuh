@@ -18,25 +18,28 @@ __device__ inline int key_in_tile(int block, int i) {
   return 8 * block + 2 * (threadIdx.x % 4) + i % 2;
 }
 
+constexpr bool SCALES_EACH_KEY = HAS_KEY_SCALES && !K_BY_CHANNEL;
+constexpr bool SCALES_EACH_VALUE = HAS_KEY_SCALES && !V_BY_CHANNEL;
+
 // The one scale of all of a KV head's keys or values; 1 if there is none, or one for each key.
 __device__ inline float head_scale(const Rows<const float>& scales, int layer, int kv_head) {
   if (sizeof(Cached) > 1 || HAS_KEY_SCALES) return 1.0f;
   return load_word<float>(scales.row(layer, 0, 0, kv_head));
 }
 
-// Weights are multiplied by their value's scale before they are rounded to T. Near the greatest
-// code, this boost keeps the products clear of float16's subnormals.
-constexpr float WEIGHT_BOOST = !HAS_KEY_SCALES                ? 1
-                               : is_same<Cached, float8_e5m2> ? 4096
-                               : is_same<Cached, int4_t>      ? 4
-                                                              : 64;
+// The power of two in which a row of q counts when it is multiplied as float16. It brings the
+// largest element to 2^14 or more, so any within 2^-28 of that has all of float16's precision.
+__device__ inline float query_unit(float largest) {
+  constexpr uint32_t EXPONENT = 0x7F800000;
+  return __uint_as_float(__float_as_uint(fmaxf(largest * 0x1p-14f, 0x1p-126f)) & EXPONENT);
+}
 
 template <int BLOCKS>
-__device__ void scale_keys(float (&scores)[BLOCKS][4], const float* scales, float boost) {
+__device__ void scale_keys(float (&scores)[BLOCKS][4], const float* scales) {
 #pragma unroll
   for (int block = 0; block < BLOCKS; ++block) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scores[block][i] *= scales[key_in_tile(block, i)] * boost;
+    for (int i = 0; i < 4; ++i) scores[block][i] *= scales[key_in_tile(block, i)];
   }
 }
 
@@ -59,7 +62,7 @@ __device__ inline QueryRow query_row(const Problem& p, const Request& request,
   const RowPlace at = p.output.place(tile, kv_head, min(row_in_tile, tile.num_rows - 1));
   float scale = p.scale * (K_BY_CHANNEL ? 1.0f : head_scale(p.k_scales, p.layer(), kv_head));
   if (sizeof(Query) == 1) scale *= load_word<float>(at.in(p.q_scales));
-  const float slope = HAS_ALIBI ? load_word<float>(p.alibi_slopes + at.head) : 0.0f;
+  const float slope = HAS_ALIBI ? p.alibi_slopes[at.head] : 0.0f;
   return {at, p.window(request, at.token, at.token), scale, slope};
 }
 

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "attention/scores.cuh"
+#include "common/ptx/compare.cuh"
 #include "common/ptx/narrow.cuh"
 #include "common/reduce.cuh"
 
 constexpr int ROW_LANES = 4;
+constexpr float LOWEST = -0x1.FFFFFEp127f;  // stands for -inf where that would make a NaN
 
 // A number for each of a thread's two rows.
 struct PerRow {
@@ -46,77 +48,121 @@ __device__ void round_weights(uint32_t (&pairs)[4], const float (&weights)[BLOCK
   }
 }
 
-// Of each whole row of the tile. Four chains of comparisons overlap, and so do the rows' shuffles.
-template <int BLOCKS>
+// Of each whole row of the tile, and at least LOWEST. Four chains of comparisons overlap, and so do
+// the rows' shuffles.
+template <bool KEEPS_NAN = false, int BLOCKS>
 __device__ PerRow greatest_scores(const float (&scores)[BLOCKS][4]) {
-  float chains[4] = {scores[0][0], scores[0][1], scores[0][2], scores[0][3]};
+  const auto greater = [](float a, float b) { return KEEPS_NAN ? max_or_nan(a, b) : fmaxf(a, b); };
+  float chains[4] = {greater(scores[0][0], LOWEST), scores[0][1], greater(scores[0][2], LOWEST),
+                     scores[0][3]};
 #pragma unroll
   for (int block = 1; block < BLOCKS; ++block) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) chains[i] = fmaxf(chains[i], scores[block][i]);
+    for (int i = 0; i < 4; ++i) chains[i] = greater(chains[i], scores[block][i]);
   }
-  PerRow greatest = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
+  PerRow greatest = {greater(chains[0], chains[1]), greater(chains[2], chains[3])};
 #pragma unroll
   for (int distance = ROW_LANES / 2; distance > 0; distance /= 2) {
 #pragma unroll
-    for (float& x : greatest.values) x = fmaxf(x, __shfl_xor_sync(FULL_WARP, x, distance));
+    for (float& x : greatest.values) x = greater(x, __shfl_xor_sync(FULL_WARP, x, distance));
   }
   return greatest;
 }
 
+// A weight takes one fma(score, factor, -offset), where the offset is about greatest * factor, but
+// rounded. To keep that rounding small, a factor that would take the product to 2^(BITS + 1) gives
+// way to a power of two that leaves it above 2^BITS. Scores are then still told apart down to their
+// own last bits. Without a branch, which would keep the two rows from overlapping.
+template <int BITS>
+__device__ float bounded_factor(float factor, float greatest) {
+  constexpr uint32_t EXPONENT = 0x7F800000, OF_PRODUCT = (2 * 127 + BITS) * 0x800000u;
+  const uint32_t bound = OF_PRODUCT - (__float_as_uint(greatest) & EXPONENT);
+  return __uint_as_float(min(__float_as_uint(factor), bound));
+}
+
 struct Softmax {
-  PerRow peak = {-infinity(), -infinity()};  // the base-2 logit whose weight is 1
-  PerRow sum = {};                           // of this lane's weights, relative to the peak
+  // Weights carry their values' scales, and float16 has no range for that: see `keep_in_range`.
+  static constexpr bool HAS_UNITS = SCALES_EACH_VALUE && is_same<T, float16>;
+
+  PerRow peak = {LOWEST, LOWEST};  // the base-2 logit whose weight is 1
+  PerRow sum = {};                 // of this lane's weights, relative to the peak
+  PerRow unit = {};                // in which the weighted values count, if HAS_UNITS
 
   // A sink is one more logit, without a value. Call this first, in one part of a split row.
   __device__ void start_with_sinks(const Problem& p, const QueryRow (&rows)[2]) {
-    if (p.sinks == nullptr) return;
+    if (p.sinks.data == nullptr) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      peak[row] = load_word<float>(p.sinks + rows[row].place.head) * LOG2_E;
-      sum[row] = peak[row] > -infinity() ? 1.0f / ROW_LANES : 0.0f;
+      const float logit = p.sinks[rows[row].place.head] * LOG2_E;
+      if (logit == -infinity()) continue;
+      peak[row] = logit;
+      sum[row] = 1.0f / ROW_LANES;
     }
   }
 
   // The weight of a base-2 logit.
-  __device__ float weight(int row, float logit) const { return exp2_approx(logit - offset(row)); }
-  __device__ float offset(int row) const { return peak[row] == -infinity() ? 0.0f : peak[row]; }
+  __device__ float weight(int row, float logit) const { return exp2_approx(logit - peak[row]); }
 
   // Keeps the weight of this logit within 2^SLACK. Gives the factor by which earlier weighted
   // values must shrink, which with some slack is mostly 1.
   template <int SLACK>
   __device__ float raise_peak(int row, float logit) {
     const float old_peak = peak[row];
-    if (logit > old_peak + SLACK) peak[row] = logit;
+    if (SLACK == 0 ? logit > old_peak : logit - old_peak > SLACK) peak[row] = logit;
     const float shrink = weight(row, old_peak);
     sum[row] *= shrink;
     return shrink;
   }
 
-  // Turns scores into weights. Gives the factors of `raise_peak`.
+  // Turns scores into weights, times the `value_scales` if each value has one. Gives the factors by
+  // which earlier weighted values must shrink.
   template <int SLACK = 0, int BLOCKS>
-  __device__ PerRow weigh(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2]) {
+  __device__ PerRow weigh(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2],
+                          const float* value_scales) {
     const PerRow greatest = greatest_scores(scores);
     PerRow shrink;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float factor = rows[row].softmax_factor();
-      shrink[row] = raise_peak<SLACK>(row, __fmul_rn(greatest[row], factor));
+      float factor = rows[row].softmax_factor();
+      const float logit = __fmul_rn(greatest[row], factor);
+      shrink[row] = raise_peak<SLACK>(row, logit);
+      float offset = peak[row];
+      if constexpr (!MODIFIES_SCORES) {
+        factor = bounded_factor<26>(factor, greatest[row]);  // float16 has room for 2^(SLACK + 4)
+        offset = fmaf(greatest[row], factor, peak[row] - logit);
+      }
 #pragma unroll
       for (auto& block : scores) {
 #pragma unroll
         for (int i = 2 * row; i < 2 * row + 2; ++i) {
-          block[i] = exp2_approx(fmaf(block[i], factor, -offset(row)));
+          block[i] = exp2_approx(fmaf(block[i], factor, -offset));
           sum[row] += block[i];
         }
       }
     }
+    if (SCALES_EACH_VALUE) scale_keys(scores, value_scales);
+    return HAS_UNITS ? keep_in_range(scores, shrink) : shrink;
+  }
+
+  // Counts weights in a unit that holds the greatest so far between 2^8 and 2^15. The unit takes
+  // over the shrinking, until it has to grow.
+  template <int BLOCKS>
+  __device__ PerRow keep_in_range(float (&weights)[BLOCKS][4], PerRow shrink) {
+    const PerRow greatest = greatest_scores(weights);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float kept = unit[row] * shrink[row], wanted = clamp_scale(greatest[row] * 0x1p-8f);
+      const bool grows = wanted > kept * 0x1p7f;
+      unit[row] = grows ? wanted : kept;
+      shrink[row] = grows ? kept * rcp_approx(wanted) : 1.0f;
+    }
+    scale_rows(weights, {rcp_approx(unit[0]), rcp_approx(unit[1])});
     return shrink;
   }
 
   struct Totals {
     PerRow factors;  // that turn the weighted values into the result
-    PerRow lse;      // the natural log-sum-exp
+    Mass masses[2];
   };
 
   __device__ Totals totals(float value_scale) const {
@@ -124,17 +170,10 @@ struct Softmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = reduce_lanes<ROW_LANES>(sum[row], Sum{});
-      totals.factors[row] = total == 0.0f ? 0.0f : value_scale * rcp_approx(total);
-      totals.lse[row] = (peak[row] + log2_approx(total)) * LN_2;
+      const float scale = HAS_UNITS ? unit[row] : value_scale;
+      totals.factors[row] = total == 0.0f ? 0.0f : scale * rcp_approx(total);
+      totals.masses[row] = {peak[row] * LN_2, total};
     }
     return totals;
-  }
-
-  // Divides the weighted values by their weights' sum, and gives the log-sum-exp.
-  template <int BLOCKS>
-  __device__ PerRow finish(float (&values)[BLOCKS][4], float value_scale) const {
-    const auto [factors, lse] = totals(value_scale);
-    scale_rows(values, factors);
-    return lse;
   }
 };

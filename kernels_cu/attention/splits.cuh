@@ -15,19 +15,19 @@ struct SplitTile {
 
 struct Splits {
   SplitTile* records;  // the attention kernel, or one before it, writes every record
-  Rows<float> values;  // [slot, kv_head, row in tile, VALUE_DIM]
-  Rows<float> lses;    // [slot, kv_head, row in tile, 1]
+  Rows<float> values;  // [slot, kv_head, row in tile, PART_COLUMNS]
+  Rows<float> masses;  // [slot, kv_head, row in tile, 2]
 
   template <int N>
   __device__ State<N> read(uint32_t slot, uint32_t kv_head, uint32_t row, int column) const {
     return {load<N>(values.row(slot, kv_head, row) + column),
-            load_word<float>(lses.row(slot, kv_head, row))};
+            load_word<Mass>(masses.row(slot, kv_head, row))};
   }
 
   template <int N>
   __device__ void write(uint32_t slot, uint32_t kv_head, uint32_t row, int column,
                         const State<N>& state) const {
     store(values.row(slot, kv_head, row) + column, state.values);
-    if (column == 0) store_word(lses.row(slot, kv_head, row), state.lse);
+    if (column == 0) store_word(masses.row(slot, kv_head, row), state.mass);
   }
 };

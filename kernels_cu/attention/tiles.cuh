@@ -33,12 +33,30 @@ __device__ constexpr int channel_of(int block, int unit) {
 // Code `index` of both units of a word.
 template <typename As, typename Code>
 __device__ uint32_t widen(uint32_t codes, int index) {
-  if constexpr (is_same<As, float16> && is_same<Code, float8_e4m3fn> && HAS_FP8_INSTRUCTIONS) {
-    return decode_pair<As, Code>(__byte_perm(codes, 0, 0x3120), index);
+  if constexpr (is_same<Code, float8_e4m3fn> && HAS_FP8_INSTRUCTIONS) {
+    return widen_pair<As, Code>(__byte_perm(codes, 0, 0x3120), index);
   } else {
-    return decode_apart<As, Code, false>(codes, index);
+    return decode_apart<As, Code>(codes, index);
   }
 }
+
+// How a row of WIDTH elements lies in a tile's COLUMNS: at their start, or in PARTS that each start
+// an equal share of them. The other columns hold zeros.
+template <int WIDTH, int COLUMNS, int PARTS>
+struct RowInTile {
+  static constexpr uint32_t SHARE = COLUMNS / PARTS, PART = WIDTH / PARTS;
+
+  __device__ static int inside(uint32_t column) { return PARTS == 1 ? column : column % SHARE; }
+
+  // How many of the row's elements follow each other from a column on; 0 or less if it has none.
+  __device__ static int count(int column) {
+    return WIDTH == COLUMNS ? WIDTH : int(PART) - inside(column);
+  }
+
+  __device__ static int element(uint32_t column) {
+    return PARTS == 1 || WIDTH == COLUMNS ? column : column / SHARE * PART + inside(column);
+  }
+};
 
 // Every UNIT_CODES-th of eight elements from `first` on, as T.
 template <typename Source>
@@ -90,36 +108,40 @@ struct SharedTile {
     }
   }
 
-  // LINE_CHUNKS adjacent threads copy a row of WIDTH columns, VECTOR elements at a time. What lies
-  // past WIDTH becomes zero, and so does a row that is not wanted.
-  template <int WIDTH, int VECTOR, bool IS_READ_ONCE = false>
+  // LINE_CHUNKS adjacent threads copy a row of WIDTH columns, VECTOR elements at a time, as
+  // `RowInTile` says. A row that is not wanted becomes zeros.
+  template <int WIDTH, int VECTOR, bool IS_READ_ONCE = false, int PARTS = 1>
   __device__ void copy_row(int row, const Element* source, bool is_wanted) {
+    using Place = RowInTile<WIDTH / PACKING<Element>, ELEMENTS, PARTS>;
     constexpr int STEP = LINE_CHUNKS * VECTOR, BYTES = VECTOR * sizeof(Element);
 #pragma unroll(BYTES == CHUNK_BYTES ? 8 : 1)
     for (int start = 0; start < ELEMENTS; start += STEP) {
       const int column = start + threadIdx.x % LINE_CHUNKS * VECTOR;
       if (ELEMENTS % STEP != 0 && column >= ELEMENTS) break;
-      const bool is_read = is_wanted && (WIDTH == COLUMNS || column < WIDTH / PACKING<Element>);
+      const bool is_read = is_wanted && Place::count(column) > 0;
+      const Element* from = source + Place::element(column);
       if constexpr (IS_READ_ONCE && BYTES == CHUNK_BYTES) {
-        cp_async_streaming(at(row, column), source + column, is_read);
+        cp_async_streaming(at(row, column), from, is_read);
       } else if constexpr (BYTES >= 4) {
-        cp_async<BYTES>(at(row, column), source + column, is_read);
+        cp_async<BYTES>(at(row, column), from, is_read);
       } else {
-        store(at(row, column), is_read ? load<VECTOR>(source + column) : Vector<Element, VECTOR>{});
+        store(at(row, column), is_read ? load<VECTOR>(from) : Vector<Element, VECTOR>{});
       }
     }
   }
 
   // Like copy_row, but at once, from 16-bit floats or codes, and in the order that codes widen to.
-  template <int WIDTH, int VECTOR, typename Source>
+  template <int WIDTH, int VECTOR, int PARTS = 1, typename Source>
   __device__ void copy_row_as_widened(int row, const Source* source, bool is_wanted) {
+    using Place = RowInTile<WIDTH, COLUMNS, PARTS>;
     constexpr int RUN = FRAGMENT / 2;
 #pragma unroll
     for (int start = 0; start < COLUMNS; start += LINE_CHUNKS * RUN) {
       const int column = start + threadIdx.x % LINE_CHUNKS * RUN;
       if (column >= COLUMNS) break;
       Vector<Source, RUN> run = {};
-      if (is_wanted && column < WIDTH) run = load_in_pieces<RUN, VECTOR>(source + column);
+      if (is_wanted)
+        run = load_in_pieces<RUN, VECTOR>(source + Place::element(column), Place::count(column));
 #pragma unroll
       for (int code = 0; code < UNIT_CODES; ++code) {
         store(at(row, widened_column(column) + 8 * code), one_of_each_unit(run, code));

@@ -72,11 +72,11 @@ __device__ uint32_t integers_to_pair(uint32_t halves) {
 
 // Given a code's sign and its other bits in T's places, a multiplication corrects the exponent's
 // bias, for subnormals too.
-template <typename T, typename Code, bool KEEPS_NAN>
+template <typename T, typename Code>
 __device__ uint32_t rebias(uint32_t placed) {
   constexpr int SHORTFALL = EXPONENT_BIAS<T> - CODE_TYPE<Code>.exponent_bias;
   const uint32_t pair = fma_pair<T>(placed, powers_of_two<T>(SHORTFALL), SIGNS);
-  if constexpr (KEEPS_NAN && is_same<Code, float8_e4m3fn>) {
+  if constexpr (is_same<Code, float8_e4m3fn>) {
     // NaN has come out as 480. This factor overflows that, but not 448, and infinity * 0 is NaN.
     constexpr uint32_t FACTOR =
         powers_of_two<T>(SHORTFALL - 1) | twice(1 << (MANTISSA_BITS<T> - 3));
@@ -98,7 +98,7 @@ __device__ uint32_t from_float16_pair(uint32_t pair) {
 }
 
 // Decodes the code in the lowest bits of each half of a word, whatever the other bits hold.
-template <typename T, typename Code, bool KEEPS_NAN>
+template <typename T, typename Code>
 __device__ uint32_t halves_to_pair(uint32_t halves) {
   if constexpr (IS_INTEGER_CODE<Code>) {
     return integers_to_pair<T, Code>(halves);
@@ -108,7 +108,7 @@ __device__ uint32_t halves_to_pair(uint32_t halves) {
     const uint32_t signs = SIGNS & (halves << (16 - CODE_BITS<Code>));
     const uint32_t placed =
         mask_and_flip(halves << PLACING_SHIFT<T, Code>, MAGNITUDES<T, Code>, signs);
-    return rebias<T, Code, KEEPS_NAN>(placed);
+    return rebias<T, Code>(placed);
   }
 }
 
@@ -141,9 +141,8 @@ __device__ uint32_t encode_one(float x) {
 
 }  // namespace codes
 
-// Codes 2i and 2i + 1 of a word, as a pair of T: float16 or bfloat16. Without KEEPS_NAN, e4m3's
-// NaN may come out as 480, which saves two instructions.
-template <typename T, typename Code, bool KEEPS_NAN = true>
+// Codes 2i and 2i + 1 of a word, as a pair of T: float16 or bfloat16.
+template <typename T, typename Code>
 __device__ uint32_t decode_pair(uint32_t word, int i) {
   using namespace codes;
   constexpr int BITS = CODE_BITS<Code>;
@@ -154,27 +153,37 @@ __device__ uint32_t decode_pair(uint32_t word, int i) {
     return cvt_float16_pair_from_e4m3(word, i);
   } else if constexpr (is_same<Code, float8_e4m3fn>) {
     const uint32_t shifted = widen_bytes(word, 2 * i) << PLACING_SHIFT<T, Code>;
-    return rebias<T, Code, KEEPS_NAN>(shifted & (SIGNS | MAGNITUDES<T, Code>));
+    return rebias<T, Code>(shifted & (SIGNS | MAGNITUDES<T, Code>));
   } else if constexpr (BITS == 8) {
-    return halves_to_pair<T, Code, KEEPS_NAN>(widen_bytes(word, 2 * i));
+    return halves_to_pair<T, Code>(widen_bytes(word, 2 * i));
   } else {
     const int byte = 2 * i * BITS / 8, bit = 2 * i * BITS % 8;
     const uint32_t halves = __byte_perm(word >> bit, word >> (bit + BITS), 0x0400 + 0x0101 * byte);
-    return halves_to_pair<T, Code, KEEPS_NAN>(halves);
+    return halves_to_pair<T, Code>(halves);
   }
 }
 
 // Code i of a word's lower half and code i of its upper half, as a pair of T. For codes that share
 // a byte this is quicker than decode_pair.
-template <typename T, typename Code, bool KEEPS_NAN = true>
+template <typename T, typename Code>
 __device__ uint32_t decode_apart(uint32_t word, int i) {
-  return codes::halves_to_pair<T, Code, KEEPS_NAN>(word >> i * CODE_BITS<Code>);
+  return codes::halves_to_pair<T, Code>(word >> i * CODE_BITS<Code>);
 }
 
-// Eight 8-bit codes as T. e4m3's NaN may come out as 480.
+// `decode_pair` for a cache's codes. The way through float16 keeps NaN in no more instructions.
+template <typename T, typename Code>
+__device__ uint32_t widen_pair(uint32_t word, int i) {
+  if constexpr (is_same<Code, float8_e4m3fn> && HAS_FP8_INSTRUCTIONS) {
+    return codes::from_float16_pair<T>(decode_pair<float16, Code>(word, i));
+  } else {
+    return decode_pair<T, Code>(word, i);
+  }
+}
+
+// Eight 8-bit codes as T.
 template <typename T, typename Code>
 __device__ uint4 widen_eight(const Vector<uint32_t, 2>& words) {
-  const auto pair = [&](int i) { return decode_pair<T, Code, false>(words[i / 2], i % 2); };
+  const auto pair = [&](int i) { return widen_pair<T, Code>(words[i / 2], i % 2); };
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 

@@ -47,14 +47,15 @@ __device__ void store(Element* address, const Vector<Element, N>& vector) {
   }
 }
 
-// These two are for an address that is aligned only to PIECE elements.
+// These two are for an address that is aligned only to PIECE elements. They leave out the pieces
+// from `count` elements on, which load as zeros.
 template <int N, int PIECE, typename Element>
-__device__ Vector<Element, N> load_in_pieces(const Element* address) {
+__device__ Vector<Element, N> load_in_pieces(const Element* address, int count = N) {
   constexpr int SIZE = PIECE < N ? PIECE : N;
   Vector<Element, N> vector;
 #pragma unroll
   for (int i = 0; i < N; i += SIZE) {
-    const auto piece = load<SIZE>(address + i);
+    const auto piece = i < count ? load<SIZE>(address + i) : Vector<Element, SIZE>{};
 #pragma unroll
     for (int j = 0; j < SIZE; ++j) vector[i + j] = piece[j];
   }
@@ -62,14 +63,14 @@ __device__ Vector<Element, N> load_in_pieces(const Element* address) {
 }
 
 template <int PIECE, typename Element, int N>
-__device__ void store_in_pieces(Element* address, const Vector<Element, N>& vector) {
+__device__ void store_in_pieces(Element* address, const Vector<Element, N>& vector, int count = N) {
   constexpr int SIZE = PIECE < N ? PIECE : N;
 #pragma unroll
   for (int i = 0; i < N; i += SIZE) {
     Vector<Element, SIZE> piece;
 #pragma unroll
     for (int j = 0; j < SIZE; ++j) piece[j] = vector[i + j];
-    store(address + i, piece);
+    if (i < count) store(address + i, piece);
   }
 }
 

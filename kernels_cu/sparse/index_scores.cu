@@ -51,13 +51,13 @@ __device__ void copy_query(const Params& params, const Request& request) {
   __syncthreads();
 }
 
-// Each lane gives the address of one key.
+// Each lane gives the address of one key, or null.
 __device__ void copy_keys(KeyRun& keys, const Cached* own) {
 #pragma unroll
   for (int first = 0; first < WARP_SIZE; first += WARP_SIZE / LINE_CHUNKS) {
     const int row = first + lane_index() / LINE_CHUNKS;
     const uint64_t source = __shfl_sync(FULL_WARP, uint64_t(own), row);
-    keys.copy_row<HEAD_DIM, KV_VECTOR>(row, reinterpret_cast<const Cached*>(source), true);
+    keys.copy_row<HEAD_DIM, KV_VECTOR>(row, reinterpret_cast<const Cached*>(source), source != 0);
   }
   cp_async_commit();
   cp_async_wait<0>();
@@ -119,9 +119,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
        first += gridDim.y * THREADS) {
     const int key = first + lane_index();
     const KeyPlace at = turn.place(candidates.request, min(key, count - 1));
-    const float scale =
-        sizeof(Cached) == 1 ? load_word<float>(p.k_scales.row(layer, at.page, at.slot)) : 1.0f;
-    copy_keys(keys, p.k.row(layer, at.page, at.slot));
+    float scale = at.exists() ? 1.0f : NAN;
+    if (sizeof(Cached) == 1 && at.exists())
+      scale = load_word<float>(p.k_scales.row(layer, at.page, at.slot));
+    copy_keys(keys, at.exists() ? p.k.row(layer, at.page, at.slot) : nullptr);
     const float score = fmaxf(scale * score_keys(keys), -infinity());  // which a NaN becomes
     if (key < count) store_word(turn.scores.row(blockIdx.x) + key, score);
   }

@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     int slot = -1;
     if (i < count) {
       const KeyPlace at = turn.place(request, keeps_all ? i : load_word<int32_t>(slots + i));
-      slot = at.page * turn.problem.page_size.value + at.slot;
+      if (at.exists()) slot = at.page * turn.problem.page_size.value + at.slot;
     }
     store_word(slots + i, slot);
   }

@@ -21,10 +21,10 @@ struct Turn {
   __device__ Candidates candidates() const {
     const Problem& p = problem;
     if (p.num_requests == 0) return {};
-    const bool is_packed = p.tokens.begins.data != nullptr;
+    const bool is_packed = bool(p.tokens);
     const int own = is_packed ? token() : 0;
     const Request request =
-        p.request(is_packed ? segment_of(p.tokens.begins, p.num_requests, own) : token());
+        p.request(is_packed ? segment_of(p.tokens, p.num_requests, own) : token());
     return {request, request.tokens.has(own) ? p.window(request, own, own).size() : 0};
   }
 

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from rtkernels.runtime.annotations import Converter, converter_for
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.dispatch import entry_point
+from rtkernels.runtime.index_check import IndexRange
 from rtkernels.runtime.kernel import HostWork, Launch
 from rtkernels.runtime.plan_cache import PlanCache
-from rtkernels.runtime.spec import Spec
 
 REGISTRY: dict[str, type["Op"]] = {}
 """Every declared op, by its `stable_key`."""
@@ -78,6 +78,6 @@ class Op:
         """The launches that compute `results`, in order. Not called if all results are empty."""
         raise NotImplementedError
 
-    def index_ranges(self) -> Iterable[tuple[Spec, int | None, int | None]]:
+    def index_ranges(self) -> Iterable[IndexRange]:
         """For `RTKERNELS_CHECK=1`: index arrays with their least and greatest valid entry."""
         return ()

@@ -11,15 +11,15 @@ struct Params {
   const float* floats;  // [words, WORD_CODES], like each plane of `decoded`
   const uint8_t* words;
   uint8_t* encoded;
-  float* decoded;  // [7, words, WORD_CODES]
+  float* decoded;  // [6, words, WORD_CODES]
 };
 
-template <typename T, bool KEEPS_NAN = true>
+template <typename T>
 __device__ void decode_to(float* adjacent, float* apart, uint32_t word) {
 #pragma unroll
   for (int i = 0; i < WORD_CODES / 2; ++i) {
-    store_word(adjacent + 2 * i, unpack_pair<T>(decode_pair<T, Code, KEEPS_NAN>(word, i)));
-    const float2 pair = unpack_pair<T>(decode_apart<T, Code, KEEPS_NAN>(word, i));
+    store_word(adjacent + 2 * i, unpack_pair<T>(decode_pair<T, Code>(word, i)));
+    const float2 pair = unpack_pair<T>(decode_apart<T, Code>(word, i));
     store_word(apart + i, pair.x);
     store_word(apart + i + WORD_CODES / 2, pair.y);
   }
@@ -33,5 +33,8 @@ extern "C" __global__ void convert_codes(const __grid_constant__ Params p) {
   store(decoded, decode<Code>(packed));
   decode_to<float16>(decoded + plane, decoded + 2 * plane, packed.words[0]);
   decode_to<bfloat16>(decoded + 3 * plane, decoded + 4 * plane, packed.words[0]);
-  decode_to<bfloat16, false>(decoded + 5 * plane, decoded + 6 * plane, packed.words[0]);
+  for (int i = 0; i < WORD_CODES / 2; ++i) {
+    const uint32_t pair = widen_pair<bfloat16, Code>(packed.words[0], i);
+    store_word(decoded + 5 * plane + 2 * i, unpack_pair<bfloat16>(pair));
+  }
 }

@@ -20,7 +20,7 @@ class ConvertCodes(rk.Op):
     as_sm_80: bool
 
     def check(self):
-        return rk.Spec(self.words.shape, "uint8"), rk.Spec((7, self.floats.size), "float32")
+        return rk.Spec(self.words.shape, "uint8"), rk.Spec((6, self.floats.size), "float32")
 
     def plan(self, results, device):
         kernel = rk.Kernel(
@@ -55,10 +55,8 @@ def test_conversions_match_ml_dtypes(rng, element, as_sm_80):
     )
     assert_same_numbers(reference.decode(encoded, element), reference.decode(expected, element))
     values = reference.decode(words, element)
-    for plane in decoded[:5]:
+    for plane in decoded:
         assert_same_numbers(plane, values)
-    for plane in decoded[5:]:  # these need not keep NaN
-        assert_same_numbers(plane[~np.isnan(values)], values[~np.isnan(values)])
 
 
 def assert_same_numbers(actual, expected):

@@ -7,6 +7,7 @@
 // Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, and BOX_KEYS (how many keys the copy
 // engine moves at once; 0 if it cannot be used).
 
+#include "attention/padding.cuh"
 #include "attention/sm90/consumer.cuh"
 #include "attention/sm90/producer.cuh"
 
@@ -41,6 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     produce(params);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
+    // While the first piece is being drawn.
+    write_padding<CONSUMER_WARPS>(params.problem, warp_index() - PRODUCER_WARPS);
     Consumer(params).run();
   }
 }

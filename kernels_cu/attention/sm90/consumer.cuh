@@ -76,7 +76,7 @@ class Consumer {
       await_turn();
       end_turn();
       release_keys();
-      scale_slot.advance();
+      note_slot.advance();
       shared.v_pipeline.wait_filled(v_slot);
       release_values();
     }
@@ -135,6 +135,7 @@ class Consumer {
     shared.k_pipeline.wait_filled(k_slot);
     const uint8_t* own_rows = shared.q[q_slot.stage].bytes + index * WGMMA_M * PANEL_BYTES;
     const MatrixDescriptor q = k_major(own_rows), k = k_major(shared.k[k_slot.stage].bytes);
+    has_holes = shared.notes[note_slot.stage].holes.any();  // while there is time to spare
     await_turn();
     wgmma_fence();
 #pragma unroll
@@ -163,19 +164,19 @@ class Consumer {
   template <bool WITH_VALUES>
   __device__ void weigh(const HeadPiece& piece) {
     const int first_key = key_tiles.begin++ * TILE_KEYS;
+    const KeyNotes& notes = shared.notes[note_slot.stage];
+    note_slot.advance();
     wgmma_wait<WITH_VALUES ? 1 : 0>();
     pin_registers(scores);
     release_keys();
     if (!Q_IN_REGISTERS && Q_STAGES == 1 && key_tiles.begin == key_tiles.end) release_queries();
-    const KeyScales& scales = shared.scales[scale_slot.stage];
-    scale_slot.advance();
-    if (HAS_KEY_SCALES) scale_keys(scores, scales.k, 1.0f);
+    if (HAS_KEY_SCALES) scale_keys(scores, notes.k_scales);
     modify_scores(scores, p, piece.request, rows, first_key);
-    if (!seen_by_all.covers({first_key, first_key + TILE_KEYS})) {
+    if (has_holes || !seen_by_all.covers({first_key, first_key + TILE_KEYS})) {
       mask_outside_window(scores, rows, first_key);
+      if (has_holes) notes.holes.hide(scores);
     }
-    values.weigh(scores, softmax, rows);
-    if (HAS_KEY_SCALES) scale_keys(scores, scales.v, WEIGHT_BOOST);
+    values.weigh(scores, softmax, rows, notes.v_scales);
     pin_registers(scores);
   }
 
@@ -204,11 +205,12 @@ class Consumer {
   Slot<Q_STAGES> q_slot = {};
   Slot<KV_STAGES> k_slot = {};
   Slot<KV_STAGES> v_slot = {};
-  Slot<SCALE_STAGES> scale_slot = {};
+  Slot<NOTE_STAGES> note_slot = {};
 
   QueryRow rows[2];
   Span key_tiles;  // that are left
   Span seen_by_all;
+  bool has_holes;  // in the tile of `scores`
   Softmax softmax;
   Queries queries;
   Scores scores;

@@ -44,9 +44,11 @@ struct KeyTile {
   int first_key;
 };
 
-// Copies KEYS rows of a tile of k or v, from `first_row` on.
-template <int KEYS>
+// Copies KEYS rows of a tile of k or v, from `first_row` on. The copier of k NOTES_HOLES.
+template <int KEYS, bool NOTES_HOLES = false>
 struct TileCopier {
+  static constexpr int BOXES = KEYS / (BOX_KEYS > 0 ? BOX_KEYS : KEYS);
+
   const Problem& p;
   const Rows<const Cached>& array;
   const TensorMap& map;
@@ -55,25 +57,26 @@ struct TileCopier {
   // Fills the ring's next buffer, for which it waits only after the table is read.
   template <typename Tile, int STAGES>
   __device__ void copy(const KeyTile& keys, Tile (&ring)[STAGES], Pipeline<STAGES>& pipeline,
-                       Slot<STAGES> slot) const {
+                       Slot<STAGES> slot, TileHoles* holes = nullptr) const {
     const auto acquire = [&]() -> Mbarrier& { return pipeline.acquire(slot); };
     Tile& tile = ring[slot.stage];
     const int first_key = keys.first_key + first_row;
     if (BOX_KEYS > 0 && keys.readable.covers({first_key, first_key + KEYS})) {
-      copy_boxes(keys, first_key, tile, acquire);
-    } else {
-      gather(keys, first_key, tile, acquire);
+      const int key = first_key + min(lane_index(), BOXES - 1) * BOX_KEYS;
+      const KeyPlace box = p.place(keys.request, key, p.table_entry(keys.request, key));
+      if (!IS_PAGED || __all_sync(FULL_WARP, box.exists())) {
+        return copy_boxes(keys, box, tile, acquire(), holes);
+      }
     }
+    gather(keys, first_key, tile, acquire, holes);
   }
 
-  template <typename Tile, typename Acquire>
-  __device__ void copy_boxes(const KeyTile& keys, int first_key, Tile& tile,
-                             Acquire acquire) const {
-    constexpr int BOXES = KEYS / (BOX_KEYS > 0 ? BOX_KEYS : KEYS);
+  // Each of the first BOXES lanes has the place of one.
+  template <typename Tile>
+  __device__ void copy_boxes(const KeyTile& keys, KeyPlace place, Tile& tile, Mbarrier& filled,
+                             TileHoles* holes) const {
     constexpr int PANEL_COLUMNS = PANEL_BYTES / sizeof(Cached);
-    const int key = first_key + min(lane_index(), BOXES - 1) * BOX_KEYS;
-    const KeyPlace place = p.place(keys.request, key, p.table_entry(keys.request, key));
-    Mbarrier& filled = acquire();
+    if (NOTES_HOLES && lane_index() < holes->WORDS) holes->words[lane_index()] = 0;
     filled.arrive_expecting(KEYS * PANEL_BYTES * tile.COUNT / WARP_SIZE);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
@@ -93,9 +96,10 @@ struct TileCopier {
   }
 
   template <typename Tile, typename Acquire>
-  __device__ void gather(const KeyTile& keys, int first_key, Tile& tile, Acquire acquire) const {
-    constexpr int RUN_KEYS = KEYS % WARP_SIZE == 0 ? WARP_SIZE : WARP_SIZE / 2;
-    int entries[KEYS / RUN_KEYS];
+  __device__ void gather(const KeyTile& keys, int first_key, Tile& tile, Acquire acquire,
+                         TileHoles* holes) const {
+    constexpr int RUN_KEYS = GATHERED_KEYS<KEYS>;
+    PageNumber entries[KEYS / RUN_KEYS];
 #pragma unroll
     for (int run = 0; run < KEYS / RUN_KEYS; ++run) {
       const int key = first_key + run * RUN_KEYS + lane_index();
@@ -106,22 +110,32 @@ struct TileCopier {
     for (int run = 0; run < KEYS / RUN_KEYS; ++run) {
       const int key = first_key + run * RUN_KEYS + lane_index();
       const KeyPlace at = p.place(keys.request, key, entries[run]);
+      if constexpr (NOTES_HOLES) {
+        const uint32_t word = __ballot_sync(FULL_WARP, !at.exists());
+        if (lane_index() == 0) holes->words[run] = word;
+      }
       const Cached* row = array.row(keys.layer, at.page, at.slot, keys.kv_head);
       gather_rows<RUN_KEYS>(tile, first_row + run * RUN_KEYS,
-                            keys.readable.has(key) ? row : nullptr);
+                            keys.readable.has(key) && at.exists() ? row : nullptr);
     }
-    filled.arrive_after_cp_async();
+    if (!NOTES_HOLES) return filled.arrive_after_cp_async();
+    filled.hold_for_cp_async();
+    filled.arrive();  // publishes the holes
   }
 };
 
 // Keys that may not be read get scales of 0.
-__device__ inline void copy_scales(KeyScales& to, const Problem& p, const KeyTile& keys) {
+__device__ inline void copy_scales(KeyNotes& to, const Problem& p, const KeyTile& keys) {
 #pragma unroll 1
   for (int row = lane_index(); row < TILE_KEYS; row += WARP_SIZE) {
     const int key = keys.first_key + row;
-    const bool is_read = keys.readable.has(key);
-    const KeyPlace at = p.place(keys.request, key, is_read ? p.table_entry(keys.request, key) : 0);
-    cp_async<4>(to.k + row, p.k_scales.row(keys.layer, at.page, at.slot, keys.kv_head), is_read);
-    cp_async<4>(to.v + row, p.v_scales.row(keys.layer, at.page, at.slot, keys.kv_head), is_read);
+    const bool is_wanted = keys.readable.has(key);
+    const KeyPlace at =
+        p.place(keys.request, key, is_wanted ? p.table_entry(keys.request, key) : 0);
+    const auto source = [&](auto& scales) {
+      return scales.row(keys.layer, at.page, at.slot, keys.kv_head);
+    };
+    cp_async<4>(to.k_scales + row, source(p.k_scales), is_wanted && at.exists());
+    cp_async<4>(to.v_scales + row, source(p.v_scales), is_wanted && at.exists());
   }
 }

@@ -1,6 +1,7 @@
 // What the Hopper kernel's producers and consumers share: parameters, buffers and barriers.
 #pragma once
 
+#include "attention/holes.cuh"
 #include "attention/sm90/queues.cuh"
 #include "common/pipeline.cuh"
 #include "common/ptx/tma.cuh"
@@ -33,9 +34,13 @@ constexpr bool WIDENS = sizeof(Cached) < sizeof(Query);
 using Key = TypeIf<WIDENS, float16, Query>;                        // what q and k are multiplied as
 using Weight = TypeIf<WIDENS && !HAS_KEY_SCALES, float16, Query>;  // and weights and v
 
-// A tile's scales are copied only once the consumers have come to the third tile before it, so
-// their place needs no release.
-constexpr int SCALE_STAGES = HAS_KEY_SCALES ? 4 : 1;
+// A tile's scales and holes are written only once the consumers have come to the third tile before
+// it, so their place needs no release.
+constexpr int NOTE_STAGES = HAS_KEY_SCALES || IS_PAGED ? 4 : 1;
+
+// Of so many keys, how many a warp gathers at a time.
+template <int KEYS>
+constexpr int GATHERED_KEYS = KEYS % WARP_SIZE == 0 ? WARP_SIZE : WARP_SIZE / 2;
 
 // More than the producers can be ahead of the consumers, so a piece's place needs no release.
 constexpr int PIECES_KEPT = 8;
@@ -88,7 +93,7 @@ struct Untransposed {
 struct Unwidened {
   Panels<TILE_KEYS, HEAD_DIM> k[1];
   Panels<TILE_KEYS, VALUE_DIM> v[1];
-  Pipeline<1> k_pipeline;  // a filled buffer also announces the tile's scales
+  Pipeline<1> k_pipeline;  // a filled buffer also announces the tile's notes
   Pipeline<1> v_pipeline;
 
   __device__ void init() {
@@ -99,9 +104,13 @@ struct Unwidened {
 
 using Staging = TypeIf<MULTIPLIES_FP8, Untransposed, TypeIf<WIDENS, Unwidened, Unstaged>>;
 
-struct KeyScales {
-  alignas(8) float k[HAS_KEY_SCALES ? TILE_KEYS : 1];
-  alignas(8) float v[HAS_KEY_SCALES ? TILE_KEYS : 1];
+using TileHoles = Holes<TILE_KEYS, GATHERED_KEYS<TILE_KEYS>>;
+
+// What the consumers need to know of a tile's keys.
+struct KeyNotes {
+  alignas(8) float k_scales[HAS_KEY_SCALES ? TILE_KEYS : 1];
+  alignas(8) float v_scales[HAS_KEY_SCALES ? TILE_KEYS : 1];
+  TileHoles holes;
 };
 
 struct Shared {
@@ -110,7 +119,7 @@ struct Shared {
   ValueOperand v[KV_STAGES];
   uint8_t results[CONSUMER_WARPS][8 * VALUE_COLUMNS * sizeof(T)];
   Staging staging;
-  KeyScales scales[SCALE_STAGES];
+  KeyNotes notes[NOTE_STAGES];
   alignas(16) uint64_t gathered_rows[WARPGROUP_SIZE];  // their addresses
   HeadPiece pieces[PIECES_KEPT];
   Pipeline<PIECES_KEPT> piece_pipeline;  // to the warps that copy keys and values

@@ -80,34 +80,39 @@ template <typename Kind>
 __device__ void copy_keys(const Params& params, Kind& staging) {
   const Problem& p = params.problem;
   Shared& shared = shared_memory<Shared>();
-  const TileCopier<TILE_KEYS> k_copier = {p, p.k, params.k_map}, v_copier = {p, p.v, params.v_map};
+  const TileCopier<TILE_KEYS, IS_PAGED> k_copier = {p, p.k, params.k_map};
+  const TileCopier<TILE_KEYS> v_copier = {p, p.v, params.v_map};
   Slot<KV_STAGES> slot = {};
+  Slot<NOTE_STAGES> note_slot = {};
   for_each_step([&](Step step) {
     const KeyTile keys = step.keys(p);
     step.ask_for_next_piece();
-    k_copier.copy(keys, shared.k, shared.k_pipeline, slot);
+    k_copier.copy(keys, shared.k, shared.k_pipeline, slot, &shared.notes[note_slot.stage].holes);
     if constexpr (is_same<Kind, Untransposed>)
       v_copier.copy(keys, staging.v, staging.pipeline, slot);
     slot.advance();
+    note_slot.advance();
   });
 }
 
 __device__ inline void copy_keys(const Params& params, Unwidened& codes) {
   const Problem& p = params.problem;
-  const TileCopier<TILE_KEYS> k_copier = {p, p.k, params.k_map}, v_copier = {p, p.v, params.v_map};
+  const TileCopier<TILE_KEYS, IS_PAGED> k_copier = {p, p.k, params.k_map};
+  const TileCopier<TILE_KEYS> v_copier = {p, p.v, params.v_map};
   Slot<1> slot = {};
-  Slot<SCALE_STAGES> scale_slot = {};
+  Slot<NOTE_STAGES> note_slot = {};
   for_each_step([&](Step step) {
     const KeyTile keys = step.keys(p);
     step.ask_for_next_piece();
-    k_copier.copy(keys, codes.k, codes.k_pipeline, slot);
+    KeyNotes& notes = shared_memory<Shared>().notes[note_slot.stage];
+    k_copier.copy(keys, codes.k, codes.k_pipeline, slot, &notes.holes);
     if constexpr (HAS_KEY_SCALES) {
-      copy_scales(shared_memory<Shared>().scales[scale_slot.stage], p, keys);
+      copy_scales(notes, p, keys);
       codes.k_pipeline.filled[slot.stage].arrive_after_cp_async();
     }
     v_copier.copy(keys, codes.v, codes.v_pipeline, slot);
     slot.advance();
-    scale_slot.advance();
+    note_slot.advance();
   });
 }
 

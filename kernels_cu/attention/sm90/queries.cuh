@@ -1,8 +1,7 @@
 // A consumer warp's 16 rows of q, as wgmma's first operand.
 //
 // Codes widen to float16 in a quarter of the instructions that bfloat16 takes, so a bfloat16 q is
-// converted instead. Each row counts in a power of two that brings its largest element to 2^14 or
-// more. That is exact for all elements above 2^-31 of the largest.
+// converted instead. Each row counts in a `query_unit` of its own.
 #pragma once
 
 #include "attention/sm90/layout.cuh"
@@ -39,7 +38,6 @@ class Queries {
   }
 
   __device__ void find_units(QueryPanels& tile, int warp) {
-    constexpr uint32_t EXPONENT = 0x7F800000;
     float largest[4] = {};
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; ++step) {
@@ -54,7 +52,7 @@ class Queries {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float of_row = reduce_lanes<ROW_LANES>(fmaxf(largest[row], largest[row + 2]), Max{});
-      units[row] = __uint_as_float(__float_as_uint(fmaxf(of_row * 0x1p-14f, 0x1p-126f)) & EXPONENT);
+      units[row] = query_unit(of_row);
     }
   }
 

@@ -6,12 +6,13 @@
 // The grid is (CLUSTER, KV head, request). Constants: CLUSTER (blocks), MIN_BLOCKS (per SM).
 
 #include "attention/attend.cuh"
+#include "attention/padding.cuh"
 #include "common/ptx/mbarrier.cuh"
 #include "common/ptx/sync.cuh"
 
 // Row r of a tile is merged by block r % CLUSTER.
 constexpr int OWN_ROWS = TILE_ROWS / CLUSTER;
-constexpr int ROW_BYTES = CLUSTER * (VALUE_DIM + 1) * sizeof(float);
+constexpr int ROW_BYTES = CLUSTER * (PART_COLUMNS * sizeof(float) + sizeof(Mass));
 
 struct Params {
   Problem problem;
@@ -19,8 +20,8 @@ struct Params {
 
 // Each block's results for the rows that this block merges.
 struct Inbox {
-  alignas(16) float values[CLUSTER][OWN_ROWS][VALUE_DIM];
-  float lses[CLUSTER][OWN_ROWS];
+  alignas(16) float values[CLUSTER][OWN_ROWS][PART_COLUMNS];
+  Mass masses[CLUSTER][OWN_ROWS];
   Mbarrier landed;
 };
 
@@ -39,14 +40,17 @@ __device__ void send(Inbox& inbox, uint32_t rank, uint32_t row, int column,
                      const State<RESULT_COLUMNS>& state) {
   const uint32_t owner = row % CLUSTER, own_row = row / CLUSTER;
   store_async(&inbox.values[rank][own_row][column], owner, state.values.words[0], inbox.landed);
-  if (column == 0) store_async(&inbox.lses[rank][own_row], owner, state.lse, inbox.landed);
+  if (column > 0) return;
+  Mass& mass = inbox.masses[rank][own_row];
+  store_async(&mass.peak, owner, state.mass.peak, inbox.landed);
+  store_async(&mass.sum, owner, state.mass.sum, inbox.landed);
 }
 
 __device__ State<RESULT_COLUMNS> merge_received(const Inbox& inbox, int own_row, int column) {
   State<RESULT_COLUMNS> parts[CLUSTER];
 #pragma unroll
   for (int i = 0; i < CLUSTER; ++i) {
-    parts[i] = {load<RESULT_COLUMNS>(&inbox.values[i][own_row][column]), inbox.lses[i][own_row]};
+    parts[i] = {load<RESULT_COLUMNS>(&inbox.values[i][own_row][column]), inbox.masses[i][own_row]};
   }
   return merge(parts);
 }
@@ -85,4 +89,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
       p.output.write(place, column, merge_received(inbox, own_row, column));
     });
   }
+  write_padding<THREADS / WARP_SIZE>(p, threadIdx.x / WARP_SIZE);
 }

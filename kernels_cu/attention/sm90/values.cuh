@@ -17,8 +17,7 @@ constexpr int STEP_KEYS = WGMMA_K_BYTES / sizeof(Query);
 constexpr int VALUE_STEPS = TILE_KEYS / STEP_KEYS;
 
 // Weights may reach 2^8 before a row's peak moves, so the sums seldom need scaling: 4% on an H200.
-// In float16, weights that carry their values' scales have no room for that.
-constexpr int PEAK_SLACK = HAS_KEY_SCALES && is_same<Weight, float16> ? 0 : 8;
+constexpr int PEAK_SLACK = 8;
 
 template <typename Element, int BYTES = sizeof(Element)>
 class WeightedValues {
@@ -27,8 +26,9 @@ class WeightedValues {
 
   __device__ WeightedValues() { define_sums(flat(sums)); }
 
-  __device__ void weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2]) {
-    shrinkage = softmax.weigh<PEAK_SLACK>(scores, rows);
+  __device__ void weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2],
+                        const float* value_scales) {
+    shrinkage = softmax.weigh<PEAK_SLACK>(scores, rows, value_scales);
   }
 
   __device__ void round(const Scores& scores) {
@@ -76,15 +76,16 @@ class WeightedValues<Element, 1> {
  public:
   float sums[TRANSPOSED_ROWS / 8][4] = {};
 
-  __device__ void weigh(Scores& scores, Softmax&, const QueryRow (&rows)[2]) {
-    const PerRow greatests = greatest_scores(scores);
+  __device__ void weigh(Scores& scores, Softmax&, const QueryRow (&rows)[2], const float*) {
+    // A NaN would round to a weight of 0. It reaches the sums through the tile's scale instead.
+    const PerRow greatest = greatest_scores<true>(scores);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float greatest = greatests[row], factor = rows[row].softmax_factor();
-      greatest_logits[row] = greatest * factor;
-      // Rounding down keeps the greatest code from becoming NaN's.
-      const float slope = CODES_PER_DOUBLING * factor;
-      const float offset = greatest == -infinity() ? 0 : __fmaf_rd(-slope, greatest, GREATEST_CODE);
+      const float factor = rows[row].softmax_factor();
+      greatest_logits[row] = __fmul_rn(greatest[row], factor);
+      // Rounding down, by at most half a code, keeps the greatest from becoming NaN's.
+      const float slope = bounded_factor<22>(CODES_PER_DOUBLING * factor, greatest[row]);
+      const float offset = __fmaf_rd(-slope, greatest[row], GREATEST_CODE);
 #pragma unroll
       for (auto& block : scores) {
 #pragma unroll

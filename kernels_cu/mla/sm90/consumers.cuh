@@ -3,7 +3,7 @@
 
 #include "mla/sm90/results.cuh"
 
-constexpr int SLACK = HAS_KEY_SCALES ? 0 : 8;  // see Softmax; scaled weights have no room for any
+constexpr int SLACK = 8;  // see Softmax
 
 // What the scorer and the follower both do, each with its half of the columns.
 template <int FIRST_COLUMN>
@@ -27,6 +27,9 @@ class Consumer {
     const MatrixDescriptor v =
         mn_major(&shared.keys[key_slot.stage].panels[FIRST_COLUMN / TILE], sizeof(Panel));
     pin_registers(values);
+    // A move of the weights after the fence would need another, and NVRTC 13.3 then serializes.
+#pragma unroll
+    for (auto& step : weights) pin_registers(step.elements);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
@@ -65,13 +68,19 @@ class Scorer : Consumer<0> {
       const Span keys = {tile * TILE, (tile + 1) * TILE};
       Scores scores;
       await_keys(piece, tile);
-      multiply_keys(scores);
+      const auto& holes = shared.holes[key_slot.stage];
+      start_keys(scores);
+      const bool has_holes = holes.any();
+      wgmma_wait<0>();
+      pin_registers(scores);
       if (tile + 1 == piece.key_tiles.end) release_queries();
-      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage], 1.0f);
+      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage]);
       modify_scores(scores, p, piece.request, rows, keys.begin);
-      if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, keys.begin);
-      const PerRow shrink = softmax.weigh<SLACK>(scores, rows);
-      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage], WEIGHT_BOOST);
+      if (has_holes || !seen_by_all.covers(keys)) {
+        mask_outside_window(scores, rows, keys.begin);
+        if (has_holes) holes.hide(scores);
+      }
+      const PerRow shrink = softmax.weigh<SLACK>(scores, rows, shared.key_scales[key_slot.stage]);
       Weights weights;
 #pragma unroll
       for (int step = 0; step < STEPS; ++step)
@@ -80,15 +89,15 @@ class Scorer : Consumer<0> {
       add_weighted_values(values, weights, shrink);
     }
 
-    const auto [factors, lse] = softmax.totals(head_scale(p.v_scales, p.layer(), 0) / WEIGHT_BOOST);
+    const auto [factors, masses] = softmax.totals(head_scale(p.v_scales, p.layer(), 0));
     hand_over(factors, nullptr);
-    write_results<0>(params, piece, values, factors, lse);
+    write_results<0>(params, piece, values, factors, masses);
   }
 
  private:
   using Scores = float[TILE / 8][4];
 
-  __device__ void multiply_keys(Scores& scores) {
+  __device__ void start_keys(Scores& scores) {
     const MatrixDescriptor q = k_major(&shared.queries), k = k_major(&shared.keys[key_slot.stage]);
     wgmma_fence();
 #pragma unroll
@@ -97,8 +106,6 @@ class Scorer : Consumer<0> {
       wgmma<T>(flat(scores), q + byte, k + byte, step > 0);
     }
     wgmma_commit();
-    wgmma_wait<0>();
-    pin_registers(scores);
   }
 
   __device__ void release_queries() {

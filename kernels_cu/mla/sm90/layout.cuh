@@ -1,6 +1,7 @@
 // What the roles of the Hopper MLA kernel share: parameters, buffers and barriers.
 #pragma once
 
+#include "attention/holes.cuh"
 #include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tiles.cuh"
@@ -65,7 +66,7 @@ struct Handover {
 // A key peer's results, for the others to read.
 struct Part {
   float values[TILE][VALUE_DIM + 8];  // padded against bank conflicts
-  float lses[TILE];
+  Mass masses[TILE];
 };
 
 struct Params {
@@ -83,6 +84,7 @@ struct Shared {
     Part part;
   };
   float key_scales[STAGES][TILE];
+  Holes<TILE, WARP_KEYS> holes[STAGES];
   Handover handover;
   Pipeline<1> query_pipeline;
   Pipeline<STAGES> key_pipeline;

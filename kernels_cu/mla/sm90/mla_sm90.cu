@@ -13,6 +13,7 @@
 //   ROW_PEERS    blocks of a cluster that take 64 rows each of a piece, and share its keys.
 //   KEY_PEERS    or else those that each take part of a whole tile's keys, and join the results.
 
+#include "attention/padding.cuh"
 #include "common/ptx/sync.cuh"
 #include "mla/sm90/consumers.cuh"
 #include "mla/sm90/producer.cuh"
@@ -59,7 +60,7 @@ __device__ void prefetch_keys(const Params& params) {
     const int key = piece.key_tiles.begin * TILE + offset;
     if (key >= min(piece.key_tiles.end * TILE, piece.request.num_keys)) return;
     const KeyPlace at = p.place(piece.request, key, p.table_entry(piece.request, key));
-    if (!elect_one()) return;
+    if (!at.exists() || !elect_one()) return;
     for_each_box(params, p.layer(), at,
                  [](int, const TensorMap& map, const auto& corner) { tma_prefetch(map, corner); });
   });
@@ -100,6 +101,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     play<Scorer>(params, share);
   } else {
     grow_registers<FOLLOWER_REGISTERS>();
+    write_padding<GROUP_WARPS>(p, warp_index() % GROUP_WARPS);  // while the first keys come
     play<Follower>(params, share);
   }
   // A block's barriers must last while the other may signal them.

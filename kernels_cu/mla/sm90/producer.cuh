@@ -40,6 +40,11 @@ class Producer {
     query_slot.advance();
   }
 
+  // After `acquire`, by a lane that then arrives.
+  __device__ void note_holes(uint32_t holes) {
+    shared.holes[key_slot.stage].words[first_row / WARP_KEYS] = holes;
+  }
+
   const Params& params;
   const Problem& p;
   Shared& shared = shared_memory<Shared>();
@@ -72,10 +77,12 @@ class Copier : Producer {
   }
 
  private:
+  // The copy engine gives zeros for a page that does not exist.
   __device__ void copy_boxes(const Request& request, int first_key) {
     const KeyPlace at = p.place(request, first_key, p.table_entry(request, first_key));
     Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
     if (!elect_one()) return filled.arrive();
+    note_holes(at.exists() ? 0 : FULL_WARP);
     filled.arrive_expecting(PANELS * WARP_KEYS * ROW_BYTES);
     if ((first_row / WARP_KEYS + blockIdx.x) % ROW_PEERS != 0) return;
     // Keys that no other piece will read leave L2 first, which is 2 to 5% faster on an H100.
@@ -92,17 +99,21 @@ class Copier : Producer {
 
   __device__ void gather_keys(const Request& request, int first_key, Span readable) {
     const int own_key = first_key + lane % WARP_KEYS;
-    const int own_entry = readable.has(own_key) ? p.table_entry(request, own_key) : 0;
+    const PageNumber own_entry = readable.has(own_key) ? p.table_entry(request, own_key) : 0;
     Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
+    const uint32_t holes = __ballot_sync(FULL_WARP, !p.place(request, own_key, own_entry).exists());
+    if (lane == 0) note_holes(holes);
 #pragma unroll 1
     for (int pass = 0; pass < PASSES; ++pass) {
       const int row = row_of(pass), key = first_key + row;
       const KeyPlace at = p.place(request, key, __shfl_sync(FULL_WARP, own_entry, row));
       const Element *latent = p.v.row(layer, at.page, at.slot),
                     *rotary = p.k.row(layer, at.page, at.slot);
-      shared.keys[key_slot.stage].copy_row(first_row + row, latent, rotary, readable.has(key));
+      shared.keys[key_slot.stage].copy_row(first_row + row, latent, rotary,
+                                           readable.has(key) && at.exists());
     }
-    filled.arrive_after_cp_async();
+    filled.hold_for_cp_async();
+    filled.arrive();  // publishes the holes
   }
 };
 
@@ -132,6 +143,8 @@ class Widener : Producer {
       }
       if (HAS_KEY_SCALES && lane < WARP_KEYS)
         shared.key_scales[key_slot.stage][first_row + lane] = key.scale;
+      const uint32_t holes = __ballot_sync(FULL_WARP, lane < WARP_KEYS && key.codes == nullptr);
+      if (lane == 0) note_holes(holes);
       filled.arrive();
       key_slot.advance();
       key = next;
@@ -152,6 +165,7 @@ class Widener : Producer {
     const int key = (tile + lane / WARP_KEYS) * TILE + first_row + lane % WARP_KEYS;
     if (!readable.has(key)) return {};
     const KeyPlace at = p.place(request, key, p.table_entry(request, key));
+    if (!at.exists()) return {};
     return {p.v.row(layer, at.page, at.slot),
             HAS_KEY_SCALES ? load_word<float>(p.v_scales.row(layer, at.page, at.slot)) : 1.0f};
   }

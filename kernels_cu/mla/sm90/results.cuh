@@ -10,21 +10,21 @@ constexpr int CONSUMERS_BARRIER = 1;
 // A thread's sums over its group's half of the columns.
 using Values = float[HALF / 8][4];
 
-// A row of such a half. Only the scorer, whose half is the first, knows the log-sum-exp.
+// A row of such a half. Only the scorer, whose half is the first, knows the mass.
 template <int FIRST_COLUMN>
 struct HalfRow {
   ResultRow<HALF / 8> result;
-  float lse;
+  Mass mass;
 
-  __device__ void write_part(float* part_values, float* part_lse) const {
+  __device__ void write_part(float* part_values, void* part_mass) const {
     result.write_floats<HALF>(part_values + FIRST_COLUMN);
-    if (FIRST_COLUMN == 0) store_word(part_lse, lse);
+    if (FIRST_COLUMN == 0) store_word(part_mass, mass);
   }
 
   // By the whole warp. At 128 heads on an H100, stores of 4 bytes took 5 us longer.
   __device__ void write(const Output& output, RowPlace at, bool exists) const {
     const Pass pass;
-    if (FIRST_COLUMN == 0 && exists && output.lse) store_word(at.in(output.lse), lse);
+    if (FIRST_COLUMN == 0 && exists) output.write_mass(at, mass);
     T* columns = computed_once(at.in(output.out) + FIRST_COLUMN + pass.column);
 #pragma unroll
     for (int run = 0; run < HALF / RUN_COLUMNS; ++run) {
@@ -55,7 +55,7 @@ __device__ void join_parts(const Output& output, const QueryTile& tile) {
       const Part& part = *cluster_pointer(&shared_memory<Shared>().part, i % KEY_PEERS);
       if (row >= tile.num_rows) break;
       states[i / KEY_PEERS][i % KEY_PEERS] = {load<COLUMNS>(part.values[row] + column),
-                                              part.lses[row]};
+                                              part.masses[row]};
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
@@ -69,7 +69,7 @@ __device__ void join_parts(const Output& output, const QueryTile& tile) {
 // By the whole warpgroup.
 template <int FIRST_COLUMN>
 __device__ void write_results(const Params& params, const Piece& piece, const Values& values,
-                              PerRow factors, PerRow lse) {
+                              PerRow factors, const Mass (&masses)[2]) {
   const Output& output = params.problem.output;
   // The part takes the place of the keys, which the other group may still be reading.
   if (KEY_PEERS > 1) barrier_sync_apart(CONSUMERS_BARRIER, 2 * WARPGROUP_SIZE);
@@ -77,14 +77,15 @@ __device__ void write_results(const Params& params, const Piece& piece, const Va
   for (int i = 0; i < 2; ++i) {
     const uint32_t row = thread_row(i);
     const bool exists = row < piece.tile.num_rows;
-    const HalfRow<FIRST_COLUMN> result = {{values, i, factors[i]}, lse[i]};
+    const HalfRow<FIRST_COLUMN> result = {{values, i, factors[i]}, masses[i]};
     if constexpr (KEY_PEERS > 1) {
       Part& part = shared_memory<Shared>().part;
-      if (exists) result.write_part(part.values[row], &part.lses[row]);
+      if (exists) result.write_part(part.values[row], &part.masses[row]);
     } else if (SPLITS_KEYS && piece.slot != NOT_SPLIT) {
       const Splits& splits = params.splits;
       if (!exists) continue;
-      result.write_part(splits.values.row(piece.slot, 0, row), splits.lses.row(piece.slot, 0, row));
+      result.write_part(splits.values.row(piece.slot, 0, row),
+                        splits.masses.row(piece.slot, 0, row));
     } else if (__any_sync(FULL_WARP, exists)) {
       result.write(output, output.place(piece.tile, 0, row), exists);
     }

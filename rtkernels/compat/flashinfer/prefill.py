@@ -17,7 +17,7 @@ from rtkernels.compat.flashinfer.page import get_seq_lens
 ITEM_MASK = """
     const int prefix = prefix_lens(request);
     if (query < prefix || key < prefix) return true;
-    return query - key < places(request * int(stride) + query - prefix);
+    return query - key < places(request * stride + query - prefix);
 """
 
 

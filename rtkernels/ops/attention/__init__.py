@@ -7,7 +7,7 @@ which `dispatch` gives to the best kernel that takes it.
 from rtkernels.ops.attention import dispatch, portable
 from rtkernels.ops.attention.calls import as_one_head, cache_as_one_head, declare
 from rtkernels.ops.attention.cascade import cascade_attention
-from rtkernels.ops.attention.declarations import Attention, IndexRange, PagedAttention
+from rtkernels.ops.attention.declarations import Attention, PagedAttention
 from rtkernels.ops.attention.functions import attention, paged_attention
 from rtkernels.ops.attention.hooks import Hook
 from rtkernels.ops.attention.masks import pack_bits
@@ -23,7 +23,6 @@ __all__ = [
     "NO_SPLITS",
     "Attention",
     "Hook",
-    "IndexRange",
     "Keys",
     "Operand",
     "PagedAttention",

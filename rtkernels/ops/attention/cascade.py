@@ -1,10 +1,11 @@
 """Attention over levels of shared prefixes: paged attention for each level, then a merge."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rtkernels.ops.attention.calls import declare
-from rtkernels.ops.attention.declarations import IndexRange, PagedAttention
+from rtkernels.ops.attention.declarations import PagedAttention
 from rtkernels.ops.attention.operands import Operand
 from rtkernels.ops.attention.options import Results
 from rtkernels.ops.common.cache_layout import CacheLayout
@@ -12,8 +13,9 @@ from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.common.tiling import ceil_div, vector_size
 from rtkernels.ops.common.views import elements_as_rows
 from rtkernels.runtime import HALVES, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange
 
-MAX_LEVELS = 32  # as in merge_levels.cu
+MAX_LEVELS = 32
 THREADS = 128
 
 
@@ -49,7 +51,7 @@ def cascade_attention(
         seq_lens: Each `[groups]`: a group's keys in this level alone. It may be 0, and need not
             fill its last page.
         cu_seqlens_q: Each `[groups + 1]`, or None for a group per token. Tokens outside a level's
-            groups have no keys in it; those outside the last level's are not written.
+            groups have no keys in it; those outside the last level's are padding.
         page_indptr: Each `[groups + 1]`, or None.
         batch_invariant: A token's bits depend only on how its own keys are divided into levels.
 
@@ -117,22 +119,22 @@ class CascadeAttention(Op):
         out, lse = results if isinstance(results, tuple) else (results, None)
         tokens, heads, width = out.shape
         count = len(self.block_table)
-        outs, lses = Spec((count, *out.shape), out.dtype), Spec((count, tokens, heads), "float32")
+        outs, masses = (Spec((count, tokens, heads, size), "float32") for size in (width, 2))
         for i, level in enumerate(self._levels()):
-            yield from level.plan((outs.select(i), lses.select(i)), device)
+            part = outs.select(i), masses.select(i)
+            yield from dataclasses.replace(level, out=part[0]).plan(part, device)
 
         vector = vector_size(width, out)
         kernel = Kernel("attention/merge_levels.cu", THREADS=THREADS, T=out.dtype, VECTOR=vector)
-        firsts = [0 if starts is None else starts.select(0) for starts in self.cu_seqlens_q]
-        ends = [tokens if starts is None else starts.select(-1) for starts in self.cu_seqlens_q]
-        unused = [0] * (MAX_LEVELS - count)
+        starts = self.cu_seqlens_q[-1]
         params = dict(
             outs=outs,
-            lses=elements_as_rows(lses),
+            masses=masses,
             out=out,
             lse=lse and elements_as_rows(lse),
-            first_tokens=firsts + unused,
-            end_tokens=ends + unused,
+            first_token=starts.select(0) if starts else 0,
+            end_token=starts.select(-1) if starts else tokens,
+            keeps_padding=self.out is not None,
             num_levels=count,
             num_heads=heads,
             width=width,

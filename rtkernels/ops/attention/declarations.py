@@ -4,15 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from rtkernels.ops.attention import dispatch
 from rtkernels.ops.attention.operands import Operand, check_keys_and_values
-from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results, count_requests
+from rtkernels.ops.attention.options import MAX_LENGTH, Options, Quantizing, Results, count_requests
+from rtkernels.ops.attention.page_use import PageUse
 from rtkernels.ops.attention.problem import Keys, Problem, Spans, mask_columns
 from rtkernels.ops.common.cache_layout import CacheLayout, cache_rows, check_kv_caches, layer_range
+from rtkernels.ops.common.formats import Format
 from rtkernels.ops.common.quantized_argument import values_of
 from rtkernels.ops.common.tiling import round_up
 from rtkernels.ops.common.views import broadcast_to
 from rtkernels.runtime import INDICES, Device, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange, offsets_range
 
-IndexRange = tuple[Spec, int | None, int | None]
+_IN_PLACE = {"out.scales": "quant_scale"}
 
 
 class Attention(Op, Options):
@@ -21,6 +24,10 @@ class Attention(Op, Options):
     cu_seqlens_k: Spec | None
     kv_start: Spec | int | None
     kv_end: Spec | int | None
+    quant: Format | None = None
+    quant_scale: Spec | float | None = None
+
+    in_place = _IN_PLACE
 
     def check(self) -> Results:
         q = self.check_queries()
@@ -40,7 +47,9 @@ class Attention(Op, Options):
                 bound.require(INDICES, (batch,) if bound.ndim else ())
             elif bound is not None and not 0 <= bound <= num_keys:
                 raise ValueError(f"{name} is {bound}; expected 0 to {num_keys}")
-        results = self.check_options(k, v, k.shape[-2], given=self.k)
+        results = self.check_options(
+            k, v, k.shape[-2], batch, given=self.k, quant=_quantizing(self)
+        )
         if self.mask is not None and self.cu_seqlens_k is None and not self.mask_new_keys:
             wanted = round_up(num_keys, 8) if self.mask.dtype == "uint8" else num_keys
             if mask_columns(self.mask) != wanted:
@@ -59,14 +68,18 @@ class Attention(Op, Options):
             self.v,
             as_rows=_dense_rows,
             max_entries=num_keys,
-            storage=Spans.between(self.cu_seqlens_k, num_keys),
+            starts=self.cu_seqlens_k,
             used=Spans(self.kv_start or 0, num_keys if self.kv_end is None else self.kv_end),
         )
-        return dispatch.launches(Problem(self, keys, self._count_requests(), results), device)
+        problem = Problem(self, keys, self._count_requests(), results, quant_scale=self.quant_scale)
+        return dispatch.launches(problem, device)
 
     def index_ranges(self) -> Iterator[IndexRange]:
-        yield from _ranges(self.q.shape[-3], self.cu_seqlens_q)
-        yield from _ranges(self.k.shape[-3], self.cu_seqlens_k, self.kv_start, self.kv_end)
+        yield from offsets_range(self.cu_seqlens_q, self.q.shape[-3])
+        yield from offsets_range(self.cu_seqlens_k, self.k.shape[-3])
+        for bound in self.kv_start, self.kv_end:
+            if isinstance(bound, Spec):
+                yield bound, 0, self.k.shape[-3]
 
 
 class PagedAttention(Op, Options):
@@ -77,6 +90,10 @@ class PagedAttention(Op, Options):
     page_indptr: Spec | None
     layout: CacheLayout
     layer: Spec | int | None
+    quant: Format | None = None
+    quant_scale: Spec | float | None = None
+
+    in_place = _IN_PLACE
 
     def check(self) -> Results:
         q = self.check_queries()
@@ -90,7 +107,9 @@ class PagedAttention(Op, Options):
         else:
             self.page_indptr.require(INDICES, (batch + 1,))
             self.block_table.require(INDICES, ("entries",))
-        return self.check_options(k, v, cache.kv_heads, given=self.k_cache)
+        return self.check_options(
+            k, v, cache.kv_heads, batch, given=self.k_cache, quant=_quantizing(self)
+        )
 
     def plan(self, results: Results, device: Device) -> Iterable[Launch]:
         return dispatch.launches(self.problem(results), device)
@@ -102,20 +121,20 @@ class PagedAttention(Op, Options):
             self.v_cache,
             as_rows=lambda cache: cache_rows(cache, self.layout),
             max_entries=entries,
-            storage=Spans.between(self.page_indptr, entries),
+            starts=self.page_indptr,
             used=Spans(0, self.seq_lens),
             table=self.block_table,
             layer=self.layer,
         )
-        return Problem(self, keys, self.seq_lens.shape[0], results, latent_q)
+        return Problem(self, keys, self.seq_lens.shape[0], results, latent_q, self.quant_scale)
 
-    def index_ranges(self) -> Iterator[IndexRange]:
-        """Not the table, whose unused entries may hold anything."""
-        entries = self.block_table.shape[-1]
-        page_size = cache_rows(values_of(self.k_cache), self.layout).shape[2]
-        yield from _ranges(self.q.shape[0], self.cu_seqlens_q)
-        yield from _ranges(entries, self.page_indptr)
-        yield from _ranges(entries * page_size, self.seq_lens)
+    def index_ranges(self, least_page: int = 0) -> Iterator[IndexRange]:
+        _, pages, page_size, _, _ = cache_rows(values_of(self.k_cache), self.layout).shape
+        use = PageUse(self, self.block_table, self.seq_lens, self.page_indptr, page_size)
+        yield from offsets_range(self.cu_seqlens_q, self.q.shape[0])
+        yield from offsets_range(self.page_indptr, self.block_table.shape[-1])
+        yield self.seq_lens, 0, use.capacities
+        yield self.block_table, least_page, pages - 1, use.entries
         yield from layer_range(values_of(self.k_cache), self.layer)
 
 
@@ -124,5 +143,5 @@ def _dense_rows(array: Spec) -> Spec:
     return broadcast_to(array, (1,) * (5 - array.ndim) + array.shape)
 
 
-def _ranges(greatest: int, *indices: Spec | int | None) -> list[IndexRange]:
-    return [(array, 0, greatest) for array in indices if isinstance(array, Spec)]
+def _quantizing(op: Attention | PagedAttention) -> Quantizing:
+    return Quantizing(op.quant, op.quant_scale)

@@ -14,6 +14,4 @@ RANKING = Ranking("attention", short_decode.IMPLEMENTATION, persistent.IMPLEMENT
 
 
 def launches(problem: Problem, device: Device) -> Iterable[Launch]:
-    if problem.num_requests == 0:
-        return []
-    return RANKING.plan(problem, device)
+    return portable.launches(problem, device) if problem.is_empty else RANKING.plan(problem, device)

@@ -4,7 +4,7 @@ from typing import Any
 
 from rtkernels.ops.attention.declarations import Attention, PagedAttention
 from rtkernels.ops.attention.hooks import Hook
-from rtkernels.ops.common.formats import Quantized
+from rtkernels.ops.common.formats import Format, Quantized
 from rtkernels.runtime import Array
 
 
@@ -17,7 +17,7 @@ def attention(
     cu_seqlens_k: Array | None = None,
     kv_start: Array | int | None = None,
     kv_end: Array | int | None = None,
-    causal: bool = False,
+    causal: bool | Array = False,
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
@@ -34,7 +34,9 @@ def attention(
     batch_invariant: bool = False,
     return_lse: bool = False,
     out_dtype: Any = None,
-    out: Array | None = None,
+    quant: Format | None = None,
+    quant_scale: Array | float | None = None,
+    out: Array | Quantized | None = None,
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v` for each head, without storing the scores.
 
@@ -42,7 +44,7 @@ def attention(
     last key. Scores go through `scale`, `softcap`, `alibi_slopes`, `mask` and the hooks in this
     order. A row that sees no key gives zeros, and a log-sum-exp of -inf.
 
-    Head sizes are multiples of 8 up to 512. A request has at most 2**29 keys, and tokens times
+    Heads have any size up to 512. A request has at most 2**29 keys, and tokens times
     query heads per KV head are at most 2**29. `k` and `v`, or all of `q`, `k` and `v`, may be
     `Quantized` to e4m3, e5m2 or int8, with positive float32 scales per tensor, head or token.
     `k` and `v` may also be int4, and have scales per channel and zero points (docs/attention.md).
@@ -53,17 +55,18 @@ def attention(
             `heads`; consecutive query heads share a KV head.
         v: Like `k`, with any head size.
         cu_seqlens_q: `[batch + 1]`, where each request's tokens start in a 3-D `q`. Rows at or
-            past the last entry are neither read nor written.
+            past the last entry are padding: never read, zeros in a new result, untouched in `out`.
         cu_seqlens_k: The same for `k` and `v`. Give both or neither.
         kv_start: `[batch]` or a number: a request's keys before this one are left padding.
         kv_end: `[batch]` or a number: its keys from this one on are unused.
-        causal: Whether a query sees no key after its position.
+        causal: Whether a query sees no key after its position: a bool, or `[batch]` of bool,
+            int32 or int64 for each request.
         scale: Not negative; `1 / sqrt(head_dim)` by default.
         window: `(left, right)`: how many keys a query sees before and after its position, beside
             the one at it. None is unbounded.
         softcap: Positive; scores become `softcap * tanh(score / softcap)`.
-        sinks: float32 `[heads]`: one more logit in each softmax, without a value.
-        alibi_slopes: float32 `[heads]`: subtracts `slope * abs(position - key)`.
+        sinks: `[heads]`, in any float dtype: one more logit in each softmax, without a value.
+        alibi_slopes: Likewise: subtracts `slope * abs(position - key)`.
         mask: `[..., heads, tokens, columns]`, where leading axes may be 1 or missing and column j
             is the request's key j. bool (True attends), uint8 (the same, eight to a byte, low
             bit first) or a float dtype (added). Keys past the last column are not seen.
@@ -72,7 +75,7 @@ def attention(
         score_hook: CUDA that gives a new score.
         mask_hook: CUDA that says whether a query sees a key.
         rope_inv_freq: `[head_dim / 2]`, as `rope`'s `inv_freq`: rotate `q` and `k` by position as
-            they are read. `head_dim` is then a multiple of 32. Calling `rope` first is faster.
+            they are read. `head_dim` is then even. Calling `rope` first is faster.
         rope_interleaved: As `rope`'s `interleaved`.
         max_seqlen_q: A hint: the most queries that a request has. It never affects correctness.
         max_seqlen_k: The same for keys.
@@ -80,10 +83,13 @@ def attention(
             prompt is chunked. Keys are then not split, so a few long requests are slower.
         return_lse: Also give the natural log-sum-exp of each row's scores and sink.
         out_dtype: float16 or bfloat16, for a quantized `q`; bfloat16 by default.
-        out: Where to write the result.
+        quant: `rk.FP8_TENSOR`, to quantize the result as `quantize` would, in the same kernel.
+        quant_scale: The `scale` of `quantize`, which `quant` needs: a number or one value.
+        out: Where to write the result. With `quant`, its `scales` may be `quant_scale`.
 
     Returns:
-        An array like `q` with `v`'s head size; with `return_lse`, also float32 `q.shape[:-1]`.
+        An array like `q` with `v`'s head size, or with `quant` a `Quantized`; with
+        `return_lse`, also float32 `q.shape[:-1]`.
 
     Example:
         >>> q = k = xp.ones((3, 1, 64), "float16")
@@ -91,12 +97,13 @@ def attention(
         >>> rk.attention(q, k, v, causal=True)[:, 0, 0]
         array([0., 1., 2.], dtype=float16)
     """
-    return Attention.call(
+    results = Attention.call(
         *(q, causal, scale, window, softcap, sinks, alibi_slopes, mask, mask_new_keys),
         *(score_hook, mask_hook, max_seqlen_q, max_seqlen_k, batch_invariant, return_lse),
         *(out_dtype, out, cu_seqlens_q, rope_inv_freq, rope_interleaved),
-        *(k, v, cu_seqlens_k, kv_start, kv_end),
+        *(k, v, cu_seqlens_k, kv_start, kv_end, quant, quant_scale),
     )
+    return results if quant is None else _with_codes(results, quant, out)
 
 
 def paged_attention(
@@ -108,7 +115,7 @@ def paged_attention(
     *,
     cu_seqlens_q: Array | None = None,
     page_indptr: Array | None = None,
-    causal: bool = True,
+    causal: bool | Array = True,
     layout: str = "NHD",
     layer: Array | int | None = None,
     scale: float | None = None,
@@ -127,7 +134,9 @@ def paged_attention(
     batch_invariant: bool = False,
     return_lse: bool = False,
     out_dtype: Any = None,
-    out: Array | None = None,
+    quant: Format | None = None,
+    quant_scale: Array | float | None = None,
+    out: Array | Quantized | None = None,
 ) -> Any:
     """`attention` over a paged cache, for any mix of decodes, draft tokens and prefill chunks.
 
@@ -139,7 +148,8 @@ def paged_attention(
         k_cache: `[pages, page_size, kv_heads, head_dim]`, already holding this step's keys.
         v_cache: Like `k_cache`, with any head size.
         block_table: `[batch, width]`: each request's pages in order. Entries for keys that no
-            query's window reaches, and those past `seq_lens`, are not read.
+            query's window reaches, and those past `seq_lens`, are not read. No query sees the
+            keys of a page number that lies outside the cache.
         seq_lens: `[batch]`: each request's keys, this step's included. It may be 0.
         cu_seqlens_q: `[batch + 1]`, where each request's tokens start in `q`.
         page_indptr: `[batch + 1]`, where each request's pages start in a flat `block_table`.
@@ -154,9 +164,16 @@ def paged_attention(
         >>> rk.paged_attention(q, k_cache, v_cache, table, seq_lens)[0, :, 0]
         array([2., 2.], dtype=float16)
     """
-    return PagedAttention.call(
+    results = PagedAttention.call(
         *(q, causal, scale, window, softcap, sinks, alibi_slopes, mask, mask_new_keys),
         *(score_hook, mask_hook, max_seqlen_q, max_seqlen_k, batch_invariant, return_lse),
         *(out_dtype, out, cu_seqlens_q, rope_inv_freq, rope_interleaved),
-        *(k_cache, v_cache, block_table, seq_lens, page_indptr, layout, layer),
+        *(k_cache, v_cache, block_table, seq_lens, page_indptr, layout, layer, quant, quant_scale),
     )
+    return results if quant is None else _with_codes(results, quant, out)
+
+
+def _with_codes(results: tuple[Array, ...], format: Format, out: Any) -> Any:
+    codes, scale, *lse = results
+    quantized = Quantized(codes, scale, format) if out is None else out
+    return (quantized, *lse) if lse else quantized

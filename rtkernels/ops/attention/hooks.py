@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
+from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.views import elements_as_rows
 from rtkernels.runtime import FLOATS, Array, Bundle, DType, Spec
 
@@ -24,6 +25,14 @@ struct HookArguments {{
   {fields}
   __device__ float apply(float score, {coordinates}) const;
 }};
+
+// Never defined: a hook whose end can be reached does not link, with any compiler's warnings.
+extern "C" __device__ float score_hook_can_end_without_a_return();
+extern "C" __device__ bool mask_hook_can_end_without_a_return();
+#ifdef __CUDACC_RTC__
+#pragma nv_diag_error 117  // a return without a value
+#pragma nv_diag_suppress 111  // the call that follows a last return
+#endif
 
 #include "score_hook"
 #include "mask_hook"
@@ -47,8 +56,9 @@ class Hook(Bundle):
     hook also runs on keys that are then masked, some past the last.
 
     Args:
-        source: The function's body.
-        arguments: Up to 8 numbers and arrays of up to 4 axes, which the source sees by name.
+        source: The function's body. Every path through it must end in a `return`.
+        arguments: Up to 8 numbers and arrays of up to 4 axes, which the source sees by name. A
+            number keeps its type: `float`, `bool`, or `int` (`int64_t` if it needs that).
             `table(i, j)` reads an array, with each index clamped into range. Values and sizes may
             change from call to call without a new compilation.
 
@@ -93,6 +103,8 @@ def check_hook(hook: Hook | None, role: str) -> None:
             raise ValueError(
                 f"{role}'s {name} is {value}; expected at most {MAX_AXES} axes, none empty"
             )
+    if not re.search(r"\breturn\b", hook.source):
+        raise ValueError(f"{role}'s source has no return; expected the body of a function")
 
 
 def _fields(hook: Hook | None, role: str) -> list[tuple[str, str, Any]]:
@@ -104,6 +116,10 @@ def _fields(hook: Hook | None, role: str) -> list[tuple[str, str, Any]]:
 def _field_type(value: Any) -> str:
     if isinstance(value, Spec):
         return f"HookArray<{value.dtype.cuda_name}, {value.ndim}>"
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int" if -MAX_INT32 - 1 <= value <= MAX_INT32 else "int64_t"
     return "float"
 
 
@@ -116,7 +132,8 @@ def headers(score_hook: Hook | None, mask_hook: Hook | None) -> dict[str, str]:
     def function(hook: Hook | None, role: str, result: str, default: str) -> str:
         names = "".join(f"auto& {name} = _all.{field}; " for field, name, _ in _fields(hook, role))
         head = f"__device__ {result} {role}(const HookArguments& _all, float score, {coordinates})"
-        return f"{head} {{ {names}{hook.source if hook else default}\n}}"
+        body = f"{names}{hook.source if hook else default}"
+        return f"{head} {{ {body}\n  return {role}_can_end_without_a_return();\n}}"
 
     fields = _fields(score_hook, "score_hook") + _fields(mask_hook, "mask_hook")
     declarations = "".join(f"{_field_type(value)} {field};" for field, _, value in fields)

@@ -2,20 +2,48 @@
 
 import dataclasses
 import math
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from rtkernels.ops.attention.hooks import Hook, check_hook
 from rtkernels.ops.attention.operands import Operand, check_operand, is_by_channel, is_int4
-from rtkernels.runtime import FLOATS, HALVES, INDICES, DType, Spec
+from rtkernels.ops.common.formats import FP8_TENSOR, Format, Quantized
+from rtkernels.ops.quant import Request
+from rtkernels.runtime import ALL_FLOATS, FLOATS, HALVES, INDICES, DType, Spec
 from rtkernels.runtime.spec import one_of
 
 MAX_HEAD_DIM = 512
 MAX_KV_HEADS = 65535
 MAX_LENGTH = 2**29  # as in attention/problem.cuh
-ROPE_CHANNELS = 32  # that rotation.cuh turns at once
 MASK_DTYPES = (DType.bool, DType.uint8, *FLOATS)
 
-Results: TypeAlias = Spec | tuple[Spec, Spec]
+Results: TypeAlias = Spec | tuple[Spec, ...]
+"""The result, or with `quant` its codes and its scale; then any log-sum-exp."""
+
+
+class Quantizing(NamedTuple):
+    """The `quant` and `quant_scale` of a call."""
+
+    format: Format | None = None
+    scale: Spec | float | None = None
+
+    def check(
+        self, shape: tuple[int, ...], dtype: DType, out: Spec | Quantized | None
+    ) -> list[Spec]:
+        """Gives the result, or its codes and its scale."""
+        if self.format is None:
+            if self.scale is not None:
+                raise ValueError("quant_scale is given, but quant is None")
+            if isinstance(out, Quantized):
+                raise TypeError("out is a Quantized, but quant is None")
+            return [Spec.result(shape, dtype, out)]
+        if self.format != FP8_TENSOR or self.scale is None:
+            raise ValueError(
+                f"quant is {self.format} and quant_scale is {self.scale}; expected rk.FP8_TENSOR"
+                " with a scale"
+            )
+        if isinstance(self.scale, Spec):
+            self.scale.require(FLOATS, (1,) if self.scale.ndim else ())
+        return list(Request(shape, self.format, self.scale).check(out, "quant_scale")[:2])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +51,7 @@ class Options:
     """The first fields of both declarations."""
 
     q: Operand
-    causal: bool
+    causal: bool | Spec
     scale: float | None
     window: tuple[int | None, int | None] | None
     softcap: float | None
@@ -38,7 +66,7 @@ class Options:
     batch_invariant: bool
     return_lse: bool
     out_dtype: DType | None
-    out: Spec | None
+    out: Spec | Quantized | None
     cu_seqlens_q: Spec | None
     rope_inv_freq: Spec | None
     rope_interleaved: bool
@@ -48,7 +76,9 @@ class Options:
         batch = ["batch"] if q.ndim == 4 and self.cu_seqlens_q is None else []
         return q.require(HALVES if q is self.q else None, (*batch, "tokens", "heads", "head_dim"))
 
-    def check_options(self, k: Spec, v: Spec, kv_heads: int, *, given: Operand) -> Results:
+    def check_options(
+        self, k: Spec, v: Spec, kv_heads: int, batch: int, *, given: Operand, quant: Quantizing
+    ) -> Results:
         """Check all but the shapes of the keys and their index arrays, and give the results.
 
         `k` stands in for the keys as they were `given`.
@@ -68,15 +98,23 @@ class Options:
         self._check_mask()
         self._check_rope(k, given)
         for per_head in filter(None, (self.sinks, self.alibi_slopes)):
-            per_head.require("float32", (heads,))
+            per_head.require(ALL_FLOATS, (heads,))
+        if isinstance(self.causal, Spec):
+            self.causal.require((DType.bool, *INDICES), (batch,))
         check_hook(self.score_hook, "score_hook")
         check_hook(self.mask_hook, "mask_hook")
-        dtype = self._check_dtypes(k, given)
-        out = Spec.result((*self.q.shape[:-1], v.shape[-1]), dtype, self.out)
-        return (out, Spec(self.q.shape[:-1], "float32")) if self.return_lse else out
+        self._check_dtypes(k, given)
+        results = quant.check((*self.q.shape[:-1], v.shape[-1]), self.result_dtype, self.out)
+        if self.return_lse:
+            results.append(Spec(self.q.shape[:-1], "float32"))
+        return tuple(results) if len(results) > 1 else results[0]
 
-    def _check_dtypes(self, k: Spec, given: Operand) -> DType:
-        """Gives the result's."""
+    @property
+    def result_dtype(self) -> DType:
+        """Before any quantizing."""
+        return self.out_dtype or (self.q.dtype if isinstance(self.q, Spec) else DType.bfloat16)
+
+    def _check_dtypes(self, k: Spec, given: Operand) -> None:
         is_quantized = not isinstance(given, Spec)
         if isinstance(self.q, Spec):
             accepted: tuple[DType, ...] = (self.q.dtype,)
@@ -87,10 +125,8 @@ class Options:
             accepted = HALVES
         else:
             raise TypeError(f"q is Quantized, but {k.name} is not; expected q, k and v to be")
-        dtype = self.out_dtype or accepted[-1]
-        if dtype not in accepted:
+        if (dtype := self.result_dtype) not in accepted:
             raise TypeError(f"out_dtype is {dtype}; with this q, expected {one_of(accepted)}")
-        return dtype
 
     def _check_numbers(self) -> None:
         if self.scale is not None and not 0 <= self.scale < math.inf:
@@ -112,11 +148,8 @@ class Options:
                 f"{k.name} has int4 codes, zeros or scales per channel; with rope_inv_freq,"
                 " expected none of these"
             )
-        elif k.shape[-1] % ROPE_CHANNELS:
-            raise ValueError(
-                f"{k.name} has heads of {k.shape[-1]}; with rope_inv_freq, expected a multiple of"
-                f" {ROPE_CHANNELS}"
-            )
+        elif k.shape[-1] % 2:
+            raise ValueError(f"{k.name} has heads of {k.shape[-1]}; rope_inv_freq turns pairs")
         else:
             self.rope_inv_freq.require((DType.float32, DType.float64), (k.shape[-1] // 2,))
 
@@ -138,10 +171,8 @@ class Options:
 
 def _check_head_dim(array: Spec) -> None:
     size = array.shape[-1]
-    if size % 8 or not 0 < size <= MAX_HEAD_DIM:
-        raise ValueError(
-            f"{array.name} has heads of {size}; expected a multiple of 8 up to {MAX_HEAD_DIM}"
-        )
+    if not 0 < size <= MAX_HEAD_DIM:
+        raise ValueError(f"{array.name} has heads of {size}; expected 1 to {MAX_HEAD_DIM}")
 
 
 def count_requests(offsets: Spec) -> int:

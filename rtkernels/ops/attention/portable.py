@@ -1,6 +1,7 @@
 """Tiles and launches of the attention kernel that runs on every GPU (attention.cu)."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 
 from rtkernels.ops.attention.operands import is_int4
@@ -8,6 +9,7 @@ from rtkernels.ops.attention.problem import ALL_REQUESTS, Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
 from rtkernels.runtime import Device, Implementation, Kernel, Launch
+from rtkernels.runtime.device import PORTABLE_SHARED_BYTES
 
 WARPS = 4
 FRAGMENT = 16  # rows of a warp, and the fewest keys
@@ -16,6 +18,7 @@ MAX_WARP_COLUMNS = 256  # of v: 128 registers
 MAX_WARP_KEYS = 64
 LINE_BYTES = 128
 STAGE_BYTES = 32 * 1024
+SMALL_SHARED_BYTES = 1024  # holes, units, the search for a share, and alignment
 STAGES = 2  # On an H100 and an H200, neither more stages nor more blocks decode faster.
 BLOCKS_PER_SM = 2
 # A batch that fills the GPU with requests this short is even enough without shares (H100, 256 x
@@ -45,10 +48,10 @@ class Tiles:
         return self.key_warps * self.warp_keys
 
 
-def choose_tiles(rows: int, head_dim: int, value_dim: int, bits: int) -> Tiles:
+def choose_tiles(rows: int, head_dim: int, value_dim: int, bits: int, stage_bytes: int) -> Tiles:
     """Warps go to a request's `rows` first, then to keys while a stage has room, then to v."""
-    key_bytes = sum(round_up(dim * bits // 8, LINE_BYTES) for dim in (head_dim, value_dim))
-    stage_keys = max(next_power_of_2(STAGE_BYTES // key_bytes + 1) // 2, FRAGMENT)
+    key_bytes = _row_bytes(head_dim, bits) + _row_bytes(value_dim, bits)
+    stage_keys = max(next_power_of_2(stage_bytes // key_bytes + 1) // 2, FRAGMENT)
     is_wide = max(head_dim, value_dim) > MAX_WARP_COLUMNS
     row_warps = WARPS // 2 if is_wide else WARPS
     query_warps = min(next_power_of_2(ceil_div(rows, FRAGMENT)), row_warps)
@@ -69,7 +72,9 @@ def launches(
 ) -> Iterator[Launch]:
     """One pass, or for a batch that may be mixed, one for short requests and one for long."""
     rows = problem.likely_max_queries * problem.group
-    if problem.options.batch_invariant:
+    if problem.is_empty:
+        yield _launch(problem, tiles_for(problem, FRAGMENT), ALL_REQUESTS)
+    elif problem.options.batch_invariant:
         yield _launch(problem, tiles_for(problem, MAX_TILE_ROWS), ALL_REQUESTS)
     elif problem.is_packed and problem.num_requests > 1 and rows > MAX_TILE_ROWS:
         short = max(MAX_SHORT_ROWS // problem.group, 1)
@@ -116,12 +121,42 @@ def most_steps(problem: Problem, tile_rows: int, tile_keys: int) -> int:
 
 
 def tiles_for(problem: Problem, rows: int) -> Tiles:
-    bits = 4 if is_int4(problem.keys.k) else 8 * problem.k.dtype.itemsize
-    return choose_tiles(rows, problem.head_dim, problem.value_dim, bits)
+    """With full stages, unless the queries and the tables leave room only for half."""
+    sizes = rows, problem.head_dim, problem.value_dim, _bits(problem)
+    tiles = choose_tiles(*sizes, STAGE_BYTES)
+    fits = input_bytes(problem, tiles) <= PORTABLE_SHARED_BYTES
+    return tiles if fits else choose_tiles(*sizes, STAGE_BYTES // 2)
+
+
+def input_bytes(problem: Problem, tiles: Tiles) -> int:
+    """A bound on `Inputs` in attend.cuh and what lies beside it. `Results` always fits."""
+    bits = _bits(problem)
+    step = 2 * FRAGMENT if bits == 4 else FRAGMENT
+    has_rope = problem.options.rope_inv_freq is not None
+    keys = round_up(problem.head_dim, 2 * FRAGMENT if has_rope else step)
+    values = round_up(problem.value_dim, step * tiles.value_warps)
+    queries = _row_bytes(keys, 16) + (_row_bytes(values, 16) if problem.latent_q else 0)
+    key = _row_bytes(keys, bits) + _row_bytes(values, bits) + 8 * problem.has_key_scales
+    k_by_channel, v_by_channel = problem.by_channel
+    tables = 8 * (keys * k_by_channel + values * v_by_channel) + 2 * keys * has_rope
+    return tiles.rows * queries + tiles.stages * tiles.keys * key + tables + SMALL_SHARED_BYTES
+
+
+def _bits(problem: Problem) -> int:
+    return 4 if is_int4(problem.keys.k) else 8 * problem.k.dtype.itemsize
+
+
+def _row_bytes(columns: int, bits: int) -> int:
+    return round_up(columns * bits // 8, LINE_BYTES)
 
 
 def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kernel:
     """A kernel that is built on attend.cuh."""
+    options = problem.options
+    has_halves = options.rope_inv_freq is not None and not options.rope_interleaved
+    part = problem.head_dim // 2 if has_halves else problem.head_dim  # see RowInTile
+    q_width = math.gcd(part, problem.value_dim) if problem.latent_q else part
+    kv_width = math.gcd(part if has_halves else problem.k.shape[-1], problem.v.shape[-1])
     return Kernel(
         file,
         THREADS=tiles.query_warps * tiles.key_warps * tiles.value_warps * WARP_SIZE,
@@ -132,8 +167,8 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
         WARP_KEYS=tiles.warp_keys,
         STAGES=tiles.stages,
         MIN_BLOCKS=tiles.blocks_per_sm,
-        Q_VECTOR=vector_size(problem.head_dim, problem.q, problem.latent_q),
-        KV_VECTOR=min(vector_size(array.shape[-1], array) for array in (problem.k, problem.v)),
+        Q_VECTOR=vector_size(q_width, problem.q, problem.latent_q),
+        KV_VECTOR=vector_size(kv_width, problem.k, problem.v),
         **problem.constants(),
         **constants,
     )
@@ -145,7 +180,7 @@ def _launch(
     """With `splits`, `workers` blocks for each KV head; without, a block for each query tile."""
     return Launch(
         kernel("attention/attention.cu", problem, tiles, SPLITS_KEYS=splits is not None),
-        grid=(workers or count_tile_numbers(problem, tiles.rows)) * problem.kv_heads,
+        grid=max(workers or count_tile_numbers(problem, tiles.rows), 1) * problem.kv_heads,
         params=dict(problem=problem.params(served), splits=splits.params if splits else NO_SPLITS),
     )
 

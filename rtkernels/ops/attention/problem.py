@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from rtkernels.ops.attention import hooks
 from rtkernels.ops.attention.operands import (
@@ -18,7 +18,7 @@ from rtkernels.ops.common.cache_layout import zero_points
 from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.quantized_argument import scale_grid, values_of, zero_grid
 from rtkernels.ops.common.tiling import divisor, vector_size
-from rtkernels.ops.common.views import broadcast_to, elements_as_rows
+from rtkernels.ops.common.views import broadcast_to, elements_as_rows, with_trailing_axes
 from rtkernels.runtime import DType, Spec
 
 UNBOUNDED = 2 * MAX_LENGTH
@@ -31,14 +31,6 @@ class Spans(NamedTuple):
     begins: Spec | int
     ends: Spec | int
 
-    @classmethod
-    def between(cls, offsets: Spec | None, whole: int) -> Self:
-        """From each of the offsets to the next; without offsets, from 0 to `whole`."""
-        if offsets is None:
-            return cls(0, whole)
-        shape, strides = (offsets.shape[0] - 1,), offsets.strides
-        return cls(offsets.view(shape, strides), offsets.view(shape, strides, strides[0]))
-
 
 @dataclasses.dataclass(frozen=True)
 class Keys:
@@ -47,7 +39,7 @@ class Keys:
     Attributes:
         as_rows: Views an array shaped like `k` as `[layers, pages, page_size, kv_heads, width]`.
         max_entries: The length of a row of the table, or without one of `k`.
-        storage: Each request's part of those entries.
+        starts: Where each request's part of those entries starts; None if it has them all.
         used: Which keys of its storage it attends to.
         run_starts: `[requests, runs]`, for a table with an entry per run of pages (problem.cuh).
     """
@@ -56,8 +48,8 @@ class Keys:
     v: Operand
     as_rows: Callable[[Spec], Spec]
     max_entries: int
-    storage: Spans
     used: Spans
+    starts: Spec | None = None
     table: Spec | None = None
     layer: Spec | int | None = None
     run_starts: Spec | None = None
@@ -72,7 +64,8 @@ class Problem:
 
     Attributes:
         q: `[requests, tokens, heads, head_dim]`, and `out` and `lse` (of width 1) likewise. When
-            requests are packed along the tokens, the first axis has size 1 and stride 0.
+            requests are packed along the tokens, the first axis has size 1 and stride 0. A float32
+            `out` is a part for a later merge, and its `lse` has width 2 (`Mass` in merge.cuh).
         k: `[layers, pages, page_size, kv_heads, head_dim]`, and `v` likewise. Without a table, a
             page is a row of the batch.
         latent_q: A second query, shaped like `out`, whose product with `v` adds to the scores.
@@ -85,21 +78,25 @@ class Problem:
         num_requests: int,
         results: Results,
         latent_q: Spec | None = None,
+        quant_scale: Spec | float | None = None,
     ) -> None:
         self.options, self.keys, self.num_requests = options, keys, num_requests
         self.is_paged = keys.table is not None
         self.is_packed = options.cu_seqlens_q is not None
-        out, lse = results if isinstance(results, tuple) else (results, None)
+        out, *others = results if isinstance(results, tuple) else (results,)
+        self.quant_scale = quant_scale
+        self.out_scale = None if quant_scale is None else others.pop(0)
+        lse = next(iter(others), None)
         self.q, self.out = self._query_rows(values_of(options.q)), self._query_rows(out)
         self.latent_q = latent_q and self._query_rows(latent_q)
-        self.lse = lse and self._query_rows(elements_as_rows(lse))
+        self.lse = lse and self._query_rows(with_trailing_axes(lse, out.ndim))
         self.k, self.v = keys.as_rows(values_of(keys.k)), keys.as_rows(values_of(keys.v))
         q_scales, *kv_scales = map(scales_of, (options.q, keys.k, keys.v))
         self.q_scales = q_scales and self._query_rows(q_scales)
         self.k_scales, self.v_scales = (scales and keys.as_rows(scales) for scales in kv_scales)
         _, self.max_tokens, self.heads, self.head_dim = self.q.shape
         self.kv_heads, self.value_dim = self.v.shape[-2], keys.v.shape[-1]
-        self.group = self.heads // self.kv_heads
+        self.group = max(self.heads // self.kv_heads, 1)
         self.page_size = max(self.k.shape[2], 1) if self.is_paged else 1
 
     def _query_rows(self, array: Spec) -> Spec:
@@ -113,6 +110,11 @@ class Problem:
     @property
     def total_tokens(self) -> int:
         return self.q.shape[0] * self.max_tokens
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is at most padding, or a scale, to write."""
+        return self.num_requests == 0 or self.out.size == 0
 
     @property
     def likely_max_queries(self) -> int:
@@ -133,7 +135,7 @@ class Problem:
     def window(self) -> tuple[int, int]:
         sides = self.options.window or (None, None)
         left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in sides)
-        return left, 0 if self.options.causal else right
+        return left, 0 if self.options.causal is True else right
 
     @property
     def has_key_scales(self) -> bool:
@@ -142,11 +144,22 @@ class Problem:
         return any(array.shape[1:3] != (1, 1) for array in axes)
 
     @property
+    def by_channel(self) -> tuple[bool, bool]:
+        """Of k and of v. The two parts of a latent row go together, even if one has one channel."""
+        k, v = is_by_channel(self.keys.k), is_by_channel(self.keys.v)
+        return (k or v, k or v) if self.latent_q else (k, v)
+
+    @property
     def needs_portable(self) -> bool:
         """Whether it has a feature that only the kernels on attend.cuh know."""
-        k, v = self.keys.k, self.keys.v
         has_rope = self.options.rope_inv_freq is not None
-        return has_rope or is_int4(k) or is_by_channel(k) or is_by_channel(v)
+        return has_rope or is_int4(self.keys.k) or any(self.by_channel)
+
+    @property
+    def writes_padding(self) -> bool:
+        """Whether there may be tokens that no request has, in a result that starts unwritten."""
+        is_new = self.options.out is None or self.lse is not None
+        return self.is_packed and is_new and self.heads > 0
 
     @property
     def headers(self) -> dict[str, str]:
@@ -154,35 +167,43 @@ class Problem:
 
     def output_constants(self) -> dict[str, Any]:
         """For rows.cuh."""
-        vector = vector_size(self.value_dim, self.out)
-        return dict(T=self.out.dtype, VALUE_DIM=self.value_dim, OUT_VECTOR=vector)
+        return dict(
+            T=self.options.result_dtype,
+            Out=DType.float8_e4m3fn if self.out_scale else self.out.dtype,
+            VALUE_DIM=self.value_dim,
+            OUT_VECTOR=vector_size(self.value_dim, self.out),
+        )
 
     def constants(self) -> dict[str, Any]:
         """For problem.cuh, scores.cuh, softmax.cuh, rotation.cuh and channels.cuh."""
-        options = self.options
+        options, flags = self.options, self._causal_flags
         return dict(
             self.output_constants(),
             Query=element_of(options.q),
             Cached=Element.int4 if is_int4(self.keys.k) else element_of(self.keys.k),
             MaskElement=options.mask.dtype if options.mask else DType.bool,
             Frequency=options.rope_inv_freq.dtype if options.rope_inv_freq else DType.float32,
+            PageNumber=self.keys.table.dtype if self.keys.table else DType.int32,
+            CausalFlag=flags.dtype if flags else DType.bool,
             HEAD_DIM=self.head_dim,
             IS_PAGED=self.is_paged,
             HAS_LATENT=self.latent_q is not None,
             HAS_RUNS=self.keys.run_starts is not None,
+            HAS_CAUSAL_FLAGS=flags is not None,
             HAS_SOFTCAP=options.softcap is not None,
             HAS_ALIBI=options.alibi_slopes is not None,
             HAS_MASK=options.mask is not None,
             HAS_KEY_SCALES=self.has_key_scales,
-            K_BY_CHANNEL=is_by_channel(self.keys.k),
-            V_BY_CHANNEL=is_by_channel(self.keys.v),
+            K_BY_CHANNEL=self.by_channel[0],
+            V_BY_CHANNEL=self.by_channel[1],
             HAS_ROPE=options.rope_inv_freq is not None,
             ROPE_INTERLEAVED=options.rope_interleaved,
         )
 
     def output_params(self) -> dict[str, object]:
         """The fields of `Output`."""
-        return dict(out=self.out, lse=self.lse, group=divisor(self.group))
+        scales = dict(quant_scale=self.quant_scale, scale=self.out_scale)
+        return dict(scales, out=self.out, lse=self.lse, group=divisor(self.group))
 
     def params(self, served: range = ALL_REQUESTS) -> dict[str, object]:
         """The fields of `Problem`, for a launch that serves the requests of so many queries."""
@@ -197,19 +218,18 @@ class Problem:
             k_scales=self.k_scales,
             v_scales=self.v_scales,
             output=self.output_params(),
-            tokens=Spans.between(options.cu_seqlens_q, self.max_tokens)._asdict(),
-            storage=keys.storage._asdict(),
+            tokens=dict(starts=options.cu_seqlens_q, length=self.max_tokens),
+            storage=dict(starts=keys.starts, length=keys.max_entries),
             keys=keys.used._asdict(),
-            num_requests=self.num_requests,
+            num_requests=self.num_requests if self.heads else 0,
             num_kv_heads=self.kv_heads,
-            max_tokens=self.max_tokens,
-            max_entries=keys.max_entries,
             max_request_entries=MAX_LENGTH // self.page_size,
             served=dict(begin=served.start, end=served.stop),
+            writes_padding=self.writes_padding and 0 in served,
+            keeps_padding=options.out is not None,
             table=keys.table,
             run_starts=keys.run_starts,
             num_runs=keys.run_starts.shape[1] if keys.run_starts else 0,
-            entry_words=keys.table.dtype.itemsize // 4 if keys.table else 0,
             num_pages=self.k.shape[1],
             page_size=divisor(self.page_size),
             layer_index=keys.layer,
@@ -217,6 +237,7 @@ class Problem:
             scale=self.head_dim**-0.5 if options.scale is None else options.scale,
             window_left=window_left,
             window_right=window_right,
+            causal=self._causal_flags,
             softcap=options.softcap or 0.0,
             sinks=options.sinks,
             alibi_slopes=options.alibi_slopes,
@@ -228,6 +249,11 @@ class Problem:
             k_channels=self._channels(keys.k),
             v_channels=self._channels(keys.v),
         )
+
+    @property
+    def _causal_flags(self) -> Spec | None:
+        causal = self.options.causal
+        return elements_as_rows(causal) if isinstance(causal, Spec) else None
 
     def _channels(self, operand: Operand) -> dict[str, object]:
         if isinstance(operand, Spec):

@@ -3,14 +3,16 @@
 import math
 
 from rtkernels.ops.attention.problem import Problem
+from rtkernels.ops.common.tiling import round_up
 from rtkernels.runtime import Kernel, Launch, Spec
 from rtkernels.runtime.spec import dense_strides
 
 RECORD_WORDS = 7  # of a SplitTile
+RESULT_COLUMNS = 4  # as in rows.cuh
 MERGE_THREADS = 128
 MAX_ROW_BLOCKS = 16
 
-NO_SPLITS = dict(records=None, values=None, lses=None)
+NO_SPLITS = dict(records=None, values=None, masses=None)
 
 
 class Splits:
@@ -21,7 +23,9 @@ class Splits:
         self._rows = min(tile_rows, problem.max_tokens * problem.group)
         parts = (slots, problem.kv_heads, self._rows)
         self.params = in_one_array(
-            values=(*parts, problem.value_dim), lses=(*parts, 1), records=(records, RECORD_WORDS)
+            values=(*parts, round_up(problem.value_dim, RESULT_COLUMNS)),
+            masses=(*parts, 2),
+            records=(records, RECORD_WORDS),
         )
 
     def merge(self) -> Launch:

@@ -9,7 +9,6 @@ from typing import Any
 
 from rtkernels.ops.attention import (
     MAX_HEAD_DIM,
-    IndexRange,
     Operand,
     PagedAttention,
     Results,
@@ -22,6 +21,7 @@ from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.mla.sm90 import decode as mla_sm90
 from rtkernels.runtime import HALVES, Array, Device, Launch, Op, Ranking, Spec
+from rtkernels.runtime.index_check import IndexRange
 
 MAX_PE_DIM = 128
 
@@ -39,7 +39,7 @@ def mla_attention(
     pe_cache: Array | None = None,
     cu_seqlens_q: Array | None = None,
     page_indptr: Array | None = None,
-    causal: bool = True,
+    causal: bool | Array = True,
     layer: Array | int | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
@@ -56,9 +56,9 @@ def mla_attention(
 ) -> Any:
     """`softmax(scale * (q_nope @ latent.T + q_pe @ pe.T)) @ latent` over a paged cache.
 
-    All heads share each token's latent and its rotary part `pe`. `latent_dim` is a multiple of 8 up
-    to 512, and `pe_dim` one up to 128. The options that are not listed here, and the other limits,
-    are those of `paged_attention`.
+    All heads share each token's latent and its rotary part `pe`. `latent_dim` is at most 512, and
+    `pe_dim` at most 128. The options that are not listed here, and the other limits, are those
+    of `paged_attention`.
 
     Args:
         q_nope: `[batch, heads, latent_dim]`, one query per request; `[tokens, heads, latent_dim]`
@@ -67,7 +67,8 @@ def mla_attention(
         cache: `[pages, page_size, latent_dim + pe_dim]`, or with `pe_cache` only the latents. The
             joined form may be `Quantized` to e4m3, e5m2 or int8, with positive float32 scales per
             tensor, layer, channel or token.
-        block_table: `[batch, width]`: each request's pages in order.
+        block_table: `[batch, width]`: each request's pages in order. With pages of one token, -1
+            skips that token.
         seq_lens: `[batch]`: each request's keys, this step's included.
         scale: It has no default, since it comes from the head size before absorption.
         pe_cache: `[pages, page_size, pe_dim]`, if the rotary parts are kept apart.
@@ -122,7 +123,7 @@ class MlaAttention(Op):
     pe_cache: Spec | None
     cu_seqlens_q: Spec | None
     page_indptr: Spec | None
-    causal: bool
+    causal: bool | Spec
     layer: Spec | int | None
     window: tuple[int | None, int | None] | None
     softcap: float | None
@@ -141,10 +142,8 @@ class MlaAttention(Op):
         self.q_nope.require(HALVES, (..., "tokens", "heads", "latent_dim"))
         self.q_pe.require(self.q_nope.dtype, (*self.q_nope.shape[:-1], "pe_dim"))
         for q, limit in (self.q_nope, MAX_HEAD_DIM), (self.q_pe, MAX_PE_DIM):
-            if q.shape[-1] % 8 or not 0 < q.shape[-1] <= limit:
-                raise ValueError(
-                    f"{q.name} has heads of {q.shape[-1]}; expected a multiple of 8 up to {limit}"
-                )
+            if not 0 < q.shape[-1] <= limit:
+                raise ValueError(f"{q.name} has heads of {q.shape[-1]}; expected 1 to {limit}")
         return self._as_paged().check()
 
     def _as_paged(self) -> PagedAttention:
@@ -157,10 +156,11 @@ class MlaAttention(Op):
         )
 
     def index_ranges(self) -> Iterable[IndexRange]:
-        return self._as_paged().index_ranges()
+        selects_tokens = self.cache.shape[-2] == 1
+        return self._as_paged().index_ranges(least_page=-1 if selects_tokens else 0)
 
     def plan(self, results: Results, device: Device) -> Iterable[Launch]:
         problem = self._as_paged().problem(results, latent_q=self.q_nope)
-        if problem.num_requests == 0:
-            return []
+        if problem.is_empty:
+            return dispatch.launches(problem, device)
         return RANKING.plan(problem, device)

@@ -9,7 +9,6 @@ from typing import Any
 
 from rtkernels.ops.attention import (
     Attention,
-    IndexRange,
     Keys,
     Problem,
     Results,
@@ -21,6 +20,7 @@ from rtkernels.ops.common.cache_layout import CacheLayout, cache_rows
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.common.views import elements_as_rows, with_leading_axes
 from rtkernels.runtime import HALVES, INDICES, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 THREADS = 128
 MAX_BLOCKS = 2**28
@@ -55,7 +55,7 @@ def sparse_attention(
         block_size: The queries and the keys of a block. The last row and column may be smaller.
         block_offsets: For blocks of any sizes, where each row starts in `q`, `[rows + 1]`, and each
             column in `k`, `[columns + 1]`. With a mask for each KV head, either may have that axis
-            too. Tokens outside the rows are neither read nor written.
+            too. Tokens outside the rows are padding.
         causal: A query sees no key after its position. Whatever the mask says, it does see those
             from the position of its row's first query up to its own.
 
@@ -115,11 +115,9 @@ class SparseAttention(Op):
 
     def index_ranges(self) -> Iterator[IndexRange]:
         for offsets, array in zip(self.block_offsets or (), (self.q, self.k), strict=False):
-            yield offsets, 0, array.shape[0]
+            yield from offsets_range(offsets, array.shape[0])
 
     def plan(self, results: Results, device: Device) -> Iterator[Launch]:
-        if self.block_mask.shape[-2] == 0:
-            return
         lists = BlockLists(self)
         yield lists.launch()
         for pattern in range(lists.patterns):
@@ -133,7 +131,7 @@ class SparseAttention(Op):
             shape = (*array.shape[:axis], heads, *array.shape[axis + 1 :])
             return array.view(shape, array.strides, pattern * heads * array.strides[axis])
 
-        mean_queries = ceil_div(self.q.shape[0], lists.rows)
+        mean_queries = ceil_div(self.q.shape[0], max(lists.rows, 1))
         options = self._as_dense(
             q=own(self.q),
             sinks=self.sinks and own(self.sinks, axis=0),
@@ -212,7 +210,6 @@ class BlockLists:
             as_pages(v),
             as_rows=lambda cache: cache_rows(cache, CacheLayout.NHD),
             max_entries=pages,
-            storage=Spans(0, pages),
             used=Spans(0, self._seq_lens.select(pattern)),
             table=self._table.select(pattern),
             run_starts=self._run_starts and self._run_starts.select(pattern),

@@ -5,7 +5,6 @@ from typing import Any
 
 from rtkernels.ops.attention import (
     MAX_LENGTH,
-    IndexRange,
     Operand,
     PagedAttention,
     cache_as_one_head,
@@ -20,6 +19,7 @@ from rtkernels.ops.common.tiling import ceil_div, round_up, vector_size
 from rtkernels.ops.common.views import elements_as_rows
 from rtkernels.ops.sampling import RUN
 from rtkernels.runtime import FLOATS, HALVES, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange
 
 MAX_HEADS = 128
 MAX_HEAD_DIM = 128
@@ -53,7 +53,7 @@ def indexer_select(
 
     Args:
         q: `[batch, heads, head_dim]`, or `[tokens, heads, head_dim]` with `cu_seqlens_q`; float16
-            or bfloat16. At most 128 heads, of a multiple of 8 up to 128.
+            or bfloat16. At most 128 heads of at most 128.
         weights: `[tokens, heads]`; float16, bfloat16 or float32.
         cache: `[pages, page_size, head_dim]`, with under 2**31 slots. It may be `Quantized` to
             e4m3, e5m2 or int8, with positive float32 scales per tensor, layer or token.
@@ -64,7 +64,8 @@ def indexer_select(
     Returns:
         int32 `[tokens, top_k]`: the kept keys' slots, `page * page_size + position in the page`, in
         the order of their positions and padded with -1; and int32 `[tokens]`: how many there are.
-        Rows at or past `cu_seqlens_q[-1]` have none.
+        Rows at or past `cu_seqlens_q[-1]` have none. A key whose page is not in the cache scores
+        -inf, and its slot is -1.
 
     Example:
         >>> cache = xp.zeros((2, 4, 8), "float16")
@@ -91,10 +92,10 @@ class IndexerSelect(Op):
 
     def check(self) -> tuple[Spec, Spec]:
         tokens, heads, head_dim = self.q.require(HALVES, ("tokens", "heads", "head_dim")).shape
-        if not 0 < heads <= MAX_HEADS or not 0 < head_dim <= MAX_HEAD_DIM or head_dim % 8:
+        if not 0 < heads <= MAX_HEADS or not 0 < head_dim <= MAX_HEAD_DIM:
             raise ValueError(
-                f"q has {heads} heads of {head_dim}; expected 1 to {MAX_HEADS} heads, of a multiple"
-                f" of 8 up to {MAX_HEAD_DIM}"
+                f"q has {heads} heads of {head_dim}; expected 1 to {MAX_HEADS} heads of 1 to"
+                f" {MAX_HEAD_DIM}"
             )
         self.weights.require(FLOATS, (tokens, heads))
         layers = () if self.layer is None else ("layers",)

@@ -38,12 +38,27 @@ def int4_keys(rng, tokens):
     return Example(rk.attention, random(rng, (tokens, 4, 64)), keys, keys, batch_invariant=True)
 
 
+def padded_attention_in_fp8(rng, tokens):
+    q, k = random(rng, (tokens, 4, 64)), random(rng, (9, 2, 64))
+    starts = np.minimum([0, 1, 3], tokens).astype(np.int32), np.array([0, 4, 9], np.int32)
+    options = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), starts, strict=True), batch_invariant=True)
+    options.update(quant=rk.FP8_TENSOR, quant_scale=np.full(1, 0.01, np.float32))
+    return Example(rk.attention, q, k, k, causal=np.array([False, True]), **options)
+
+
 def merge_states(rng, tokens):
     outs, lses = random(rng, (2, tokens, 4, 128)), random(rng, (2, tokens, 4), "float32")
     return Example(rk.merge_states, outs, lses)
 
 
-EXAMPLES = [attention, attention_with_hook_and_codes, paged_attention, int4_keys, merge_states]
+EXAMPLES = [
+    attention,
+    attention_with_hook_and_codes,
+    paged_attention,
+    int4_keys,
+    padded_attention_in_fp8,
+    merge_states,
+]
 
 _CACHE = rk.Spec((16384, 16, 8, 128), "bfloat16")
 _PAGES = _CACHE, _CACHE, rk.Spec((64, 256), "int32"), rk.Spec((64,), "int32")

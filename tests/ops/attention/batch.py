@@ -1,6 +1,7 @@
 """Random requests that can be laid out as any attention call takes them, with poison all round."""
 
 import numpy as np
+import pytest
 
 import rtkernels as rk
 from tests.reference import attention as reference
@@ -14,6 +15,11 @@ CODE_SPREADS = {"e4m3": 60, "e5m2": 8000, "int8": 20, "int4": 2}
 
 MIXED = [(1, 300), (70, 70), (0, 9), (4, 2), (3, 130), (1, 0), (37, 200), (1, 5)]
 
+# Between them they take every kernel: split and whole tiles, or clusters and the persistent one.
+DECODES = [(1, 700), (1, 37), (1, 0), (2, 130)]
+PREFILLS = [(70, 300), (40, 40), (1, 200), (0, 9), (3, 20)]
+on_every_kernel = pytest.mark.parametrize("lengths", [DECODES, PREFILLS], ids=["decode", "prefill"])
+
 
 def offsets(lengths):
     return np.cumsum([0, *lengths])
@@ -21,6 +27,22 @@ def offsets(lengths):
 
 def rounded(values, dtype):
     return values.astype(dtype).astype(np.float32)
+
+
+def spoil_pages(rng, arguments):
+    """Turns some entries of the table, and all of request 1's, into numbers outside the cache.
+
+    Gives the `modify` that hides their keys.
+    """
+    table, (pages, page_size) = host(arguments["block_table"]), arguments["k_cache"].shape[:2]
+    is_bad = rng.random(table.shape) < 0.15
+    is_bad[1], is_bad[0, 0], is_bad[0, 128 // page_size : 256 // page_size] = True, True, False
+    far = [-(2**32) + 1, 2**32 + 1] if table.dtype == "int64" else [-(2**31), WILD_PAGE]
+    table[is_bad] = rng.choice([-1, pages, *far], is_bad.sum())
+    arguments["block_table"] = device(table)
+    return lambda request, scores, _, keys: np.where(
+        is_bad[request, keys // page_size], -np.inf, scores
+    )
 
 
 class Operand:

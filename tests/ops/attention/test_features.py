@@ -247,3 +247,22 @@ def test_features_in_random_combinations(seed):
     choices = compiled_choices(rng)
     for _ in range(6):
         check_random_call(rng, **choices)
+
+
+def test_a_hooks_numbers_keep_their_types(rng):
+    batch = Batch(rng, [(9, 40)])
+    source = "return is_on && query / chunk == (key + far % 2) / chunk ? score : -INFINITY;"
+    for chunk, divide in (4, np.floor_divide), (4.0, np.divide), (np.int64(7), np.floor_divide):
+
+        def modify(request, scores, positions, keys, chunk=chunk, divide=divide):
+            return np.where(divide(positions, chunk) == divide(keys + 1, chunk), scores, -np.inf)
+
+        hook = rk.Hook(source, chunk=chunk, is_on=True, far=2**40 + 1)
+        batch.check(batch.ragged(), score_hook=hook, modify=modify)
+
+
+@pytest.mark.parametrize("role", ["score_hook", "mask_hook"])
+def test_a_hook_that_can_fall_off_its_end_is_refused(role):
+    q = device(np.ones((1, 1, 64)), "float16")
+    with pytest.raises(rk.CompileError, match=f"{role}_can_end_without_a_return"):
+        rk.attention(q, q, q, **{role: rk.Hook("if (key < query) return 1;")})

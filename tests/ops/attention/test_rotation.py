@@ -34,6 +34,15 @@ def test_mixed_batch(rng, interleaved, quant):
     check(batch, batch.paged(), interleaved=interleaved, causal=True)
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "interleaved", "quant"),
+    [(100, False, None), (22, False, ("e4m3", "head")), (72, True, None)],
+)
+def test_heads_of_any_even_size(rng, head_dim, interleaved, quant):
+    batch = Batch(rng, [(3, 40)], dims=(head_dim, 8), quant=quant)
+    check(batch, batch.paged(), interleaved=interleaved, causal=True)
+
+
 def test_values_may_have_scales_per_channel(rng):
     batch = Batch(rng, [(3, 40)], dtype="float16", quant=("int8", "head"))
     batch.v = Operand(rng, batch.key_counts, 2, 64, "float16", ("int8", "channel", "int8"))
@@ -67,7 +76,7 @@ def test_every_schedule(rng, lengths, head_dim):
     ("head_dim", "pairs", "message"),
     [
         (64, 16, "rope_inv_freq has shape"),
-        (48, 24, "k has heads of 48; with rope_inv_freq, expected a multiple of 32"),
+        (49, 24, "k has heads of 49; rope_inv_freq turns pairs"),
         (64, None, "there is no rope_inv_freq"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.ops.mla.sm90 import decode as mla_sm90
 from rtkernels.ops.mla.sm90.decode import Division
-from tests.ops.attention.batch import Batch
+from tests.ops.attention.batch import Batch, spoil_pages
 from tests.ops.mla.headless import without_heads
 from tests.support import (
     HALVES,
@@ -53,6 +53,47 @@ class LatentBatch(Batch):
 def test_mixed_batch(rng, page_size, split):
     batch = LatentBatch(rng, MIXED, heads=5, split=split)
     batch.check(batch.paged(page_size, csr=split, index_dtype="int64" if split else "int32"))
+
+
+@pytest.mark.parametrize(
+    ("page_size", "heads", "quant"),
+    [(1, 5, None), (16, 5, None), (16, 70, None), (16, 5, ("e4m3", "token"))],
+)
+def test_keys_of_bad_pages_are_not_seen(rng, page_size, heads, quant):
+    batch = LatentBatch(rng, [(1, 300), (1, 20), (2, 70)], heads=heads, quant=quant)
+    arguments = batch.paged(page_size)
+    batch.check(arguments, modify=spoil_pages(rng, arguments))
+
+
+def test_minus_one_skips_a_selected_token_even_in_check_mode(rng, monkeypatch):
+    monkeypatch.setenv("RTKERNELS_CHECK", "1")
+    q, cache = normal(rng, (1, 5, 576), "bfloat16"), normal(rng, (11, 1, 576), "bfloat16")
+
+    def attend(*selected):
+        lists = device([selected], "int32"), device([len(selected)], "int32")
+        return rk.mla_attention(q[..., :512], q[..., 512:], cache, *lists, scale=SCALE)
+
+    np.testing.assert_allclose(host(attend(-1, 3, -1, 7, -1)), host(attend(3, 7)), atol=0.02)
+    with pytest.raises(ValueError, match=r"block_table\[0, 1\] is -2; expected at least -1"):
+        attend(3, -2)
+
+
+def test_padding_and_nan_among_codes(rng):
+    batch = LatentBatch(rng, [(1, 70), (2, 5)], heads=5, quant=("e4m3", "token"))
+    arguments = batch.paged()
+    arguments["cu_seqlens_q"][-1] -= 1
+    assign(arguments["k_cache"].values[int(host(arguments["block_table"])[0, 1]), 2, 0, 9:10], 0x7F)
+    out, lse = map(host, batch.function(**arguments, scale=SCALE, return_lse=True))
+    assert np.isnan(out[0]).all()
+    assert np.isfinite(out[1]).all()
+    assert (out[2] == 0).all()
+    assert np.isneginf(lse[2]).all()
+
+
+@pytest.mark.parametrize(("dims", "quant"), [((100, 6), None), ((27, 1), ("int8", "channel"))])
+def test_widths_of_any_size(rng, dims, quant):
+    batch = LatentBatch(rng, [(1, 70), (3, 5)], heads=5, dims=dims, quant=quant)
+    batch.check(batch.paged())
 
 
 def test_scales_per_channel(rng):

@@ -53,6 +53,23 @@ def test_mixed_batch(rng, quant):
     check(batch, batch.paged(), top_k=20)
 
 
+def test_heads_of_an_odd_size(rng):
+    batch = index_batch(rng, MIXED[:2], head_dim=37, quant=("e4m3", "token"))
+    check(batch, batch.paged(), top_k=20)
+
+
+@pytest.mark.parametrize("top_k", [20, 64])
+def test_keys_of_a_bad_page_are_nobodys(rng, top_k):
+    batch = index_batch(rng, [(1, 48)])
+    call = indexer_call(batch, batch.paged())
+    ((slots, scores),) = candidates(batch, call)
+    call["block_table"][0, 1] = -1
+    scores[16:32], slots[16:32] = -np.inf, -1
+    selected, _ = rk.indexer_select(**call, top_k=top_k)
+    expected = slots[np.sort(np.argsort(-scores, kind="stable")[:top_k])]
+    np.testing.assert_array_equal(host(selected)[0, : len(expected)], expected)
+
+
 def test_decode_in_another_layout(rng):
     batch = index_batch(rng, [(1, 1500), (1, 0), (1, 40)], 64, 40, dtype="float16")
     check(batch, batch.decode(7, csr=True, layer=1, index_dtype="int64"), top_k=1100)
@@ -130,7 +147,7 @@ def test_wrong_arguments(rng):
     for change, message in [
         (dict(top_k=0), "top_k is 0"),
         (dict(q=normal(rng, (1, 129, 128), "bfloat16")), "q has 129 heads"),
-        (dict(q=call["q"][..., :4], cache=call["cache"][..., :4]), "multiple of 8 up to 128"),
+        (dict(q=normal(rng, (1, 5, 136), "bfloat16")), "heads of 1 to 128"),
         (dict(weights=normal(rng, (1, 4), "float32")), "weights has shape"),
         (dict(cache=call["cache"][..., :64]), "cache has shape"),
     ]:

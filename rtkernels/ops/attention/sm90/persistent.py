@@ -35,7 +35,7 @@ VALUE_WARPS = 2
 KV_STAGES = 2
 PANEL_BYTES = 128
 FP8_ROWS_OF_ONES = 8
-SCALE_STAGES = 4
+NOTE_STAGES = 4
 BUFFER_BYTES = 224 * 1024  # of shared memory; barriers and pieces take the rest
 
 MAX_TILE_REGISTERS = 176  # of a consumer's thread, for scores, weights and their product
@@ -99,7 +99,7 @@ def choose_tiles(problem: Problem) -> Tiles:
         return Tiles(keys=128, q_stages=1, q_in_registers=True)
     key_bytes, value_bytes = (round_up(2 * dim, PANEL_BYTES) for dim in dims)
     code_bytes = sum(round_up(dim, PANEL_BYTES) for dim in dims) if _widens(problem) else 0
-    scale_bytes = SCALE_STAGES * 2 * DType.float32.itemsize if problem.has_key_scales else 0
+    scale_bytes = NOTE_STAGES * 2 * DType.float32.itemsize if problem.has_key_scales else 0
 
     def fits(tiles: Tiles) -> bool:
         queries = tiles.q_stages * TILE_ROWS * key_bytes
