@@ -1,8 +1,9 @@
-"""Rewrites the tables and the chart of docs/performance.md: `python -m benchmarks.report`.
+"""Rewrites the figures of the README and docs/performance.md: `python -m benchmarks.report`.
 
 The figures come from `benchmarks/figures/NAME.json`, as `python -m benchmarks --json` writes them.
-In the page, `<!-- NAME: PREFIX ... -->` opens the table of the rows whose ids start so. In
-place of prefixes, `ceilings` gives the card's rates and `losses` the worst rows.
+In a page, `<!-- NAME: PREFIX ... -->` opens the table of the rows whose ids start so. In
+place of prefixes, `ceilings` gives the card's rates, `losses` the worst rows, and `jobs` the spread
+of each of `JOBS` over those rows and the sweep's.
 """
 
 import json
@@ -13,6 +14,7 @@ from typing import Any
 
 FIGURES = Path(__file__).with_name("figures")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+README = PAGE.parents[1] / "README.md"
 CHART = PAGE.with_name("speedups.svg")
 TABLE = re.compile(r"(<!-- (\w+): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 HEADER = "| Row | µs | Baseline µs | Speedup | Of ceiling |\n|---|--:|--:|--:|--:|\n"
@@ -25,7 +27,21 @@ NOT_AGAINST_A_PEER = (
     "transfer_kv/",
     "transformers/",
     "host/",
+    "paged-prefill/fp8-cache/",
+    "mla/fp8-cache/",
 )
+JOBS = {
+    "A Llama-3.1-8B decode step": ("llama8b/", "llama8b-tuned/"),
+    "Its prefill": ("llama8b-prefill/",),
+    "Paged decode": ("decode/",),
+    "Prefill, dense": ("prefill/",),
+    "Prefill, paged": ("paged-prefill/", "paged-mixed/"),
+    "MLA decode": ("mla/",),
+    "16-bit GEMM": ("linear/",),
+    "FP8 GEMM": ("linear-fp8-",),
+    "Gated delta rule": ("gated_delta_rule/",),
+    "Top-k and top-p sampling": ("sample/",),
+}
 WIN, LOSS = "#2a7f62", "#c4453c"
 
 Record = dict[str, Any]
@@ -37,6 +53,25 @@ def load(name: str) -> Record:
 
 def speedup(row: Record) -> float:
     return row["baseline_us"] / row["us"]
+
+
+def _job_id(row: Record) -> str:
+    return row["id"].removeprefix("sweep/")
+
+
+def _against_peers(rows: list[Record]) -> list[Record]:
+    return [
+        r for r in rows if not (r["against_floor"] or _job_id(r).startswith(NOT_AGAINST_A_PEER))
+    ]
+
+
+def _jobs(rows: list[Record]) -> str:
+    lines = ["| Job | Shapes | Worst | Median | Best |", "|---|--:|--:|--:|--:|"]
+    for job, prefixes in JOBS.items():
+        ratios = [speedup(row) for row in _against_peers(rows) if _job_id(row).startswith(prefixes)]
+        spread = " | ".join(f"{pick(ratios):.2f}" for pick in (min, statistics.median, max))
+        lines.append(f"| {job} | {len(ratios)} | {spread} |")
+    return "\n".join(lines)
 
 
 def _microseconds(us: float) -> str:
@@ -59,6 +94,8 @@ def _table(match: re.Match[str]) -> str:
     figures = load(name)
     if prefixes == "ceilings":
         return opening + "{gpu} at commit {commit}; {ceilings}.\n".format(**figures) + closing
+    if prefixes == "jobs":
+        return f"{opening}\n{_jobs(figures['rows'] + load('sweep')['rows'])}\n\n{closing}"
     rows, preface = figures["rows"], ""
     if prefixes == "losses":
         rows = sorted(rows, key=speedup)
@@ -73,18 +110,14 @@ def _table(match: re.Match[str]) -> str:
     return f"{opening}\n{preface}{HEADER}{''.join(map(_line, rows))}\n{closing}"
 
 
-def page() -> str:
-    return TABLE.sub(_table, PAGE.read_text())
+def page(path: Path = PAGE) -> str:
+    return TABLE.sub(_table, path.read_text())
 
 
 def draw_chart(figures: Record) -> None:
     from matplotlib import pyplot
 
-    rows = [
-        row
-        for row in figures["rows"]
-        if not (row["against_floor"] or row["id"].startswith(NOT_AGAINST_A_PEER))
-    ]
+    rows = _against_peers(figures["rows"])
     ids, ratios = zip(*((r["id"], speedup(r)) for r in sorted(rows, key=speedup)), strict=True)
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8})
     figure, axes = pyplot.subplots(figsize=(8, 0.17 * len(rows) + 1), layout="constrained")
@@ -100,5 +133,6 @@ def draw_chart(figures: Record) -> None:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path in PAGE, README:
+        path.write_text(page(path))
     draw_chart(load("default"))

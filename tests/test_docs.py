@@ -1,6 +1,7 @@
 """The manual's code blocks run, and its links lead somewhere."""
 
 import contextlib
+import functools
 import re
 
 import pytest
@@ -37,10 +38,26 @@ def test_code_blocks_run_in_a_fresh_process(page):
         assert run_python("\n".join(lines)).splitlines()[-1] == "True"
 
 
+@functools.cache
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "adding-an-op.md", "custom-ops.md"])
+def test_the_files_that_contributors_are_sent_to_exist(name):
+    paths = re.findall(r"`(\w+/[\w/]+\.(?:py|cuh?))`", (ROOT / "docs" / name).read_text())
+    folders = ROOT, ROOT / "rtkernels", ROOT / "kernels_cu"
+    assert paths
+    assert [path for path in paths if not any((f / path).exists() for f in folders)] == []
 
 
 def test_readme_names_every_op():
@@ -52,7 +69,8 @@ def test_readme_names_every_op():
 
 def test_generated_pages_are_current():
     assert make_api.PAGE.read_text() == make_api.page(), "run make docs"
-    assert report.PAGE.read_text() == report.page(), "run make docs"
+    for page in report.PAGE, report.README:
+        assert page.read_text() == report.page(page), "run make docs"
 
 
 def test_every_measured_row_is_on_the_page_of_figures():
