@@ -1,13 +1,14 @@
 // sum = x * x_scale + y * y_scale. A block takes one tile of its rows; memory bounds the speed.
 //
-// Constants: T (element type), SCALES_BY_COLUMN (either may be), and those of common/row_tile.cuh.
+// Constants: T and Y (element types), SCALES_BY_COLUMN (either may be), and those of
+// common/row_tile.cuh.
 
 #include "common/ptx/sync.cuh"
 #include "common/row_tile.cuh"
 
 struct Params {
   Rows<const T> x;
-  Rows<const T> y;
+  Rows<const Y> y;
   Rows<T> sum;
   TileGrid grid;
   Floats x_scale;
@@ -20,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scaled_add(const __grid_co
   wait_for_prior_kernel();
 
   const Tile<T> x = load_tile(place.index.in(p.x), place.columns);
-  const Tile<T> y = load_tile(place.index.in(p.y), place.columns);
+  const Tile<Y> y = load_tile(place.index.in(p.y), place.columns);
   Tile<T> sum;
 #pragma unroll
   for (int v = 0; v < THREAD_VECTORS; ++v) {

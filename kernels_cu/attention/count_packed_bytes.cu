@@ -1,5 +1,6 @@
 // Where each segment of booleans starts once packed: the running sum of ceil(length / 8).
-// One block walks through the segments. Latency bounds the speed.
+// One that reaches outside the row is empty. One block walks through the segments. Latency bounds
+// the speed.
 //
 // Constants: Index (type of the result).
 
@@ -10,6 +11,7 @@
 struct Params {
   Integers starts;
   Index* byte_starts;
+  int64_t width;
   int num_segments;
 };
 
@@ -24,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_prior_kernel();
 
   const auto bytes = [&](int64_t segment) {
-    return ceil_div(max(p.starts[segment + 1] - p.starts[segment], int64_t(0)), 8);
+    const int64_t begin = p.starts[segment], end = p.starts[segment + 1];
+    return 0 <= begin && begin <= end && end <= p.width ? ceil_div(end - begin, 8) : 0;
   };
   const auto write_start = [&](int64_t segment, int64_t start, int64_t) {
     store_word(p.byte_starts + segment, Index(start));

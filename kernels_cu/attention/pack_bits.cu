@@ -43,8 +43,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_bits(const __grid_con
   int64_t first = 8 * byte, end = p.width;
   if constexpr (HAS_SEGMENTS) {
     const int segment = segment_of(p.byte_starts, p.num_segments, byte);
+    const bool is_used = byte < p.byte_starts[p.num_segments];
     first = p.starts[segment] + 8 * (byte - p.byte_starts[segment]);
-    end = p.num_segments ? min(end, p.starts[segment + 1]) : 0;
+    end = is_used ? min(end, p.starts[segment + 1]) : 0;
   }
   const RowIndex index = p.rows.locate(row);
   store_word(index.in(p.packed) + byte, pack_byte(index.in(p.x), first, end));

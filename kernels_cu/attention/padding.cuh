@@ -26,7 +26,7 @@ __device__ void write_padding(const Problem& p, uint32_t warp) {
   if (QUANTIZES && block == 0 && warp == 0) store_word(p.output.scale, p.output.step());
   if (!p.writes_padding || block >= MAX_PADDING_BLOCKS) return;
   const uint32_t blocks = min(gridDim.x * gridDim.y * gridDim.z, MAX_PADDING_BLOCKS);
-  p.tokens.for_each_gap(p.num_requests, [&](Span gap) {
+  p.tokens.for_each_gap([&](Span gap) {
 #pragma unroll 1
     for (int token = gap.begin + warp * blocks + block; token < gap.end; token += WARPS * blocks) {
       clear_token(p, token);

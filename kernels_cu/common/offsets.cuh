@@ -31,15 +31,21 @@ struct Span {
   }
 };
 
+// A field of Params, which ops/common/offsets.py fills.
 struct Offsets {
-  Integers starts;  // [requests + 1]; without an array, each request has the whole axis
-  int length;       // of the axis
+  Integers starts;  // [count + 1]; without an array, each request has the whole axis
+  int count;
+  int length;  // of the axis
 
   __device__ explicit operator bool() const { return starts.data != nullptr; }
 
-  // For a bisection. An entry outside the axis counts as its end.
+  // An entry outside the axis counts as the next that is inside, so that a bisection still works.
   __device__ int operator[](int request) const {
-    return min(uint64_t(starts[request]), uint64_t(length));
+#pragma unroll 1
+    for (; request <= count; ++request) {
+      if (const uint64_t start = starts[request]; start <= uint64_t(length)) return start;
+    }
+    return length;
   }
 
   // Empty if it reaches outside the axis: cut to fit, it would take in other requests' items.
@@ -50,13 +56,13 @@ struct Offsets {
     return begin <= end && end <= uint64_t(length) ? Span{int(begin), int(end)} : Span{0, 0};
   }
 
-  // Calls `visit` with each stretch that none of so many requests has. By a whole warp.
+  // Calls `visit` with each stretch that no request has. By a whole warp.
   template <typename Visit>
-  __device__ void for_each_gap(int num_requests, Visit visit) const {
+  __device__ void for_each_gap(Visit visit) const {
     int covered = 0;
-    for (int first = 0; first <= num_requests; first += WARP_SIZE) {
+    for (int first = 0; first <= count; first += WARP_SIZE) {
       const int request = first + lane_index();
-      const Span own = request < num_requests ? span(request) : Span{length, length};
+      const Span own = request < count ? span(request) : Span{length, length};
       int reach = max(own.end, covered);
 #pragma unroll
       for (int distance = 1; distance < WARP_SIZE; distance *= 2) {

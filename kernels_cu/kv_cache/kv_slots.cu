@@ -3,16 +3,16 @@
 //
 // Constants: Index (type of the table's entries and of the slots).
 
-#include "common/arrays.cuh"
+#include "common/limits.cuh"
+#include "common/offsets.cuh"
 #include "common/ptx/sync.cuh"
 
 struct Params {
   Rows<const Index> block_table;  // with page_indptr, one row
-  Integers page_indptr;
+  Offsets entries;                // of a row of the table
   Integers requests;
   Integers positions;
   Index* slots;
-  int64_t table_width;
   int num_requests;
   int num_tokens;
   int page_size;
@@ -20,16 +20,13 @@ struct Params {
 
 __device__ Index slot_of(const Params& p, int64_t request, int64_t position) {
   if (request < 0 || request >= p.num_requests || position < 0) return -1;
-  int64_t entry = position / p.page_size, end = p.table_width;
-  const int64_t in_page = position - entry * p.page_size;
-  if (p.page_indptr.data) {
-    entry += p.page_indptr[request];
-    end = min(end, p.page_indptr[request + 1]);
-  }
-  if (entry < 0 || entry >= end) return -1;
-  const int64_t page = load_word<Index>(p.block_table.row(request) + entry);
+  const int64_t entry = position / p.page_size, in_page = position - entry * p.page_size;
+  const Span entries = p.entries.span(request);
+  if (entry >= entries.size()) return -1;
+  const int64_t page = load_word<Index>(p.block_table.row(request) + entries.begin + entry);
+  if (page < 0 || page > MAX_INT32) return -1;
   const int64_t slot = page * p.page_size + in_page;
-  return page < 0 || Index(slot) != slot ? -1 : slot;
+  return Index(slot) == slot ? slot : -1;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) kv_slots(const __grid_constant__ Params p) {

@@ -2,12 +2,13 @@
 // gets -1 for both. A thread takes a token, and latency bounds the speed.
 
 #include "common/limits.cuh"
+#include "common/offsets.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/segments.cuh"
 
 struct Params {
   Integers seq_lens;
-  Integers cu_seqlens_q;  // null for one token per request
+  Offsets cu_seqlens_q;  // no array for one token per request
   int32_t* requests;
   int32_t* positions;
   int num_requests;
@@ -21,11 +22,12 @@ struct TokenPlace {
 
 __device__ TokenPlace locate(const Params& p, int64_t token) {
   int64_t request = token, end = token + 1;
-  if (p.cu_seqlens_q.data) {
+  if (p.cu_seqlens_q) {
     if (p.num_requests == 0) return {};
     request = segment_of(p.cu_seqlens_q, p.num_requests, token);
-    end = p.cu_seqlens_q[request + 1];
-    if (token < p.cu_seqlens_q[request] || token >= end) return {};
+    const Span tokens = p.cu_seqlens_q.span(request);
+    if (!tokens.has(token)) return {};
+    end = tokens.end;
   }
   const int64_t position = p.seq_lens[request] - (end - token);
   if (position < 0 || position > MAX_INT32) return {};

@@ -3,7 +3,7 @@
 // A block takes some columns of one head's state through whole requests. Each of STAGES warps owns
 // a Chunk in shared memory: it fills that with every STAGES-th chunk, and later writes its outputs.
 // Each of STATE_WARPS warps holds 16 columns of the state in its accumulators, transposed, and goes
-// through all chunks in order. Nothing but the inputs and outputs touches global memory. With few
+// through all chunks in order. Only the inputs, outputs and failures touch global memory. With few
 // requests the chain of products in a state warp bounds the speed, and with many, memory.
 //
 // Constants: those of problem.cuh, STATE_WARPS, STAGES.
@@ -14,7 +14,7 @@
 #include "recurrent/chunk_prepare.cuh"
 
 constexpr int HEAD_BLOCKS = VALUE_DIM / BLOCK_COLUMNS;
-static_assert(VALUE_DIM % BLOCK_COLUMNS == 0 && KEY_DIM % SIDE == 0);
+static_assert(VALUE_DIM % BLOCK_COLUMNS == 0 && KEY_DIM % SIDE == 0 && SIDE == STRIP_COLUMNS);
 
 struct Shared {
   Chunk stages[STAGES];
@@ -53,6 +53,24 @@ __device__ void for_own_requests(const Params& p, Function visit) {
 // S^T: rows are the warp's value columns, and columns are key channels.
 struct Strip {
   Square squares[KEY_SQUARES];
+  uint32_t probe = 0;  // a pair of T: zeros, until an output is not finite
+
+  __device__ Operand watch(const Operand& outputs) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) probe = fma_pair<T>(outputs[i], 0, probe);
+    return outputs;
+  }
+
+  // Whether the state and all outputs so far are finite. By the whole warp.
+  __device__ bool is_finite() const {
+    const float2 pair = unpack_pair<T>(probe);
+    float zero = pair.x + pair.y;
+#pragma unroll
+    for (int i = 0; i < KEY_SQUARES * Square::ENTRIES; ++i) {
+      zero = fmaf(squares[i / Square::ENTRIES][i % Square::ENTRIES], 0.0f, zero);
+    }
+    return __all_sync(FULL_WARP, zero == 0.0f);
+  }
 
   // Calls `visit(entry in registers, entry in memory)`.
   template <typename Element, typename Function>
@@ -135,6 +153,9 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
       advance(strip, shared_memory<Shared>().stages[stage], warp, p.scale);
       announce(Event::used, stage);
     }
+    const bool has_failed = !strip.is_finite();
+    if (lane_index() == 0) store_word(p.failure(index, head, column), uint8_t(has_failed));
+    if (has_failed) return;
     strip.pair_up(p.new_states.row(p.layer[0], request.slot, head) + column,
                   p.new_states.strides[3],
                   [](float held, State* stored) { store_word(stored, from_float<State>(held)); });

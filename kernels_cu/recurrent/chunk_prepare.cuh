@@ -157,6 +157,14 @@ __device__ void fetch_keys(const Params& p, Chunk& chunk, Place place) {
   }
 }
 
+// Past this, a key's norm overflows, or in float16 its reciprocal leaves `to_writes` too few bits.
+constexpr float MAX_KEY_SQUARES = is_same<T, float16> ? 0x1p20f : 0x1p120f;
+
+// A NaN makes the chunk fail, which leaves the request to the recurrent kernel.
+__device__ float norm_factor_within(float squares, float most) {
+  return squares > most ? NAN : norm_factor(squares);
+}
+
 // Does all the rest, after fetch_keys.
 __device__ void prepare_chunk(const Params& p, Chunk& chunk, Place place, TokenGates gates) {
   const T* values = p.v.row(place.first_token, place.head) + place.first_column;
@@ -167,13 +175,13 @@ __device__ void prepare_chunk(const Params& p, Chunk& chunk, Place place, TokenG
   __syncwarp();
 
   static_assert(DELTA || !NORMALIZES);
-  if (NORMALIZES) own.q = norm_factor(sum_of_squares(chunk, QUERIES));
+  if (NORMALIZES) own.q = norm_factor_within(sum_of_squares(chunk, QUERIES), 0x1p120f);
   float k_squares = NORMALIZES && PER_CHANNEL ? sum_of_squares(chunk, KEYS) : 0.0f;
   Products products = PER_CHANNEL ? decayed_products(p, chunk, place) : plain_products(chunk);
   if (NORMALIZES) {
     if (!PER_CHANNEL) k_squares = diagonal_by_lane(products.kk(0, 0), products.kk(1, 1));
     // The large factor of a key of zeros could overflow float16 before it meets those zeros.
-    own.k = k_squares == 0.0f ? 0.0f : norm_factor(k_squares);
+    own.k = k_squares == 0.0f ? 0.0f : norm_factor_within(k_squares, MAX_KEY_SQUARES);
   }
   own.put(chunk);
   apply_factors(products, own);

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/offsets.cuh"
 #include "common/segments.cuh"
 #include "common/vector.cuh"
 
@@ -33,7 +34,7 @@ struct Batch {
   Rows<const T> x;    // [requests, tokens, channels, 1]; if IS_RAGGED, the first stride is 0
   Rows<T> y;          // likewise
   Rows<T> histories;  // [pieces, HISTORY, channels, 1]
-  Integers cu_seqlens;
+  Offsets cu_seqlens;
   Integers state_indices;
   Integers layer;
   int64_t num_slots;
@@ -47,7 +48,7 @@ struct Batch {
     Piece piece = IS_RAGGED ? locate_ragged(index) : locate_batched(index);
     piece.index = index;
     piece.end = piece.start + min(PIECE, piece.length - piece.start);
-    piece.slot = piece.request < requests ? piece.request : -1;
+    piece.slot = piece.is_padding ? -1 : piece.request;
     if (state_indices.data && piece.slot >= 0) piece.slot = state_indices[piece.request];
     piece.layer = layer[0];
     piece.is_padding =
@@ -61,21 +62,26 @@ struct Batch {
     return {int(index / pieces), 0, tokens, int(index % pieces) * PIECE};
   }
 
-  // The tokens past the last request count as one more. All first pieces come first. Then each
-  // multiple of PIECE in x stands for the next piece that starts at or after it in its request.
+  // The tokens before the first request and past the last count as two more, -1 and `requests`. All
+  // first pieces come first. Then each multiple of PIECE in x stands for the next piece that starts
+  // at or after it in its request.
   __device__ Piece locate_ragged(int index) const {
-    const int multiple = max(index - requests, 0) * PIECE;
-    const bool is_first = index <= requests;
-    const int request = is_first ? index : segment_of(cu_seqlens, requests + 1, multiple);
-    const int first = boundary(request), length = max(boundary(request + 1) - first, 0);
-    if (is_first) return {request, first, length, 0};
-    const int start = multiple > first ? ceil_div(multiple - first, PIECE) * PIECE : length;
-    return {request, first, length, start};
+    const bool is_first = index < requests + 2;
+    const int multiple = is_first ? 0 : (index - requests - 1) * PIECE;
+    const int request = (is_first ? index : segment_of(*this, requests + 2, multiple)) - 1;
+    Span own = uint32_t(request) < requests ? cu_seqlens.span(request) : Span{0, 0};
+    Piece piece = {request};
+    piece.is_padding = own.size() == 0;
+    if (piece.is_padding) own = {(*this)[request + 1], (*this)[request + 2]};
+    piece.first = own.begin;
+    piece.length = own.size();
+    if (is_first) return piece;
+    piece.start = multiple > own.begin ? ceil_div(multiple - own.begin, PIECE) * PIECE : own.size();
+    return piece;
   }
 
-  __device__ int boundary(int request) const {
-    return request > requests ? tokens : clamp_index(cu_seqlens[request], tokens);
-  }
+  // Where request `number - 1` starts.
+  __device__ int operator[](int number) const { return number > 0 ? cu_seqlens[number - 1] : 0; }
 };
 
 using Channels = Vector<float, VECTOR>;

@@ -40,7 +40,8 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale) {
   }
   __syncwarp();
 #pragma unroll
-  for (int t = 0; t < TOKEN_SQUARES; ++t) chunk.values.put(t, warp, (outputs[t] * scale).rounded());
+  for (int t = 0; t < TOKEN_SQUARES; ++t)
+    chunk.values.put(t, warp, strip.watch((outputs[t] * scale).rounded()));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -1,4 +1,5 @@
-// The rule of problem.cuh, token by token: decode, draft tokens, and what cannot be chunked.
+// The rule of problem.cuh, token by token: decode, draft tokens, and what cannot be chunked or
+// has failed in chunks.
 //
 // The columns of a state do not depend on each other, so a block takes a strip of them. Its threads
 // form GROUPS groups, which share out the rows; a thread holds VECTOR columns of its group's rows
@@ -19,6 +20,7 @@ constexpr int RUNS = ceil_div(KEY_DIM / KEY_VECTOR, GROUPS), ROWS = RUNS * KEY_V
 constexpr int GATE_VECTOR = PER_CHANNEL ? KEY_VECTOR : 1;
 // 128 registers each, unless the gates of many channels need more.
 constexpr int MIN_BLOCKS = AHEAD > 0 ? 1 : (PER_CHANNEL ? 384 : 512) / THREADS;
+constexpr bool SQUARES_MAY_OVERFLOW = NORMALIZES && !is_same<T, float16>;
 
 using Columns = Vector<float, VECTOR>;
 
@@ -45,6 +47,17 @@ struct Token {
   __device__ float query(int row) const { return to_floats(q[row / KEY_VECTOR])[row % KEY_VECTOR]; }
   __device__ float key(int row) const { return to_floats(k[row / KEY_VECTOR])[row % KEY_VECTOR]; }
 };
+
+// For a q or k whose squares overflow. Its norm takes the factor out again.
+__device__ void shrink(Vector<T, KEY_VECTOR> (&runs)[RUNS]) {
+#pragma unroll
+  for (auto& run : runs) {
+    auto values = to_floats(run);
+#pragma unroll
+    for (float& x : values.elements) x *= 0x1p-40f;
+    run = from_floats<T>(values);
+  }
+}
 
 __device__ Token load_token(const Params& p, Part part, int index) {
   Token token = {};
@@ -170,13 +183,30 @@ __device__ void store_output(const Params& p, Part part, int token, const Column
   if (part.has_columns()) store(p.out.row(token, part.head) + part.column, from_floats<T>(columns));
 }
 
+__device__ void clear_outputs(const Params& p, Part part, Span tokens) {
+  for (int token = tokens.begin + part.group; token < tokens.end; token += GROUPS) {
+    store_output(p, part, token, {});
+  }
+}
+
+// Whether the chunked kernel has failed in any of the block's columns.
+__device__ bool has_failures(const Params& p, int request, Part part) {
+  const int first = part.column / STRIP * STRIP, end = min(first + STRIP, VALUE_DIM);
+  bool has_any = false;
+#pragma unroll 1
+  for (int column = first; column < end; column += STRIP_COLUMNS) {
+    has_any |= load_word<uint8_t>(p.failure(request, part.head, column));
+  }
+  return has_any;
+}
+
 // Memory is fastest with few, long and orderly reads in flight. So in a large batch a block brings
 // one stretch of the state that is AHEAD blocks on into L2, and takes so much shared memory that
 // few run at once. Only dense states come this way.
 __device__ void prefetch_ahead(const Params& p) {
   constexpr int STRETCH = KEY_DIM * VALUE_DIM / STRIPS;
   const uint32_t block = blockIdx.x + AHEAD;
-  if (threadIdx.x != 0 || block >= gridDim.x) return;
+  if (threadIdx.x != 0 || block / (HEADS * STRIPS) >= p.num_requests) return;
   const Request request = p.request(block / (HEADS * STRIPS));
   if (request.slot < 0) return;
   const State* state = p.states.row(p.layer[0], request.slot, block / STRIPS % HEADS);
@@ -191,13 +221,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   release_next_kernel();
   wait_for_prior_kernel();
 
+  if (index == p.num_requests) {  // one more, for the rows that no request has
+    return p.cu_seqlens.for_each_gap([&](Span gap) { clear_outputs(p, part, gap); });
+  }
   const Request request = p.request(index);
-  if (request.tokens == 0 || p.is_chunked(request)) return;
+  if (request.tokens == 0) return;
   if (request.slot < 0) {
-    for (int step = part.group; step < request.tokens; step += GROUPS) {
-      store_output(p, part, request.first_token + step, {});
-    }
-    return;
+    return clear_outputs(p, part, {request.first_token, request.first_token + request.tokens});
+  }
+  bool is_own = true;
+  if (p.is_chunked(request)) {
+    if (!has_failures(p, index, part)) return;
+    is_own = part.has_columns() && load_word<uint8_t>(p.failure(index, head, column));
   }
 
   Strip strip{part};
@@ -205,15 +240,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   if (!p.starts_from_zero(index)) strip.load_from(p, request.slot);
   if (AHEAD > 0) prefetch_ahead(p);
   for (int step = 0; step < request.tokens; ++step) {
-    const Token token = next;
+    Token token = next;
     strip.decay(p, token);
     const Sums own = strip.look_up(token);
     if (step + 1 < request.tokens) next = load_token(p, part, request.first_token + step + 1);
-    const Columns output = strip.write(token, sum_over_groups(own, part, step), p.scale);
-    if (part.group == 0) store_output(p, part, request.first_token + step, output);
+    Sums sums = sum_over_groups(own, part, step);
+#pragma unroll 1
+    for (int tries = 0; SQUARES_MAY_OVERFLOW && tries < 2 && isinf(fmaxf(sums.kk, sums.qq));
+         ++tries) {
+      if (isinf(sums.kk)) shrink(token.k);
+      if (isinf(sums.qq)) shrink(token.q);
+      __syncthreads();
+      sums = sum_over_groups(strip.look_up(token), part, step);
+    }
+    const Columns output = strip.write(token, sums, p.scale);
+    if (part.group == 0 && is_own) store_output(p, part, request.first_token + step, output);
     if (KEEPS_EACH && step < p.num_kept) {
       if (const int slot = p.slot(index, step); slot >= 0) strip.store_to(p, slot);
     }
   }
-  if (!KEEPS_EACH) strip.store_to(p, request.slot);
+  if (!KEEPS_EACH && is_own) strip.store_to(p, request.slot);
 }

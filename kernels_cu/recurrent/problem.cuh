@@ -9,11 +9,13 @@
 // their gates), NORMALIZES (q and k).
 #pragma once
 
+#include "common/offsets.cuh"
 #include "common/table.cuh"
 #include "common/vector.cuh"
 #include "recurrent/gates.cuh"
 
 constexpr float NORM_EPS = 1e-6f;
+constexpr int STRIP_COLUMNS = 16;  // of a state, that one warp of the chunked kernel holds
 
 struct Request {
   int first_token;
@@ -33,12 +35,12 @@ struct Params {
   Rows<const State> states;               // [layers, slots, HEADS, KEY_DIM, VALUE_DIM]
   Rows<State> new_states;                 // likewise, and as a rule the same array
   Rows<const uint8_t> has_initial_state;  // [requests, 1]
-  Integers cu_seqlens;
+  Offsets cu_seqlens;
   Table state_indices;  // [requests, num_kept]
   Integers num_accepted;
   Integers layer;
-  int num_kept;  // states per request, if one is kept for each token
-  int num_tokens;
+  uint8_t* failures;  // [requests, HEADS, strips of STRIP_COLUMNS]: see `failure`
+  int num_kept;       // states per request, if one is kept for each token
   int num_requests;
   int num_slots;
   int num_layers;
@@ -46,26 +48,26 @@ struct Params {
   float scale;
   bool are_all_fresh;  // stands in for a null has_initial_state
 
-  __device__ int token_boundary(int request) const {
-    if (cu_seqlens.data == nullptr) return request;
-    return min(max(cu_seqlens[request], int64_t(0)), int64_t(num_tokens));
-  }
-
   __device__ int slot(int request, int kept) const {
     return state_indices ? state_indices.index_below(num_slots, request, kept) : request;
   }
 
-  // The rows after the last request count as one more, which is padding.
   __device__ Request request(int index) const {
-    const int first = token_boundary(index);
-    if (index == num_requests) return {first, num_tokens - first, -1};
+    const Span tokens = cu_seqlens ? cu_seqlens.span(index) : Span{index, index + 1};
     const int64_t kept = num_accepted[index], in_layer = layer[0];
     const bool exists = kept >= 0 && kept < num_kept && in_layer >= 0 && in_layer < num_layers;
-    return {first, max(token_boundary(index + 1) - first, 0), exists ? slot(index, kept) : -1};
+    return {tokens.begin, tokens.end - tokens.begin, exists ? slot(index, kept) : -1};
   }
 
   __device__ bool is_chunked(const Request& request) const {
     return request.slot >= 0 && request.tokens > max_recurrent_tokens;
+  }
+
+  // Whether the chunked kernel's 16-bit operands overflowed, or met a NaN, in a column's strip. It
+  // then leaves the state as it was, and the recurrent kernel does those columns again.
+  __device__ uint8_t* failure(int request, int head, int column) const {
+    const int64_t strips = (int64_t(request) * HEADS + head) * (VALUE_DIM / STRIP_COLUMNS);
+    return failures + strips + column / STRIP_COLUMNS;
   }
 
   __device__ bool starts_from_zero(int request) const {

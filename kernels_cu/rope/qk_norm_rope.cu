@@ -56,16 +56,30 @@ struct PairedColumns {
   __device__ bool has(int v) const { return exist && (HEAD_DIM == TILE || (*this)[v] < HEAD_DIM); }
 };
 
-// Without branches, so that the heads' reductions overlap.
-template <bool NORMALIZES>
-__device__ void transform(const Params& p, Tile<T> (&heads)[THREAD_HEADS],
+// `in_units` is for heads whose squares leave the range of float32.
+enum class Norm { none, plain, in_units };
+
+__device__ float mean_square(const Tile<float>& head, float eps) {
+  return reduce_lanes<ROW_THREADS>(sum_of_squares(head), Sum{}) * (1.0f / HEAD_DIM) + eps;
+}
+
+// Without branches, so that the heads' reductions overlap. Gives whether any head needs a unit.
+template <Norm NORM>
+__device__ bool transform(const Params& p, Tile<T> (&heads)[THREAD_HEADS],
                           const Tile<Weight>& weight, const Rotation (&rotations)[ROTATIONS]) {
+  bool is_off = false;
 #pragma unroll
   for (int h = 0; h < THREAD_HEADS; ++h) {
     Tile<float> x = convert_tile<float>(heads[h]);
-    if (NORMALIZES) {
-      const float sum = reduce_lanes<ROW_THREADS>(sum_of_squares(x), Sum{});
-      x = scaled(x, rsqrtf(sum * (1.0f / HEAD_DIM) + p.eps), weight, p.weight_offset);
+    if (NORM != Norm::none) {
+      float square = mean_square(x, p.eps);
+      if (NORM == Norm::in_units) {
+        const float unit = unit_for(square);
+        x = in_unit(x, unit);
+        square = mean_square(x, p.eps * unit * unit);
+      }
+      is_off |= needs_unit(square);
+      x = scaled(x, rsqrtf(square), weight, p.weight_offset);
     }
 #pragma unroll
     for (int turn = 0; turn < ROTATIONS; ++turn) {
@@ -74,6 +88,7 @@ __device__ void transform(const Params& p, Tile<T> (&heads)[THREAD_HEADS],
     }
     heads[h] = convert_tile<T>(x);
   }
+  return is_off && !is_same<T, float16>;
 }
 
 __device__ void write_to_cache(SideName name, CacheHead<Stored> head, PairedColumns columns,
@@ -102,10 +117,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_prior_kernel();
 
   Tile<T> heads[THREAD_HEADS];
+  const auto load_heads = [&] {
 #pragma unroll
-  for (int h = 0; h < THREAD_HEADS; ++h) {
-    heads[h] = load_tile(input + h * side.input.strides[1], columns);
-  }
+    for (int h = 0; h < THREAD_HEADS; ++h) {
+      heads[h] = load_tile(computed_once(input) + h * side.input.strides[1], columns);
+    }
+  };
+  load_heads();
   const Tile<Weight> weight = load_tile(side.weight, PairedColumns{is_normalized});
   const PendingInteger slot_index = p.slots.of_token.fetch(token, is_cached);
   const Position position = p.angles.position_of(token);
@@ -117,9 +135,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Slot slot = is_cached && columns.exist ? p.slots.locate(slot_index.get()) : Slot{};
 
   if (is_normalized) {
-    transform<true>(p, heads, weight, rotations);
+    if (__any_sync(FULL_WARP, transform<Norm::plain>(p, heads, weight, rotations))) {
+      load_heads();
+      transform<Norm::in_units>(p, heads, weight, rotations);
+    }
   } else if (name != V) {
-    transform<false>(p, heads, weight, rotations);
+    transform<Norm::none>(p, heads, weight, rotations);
   }
   if (side.output) {
     T* output = side.output.row(token, first_head);

@@ -2,18 +2,19 @@
 #pragma once
 
 #include "common/random.cuh"
+#include "speculative/float_table.cuh"
 
 // A field of Params.
 struct Coins {
   static constexpr int FINAL_DRAWS = 2;  // come first in the stream: for_chunk and for_token
 
   Seeds seeds;
-  Rows<const float> given;  // [batch, places, 1]
+  FloatTable given;  // [batch, places]
   Floats given_final;
 
   // Decides on the draft, or among the children of the node, at this place.
   __device__ float at(int request, int place) const {
-    return given ? load_word<float>(given.row(request, place)) : draw(request, FINAL_DRAWS + place);
+    return given ? given(request, place) : draw(request, FINAL_DRAWS + place);
   }
 
   __device__ float for_chunk(int request) const {

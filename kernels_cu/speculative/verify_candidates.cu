@@ -5,12 +5,13 @@
 #include "common/ptx/sync.cuh"
 #include "common/random.cuh"
 #include "speculative/chain.cuh"
+#include "speculative/float_table.cuh"
 #include "speculative/pick.cuh"
 
 struct Params {
   Chains chains;
-  Table candidates;         // [batch, drafts + 1, width], the likeliest first
-  Rows<const float> probs;  // likewise
+  Table candidates;  // [batch, drafts + 1, width], the likeliest first
+  FloatTable probs;  // likewise
   Floats top_p;
   Seeds seeds;
   int width;
@@ -22,9 +23,7 @@ struct Request {
   const Params& p;
   int index;
 
-  __device__ float prob(int row, int rank) const {
-    return __saturatef(load_word<float>(p.probs.row(index, row) + rank));
-  }
+  __device__ float prob(int row, int rank) const { return __saturatef(p.probs(index, row, rank)); }
 
   // How many of a row's candidates count. The first always does.
   __device__ int num_candidates(int row) const {

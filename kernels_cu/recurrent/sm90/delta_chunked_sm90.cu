@@ -90,7 +90,7 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale) {
 #pragma unroll
   for (int t = 0; t < TOKEN_SQUARES; ++t) {
     const Square earlier = recalled[QUERIES + t] * by_column(chunk.query + t * SIDE);
-    const Operand outputs = ((mixed[TO_OUTPUTS + t] + earlier) * scale).rounded();
+    const Operand outputs = strip.watch(((mixed[TO_OUTPUTS + t] + earlier) * scale).rounded());
     stmatrix<true>(chunk.values.quarter_row(t, warp, false), outputs.elements);
   }
   await(strip.squares);

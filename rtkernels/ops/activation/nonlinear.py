@@ -9,7 +9,7 @@ from rtkernels.ops.common.row_output import RowOutput, check_valid_tokens, valid
 from rtkernels.ops.common.row_tiles import TileKernel, check_width, spread_tiles, whole_row_tiles
 from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.quant import Results, as_quantized, check_result, plan_result
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, FLOATS, INDICES, Array, Device, Launch, Op, Spec
 
 THREAD_VECTORS = 1  # two were slower from 1 to 8,192 tokens on an H200
 MASKED_THREAD_VECTORS = 4  # padding costs less; with half of the rows, two took 8% longer there
@@ -55,7 +55,7 @@ def gated_activation(
         bias: As for `activation`, with the width of `x`.
         offsets: As for `activation`.
         swiglu: `(alpha, beta, limit)` in place of that formula's 1.702, 1 and 7. Each is a number,
-            or for an `x` of `[tokens, 2 * width]` float32 `[tokens]`.
+            or for an `x` of `[tokens, 2 * width]` `[tokens]` of floats.
         quant: A format to quantize the result to, as `quantize` would.
         quant_scale: The `scale` of `quantize`.
         valid_tokens: As for `quantize`. Rows of padding give zeros, or in `out` are left alone.
@@ -138,7 +138,7 @@ class GatedActivation(Op):
         for constant in self.swiglu or ():
             if isinstance(constant, Spec):
                 tokens, _ = self.x.require(shape=("tokens", "2 * width")).shape
-                constant.require("float32", (tokens,))
+                constant.require(ALL_FLOATS, (tokens,))
         check_valid_tokens(self.valid_tokens, self.x)
         return check_result(self, self._shape())
 

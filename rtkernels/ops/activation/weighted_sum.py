@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rtkernels.ops.common.row_tiles import TileKernel, check_width, spread_tiles
 from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.common.tiling import vector_size
-from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, FLOATS, Array, Device, Launch, Op, Spec
 
 
 def scaled_add(
@@ -20,8 +20,8 @@ def scaled_add(
 
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
-        y: Like `x`.
-        x_scale: A number, or a float32 array of shape `[]` or `[width]`.
+        y: Of the same shape, in any of those dtypes.
+        x_scale: A number, or a float array of shape `[]` or `[width]`.
         y_scale: Likewise.
         out: Where to write the result; may be `x` or `y`.
 
@@ -47,10 +47,10 @@ class ScaledAdd(Op):
     def check(self) -> Spec:
         width = self.x.require(FLOATS, (..., "width")).shape[-1]
         check_width("x", width)
-        self.y.require(self.x.dtype, self.x.shape)
+        self.y.require(FLOATS, self.x.shape)
         for scale in (self.x_scale, self.y_scale):
             if isinstance(scale, Spec):
-                scale.require(DType.float32, (width,) if scale.ndim else ())
+                scale.require(ALL_FLOATS, (width,) if scale.ndim else ())
         return Spec.result(self.x.shape, self.x.dtype, self.out)
 
     def plan(self, total: Spec, device: Device) -> Iterator[Launch]:
@@ -59,5 +59,5 @@ class ScaledAdd(Op):
         arrays = dict(x=ByRow(self.x), y=ByRow(self.y), sum=ByRow(total))
         params = dict(arrays, x_scale=self.x_scale, y_scale=self.y_scale)
         by_column = any(isinstance(s, Spec) and s.ndim for s in (self.x_scale, self.y_scale))
-        constants = dict(T=total.dtype, SCALES_BY_COLUMN=by_column)
+        constants = dict(T=total.dtype, Y=self.y.dtype, SCALES_BY_COLUMN=by_column)
         yield TileKernel("activation/scaled_add.cu", tiles, constants, params).launch(total.shape)

@@ -7,6 +7,7 @@ from typing import Any
 from rtkernels.ops.common.rows import row_grid
 from rtkernels.ops.common.tiling import ceil_div, vector_size
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 PACK_THREADS = 256
 
@@ -60,18 +61,18 @@ class PackBits(Op):
         packed = Spec.result((width // 8 + entries - 1,), DType.uint8, self.out)
         return packed, Spec((entries,), self.indptr.dtype)
 
-    def index_ranges(self) -> Iterator[tuple[Spec, int, int]]:
-        if self.indptr is not None:
-            yield self.indptr, 0, self.x.size
+    def index_ranges(self) -> list[IndexRange]:
+        return offsets_range(self.indptr, self.x.size)
 
     def plan(self, results: Spec | tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
         packed, byte_starts = results if isinstance(results, tuple) else (results, None)
+        width = self.x.shape[-1]
         segments = dict(
+            width=width,
             starts=self.indptr,
             byte_starts=byte_starts,
             num_segments=byte_starts.size - 1 if byte_starts else 0,
         )
-        width = self.x.shape[-1]
         if byte_starts is not None:
             file, index = "attention/count_packed_bytes.cu", byte_starts.dtype
             yield Launch(Kernel(file, THREADS=PACK_THREADS, Index=index), grid=1, params=segments)
@@ -88,7 +89,6 @@ class PackBits(Op):
             x=x_rows,
             packed=packed_rows,
             rows=rows,
-            width=width,
             row_bytes=packed.shape[-1],
         )
         yield Launch(kernel, grid=ceil_div(packed.size, PACK_THREADS), params=params)

@@ -16,6 +16,7 @@ from rtkernels.ops.attention.operands import (
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
 from rtkernels.ops.common.cache_layout import zero_points
 from rtkernels.ops.common.formats import Element
+from rtkernels.ops.common.offsets import offsets
 from rtkernels.ops.common.quantized_argument import scale_grid, values_of, zero_grid
 from rtkernels.ops.common.tiling import divisor, vector_size
 from rtkernels.ops.common.views import broadcast_to, elements_as_rows, with_trailing_axes
@@ -218,8 +219,8 @@ class Problem:
             k_scales=self.k_scales,
             v_scales=self.v_scales,
             output=self.output_params(),
-            tokens=dict(starts=options.cu_seqlens_q, length=self.max_tokens),
-            storage=dict(starts=keys.starts, length=keys.max_entries),
+            tokens=offsets(options.cu_seqlens_q, self.max_tokens),
+            storage=offsets(keys.starts, keys.max_entries),
             keys=keys.used._asdict(),
             num_requests=self.num_requests if self.heads else 0,
             num_kv_heads=self.kv_heads,

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from rtkernels.ops.common.offsets import offsets
 from rtkernels.ops.common.ranges import MAX_INT32, check_range
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 THREADS = 128
 
@@ -98,16 +100,15 @@ class TokenPositions(Op):
             check_range("num_tokens", tokens, 0, MAX_INT32)
         return Spec((tokens,), DType.int32), Spec((tokens,), DType.int32)
 
-    def index_ranges(self) -> Iterator[tuple[Spec, int, int | None]]:
+    def index_ranges(self) -> Iterator[IndexRange]:
         yield self.seq_lens, 0, MAX_INT32
-        if self.cu_seqlens_q is not None:
-            yield self.cu_seqlens_q, 0, self.num_tokens
+        yield from offsets_range(self.cu_seqlens_q, self.num_tokens)
 
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
         requests, positions = results
         params = dict(
             seq_lens=self.seq_lens,
-            cu_seqlens_q=self.cu_seqlens_q,
+            cu_seqlens_q=offsets(self.cu_seqlens_q, requests.size),
             requests=requests,
             positions=positions,
             num_requests=self.seq_lens.size,
@@ -139,21 +140,19 @@ class KvSlots(Op):
     def _batch(self) -> int:
         return self.page_indptr.size - 1 if self.page_indptr else self.block_table.shape[0]
 
-    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+    def index_ranges(self) -> Iterator[IndexRange]:
         width = self.block_table.shape[-1]
         yield self.requests, None, self._batch - 1
         yield self.positions, None, width * self.page_size - 1
-        if self.page_indptr is not None:
-            yield self.page_indptr, 0, width
+        yield from offsets_range(self.page_indptr, width)
 
     def plan(self, slots: Spec, device: Device) -> Iterator[Launch]:
         params = dict(
             block_table=self.block_table,
-            page_indptr=self.page_indptr,
+            entries=offsets(self.page_indptr, self.block_table.shape[-1]),
             requests=self.requests,
             positions=self.positions,
             slots=slots,
-            table_width=self.block_table.shape[-1],
             num_requests=self._batch,
             num_tokens=slots.size,
             page_size=self.page_size,

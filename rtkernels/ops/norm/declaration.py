@@ -75,8 +75,10 @@ class Normalize(Op):
             self.bias.require(self.weight.dtype if self.weight else FLOATS, (width,))
         if self.input_bias is not None:
             self.input_bias.require(x.dtype, (width,))
-        for like_x in filter(None, (self.residual, self.gate)):
-            like_x.require(x.dtype, x.shape)
+        if self.residual is not None:
+            self.residual.require(FLOATS, x.shape)
+        if self.gate is not None:
+            self.gate.require(x.dtype, x.shape)
         if self.group_size is not None and (self.group_size <= 0 or width % self.group_size):
             raise ValueError(f"group_size is {self.group_size}; expected a divisor of {width}")
         if self.return_rstd and width == 0:
@@ -118,6 +120,7 @@ class Normalize(Op):
         gating = Gating.output if self.norm_before_gate else Gating.input
         constants = dict(
             T=self.x.dtype,
+            Residual=(self.residual or self.x).dtype,
             Weight=(self.weight or self.bias or self.x).dtype,
             CENTERS=self.kind is NormKind.layer,
             GATING=Gating.none if self.gate is None else gating,

@@ -73,7 +73,8 @@ def add_rmsnorm(
 
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
-        residual: Like `x`. The sum is rounded to its dtype before it is normalized.
+        residual: Of the same shape, in any of those dtypes. The sum is rounded to that dtype before
+            it is normalized.
         weight: As for `rmsnorm`.
         eps: As for `rmsnorm`.
         weight_offset: As for `rmsnorm`.
@@ -154,7 +155,8 @@ def add_layernorm(
 
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
-        residual: Like `x`. The sum is rounded to its dtype before it is normalized.
+        residual: Of the same shape, in any of those dtypes. The sum is rounded to that dtype before
+            it is normalized.
         weight: As for `rmsnorm`.
         bias: As for `rmsnorm`.
         eps: Added to the variance.

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from rtkernels.ops.activation import Activation, check_ungated
 from rtkernels.ops.common.cache_layout import check_layer, layer_range
+from rtkernels.ops.common.offsets import offsets
 from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
 from rtkernels.ops.common.views import elements_as_rows, with_leading_axes
 from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 THREADS = 128
 MAX_WIDTH = 16
@@ -59,8 +61,8 @@ def causal_conv1d(
             padding: it touches no state, and gives zeros or in `out` is left alone.
         bias: `[channels]`, in the dtype of `weight`.
         activation: As for `activation`; models use "silu".
-        cu_seqlens: `[requests + 1]`, int32 or int64, from 0: where each request's tokens start.
-            Tokens past the last entry are padding.
+        cu_seqlens: `[requests + 1]`, int32 or int64: where each request's tokens start. Tokens
+            that no request has are padding.
         has_initial_state: A bool, or `[requests]` of them. Where it is False, the slot's old
             contents count as zeros.
         initial_state_indices: `[requests]`: the slot that each request starts from, if not its
@@ -178,9 +180,8 @@ class CausalConv1d(Op):
         if not width - 1 <= rows <= MAX_STATE_ROWS:
             raise ValueError(f"states has {rows} rows; expected {width - 1} to {MAX_STATE_ROWS}")
 
-    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
-        if self.cu_seqlens is not None:
-            yield self.cu_seqlens, 0, self._canonical(self.x).shape[1]
+    def index_ranges(self) -> Iterator[IndexRange]:
+        yield from offsets_range(self.cu_seqlens, self._canonical(self.x).shape[1])
         if self.states is not None:
             _, slots, rows, _ = self._canonical(self.states, 4).shape
             yield from layer_range(self.states, self.layer)
@@ -205,7 +206,7 @@ class CausalConv1d(Op):
         tiles = choose_tiles(x, y, requests, width, vector, may_overwrite=may_overwrite)
         pieces = requests * ceil_div(tokens, tiles.piece)
         if self.cu_seqlens is not None and tokens:
-            pieces = requests + ceil_div(tokens, tiles.piece)
+            pieces = requests + 1 + ceil_div(tokens, tiles.piece)
         takes_two = tiles.along_tokens or (may_overwrite and tokens > tiles.piece)
         histories = Spec((pieces, max(width - 1, 1), channels), x.dtype) if takes_two else None
         batch = self._batch_params(x, y, states, histories)
@@ -268,7 +269,7 @@ class CausalConv1d(Op):
             x=elements_as_rows(x),
             y=elements_as_rows(y),
             histories=histories and elements_as_rows(histories),
-            cu_seqlens=self.cu_seqlens,
+            cu_seqlens=offsets(self.cu_seqlens, x.shape[1]),
             state_indices=self.state_indices,
             num_slots=states.shape[1] if states else self._requests(),
             layer=self.layer,

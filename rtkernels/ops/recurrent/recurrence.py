@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rtkernels.ops.common.cache_layout import check_layer, layer_range
+from rtkernels.ops.common.offsets import offsets
 from rtkernels.ops.common.table import table
 from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, vector_size
 from rtkernels.ops.common.views import with_leading_axes, with_trailing_axes
@@ -14,6 +15,7 @@ from rtkernels.ops.recurrent.gates import check_gates
 from rtkernels.ops.recurrent.sm90 import chunked as chunked_sm90
 from rtkernels.ops.recurrent.sm90 import prefetching
 from rtkernels.runtime import FLOATS, HALVES, INDICES, Device, Kernel, Launch, Ranking, Spec
+from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 MAX_KEY_DIM = 512
 MAX_COUNT = 2**31 - 2**10  # of tokens, requests or slots: kernels count them in 32 bits
@@ -105,9 +107,8 @@ class Recurrence:
             if not self.keeps_each:
                 raise ValueError("num_accepted needs state_indices of shape [requests, kept]")
 
-    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
-        if self.cu_seqlens is not None:
-            yield self.cu_seqlens, 0, self.q.shape[0]
+    def index_ranges(self) -> Iterator[IndexRange]:
+        yield from offsets_range(self.cu_seqlens, self.q.shape[0])
         if self.state_indices is not None:
             yield self.state_indices, None, self.slots - 1
             if self.num_accepted is not None:
@@ -122,11 +123,13 @@ class Recurrence:
                 raise ValueError(f"there are {count} {name}; expected at most {MAX_COUNT}")
         if out.size == 0:
             return
-        is_chunked = self._can_chunk(out)
-        params = self._params(out, tiles.MAX_RECURRENT_TOKENS if is_chunked else MAX_COUNT)
-        yield self._recurrent(out, params, device)
-        if is_chunked:
+        params = dict(self._params(out), max_recurrent_tokens=MAX_COUNT, failures=None)
+        if self._can_chunk(out):
+            _, heads, value_dim = out.shape
+            failures = Spec((self.requests, heads, value_dim // chunked.SIDE), "uint8")
+            params.update(max_recurrent_tokens=tiles.MAX_RECURRENT_TOKENS, failures=failures)
             yield self._chunked(params, device)
+        yield self._recurrent(out, params, device)
 
     def _can_chunk(self, out: Spec) -> bool:
         tokens, _, key_dim = self.q.shape
@@ -148,7 +151,7 @@ class Recurrence:
         vector = vector_size(math.gcd(value_dim, 4), self.states, self.new_states, self.v, out)
         groups, group_threads = tiles.choose_groups(key_dim, value_dim // vector)
         strips = ceil_div(value_dim, group_threads * vector)
-        requests = self.requests + (self.cu_seqlens is not None)  # one for the rows past the last
+        requests = self.requests + (self.cu_seqlens is not None)  # one for the padding
         blocks = requests * heads * strips
         is_plain_decode = (
             tokens <= self.requests
@@ -196,7 +199,7 @@ class Recurrence:
             NORMALIZES=self.normalize_qk,
         )
 
-    def _params(self, out: Spec, max_recurrent_tokens: int) -> dict[str, Any]:
+    def _params(self, out: Spec) -> dict[str, Any]:
         indices, states = self.state_indices, with_leading_axes(self.states, 5)
         flags = self.has_initial_state
         return dict(
@@ -212,15 +215,13 @@ class Recurrence:
             new_states=with_leading_axes(self.new_states or self.states, 5),
             has_initial_state=with_trailing_axes(flags, 2) if isinstance(flags, Spec) else None,
             are_all_fresh=flags is False,
-            cu_seqlens=self.cu_seqlens,
+            cu_seqlens=offsets(self.cu_seqlens, self.q.shape[0]),
             state_indices=table(indices),
             num_accepted=self.num_accepted,
             layer=self.layer,
             num_kept=indices.shape[1] if indices and self.keeps_each else 1,
-            num_tokens=self.q.shape[0],
             num_requests=self.requests,
             num_slots=self.slots,
             num_layers=states.shape[0],
-            max_recurrent_tokens=max_recurrent_tokens,
             scale=self.q.shape[2] ** -0.5 if self.scale is None else self.scale,
         )

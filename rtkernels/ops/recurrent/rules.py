@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rtkernels.ops.recurrent.recurrence import Recurrence
 from rtkernels.runtime import Array, Device, Launch, Op, Spec
+from rtkernels.runtime.index_check import IndexRange
 
 
 def gated_delta_rule(
@@ -46,7 +47,7 @@ def gated_delta_rule(
             default request `i` has slot `i`. A negative one is padding: its outputs are zero. With
             `[requests, kept]`, the state after token `t` goes to the slot in column `t`, if there
             is one, and all requests run token by token.
-        cu_seqlens: `[requests + 1]`, where each request's tokens start, from 0. Without it each
+        cu_seqlens: `[requests + 1]`, where each request's tokens start. Without it each
             token is a request. An empty request changes nothing; rows past the last are zero.
         has_initial_state: A bool, or `[requests]` of them. Where it is False, the slot's old
             contents count as zeros.
@@ -181,7 +182,7 @@ class GatedDeltaRule(Op):
     def check(self) -> tuple[Spec, Spec]:
         return Recurrence(**vars(self)).check()
 
-    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+    def index_ranges(self) -> Iterator[IndexRange]:
         return Recurrence(**vars(self)).index_ranges()
 
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
@@ -213,7 +214,7 @@ class LinearAttention(Op):
     def check(self) -> tuple[Spec, Spec]:
         return self._recurrence().check()
 
-    def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
+    def index_ranges(self) -> Iterator[IndexRange]:
         return self._recurrence().index_ranges()
 
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from rtkernels.ops.common.cache_argument import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
 from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import Element, Quantized
 from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2
+from rtkernels.ops.kv_cache import WriteKvCache
 from rtkernels.ops.norm import check_factors
 from rtkernels.ops.rope.angles import Angles
 from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
@@ -16,6 +17,8 @@ from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
 THREADS = 128
 MAX_HEAD_DIM = 1024
 MAX_HEADS = MAX_INT32  # of all tokens together
+
+Parts: TypeAlias = tuple[Spec, Spec, Spec | None]
 
 
 def qk_norm_rope(
@@ -139,7 +142,7 @@ class QkNormRope(Op):
                 raise ValueError(f"{name} is given, which needs all of k_cache, v_cache and slots")
         return None
 
-    def _check_parts(self, caches: Caches | None) -> tuple[Spec, Spec, Spec | None]:
+    def _check_parts(self, caches: Caches | None) -> Parts:
         """Gives new arrays like q, k and v."""
         first = self.qkv if isinstance(self.qkv, Spec) else self.qkv[0]
         tokens, heads, head_dim = first.require(FLOATS, ("tokens", "heads", "head_dim")).shape
@@ -176,7 +179,7 @@ class QkNormRope(Op):
         if caches := self._caches():
             yield from caches.index_ranges()
 
-    def _parts(self, heads: int) -> tuple[Spec, Spec, Spec | None]:
+    def _parts(self, heads: int) -> Parts:
         if not isinstance(self.qkv, Spec):
             return self.qkv
         tokens, all_heads, head_dim = self.qkv.shape
@@ -188,8 +191,12 @@ class QkNormRope(Op):
         return q, k, v
 
     def plan(self, results: tuple[Any, ...], device: Device) -> Iterator[Launch]:
-        angles, caches = Angles.of(self), self._caches()
-        inputs, outputs = self._parts(results[0].shape[1]), results[:3]
+        return self._launches(self._parts(results[0].shape[1]), results[:3], self._caches(), device)
+
+    def _launches(
+        self, inputs: Parts, outputs: Sequence[Spec | None], caches: Caches | None, device: Device
+    ) -> Iterator[Launch]:
+        angles = Angles.of(self)
         weights = (self.q_weight, self.k_weight, None)
         q, counts = inputs[0], [part.shape[1] if part else 0 for part in inputs]
         tokens, _, head_dim = q.shape
@@ -200,11 +207,13 @@ class QkNormRope(Op):
             stored[1:] = caches.side(caches.k_cache), caches.side(caches.v_cache)
         pools = [side.elements for side in stored]
         vector = angles.vector_size(*inputs, *outputs, *weights, *pools)
-        if vector == 1 and any(side.code is Element.int4 for side in stored):
-            raise ValueError(
-                "a cache has int4 codes; expected heads and a rotary_dim that are multiples of 4,"
-                " and arrays that are aligned to two elements"
-            )
+        _, k, v = inputs
+        if caches and v and vector == 1 and any(side.code is Element.int4 for side in stored):
+            # No lane would hold both codes of a byte, so the keys go through memory.
+            keys = outputs[1] or Spec(k.shape, k.dtype)
+            yield from self._launches((q, k, None), (outputs[0], keys, None), None, device)
+            yield from WriteKvCache(keys, v, *caches).plan(None, device)
+            return
         lanes = ceil_div(head_dim, 2 * vector)
         row_threads = min(next_power_of_2(lanes), WARP_SIZE)
         thread_heads = choose_thread_heads(tokens, counts)

@@ -8,7 +8,7 @@ from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, vector_size
 from rtkernels.ops.common.views import broadcast_to, elements_as_rows
 from rtkernels.ops.sampling.chunks import check_rows
 from rtkernels.ops.sampling.options import check_option
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_HISTORY = 2**24
 MAX_PENALTY = 1e30
@@ -55,7 +55,7 @@ def apply_penalties(
     """Penalise the tokens that a request already has, and ban others, in place.
 
     `prompt_lens`, the penalties and `min_tokens` are each a number, a 0-d array or an array with
-    one value per request. Integer arrays are int32 or int64, and the others float32. A banned
+    one value per request. Integer arrays are int32 or int64, and the others any float. A banned
     token gets -inf.
 
     Args:
@@ -155,7 +155,7 @@ class ApplyPenalties(Op):
             check_option(name, getattr(self, name), requests, INDICES, 0, MAX_INT64)
         lowest = dict(frequency=-MAX_PENALTY, presence=-MAX_PENALTY, repetition=1 / MAX_PENALTY)
         for name, least in lowest.items():
-            check_option(name, getattr(self, name), requests, DType.float32, least, MAX_PENALTY)
+            check_option(name, getattr(self, name), requests, ALL_FLOATS, least, MAX_PENALTY)
         self._check_bans(requests)
         return self.logits
 

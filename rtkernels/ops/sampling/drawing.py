@@ -36,8 +36,8 @@ def sample(
     """Draw one token from each row, after temperature, top-k, top-p and min-p in that order.
 
     The seed, offset, temperature and filters are each a number, a 0-d array or an array with one
-    value per result (int32 or int64; float32). In arrays, a temperature below 0 counts as 0, and
-    a filter past its range as the nearest end of it.
+    value per result (int32 or int64; any float dtype). In arrays, a temperature below 0 counts as
+    0, and a filter past its range as the nearest end of it.
 
     Tokens that tie at a filter's cut all stay, and so does the most likely one. NaN counts as
     impossible, and a row with no possible token gives token 0. A result never depends on the
@@ -51,7 +51,7 @@ def sample(
             for the quickest calls, keep it in an array.
         input: "logits", or "probs" for probabilities, which need not sum to 1.
         temperature: Divides the logits. 0 gives the first of the most likely tokens.
-        top_k: Keep the tokens that fewer than `top_k` are more likely than. 0 keeps all.
+        top_k: Keep the tokens that fewer than `top_k` are more likely than. 0 or -1 keeps all.
         top_p: Keep the most likely tokens, up to the one with which they reach this probability.
         min_p: Keep the tokens that are at least `min_p` times as likely as the most likely.
         joint: Measure `top_p` on the whole distribution, not on what `top_k` left.

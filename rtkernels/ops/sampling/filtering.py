@@ -19,7 +19,7 @@ def softmax(logits: Array, *, temperature: float | Array = 1.0, out: Array | Non
 
     Args:
         logits: `[batch, vocabulary]`; float16, bfloat16 or float32. Up to 2,097,152 tokens.
-        temperature: Divides the logits: a number, or float32 `[]` or `[batch]`. 0 gives all the
+        temperature: Divides the logits: a number, or floats of `[]` or `[batch]`. 0 gives all the
             probability to the first of the most likely tokens.
         out: Where to write the result. It may be `logits`, if those are float32.
 

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from rtkernels.ops.common.ranges import MAX_INT64, check_range
-from rtkernels.runtime import INDICES, DType, Spec
+from rtkernels.runtime import ALL_FLOATS, INDICES, Spec
 
 
 def check_option(
@@ -46,10 +46,10 @@ class Filters:
     joint: bool
 
     def check_filters(self, rows: int) -> None:
-        check_option("temperature", self.temperature, rows, DType.float32, 0, math.inf)
-        check_option("top_k", self.top_k, rows, INDICES, 0, MAX_INT64)
-        check_option("top_p", self.top_p, rows, DType.float32, 0, 1)
-        check_option("min_p", self.min_p, rows, DType.float32, 0, 1)
+        check_option("temperature", self.temperature, rows, ALL_FLOATS, 0, math.inf)
+        check_option("top_k", self.top_k, rows, INDICES, -1, MAX_INT64)
+        check_option("top_p", self.top_p, rows, ALL_FLOATS, 0, 1)
+        check_option("min_p", self.min_p, rows, ALL_FLOATS, 0, 1)
 
     def row_filters(self) -> dict[str, object]:
         """The `RowFilters` of sampling/filters.cuh."""

@@ -14,9 +14,10 @@ from rtkernels.ops.speculative.final import (
     check_randomness,
     coins,
     draw_final,
+    float_table,
     new_stops,
 )
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_CANDIDATES = 4096
 
@@ -47,7 +48,7 @@ def verify_draft(
         draft_probs: `[batch, drafts, vocabulary]` in the same dtype: what the drafts were drawn
             from. Leave it out if they were chosen without chance.
         num_drafts: A number, `[]` or `[batch]`: how many drafts count.
-        uniforms: Your own random numbers from 0 to below 1, float32: `[batch, drafts]` to test
+        uniforms: Your own random numbers from 0 to below 1: `[batch, drafts]` to test
             the drafts with, and `[batch]` to draw the final token, or None with `exponentials`.
         exponentials: Your own exponential noise, float32 in the shape of `target_probs`. The final
             token is then the one whose weight over its noise is largest; of equal ones, the first.
@@ -89,7 +90,7 @@ def verify_draft_candidates(
         candidates: `[batch, drafts + 1, count]`, int32 or int64: for the place of each draft and
             the one after, 1 to 4096 tokens, the likeliest first, padded with -1.
         num_drafts: A number, `[]` or `[batch]`: how many drafts count.
-        candidate_probs: Their probabilities, float32. `top_p` and `seed` need them.
+        candidate_probs: Their probabilities, in any float dtype. `top_p` and `seed` need them.
         top_p: A number, `[]` or `[batch]`. Only the candidates count up to the one with which they
             reach this probability.
         window: If the first draft to fail is the second candidate, whether that counts or not, and
@@ -177,13 +178,13 @@ class VerifyDraftCandidates(Op):
         count = self.candidates.require(INDICES, (batch, drafts + 1, "count")).shape[-1]
         if not 0 < count <= MAX_CANDIDATES:
             raise ValueError(f"candidates has {count} for a place; expected 1 to {MAX_CANDIDATES}")
-        check_option("top_p", self.top_p, batch, DType.float32, 0, 1)
+        check_option("top_p", self.top_p, batch, ALL_FLOATS, 0, 1)
         if self.window is not None:
             check_range("window", self.window, 0, MAX_DRAFTS)
         if self._draws():
             check_seeds(self.seed, self.offset, batch)
         if self.candidate_probs is not None:
-            self.candidate_probs.require(DType.float32, self.candidates.shape)
+            self.candidate_probs.require(ALL_FLOATS, self.candidates.shape)
         elif self._draws() or isinstance(self.top_p, Spec) or self.top_p < 1:
             raise ValueError("candidate_probs is None; top_p and seed need an array")
         return results
@@ -198,7 +199,7 @@ class VerifyDraftCandidates(Op):
             params=dict(
                 chains=_chains(self.draft_tokens, self.num_drafts, *results),
                 candidates=table(self.candidates),
-                probs=self.candidate_probs,
+                probs=float_table(self.candidate_probs),
                 top_p=self.top_p,
                 seeds=seeds(self.seed, self.offset),
                 width=self.candidates.shape[-1],

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from rtkernels.ops.common.tiling import WARP_SIZE, round_up
-from rtkernels.ops.common.views import elements_as_rows
+from rtkernels.ops.common.views import with_trailing_axes
 from rtkernels.ops.sampling import Chunking, Input, check_seeds, seeds
-from rtkernels.runtime import DType, Kernel, Launch, Spec
+from rtkernels.runtime import ALL_FLOATS, DType, Kernel, Launch, Spec
 
 MAX_DRAFTS = 1024
 STOP_WORDS = 2  # as in speculative/stop.cuh
@@ -28,21 +28,26 @@ def check_randomness(
     if seed is not None or offset is not None:
         raise ValueError("uniforms is given; expected seed and offset to be None then")
     given, final = uniforms
-    given.require(DType.float32, drafts.shape)
+    given.require(ALL_FLOATS, drafts.shape)
     if final is None and exponentials is None:
         raise TypeError("uniforms[1] is None; expected an array, to draw the final token with")
     if final is not None and exponentials is not None:
         raise ValueError("exponentials is given; expected uniforms[1] to be None then")
     if final is not None:
-        final.require(DType.float32, drafts.shape[:1])
+        final.require(ALL_FLOATS, drafts.shape[:1])
+
+
+def float_table(array: Spec | None) -> dict[str, object]:
+    """The `FloatTable` of speculative/float_table.cuh."""
+    if array is None:
+        return dict(elements=None, strides=(0, 0, 0))
+    return dict(elements=array.view((2,), (1,)), strides=with_trailing_axes(array, 3).strides)
 
 
 def coins(seed: Seed, offset: Seed, uniforms: Uniforms) -> dict[str, object]:
     """The `Coins` of speculative/coins.cuh."""
     given, final = uniforms or (None, None)
-    return dict(
-        seeds=seeds(seed, offset), given=given and elements_as_rows(given), given_final=final
-    )
+    return dict(seeds=seeds(seed, offset), given=float_table(given), given_final=final)
 
 
 def new_stops(batch: int, max_rejected: int) -> Spec:

@@ -92,7 +92,7 @@ def verify_draft_tree(
             probabilities, `[batch, nodes, vocabulary]`: float16, bfloat16 or float32, with a sum
             of 1. Tokens take no option but `max_depth`.
         seed: As for `sample`, and so is `offset`.
-        uniforms: In their place, your own random numbers from 0 to below 1, float32:
+        uniforms: In their place, your own random numbers from 0 to below 1:
             `[batch, nodes]` to choose among each node's children, and `[batch]` for the last token.
         max_depth: The most drafts to accept, up to 1024; by default `nodes - 1`.
         threshold_single: Also accept a child whose probability is at least this.

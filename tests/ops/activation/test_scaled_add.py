@@ -35,6 +35,12 @@ def test_scales_for_each_column(rng, shape):
         assert_close(result, host(x) * host(x_scale) + host(y) * host(y_scale), atol=1e-6)
 
 
+def test_addend_and_scales_of_other_dtypes(rng):
+    x, y = normal(rng, (3, 64), "float32"), normal(rng, (3, 64), "bfloat16")
+    scale = normal(rng, 64, "float16")
+    assert_close(rk.scaled_add(x, y, y_scale=scale), host(x) + host(y) * host(scale), atol=1e-6)
+
+
 @pytest.mark.parametrize("overwritten", [0, 1])
 def test_in_place(rng, overwritten):
     arrays = normal(rng, (3, 64), "float16"), normal(rng, (3, 64), "float16")

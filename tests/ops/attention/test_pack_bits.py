@@ -36,9 +36,10 @@ def test_pack_bits_starts_each_segment_on_a_byte(rng, segments, dtype):
     assert fetch(packed).tolist() == expected + [0] * (packed.size - len(expected))
 
 
-def test_pack_bits_with_wild_segments_stays_inside():
-    packed, _ = rk.pack_bits(device([True] * 8), indptr=device([-8, 4, 2**40, 3]))
-    assert fetch(packed).tolist() == [0, 0x0F, 0x0F, 0]
+def test_a_segment_that_reaches_outside_is_empty():
+    packed, starts = rk.pack_bits(device([True] * 8), indptr=device([-8, 4, 7, 2**40]))
+    assert fetch(packed).tolist() == [0b111, 0, 0, 0]
+    assert fetch(starts).tolist() == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize(

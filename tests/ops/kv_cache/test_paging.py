@@ -52,11 +52,18 @@ def test_slots_from_either_kind_of_table(rng, page_size, dtype):
 
 
 def test_wild_page_indptr_reads_nothing():
-    table, requests = device([4, 5], "int32"), device([0, 1, 2])
+    table, requests = device([4, 5, 6], "int32"), device([0, 1, 2, 3])
     slots = rk.kv_slots(
-        table, requests, device([0] * 3), page_size=2, page_indptr=device([-9, 1, 7, 9])
+        table, requests, device([0] * 4), page_size=2, page_indptr=device([-9, 1, 2, 7, 9])
     )
-    assert fetch(slots).tolist() == [-1, 10, -1]
+    assert fetch(slots).tolist() == [-1, 10, -1, -1]
+
+
+def test_wild_offsets_give_no_token_to_another_request():
+    starts = device([0, 2, -1, 3, 5], "int32")
+    requests, positions = rk.token_positions(device([9] * 4), cu_seqlens_q=starts, num_tokens=6)
+    assert fetch(requests).tolist() == [0, 0, -1, 3, 3, -1]
+    assert fetch(positions).tolist() == [7, 8, -1, 7, 8, -1]
 
 
 def test_seq_lens_from_pages(rng):

@@ -44,6 +44,29 @@ def test_add_rmsnorm_is_a_rounded_sum_and_its_rmsnorm(rng, dtype, width):
     assert_same_bits(y, rk.rmsnorm(total, weight))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "residual_dtype", "width"),
+    [("bfloat16", "float32", 576), ("float16", "bfloat16", 24), ("float32", "float16", 40000)],
+)
+def test_residual_of_another_dtype(rng, dtype, residual_dtype, width):
+    x, residual = normal(rng, (3, width), dtype), normal(rng, (3, width), residual_dtype)
+    total = device((host(x) + host(residual)).astype(np.float32), residual_dtype)
+    y, _ = rk.add_rmsnorm(x, residual)
+    assert y.dtype == x.dtype
+    assert_same_bits(residual, total)
+    assert_close(y, reference.rmsnorm(host(total)))
+
+
+@pytest.mark.parametrize("width", [24, 576, 40000])
+@pytest.mark.parametrize("norm", ["rmsnorm", "layernorm"])
+def test_rows_whose_squares_leave_the_range_of_float32(rng, norm, width):
+    sizes = np.array([[1e37], [1], [1e-30], [1e20], [1e-20]])
+    x = device(rng.standard_normal((5, width)) * sizes, "bfloat16")
+    y = getattr(rk, norm)(x, eps=0.0)
+    assert_close(y, getattr(reference, norm)(host(x), eps=0.0), atol=1e-6)
+    assert_same_bits(y[1], getattr(rk, norm)(x[1], eps=0.0))
+
+
 def test_without_weight(rng):
     x = normal(rng, (3, 128), "bfloat16")
     assert_close(rk.rmsnorm(x), reference.rmsnorm(host(x)))
@@ -125,7 +148,7 @@ def test_empty(shape):
         (lambda: {"x": ones(8, 4).T}, ValueError, "x has strides .* must be contiguous"),
         (lambda: {"weight": ones(7)}, ValueError, r"weight has shape \[7\]; expected \[8\]"),
         (lambda: {"weight": ones(16)[::2]}, ValueError, "weight has strides"),
-        (lambda: {"residual": ones(4, 8, dtype="float32")}, TypeError, "residual has dtype"),
+        (lambda: {"residual": ones(4, 8, dtype="int32")}, TypeError, "residual has dtype"),
         (lambda: {"out": ones(3, 8)}, ValueError, r"out has shape \[3, 8\]; expected \[4, 8\]"),
         (lambda: {"eps": "small"}, TypeError, "eps is 'small'; expected a number"),
         (lambda: {"eps": -1.0}, ValueError, "eps is -1.0"),

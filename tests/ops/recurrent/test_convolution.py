@@ -33,6 +33,19 @@ def expected_results(x, weight, states, bounds, slots, has_initial_state, paddin
     return y, states
 
 
+@pytest.mark.parametrize("wild", [-5, 2**30])
+def test_a_wild_offset_gives_no_token_to_another_request(rng, wild):
+    x, weight = normal(rng, (100, 8), "float32"), normal(rng, (8, 4), "float32")
+    states = normal(rng, (4, 3, 8), "float32")
+    expected = expected_results(
+        *(host(x), host(weight), host(states), [3, 40, 50, 60, 95], [0, -1, -1, 3], [True] * 4),
+        padding=np.zeros((100, 8)),
+    )
+    y, _ = rk.causal_conv1d(x, weight, states, cu_seqlens=device([3, 40, wild, 60, 95], "int32"))
+    assert_close(y, expected[0], atol=ATOL)
+    np.testing.assert_array_equal(host(states), expected[1])
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype", "channels", "width", "rows", "longest", "channels_first"),

@@ -51,7 +51,7 @@ def kernel_names(call):
 @over_widths
 def test_ragged_requests_match_the_recurrence(rng, kind, dims):
     call = random_call(rng, LENGTHS, dims=dims, **kind)
-    assert kernel_names(call) == ["delta_recurrent", "delta_chunked"]
+    assert kernel_names(call) == ["delta_chunked", "delta_recurrent"]
     check(call)
 
 

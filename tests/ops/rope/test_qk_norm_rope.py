@@ -68,6 +68,7 @@ def test_matches_reference(rng, dtype, tokens, head_dim, rotary_dim, interleaved
         ("NHD", 128, ("e4m3", "tensor"), ("e4m3", "head")),
         ("HND", 96, ("int8", "token"), ("e5m2", "token")),
         ("NHD", 72, ("int8", "channel"), ("e4m3", "token")),
+        ("NHD", 70, ("int4", "token"), ("int4", "token")),
         ("HND", 128, ("int4", "channel with zeros"), ("int4", "token")),
         ("HND", 128, ("int4", "channel with fractions"), ("int4", "token")),
     ],
@@ -93,11 +94,15 @@ def test_quantized_caches_get_the_codes_of_write_kv_cache(rng, layout, head_dim,
         assert_identical(cache, quant.to_host(expected))
 
 
-def test_int4_caches_need_whole_bytes_in_each_lane(rng):
-    caches = [quant.to_device(random_cache(rng, "int4", "token", 6)) for _ in "kv"]
-    qkv, zero = ones(1, 3 * HEADS, 6), device([0])
-    with pytest.raises(ValueError, match="a cache has int4 codes; expected heads"):
-        rk.qk_norm_rope(qkv, zero, *caches, zero, cos_sin=table(6), layer=0)
+def test_heads_whose_squares_leave_the_range_of_float32(rng):
+    sizes = np.array([1e30, 1, 1e-30, 1, 1e22, 1])[:, None]
+    qkv = device(rng.standard_normal((5, 6, 128)) * sizes, "bfloat16")
+    weight = ones(128, dtype="bfloat16")
+    options = dict(kv_heads=1, q_weight=weight, k_weight=weight, cos_sin=table(128), eps=0.0)
+    q, k, _ = rk.qk_norm_rope(qkv, device(np.arange(5)), **options)
+    expected = rope.rope(norm.rmsnorm(host(qkv), eps=0.0), host(table(128))[:5])
+    assert_close(q, expected[:, :4], atol=ATOL)
+    assert_close(k, expected[:, 4:5], atol=ATOL)
 
 
 def test_without_caches_it_splits_and_takes_sections_at_far_positions(rng):

@@ -307,7 +307,7 @@ def test_empty_batch():
         (lambda: {"offset": None}, TypeError, "offset is None"),
         (lambda: {"temperature": -1.0}, ValueError, "temperature is -1.0"),
         (lambda: {"top_k": 0.5}, TypeError, "top_k is 0.5"),
-        (lambda: {"top_k": -1}, ValueError, "top_k is -1"),
+        (lambda: {"top_k": -2}, ValueError, "top_k is -2"),
         (lambda: {"top_k": poisoned((4,), "float32")}, TypeError, "top_k has dtype float32"),
         (lambda: {"top_p": float("nan")}, ValueError, "top_p is nan; expected 0 to 1"),
         (lambda: {"top_p": poisoned((3,), "float32")}, ValueError, r"top_p has shape \[3\]"),

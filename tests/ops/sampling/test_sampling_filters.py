@@ -100,6 +100,24 @@ def test_ties_at_a_cut_all_stay(values, options, kept):
     assert set(np.flatnonzero(fetch(probs))) == set(places[:kept])
 
 
+@pytest.mark.parametrize("top_k", [lambda: -1, lambda: device([-1] * 3)], ids=["number", "array"])
+def test_a_top_k_of_minus_one_keeps_all(rng, top_k):
+    x = normal(rng, (3, VOCABULARY), "float32")
+    assert_same_bits(rk.filter_logits(x, top_k=top_k()), x)
+    assert_same_bits(rk.sample(x, seed=1, offset=0, top_k=top_k()), rk.sample(x, seed=1, offset=0))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_options_in_any_float_dtype(rng, dtype):
+    x = normal(rng, (3, VOCABULARY), "float32")
+    options = dict(temperature=[0.5, 1, 2], top_p=[0.75, 1, 0.5], min_p=[0, 0.125, 0.25])
+    results = (
+        rk.filter_logits(x, **{name: device(values, kind) for name, values in options.items()})
+        for kind in (dtype, "float32")
+    )
+    assert_same_bits(*results)
+
+
 def test_options_per_row_equal_separate_calls(rng):
     x = normal(rng, (24, VOCABULARY), "bfloat16", scale=2)
     options = {
@@ -176,9 +194,9 @@ def test_token_logprobs(rng, dtype, top_k):
         (lambda x: rk.softmax(x[:, :0]), ValueError, "logits has rows of 0 tokens"),
         (lambda x: rk.softmax(x, temperature=-1), ValueError, "temperature is -1"),
         (lambda x: rk.softmax(x, out=x), TypeError, "out has dtype float16"),
-        (lambda x: rk.filter_logits(x, top_k=-1), ValueError, "top_k is -1"),
+        (lambda x: rk.filter_logits(x, top_k=-2), ValueError, "top_k is -2"),
         (lambda x: rk.filter_probs(x, top_p=2), ValueError, "top_p is 2"),
-        (lambda x: rk.filter_probs(x, min_p=x[:, 0]), TypeError, "min_p has dtype float16"),
+        (lambda x: rk.filter_probs(x, min_p=device([0] * 4)), TypeError, "min_p has dtype int64"),
         (lambda x: rk.token_logprobs(x, device([0])), ValueError, r"tokens has shape \[1\]"),
         (lambda x: rk.token_logprobs(x, device([0] * 4), top_k=9), ValueError, "top_k is 9"),
     ],

@@ -38,6 +38,24 @@ def assert_follows_model(rng, outputs, model):
     assert_follows(codes, np.einsum("a,ab,bc->abc", model[0], model, model).ravel())
 
 
+def test_uniforms_and_probabilities_of_candidates_in_any_float_dtype(rng):
+    probs, places = sparse_probs(rng, (9, 4), 50)
+    drafts, probs = device(rng.choice(places, (9, 3))), device(probs, "float32")
+    coins = rng.integers(0, 64, (9, 4)) / 64
+    candidates = device(np.broadcast_to(places[:4], (9, 4, 4)))
+    shares = np.broadcast_to([0.5, 0.25, 0.125, 0.125], (9, 4, 4))
+
+    def results(dtype):
+        uniforms = device(coins[:, :3], dtype), device(coins[:, 3], dtype)
+        options = dict(candidate_probs=device(shares, dtype), top_p=0.75)
+        return (
+            unpadded(*rk.verify_draft(drafts, probs, seed=None, offset=None, uniforms=uniforms)),
+            unpadded(*rk.verify_draft_candidates(drafts, candidates, **options)),
+        )
+
+    assert results("bfloat16") == results("float64") == results("float32")
+
+
 @pytest.mark.parametrize("has_probs", [True, False])
 def test_output_has_the_distribution_of_the_target(rng, has_probs):
     target, drafter = rng.dirichlet(np.full(4, 2), (2, 4))

@@ -17,7 +17,7 @@ def refusal(job: RowJob, device: Device) -> str | None:
     rows = job.rows
     if rows.constants["T"] is not DType.float32:
         return "it is slower with 16-bit rows"
-    if job.params["filters"]["top_k"] != 0:
+    if job.params["filters"]["top_k"] not in (0, -1):
         return "it is slower with top_k"
     if not MIN_CHUNKS <= rows.chunks <= MAX_CHUNKS:
         return "it takes rows of 114,433 to 524,288 tokens"
