@@ -16,8 +16,21 @@ CUDA_SOURCES := $(shell find kernels_cu rtkernels examples tests benchmarks \
 demo: .venv/has-examples
 	$(if $(DRIVER),,RTKERNELS_SIMULATE=1) $(BIN)/python examples/generate.py
 
-test: .venv/has-test
-	$(BIN)/python -m pytest -n auto
+PYTEST := $(BIN)/python -m pytest
+
+# Without a GPU: everything as an A100, the ops again as an H100, and then a check that between
+# them they ran every kernel file.
+test: .venv/has-test .venv/has-compilers
+ifdef DRIVER
+	$(PYTEST) -n auto
+else
+	rm -f $(LAUNCH_LOG)
+	RTKERNELS_TARGET=sm_80 $(PYTEST) -n auto
+	RTKERNELS_TARGET=sm_90 $(PYTEST) -n auto tests/ops tests/kernels tests/runtime/test_device.py
+	$(PYTEST) -m after_the_rest tests/test_every_kernel_runs.py
+
+test: export LAUNCH_LOG := $(CURDIR)/.venv/launches
+endif
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -41,4 +54,13 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*,$(CUDA)]' $(ALSO)
+	touch $@
+
+# The oldest and the newest NVRTC that we claim, for tests/compilers.py.
+.venv/has-compilers: pyproject.toml | $(BIN)/python
+	rm -rf .venv/compilers
+	$(BIN)/pip install --quiet --no-deps --target .venv/compilers/oldest \
+		'nvidia-cuda-nvrtc-cu12==12.8.*' nvidia-cuda-runtime-cu12 'cupy-cuda12x==14.*'
+	$(BIN)/pip install --quiet --no-deps --target .venv/compilers/newest \
+		'nvidia-cuda-nvrtc==13.*' 'cuda-bindings==13.*'
 	touch $@

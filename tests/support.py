@@ -12,6 +12,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from tests import launch_log
+
 
 def _has_gpu():
     try:
@@ -32,6 +34,8 @@ else:
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     if os.environ.get("RTKERNELS_SIMULATE") != "reversed":
         os.environ["RTKERNELS_SIMULATE"] = "1"
+if launch_log.PATH:
+    launch_log.start()
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # else each worker starts a pool
 
 ROOT = Path(__file__).parents[1]

@@ -1,26 +1,17 @@
 """The simulator catches the faults that it promises to, and agrees with the GPU."""
 
+import functools
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.backends.simulator import programs, tensor_map
+from rtkernels.runtime import TensorMap, source
+from tests.kernels.probe import BODY_LINE, declare
 from tests.support import HALVES, device, fetch
-
-KERNEL = """#include "common/ptx/approximate.cuh"
-#include "common/ptx/async_copy.cuh"
-#include "common/ptx/convert.cuh"
-#include "common/ptx/mma.cuh"
-#include "common/ptx/read_ahead.cuh"
-#include "common/ptx/sync.cuh"
-struct Params {{ const uint32_t* in; uint32_t* out; }};
-struct Shared {{ uint32_t words[256]; }};
-extern "C" __global__ void probe(Params p) {{
-  uint32_t* shared = shared_memory<Shared>().words;
-  const int t = threadIdx.x, i = blockIdx.x * THREADS + t;
-  {body}
-}}
-"""
-BODY_LINE = 12
 
 
 @pytest.fixture(autouse=True)
@@ -30,25 +21,7 @@ def _simulate_host_arrays(monkeypatch):
 
 @pytest.fixture
 def probe(tmp_path):
-    """Runs a few lines of CUDA from `p.in` to `p.out`, which both have `size` words."""
-
-    def declare(body, threads=64, blocks=2, dtype="bfloat16"):
-        file = tmp_path / "probe.cu"
-        file.write_text(KERNEL.format(body=body))
-
-        class Probe(rk.Op):
-            words: rk.Spec
-
-            def check(self):
-                return rk.Spec(self.words.shape, "uint32")
-
-            def plan(self, out, device):
-                kernel = rk.Kernel(file, THREADS=threads, T=rk.DType(dtype))
-                yield rk.Launch(kernel, grid=blocks, params={"in": self.words, "out": out})
-
-        return Probe.call
-
-    return declare
+    return functools.partial(declare, tmp_path)
 
 
 WORDS = np.arange(128, dtype=np.uint32)
@@ -82,6 +55,107 @@ def test_an_asynchronous_copy_arrives_only_when_waited_for(probe):
               if (t % 2) cp_async_wait<0>();
               p.out[i] = shared[t];"""
     np.testing.assert_array_equal(probe(body)(WORDS), np.where(WORDS % 2, WORDS, 0xFFFFFFFF))
+
+
+INIT = "if (t == 0) barrier.init(1); cluster_sync();"
+PRODUCT = """for (int j = t; j < 512; j += THREADS) shared[j] = 0x3F803F80;  // ones
+             __syncthreads();
+             float sums[4] = {};
+             wgmma<bfloat16>(sums, k_major<32>(shared), k_major<32>(shared));
+             wgmma_commit();"""
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("barrier.arrive();", "used before its init"),
+        (INIT + "barrier.arrive_expecting(16);", "too many arrivals"),
+        (INIT + "barrier.wait(0);", "deadlock"),
+        (INIT + "if (t == 0) tma_load(shared, p.in, 16, barrier);", "block that has ended"),
+        (INIT + "tma_load(shared + 1, p.in, 16, barrier);", "misaligned"),
+        ("store_cluster(cluster_address(shared, 1), {});", "may not have started"),
+        ("cluster_pointer(shared, 2);", "no block of this rank"),
+        ("cluster_wait();", "without an arrival"),
+        ("cp_async(p.out, p.in);", "outside shared memory"),
+        ("float d[4]; wgmma<T>(d, k_major(shared), k_major(shared + 1024));", "outside shared"),
+        ("float d[4]; wgmma<T>(d, k_major<32>(shared), k_major(shared));", "without waiting"),
+    ],
+)
+def test_hoppers_faults_are_reported_with_their_line(probe, simulate, body, message):
+    simulate("sm_90")
+    with pytest.raises(rk.DeviceError, match=rf"probe\.cu\({BODY_LINE}\): .*{message}"):
+        probe(body, cluster=2, hopper=True)(WORDS)
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("wgmma_wait<0>(); p.out[i] = __float_as_uint(sums[0]);", 16),
+        ("wgmma_wait<1>(); p.out[i] = __float_as_uint(sums[0]); wgmma_wait<0>();", 0),
+        ("shared[t] = 0; wgmma_wait<0>(); p.out[i] = __float_as_uint(sums[0]);", np.nan),
+    ],
+)
+def test_a_wgmma_runs_from_its_start_to_its_wait(probe, simulate, rest, expected):
+    simulate("sm_90")
+    out = probe(PRODUCT + rest, threads=128, blocks=1, hopper=True)(WORDS)
+    np.testing.assert_array_equal(out.view(np.float32)[0], expected)
+
+
+def test_shared_variables_start_as_poison_in_every_block(probe):
+    body = "__shared__ uint32_t kept[THREADS]; p.out[i] = kept[t]; kept[t] = 7;"
+    assert set(probe(body)(WORDS).tolist()) == {0xFFFFFFFF}
+
+
+@pytest.mark.parametrize(
+    ("target", "arch", "shared_kib"),
+    [("sm_80", 800, 163), ("sm_89", 890, 99), ("sm_90a", 900, 227), ("sm_120", 1200, 99)],
+)
+def test_it_is_the_requested_card(tmp_path, simulate, target, arch, shared_kib):
+    def run(name, body, kib):
+        (tmp_path / name).mkdir()
+        return declare(tmp_path / name, body, shared_words=256 * (kib - 1))(WORDS)
+
+    simulate(target)
+    assert set(run("fits", "p.out[i] = __CUDA_ARCH__;", shared_kib).tolist()) == {arch}
+    with pytest.raises(rk.DeviceError, match=f"shared memory; .* has {1024 * shared_kib}"):
+        run("larger", "", shared_kib + 1)
+    with pytest.raises(rk.DeviceError, match="more shared memory than this GPU has"):
+        run("with variables", "__shared__ uint32_t v[64]; store_word(v + t, 0);", shared_kib)
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "cluster", "message"),
+    [
+        ("sm_89", "", 2, "uses clusters"),
+        ("sm_89", "barrier.init(1);", 1, "mbarriers count no bytes"),
+        ("sm_100", PRODUCT, 2, "has no wgmma"),
+    ],
+    ids=["clusters", "tma", "wgmma"],
+)
+def test_it_refuses_what_its_card_lacks(probe, simulate, target, body, cluster, message):
+    simulate(target)
+    with pytest.raises(rk.DeviceError, match=message):
+        probe(body, cluster=cluster, hopper=True)(WORDS)
+
+
+@pytest.mark.parametrize(
+    ("shape", "box", "address", "message"),
+    [
+        ((9, 64), (8, 64), 8, "an address"),
+        ((9, 68), (8, 64), 0, "strides"),
+        ((300, 64), (257, 64), 0, "1 to 256"),
+        ((9, 128), (8, 128), 0, "as long as its swizzle"),
+    ],
+)
+def test_it_refuses_the_tensor_maps_that_the_driver_does(shape, box, address, message):
+    layout = TensorMap(rk.Spec(shape, "float16"), box).layout()
+    with pytest.raises(rk.DeviceError, match=message):
+        tensor_map.encode(layout, address)
+
+
+def test_every_wrapper_has_a_twin():
+    twins = Path(programs.__file__).with_name("ptx")
+    assert sorted(os.listdir(twins)) == sorted(os.listdir(source.PTX_WRAPPERS))
 
 
 def edge_floats(rng):

@@ -37,7 +37,7 @@ class ConvertCodes(rk.Op):
     ("element", "as_sm_80"),
     [
         *((element, False) for element in reference.CODE_DTYPES),
-        *(pytest.param(element, True, marks=pytest.mark.gpu) for element in ("e4m3", "e5m2")),
+        *(pytest.param(element, True, marks=pytest.mark.hopper) for element in ("e4m3", "e5m2")),
     ],
 )
 def test_conversions_match_ml_dtypes(rng, element, as_sm_80):

@@ -121,12 +121,15 @@ class Simulator:
                 num_spans=len(spans),
                 spans=(ctypes.c_size_t * len(bounds))(*bounds),
             )
-            with self._lock:
-                fault = programs.machine().run_grid(ctypes.byref(request))
-            if fault:
-                raise DeviceError(f"{kernel}: {fault.decode()}")
+            self.run(kernel, request)
 
         return launch, (step.launch.grid, step.params.contents, tuple(spans))
+
+    def run(self, kernel: Kernel, request: _LaunchRequest) -> None:
+        with self._lock:
+            fault = programs.machine().run_grid(ctypes.byref(request))
+        if fault:
+            raise DeviceError(f"{kernel}: {fault.decode()}")
 
     def map_pinned(self, address: int, span: tuple[int, int], name: str) -> int:
         return address

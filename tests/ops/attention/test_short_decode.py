@@ -28,6 +28,7 @@ def test_choice_of_clusters(batch, keys, clusters):
 
 
 @pytest.mark.hopper
+@pytest.mark.usefixtures("_all_sms")
 @pytest.mark.parametrize("requests", [3, 7, 15, 60])
 def test_uneven_requests_with_sinks(rng, requests):
     lengths = [(1, 0), (1, 1), *((1, keys) for keys in rng.integers(1500, size=requests - 2))]
@@ -36,6 +37,7 @@ def test_uneven_requests_with_sinks(rng, requests):
 
 
 @pytest.mark.hopper
+@pytest.mark.usefixtures("_all_sms")
 def test_more_queries_than_the_hint_says(rng):
     batch = Batch(rng, [(1, 700), (0, 5), (30, 900), (4, 2)], quant=("e4m3", "token"))
     mask = packed_mask(batch, "uint8", new_keys=True)
@@ -48,6 +50,7 @@ def test_stages_of_larger_batches_fill_the_last_wave(batch, stages):
 
 
 @pytest.mark.hopper
+@pytest.mark.usefixtures("_all_sms")
 def test_a_batch_that_takes_three_stages(rng):
     lengths = [(1, keys) for keys in rng.integers(300, size=256)]
     batch = Batch(rng, lengths, heads=(4, 2), dims=(128, 128))

@@ -118,7 +118,8 @@ def test_long_requests(rng, heads, requests, dtype):
     batch.check(batch.paged(32))
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.usefixtures("_all_sms")
 def test_requests_of_several_tiles(rng):
     """On Hopper, pairs of blocks take them, and batch invariance holds against single blocks."""
     batch = LatentBatch(rng, [(1, 300), (9, 130), (3, 2), (0, 5), (2, 700)], heads=40)

@@ -25,7 +25,7 @@ from tests.support import (
     poisoned,
 )
 
-gpu = pytest.mark.gpu
+gpu, hopper = pytest.mark.gpu, pytest.mark.hopper
 # Both kernels, each side of a chunk's end, and enough chunks to go around all stages.
 LENGTHS = [5, 0, 70, 1, 8, 9, 32, 33, 290]
 KINDS = {
@@ -36,14 +36,13 @@ KINDS = {
 over_kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 # The second has a kernel of its own on Hopper.
 over_widths = pytest.mark.parametrize(
-    "dims", [(32, 32), pytest.param((32, 64), marks=gpu)], ids=str
+    "dims", [(32, 32), pytest.param((32, 64), marks=hopper)], ids=str
 )
 
 
 def kernel_names(call):
     return [
-        kernel.name.removesuffix("_hopper")
-        for _, kernel in record(rk.gated_delta_rule, kwargs=call)
+        kernel.name.removesuffix("_sm90") for _, kernel in record(rk.gated_delta_rule, kwargs=call)
     ]
 
 
@@ -61,9 +60,9 @@ def test_ragged_requests_match_the_recurrence(rng, kind, dims):
         ((128, 128), dict(fused=True, heads=(1, 1))),
         ((48, 16), dict(fused=True, per_channel=True, heads=(2, 6))),
         pytest.param((128, 128), dict(fused=True, per_channel=True), marks=gpu),
-        pytest.param((96, 192), dict(dtype="float16"), marks=gpu),
+        pytest.param((96, 192), dict(dtype="float16"), marks=hopper),
         pytest.param((16, 48), {}, marks=gpu),
-        pytest.param((48, 64), {}, marks=gpu),
+        pytest.param((48, 64), {}, marks=hopper),
     ],
 )
 def test_other_head_sizes_in_chunks(rng, dims, options):
@@ -205,7 +204,7 @@ def test_bits_do_not_depend_on_the_batch(rng, length):
     assert_same_bits(state[1:2], alone[1])
 
 
-@gpu
+@hopper
 def test_a_large_decode_gives_the_bits_of_a_small_one(rng):
     call = random_call(rng, [1] * 20, heads=(16, 32), dims=(128, 128), fused=True)
     indices = rng.permutation(20)

@@ -236,19 +236,20 @@ def mixed_filters(rng, rows):
     }
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("vocabulary", [128_256, 151_937])
 def test_a_large_batch_draws_what_small_ones_do(rng, vocabulary):
     """On Hopper they take different kernels."""
-    x, results = normal(rng, (4, vocabulary), "float32", scale=3), 640
+    results, few = (640, 32) if ON_GPU else (16, 4)  # more than L2 holds, and less
+    x = normal(rng, (4, vocabulary), "float32", scale=3)
     assign(x[3], -np.inf)
     options = mixed_filters(rng, results)
     del options["top_k"]
     options |= {"seed": device(np.arange(results)), "rows": device(rng.integers(-1, 4, results))}
     together = rk.sample(x, offset=0, **options)
-    for first in range(0, results, 32):
-        part = {name: values[first : first + 32] for name, values in options.items()}
-        assert_same_bits(rk.sample(x, offset=0, **part), together[first : first + 32])
+    for first in range(0, results, few):
+        part = {name: values[first : first + few] for name, values in options.items()}
+        assert_same_bits(rk.sample(x, offset=0, **part), together[first : first + few])
 
 
 @pytest.mark.gpu

@@ -37,9 +37,10 @@ def distributions(x, **options):
     ("vocabulary", "dtype"),
     [(1, "float32"), (VOCABULARY, "bfloat16"), (50_257, "float16")]
     + [
-        pytest.param(vocabulary, dtype, marks=pytest.mark.gpu)
-        for vocabulary, dtype in [(128_256, "float32"), (262_400, "bfloat16"), (2**21, "float16")]
-    ],
+        pytest.param(vocabulary, dtype, marks=pytest.mark.hopper)
+        for vocabulary, dtype in [(128_256, "float32"), (262_400, "bfloat16")]
+    ]
+    + [pytest.param(2**21, "float16", marks=pytest.mark.gpu)],
 )
 def test_softmax(rng, vocabulary, dtype):
     x, out = normal(rng, (4, vocabulary), dtype, scale=3), poisoned((4, vocabulary), "float32")
@@ -132,14 +133,15 @@ def test_options_per_row_equal_separate_calls(rng):
         assert_same_bits(rk.filter_logits(x[row : row + 1], **alone), together[row : row + 1])
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50_257, "float32"), (151_936, "bfloat16")])
 def test_a_large_batch_is_cut_where_small_ones_are(rng, vocabulary, dtype):
     """On Hopper they give a row to different numbers of blocks."""
-    x, options = normal(rng, (160, vocabulary), dtype, scale=3), mixed_filters(rng, 160)
+    sms = rk.device_info().multiprocessors
+    x, options = normal(rng, (sms + 2, vocabulary), dtype, scale=3), mixed_filters(rng, sms + 2)
     assign(x[5], -np.inf)
     together = rk.filter_probs(x, input="logits", **options)
-    for rows in (slice(0, 8), slice(8, 16), slice(16, 80)):
+    for rows in (slice(sms // 8), slice(5, 5 + sms // 8), slice(2, sms)):
         part = {name: values[rows] for name, values in options.items()}
         assert_same_bits(rk.filter_probs(x[rows], input="logits", **part), together[rows])
 
