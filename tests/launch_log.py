@@ -1,4 +1,4 @@
-"""Notes what the simulator runs, in the file that LAUNCH_LOG names, from any process of the tests."""
+"""Notes what the simulator runs, from any process of the tests, in the file LAUNCH_LOG."""
 
 import functools
 import os

@@ -70,8 +70,6 @@ def process_with():
 @pytest.mark.parametrize("nvrtc", ["oldest", "newest"])
 def test_kernel_compiles_with_other_versions(process_with, nvrtc, file):
     """Another ptxas may serialize a wgmma in any variant, so both get all of Hopper's."""
-    if (nvrtc, file) == ("newest", "mla/sm90/mla_sm90.cu"):
-        pytest.xfail("warning C7519")
     kernels = variants(file, "sm_90a")
     for kernel in kernels if "/sm90/" in file else kernels[:1]:
         report = process_with(nvrtc).submit(compile_offline, kernel, H100).result()
