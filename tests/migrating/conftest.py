@@ -1,8 +1,8 @@
 import pytest
 
-from tests.migrating.page import compositions
+from examples import migrating
 
 
 @pytest.fixture
 def page():
-    return compositions()
+    return migrating

@@ -1,35 +1,27 @@
-"""docs/migrating.md: its rows, the functions of its code, and how their results are judged."""
+"""docs/migrating.md: its rows, and how the results of their calls are judged."""
 
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests import test_docs
 from tests.reference import quant
-from tests.support import ROOT, assert_close, host, rounding_error, xp
+from tests.support import ROOT, assert_close, host, rounding_error
 
 PATH = ROOT / "docs" / "migrating.md"
-ROW = re.compile(r"^\| `(\w+)` \| (.*?) \|(.*)\|$", re.MULTILINE)
+ROW = re.compile(r"^\| (`[\w`, ]+`) \| (.*?) \|(.*)\|$", re.MULTILINE)
 CODE = re.compile(r"`([^`]+)`")
 
 
 def rows_of(library):
     section = PATH.read_text().split(f"\n## {library}\n")[1].split("\n## ")[0]
-    return ROW.findall(section)
+    return [(name, *row) for names, *row in ROW.findall(section) for name in CODE.findall(names)]
 
 
 def on_gpu(*values):
     """A case that would cost the simulator several more kernels."""
     return pytest.param(*values, marks=pytest.mark.gpu)
-
-
-def compositions():
-    names = dict(rk=rk, xp=xp)
-    exec("".join(test_docs.CODE.findall(PATH.read_text())), names)
-    return SimpleNamespace(**names)
 
 
 def assert_near(actual, expected, roundings):
