@@ -115,6 +115,42 @@ def test_sgl_kernels_mscclpp(ranks):
     assert ranks.run(2, use_sgl_kernels_mscclpp) == [[3], [3]]
 
 
+def use_flashinfers_fusion(gather):
+    import torch
+    import torch.distributed as dist
+
+    from rtkernels.compat.flashinfer import comm
+
+    store = f"file://{gather.folder}/store"
+    dist.init_process_group("gloo", store, rank=gather.rank, world_size=2)
+    handles, workspace = comm.trtllm_create_ipc_workspace_for_all_reduce_fusion(
+        gather.rank, 2, 2, 64
+    )
+    x, residual, total, norm = torch.full((4, 128), gather.rank + 1.0, device=DEVICE).bfloat16()
+    codes, gamma = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_full((64,), 3)
+    fuse = torch.compile(comm.trtllm_allreduce_fusion, fullgraph=True, backend="eager")
+    fuse(
+        *(x, 2, gather.rank, 2, 64, workspace, False, True, False),
+        *(comm.AllReduceFusionPattern.kARResidualRMSNormOutFP8Quant, None, None),
+        *(residual, total, norm, codes, None, gamma, 0.0, 0.5, None),
+    )
+    found = [y.float().unique().item() for y in (residual, total, norm, codes)]
+    comm.trtllm_destroy_ipc_workspace_for_all_reduce_fusion(handles)
+    if ON_GPU:
+        buffers = comm.create_shared_buffer(comm.vllm_meta_size())
+        handle = comm.vllm_init_custom_ar(buffers, x, gather.rank, True)
+        comm.vllm_all_reduce(handle, x, total, 0, 0, 36)
+        assert total.unique().item() == 3
+        comm.vllm_dispose(handle)
+        comm.free_shared_buffer(buffers)
+    dist.destroy_process_group()
+    return found
+
+
+def test_flashinfers_fusion(ranks):
+    assert ranks.run(2, use_flashinfers_fusion) == [[1, 4, 3, 6], [2, 5, 3, 6]]
+
+
 def test_jax_arrays_are_refused():
     import jax.numpy as jnp
 

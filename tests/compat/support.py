@@ -32,3 +32,9 @@ def assert_close(actual, expected, *, rtol=None, atol=1e-6):
         rtol = torch.finfo(actual.dtype).eps / 2 + 1e-6
     expected = host(expected) if isinstance(expected, torch.Tensor) else expected
     np.testing.assert_allclose(host(actual), np.asarray(expected, float), rtol, atol, strict=True)
+
+
+def compiled(function, backend="aot_eager", **options):
+    """Afresh, since functions that share their code also share a limit of compilations."""
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, fullgraph=True, **options)

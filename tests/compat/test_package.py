@@ -55,6 +55,11 @@ def test_install_takes_over_imports_only_when_asked():
         import flashinfer.norm
         from flashinfer.norm import rmsnorm
         assert flashinfer is ours and rmsnorm is ours.rmsnorm
+
+        import importlib.metadata, flashinfer.comm.mnnvl, sgl_kernel.flash_attn, torch
+        from flash_attn.layers.rotary import apply_rotary_emb
+        assert importlib.metadata.version("flash-attn") == "2.8.3"
+        assert torch.ops.sgl_kernel.meta_size() == sgl_kernel.meta_size()
     """)
 
 

@@ -1,6 +1,5 @@
 """What the plan/run wrappers share. A plan only keeps index arrays and options for `run`."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -8,17 +7,15 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._refusals import refuse
-from rtkernels.compat.flashinfer._scores import Scores, attend, packed_mask
-from rtkernels.compat.flashinfer._tensors import (
-    PagedCache,
-    check_layout,
-    offsets_of,
-    split_cache,
-    with_scales,
-)
+from rtkernels.compat._tensors import as_dtype, offsets_of, with_scales
+from rtkernels.compat.flashinfer._caches import PagedCache, check_layout, split_cache
+from rtkernels.compat.flashinfer._scores import Scores, left_window, packed_mask
+from rtkernels.compat.flashinfer.jit.attention.variants import ATTENTION_SINK
+from rtkernels.compat.flashinfer.jit.core import refuse_own_source
 
 HINT_STEP = 256  # keys; a hint that changed at every step would make a new plan in the op each time
 VARIABLE_LENGTH = ("kv_indices", "mask")
+MASK_ARRAYS = ("mask", "mask_indptr", "qo_indptr", "seq_lens")
 
 
 class Workspaces:
@@ -44,20 +41,35 @@ class Wrapper(Workspaces):
         jit_args: Any = None,
         **buffers: Tensor | None,
     ) -> None:
-        if jit_args is not None:
-            refuse("flashinfer.*Wrapper", "jit_args", "write the variant as an rk.Hook")
+        self._has_sink_variant = jit_args is not None
+        if jit_args is not None and ATTENTION_SINK not in jit_args[-1:]:
+            refuse_own_source()
         self.device = device
         self._kv_layout = check_layout(kv_layout)
         self._use_cuda_graph = use_cuda_graph
         self._buffers = buffers
         self._arrays: dict[str, Tensor] = {}
-        self._hints: dict[str, int] = {}
+        self._planned_options: dict[str, Any] = {}
         self._scores = Scores()
         self._page_size = 0
+        self._dtype: torch.dtype | None = None
 
-    @property
-    def is_cuda_graph_enabled(self) -> bool:
-        return self._use_cuda_graph
+    # Engines read these, private as they are.
+    is_cuda_graph_enabled = property(lambda self: self._use_cuda_graph)
+    _paged_kv_indices_buf = property(lambda self: self._buffers.get("kv_indices"))
+    _custom_mask_buf = property(lambda self: self._buffers.get("mask"))
+    _window_left = property(lambda self: self._scores.window_left)
+    _logits_soft_cap = property(lambda self: self._scores.cap or 0.0)
+    _sm_scale = property(lambda self: self._scores.scale)
+    _causal = property(lambda self: self._scores.causal)
+
+    def run_return_lse(self: Any, *args: Any, **options: Any) -> Any:
+        """`run`, which also gives the log-sum-exps."""
+        return self.run(*args, **options, return_lse=True)
+
+    def forward_return_lse(self: Any, *args: Any, **options: Any) -> Any:
+        """`forward`, which also gives the log-sum-exps."""
+        return self.forward(*args, **options, return_lse=True)
 
     @property
     def _plan(self) -> dict[str, Tensor]:
@@ -72,24 +84,31 @@ class Wrapper(Workspaces):
         *,
         page_size: int = 0,
         non_blocking: bool = True,
+        dtype: str | torch.dtype | None = None,
+        batch_invariant: bool = False,
         **arrays: Tensor,
     ) -> None:
         """Make a plan of these arrays. The lengths are read on the host, for hints."""
         arrays.update(seq_lens=seq_lens.flatten().int())
-        if self._use_cuda_graph:
-            self._arrays = self._fill_buffers(arrays, non_blocking)
-            self._hints = {}  # the lengths at capture say nothing of those at replay
+        if "kv_indptr" in arrays and len(arrays["kv_indptr"]) > seq_lens.numel() + 1:
+            arrays.update(kv_indptr=arrays["kv_indptr"][: seq_lens.numel() + 1])
+        options: dict[str, Any] = dict(batch_invariant=batch_invariant)
+        if self._use_cuda_graph:  # the lengths at capture say nothing of those at replay
+            plan = self._fill_buffers(arrays, non_blocking)
         else:
-            self._arrays = {
+            plan = {
                 name: x.to(self.device, non_blocking=non_blocking) for name, x in arrays.items()
             }
-            self._hints = dict(
-                max_seqlen_k=-(-_greatest(arrays["seq_lens"]) // HINT_STEP) * HINT_STEP
-            )
+            options.update(max_seqlen_k=-(-_greatest(arrays["seq_lens"]) // HINT_STEP) * HINT_STEP)
         if "qo_indptr" in arrays:
-            self._hints.update(max_seqlen_q=_greatest(arrays["qo_indptr"].cpu().diff()))
-        self._scores, self._page_size = scores, page_size
+            longest = _greatest(arrays["qo_indptr"].cpu().diff())
+            options.update(cu_seqlens_q=plan["qo_indptr"], max_seqlen_q=longest)
+        if "mask" in arrays:
+            options |= packed_mask(*(plan[name] for name in MASK_ARRAYS))
+        self._arrays, self._planned_options = plan, options
+        self._scores, self._page_size, self._dtype = scores, page_size, as_dtype(dtype)
 
+    @torch.inference_mode()  # in which any tensor may be written, wherever it was made
     def _fill_buffers(self, arrays: dict[str, Tensor], non_blocking: bool) -> dict[str, Tensor]:
         buffers: dict[str, Tensor] = {}
         for name, x in arrays.items():
@@ -104,7 +123,8 @@ class Wrapper(Workspaces):
                 )
             buffers[name] = buffer
         for name, x in arrays.items():
-            buffers[name][: len(x)].copy_(x, non_blocking=non_blocking)
+            if x is not buffers[name]:
+                buffers[name][: len(x)].copy_(x, non_blocking=non_blocking)
         self._buffers.update(buffers)
         return buffers
 
@@ -114,35 +134,55 @@ class Wrapper(Workspaces):
         *factors: float | None,
         window_left: int | None = None,
         starts: Tensor | None = None,
+        sinks: Tensor | None = None,
+        variant: tuple[Any, ...] = (),
     ) -> dict[str, Any]:
         """All that the plan has for an attention op, except where its keys lie."""
-        plan, scores = self._plan, self._scores
-        starts = plan.get("qo_indptr", starts)
+        starts = self._plan.get("qo_indptr", starts)
+        options = self._scores.options(q, *factors, starts=starts)
+        options |= self._planned_options
         if window_left is not None:
-            scores = dataclasses.replace(scores, window_left=window_left)
-        options = scores.options(q, *factors, starts=starts) | self._hints
-        if "mask" in plan:
-            options |= packed_mask(plan["mask"], plan["mask_indptr"], starts, plan["seq_lens"])
-        return dict(options, cu_seqlens_q=starts)
+            options["window"] = left_window(window_left)
+        if self._has_sink_variant:
+            sinks, scale = variant
+            options["scale"] = Scores(sm_scale=scale).options(q, *factors)["scale"]
+        if sinks is not None:
+            options["sinks"] = sinks
+        return options
 
-    def _run_paged(self, function: Any, *arrays: Any, page_size: int, **options: Any) -> Any:
-        """Call an op that takes the plan's table and lengths after these arrays."""
+    def _table(self, page_size: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The table and lengths for a paged op, which `options` learns how to read."""
         plan = self._plan
         if page_size != self._page_size:
             raise ValueError(f"the cache has pages of {page_size}; plan() had {self._page_size}")
-        table = plan.get("block_tables")
-        if table is None:
-            table, options["page_indptr"] = plan["kv_indices"], plan["kv_indptr"]
-        return attend(function, *arrays, table, plan["seq_lens"], **options)
+        if "block_tables" in plan:
+            return plan["block_tables"], plan["seq_lens"]
+        options["page_indptr"] = plan["kv_indptr"]
+        return plan["kv_indices"], plan["seq_lens"]
 
-    def _run_on_cache(self, q: Tensor, cache: PagedCache, **options: Any) -> Any:
+    def _operands(self, q: Tensor, cache: PagedCache, options: dict[str, Any]) -> tuple[Any, ...]:
+        """Those of `rk.paged_attention`."""
         k, v = split_cache(cache, self._kv_layout)
-        operands = map(with_scales, (q, k, v))
-        return self._run_paged(rk.paged_attention, *operands, page_size=k.shape[1], **options)
+        return with_scales(q), with_scales(k), with_scales(v), *self._table(k.shape[1], options)
 
 
 def _greatest(lengths: Tensor) -> int:
     return int(lengths.max()) if lengths.numel() else 0
+
+
+def paged_lengths(indptr: Tensor, last_page_len: Tensor, page_size: int) -> Tensor:
+    """A request without pages has no keys, whatever its `last_page_len`."""
+    last_page_len = last_page_len.to(indptr.device)
+    indptr = indptr[: len(last_page_len) + 1]
+    if indptr.is_cuda:
+        return rk.paged_seq_lens(indptr, last_page_len, page_size=page_size)
+    pages = indptr.diff()
+    return ((pages - 1) * page_size + last_page_len) * (pages > 0)
+
+
+def asks_for_invariance(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
+    """Callers give either so that a request's bits do not depend on its batch."""
+    return disable_split_kv or (fixed_split_size or 0) > 0
 
 
 def planned_mask(
@@ -171,8 +211,8 @@ def planned_mask(
 
 
 def dense_table(block_tables: Tensor | None, backend: str) -> dict[str, Tensor]:
-    """A plan's arrays for a table that takes the flat one's place, as it does in one backend."""
-    is_used = block_tables is not None and backend == "trtllm-gen"
+    """A plan's arrays for a table that takes the flat one's place, as it does in two backends."""
+    is_used = block_tables is not None and backend in ("trtllm-gen", "cudnn")
     return dict(block_tables=block_tables) if is_used else {}
 
 

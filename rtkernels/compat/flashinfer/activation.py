@@ -3,6 +3,9 @@
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat.flashinfer.jit.core import gen_module
+
+gen_act_and_mul_module = gen_module
 
 
 def silu_and_mul(

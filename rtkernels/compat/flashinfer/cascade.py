@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._tensors import PagedCache
+from rtkernels.compat.flashinfer._caches import PagedCache
 from rtkernels.compat.flashinfer._wrappers import Workspaces
 from rtkernels.compat.flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
 from rtkernels.compat.flashinfer.prefill import (

@@ -1,25 +1,48 @@
 """Attention with one query for each request."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat._tensors import counting, with_scales
+from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache, tokens_first
+from rtkernels.compat.flashinfer._direct import (
+    trtllm_batch_decode_with_kv_cache,
+    trtllm_batch_decode_with_kv_cache_mla,
+    xqa_batch_decode_with_kv_cache,
+)
 from rtkernels.compat.flashinfer._scores import Scores, attend
-from rtkernels.compat.flashinfer._tensors import PagedCache, tokens_first, with_scales
-from rtkernels.compat.flashinfer._wrappers import Wrapper, dense_table
+from rtkernels.compat.flashinfer._wrappers import (
+    Wrapper,
+    asks_for_invariance,
+    dense_table,
+    paged_lengths,
+)
 from rtkernels.compat.flashinfer.cudnn import cudnn_batch_decode_with_kv_cache
-from rtkernels.compat.flashinfer.page import get_seq_lens
+from rtkernels.compat.flashinfer.jit.core import gen_module
+from rtkernels.compat.flashinfer.utils import get_device_sm_count
 
 __all__ = [
     "BatchDecodeMlaWithPagedKVCacheWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "cudnn_batch_decode_with_kv_cache",
+    "fast_decode_plan",
+    "get_device_sm_count",
     "single_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache_mla",
+    "xqa_batch_decode_with_kv_cache",
 ]
+
+gen_single_decode_module = gen_batch_decode_module = gen_module
+
+
+def _grouped_size_compiled_for_decode_kernels(num_qo_heads: int, num_kv_heads: int) -> bool:
+    """SGLang imports it. Any number of heads may share a KV head."""
+    return True
 
 
 def single_decode_with_kv_cache(
@@ -43,9 +66,11 @@ def single_decode_with_kv_cache(
     scores = Scores(
         pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
     )
-    operands = map(with_scales, (q[None], tokens_first(k, kv_layout), tokens_first(v, kv_layout)))
+    operands = [
+        with_scales(x) for x in (q[None], tokens_first(k, kv_layout), tokens_first(v, kv_layout))
+    ]
     options = scores.options(q, q_scale, k_scale)
-    result = attend(rk.attention, *operands, v_scale=v_scale, return_lse=return_lse, **options)
+    result = attend(rk.attention, operands, options, return_lse=return_lse, v_scale=v_scale)
     return (result[0][0], result[1][0]) if return_lse else result[0]
 
 
@@ -76,7 +101,7 @@ class _DecodeWrapper(Wrapper):
         **more: Any,
     ) -> None:
         if seq_lens is None:
-            seq_lens = get_seq_lens(indptr, last_page_len.to(indptr.device), page_size)
+            seq_lens = paged_lengths(indptr, last_page_len, page_size)
         arrays = dict(kv_indptr=indptr, kv_indices=indices, last_page_len=last_page_len)
         self._keep(scores, seq_lens, page_size=page_size, **arrays, **more)
 
@@ -100,7 +125,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         super().__init__(
             float_workspace_buffer, kv_layout, use_cuda_graph, use_tensor_cores, *buffers, jit_args
         )
-        self._backend = backend
+        self._backend, self._q_len_per_req = backend, 1
 
     def plan(
         self,
@@ -123,12 +148,24 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         non_blocking: bool = True,
         block_tables: Tensor | None = None,
         seq_lens: Tensor | None = None,
+        *,
+        o_data_type: str | torch.dtype | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        q_len_per_req: int = 1,
     ) -> None:
         """Keep a step's page table and options, for every layer's `run`."""
         settings = pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
         pages = indptr, indices, last_page_len, page_size, seq_lens
-        dense = dense_table(block_tables, self._backend)
-        self._keep_pages(Scores(*settings), *pages, non_blocking=non_blocking, **dense)
+        self._keep_pages(
+            Scores(*settings),
+            *pages,
+            non_blocking=non_blocking,
+            dtype=o_data_type,
+            batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
+            **dense_table(block_tables, self._backend),
+        )
+        self._q_len_per_req = q_len_per_req
 
     def run(
         self,
@@ -144,17 +181,23 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         enable_pdl: bool | None = None,
         window_left: int | None = None,
         sinks: Tensor | None = None,
-        q_len_per_req: int | None = 1,
+        q_len_per_req: int | None = None,
+        kv_cache_sf: None = None,
     ) -> Any:
         """With `q_len_per_req`, a request has so many consecutive rows, which attend causally."""
-        starts = None
-        if q_len_per_req not in (None, 1):
-            starts = torch.arange(0, len(q) + 1, q_len_per_req, dtype=torch.int32, device=q.device)
-        options = self._options(q, q_scale, k_scale, window_left=window_left, starts=starts)
-        if starts is not None:
-            options.update(max_seqlen_q=q_len_per_req, causal=True)
-        options.update(v_scale=v_scale, sinks=sinks, out=out, lse=lse, return_lse=return_lse)
-        return self._run_on_cache(q, paged_kv_cache, **options)
+        refuse_fp4_cache(kv_cache_sf)
+        queries, starts = q_len_per_req or self._q_len_per_req, None
+        if queries > 1:
+            starts = counting(q.shape[0] // queries + 1, q.device) * queries
+        options = self._options(
+            q, q_scale, k_scale, window_left=window_left, starts=starts, sinks=sinks, variant=args
+        )
+        if queries > 1:
+            options.update(cu_seqlens_q=starts, max_seqlen_q=queries, causal=True)
+        operands = self._operands(q, paged_kv_cache, options)
+        return attend(
+            rk.paged_attention, operands, options, out, lse, return_lse, v_scale, self._dtype
+        )
 
     def forward(
         self,
@@ -185,8 +228,31 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         )
 
     begin_forward = plan
-    run_return_lse = functools.partialmethod(run, return_lse=True)
-    forward_return_lse = functools.partialmethod(forward, return_lse=True)
+
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper,
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    *args: Any,
+    global_override_indptr_cpu: Tensor | None = None,
+    **options: Any,
+) -> None:
+    """`plan` for a caller that fills a CUDA graph's buffers itself. It keeps the result's dtype."""
+    table = indptr, indices, last_page_len
+    options.update(
+        seq_lens=paged_lengths(indptr, last_page_len, page_size), o_data_type=self._dtype
+    )
+    if self.is_cuda_graph_enabled:
+        buffers = self._buffers
+        table = buffers["kv_indptr"], buffers["kv_indices"], buffers["last_page_len"]
+    sizes = num_qo_heads, num_kv_heads, head_dim, page_size
+    BatchDecodeWithPagedKVCacheWrapper.plan(self, *table, *sizes, *args, **options)
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
@@ -258,10 +324,6 @@ class BatchDecodeMlaWithPagedKVCacheWrapper(_DecodeWrapper):
     ) -> Any:
         """The caches are `[pages, page_size, width]`."""
         options = self._options(q_pe, q_scale, k_scale)
-        options.update(
-            pe_cache=paged_kpe_cache, page_size=paged_ckv_cache.shape[1], rope_interleaved=True
-        )
-        options.update(v_scale=v_scale, out=out, lse=lse, return_lse=return_lse)
-        return self._run_paged(rk.mla_attention, q_nope, q_pe, paged_ckv_cache, **options)
-
-    run_return_lse = functools.partialmethod(run, return_lse=True)
+        options.update(pe_cache=paged_kpe_cache, rope_interleaved=True)
+        operands = q_nope, q_pe, paged_ckv_cache, *self._table(paged_ckv_cache.shape[1], options)
+        return attend(rk.mla_attention, operands, options, out, lse, return_lse, v_scale)

@@ -10,14 +10,13 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat.flashinfer._layouts import (
-    SHUFFLE_WAYS,
     TILED,
     block_format,
     block_scaled,
     on_device,
     reordered_rows,
-    shuffle_block,
 )
+from rtkernels.compat.flashinfer.utils import get_shuffle_matrix_a_row_indices
 
 
 class SfLayout(enum.Enum):
@@ -115,13 +114,7 @@ nvfp4_block_scale_interleave = block_scale_interleave
 
 def shuffle_matrix_a(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
     """A matrix with its rows permuted within blocks of 32, or of 16 unless 128 divides the tile."""
-    block = shuffle_block(epilogue_tile_m)
-    if input_tensor.ndim != 2 or len(input_tensor) % block:
-        raise ValueError(
-            f"input_tensor has shape {list(input_tensor.shape)};"
-            f" expected a matrix with a multiple of {block} rows"
-        )
-    order = torch.arange(len(input_tensor)).view(-1, 8, SHUFFLE_WAYS[block]).mT
+    order = get_shuffle_matrix_a_row_indices(input_tensor, epilogue_tile_m)
     return reordered_rows(input_tensor, order)
 
 

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat.flashinfer._direct import trtllm_batch_decode_with_kv_cache_mla
 from rtkernels.compat.flashinfer._scores import Scores, attend
 from rtkernels.compat.flashinfer._wrappers import Wrapper, refuse_profiler
+
+__all__ = ["BatchMLAPagedAttentionWrapper", "trtllm_batch_decode_with_kv_cache_mla"]
 
 CUTLASS_SCALE = (128 + 64) ** -0.5  # that backend has no plan, and assumes DeepSeek's heads
 
@@ -66,18 +69,16 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         profiler_buffer: Tensor | None = None,
         kv_len: Tensor | None = None,
         page_table: Tensor | None = None,
+        return_lse_base_on_e: bool = False,
     ) -> Any:
         """The "cutlass" backend decodes by `kv_len` and a dense `page_table`, without a plan."""
-        arrays = q_nope, q_pe, ckv_cache
-        options: dict[str, Any] = dict(pe_cache=kpe_cache, out=out, lse=lse, return_lse=return_lse)
-        if self._backend == "cutlass":
-            return attend(
-                rk.mla_attention, *arrays, page_table, kv_len, scale=CUTLASS_SCALE, **options
-            )
-        return self._run_paged(
-            rk.mla_attention,
-            *arrays,
-            page_size=ckv_cache.shape[1],
-            **options,
-            **self._options(q_pe),
-        )
+        options: dict[str, Any] = dict(scale=CUTLASS_SCALE)
+        table: Any = page_table, kv_len
+        if self._backend != "cutlass":
+            options = self._options(q_pe)
+            table = self._table(ckv_cache.shape[1], options)
+        operands, options["pe_cache"] = (q_nope, q_pe, ckv_cache, *table), kpe_cache
+        if return_lse_base_on_e and return_lse:
+            out, natural_lse = rk.mla_attention(*operands, out=out, return_lse=True, **options)
+            return out, natural_lse if lse is None else lse.copy_(natural_lse)
+        return attend(rk.mla_attention, operands, options, out, lse, return_lse)

@@ -1,8 +1,12 @@
-"""RMS normalisation over the last axis."""
+"""Normalisation over the last axis."""
 
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat._tensors import into_fp8
+from rtkernels.compat.flashinfer.jit.core import gen_module
+
+gen_norm_module = gen_module
 
 
 def rmsnorm(
@@ -47,3 +51,33 @@ def gemma_fused_add_rmsnorm(
 ) -> None:
     """`fused_add_rmsnorm` with a multiplier of `1 + weight`."""
     rk.add_rmsnorm(input, residual, weight, eps=eps, weight_offset=1.0, out=input)
+
+
+def rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor | float,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """`rmsnorm` over `scale`, into an FP8 `out`."""
+    rk.rmsnorm(input, weight, eps=eps, **into_fp8(out, scale))
+
+
+def fused_add_rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    scale: Tensor | float,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """`rmsnorm_quant` of `residual`, after adding `input` to it."""
+    rk.add_rmsnorm(input, residual, weight, eps=eps, **into_fp8(out, scale))
+
+
+def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> Tensor:
+    """`rk.layernorm`; `gemma` is the weight."""
+    return rk.layernorm(input, gemma, beta, eps=eps)

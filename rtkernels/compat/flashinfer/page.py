@@ -1,10 +1,15 @@
 """Writing to paged caches, whose page tables are flat."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._tensors import FP8_ELEMENTS, PagedCache, split_cache
+from rtkernels.compat._tensors import copyable
+from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache, split_cache
+from rtkernels.compat.flashinfer.jit.core import gen_module
+
+gen_page_module = gen_module
 
 
 def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) -> Tensor:
@@ -35,8 +40,8 @@ def append_paged_kv_cache(
     slots = rk.kv_slots(
         kv_indices, batch_indices, positions, page_size=k_cache.shape[1], page_indptr=kv_indptr
     )
-    k, v = _copyable(append_key), _copyable(append_value)
-    rk.write_kv_cache(k, v, _copyable(k_cache), _copyable(v_cache), slots)
+    k, v = copyable(append_key), copyable(append_value)
+    rk.write_kv_cache(k, v, copyable(k_cache), copyable(v_cache), slots)
 
 
 def append_paged_mla_kv_cache(
@@ -51,13 +56,38 @@ def append_paged_mla_kv_cache(
     kv_last_page_len: Tensor,
 ) -> None:
     """The same by `rk.write_mla_cache`."""
-    latent, pe, cache, pe_cache = map(_copyable, (append_ckv, append_kpe, ckv_cache, kpe_cache))
+    latent, pe, cache, pe_cache = map(copyable, (append_ckv, append_kpe, ckv_cache, kpe_cache))
     slots = rk.kv_slots(
         kv_indices, batch_indices, positions, page_size=cache.shape[1], page_indptr=kv_indptr
     )
     rk.write_mla_cache(latent, pe, cache, slots, pe_cache=pe_cache)
 
 
-def _copyable(x: Tensor) -> Tensor:
-    """FP8 codes, two to an element. A write to a cache of the same dtype only copies bits."""
-    return x.view(torch.float16) if x.dtype in FP8_ELEMENTS else x
+def block_sparse_indices_to_vector_sparse_offsets(
+    block_sparse_indices: Tensor,
+    block_sparse_indptr: Tensor,
+    vector_sparse_offsets: Tensor,
+    vector_sparse_indptr: Tensor,
+    kv_lens: Tensor,
+    stride_block: int,
+    stride_n: int,
+    block_size: int,
+) -> Tensor:
+    """Where each request's keys lie in a cache with these strides."""
+    if block_size == 1:
+        return block_sparse_indices * stride_block
+    requests, positions = rk.token_positions(
+        vector_sparse_indptr.diff(),
+        cu_seqlens_q=vector_sparse_indptr,
+        num_tokens=vector_sparse_offsets.shape[0],
+    )
+    table: dict[str, Any] = dict(page_size=block_size, page_indptr=block_sparse_indptr)
+    slots = rk.kv_slots(block_sparse_indices, requests, positions, **table)
+    offsets = slots // block_size * stride_block + slots % block_size * stride_n
+    is_key = (slots >= 0) & (positions < kv_lens[requests])
+    return vector_sparse_offsets.copy_(offsets.where(is_key, vector_sparse_offsets))
+
+
+def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(*arrays: Any, **options: Any) -> None:
+    """Refused. vLLM imports it whatever its cache holds."""
+    refuse_fp4_cache(arrays or options)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtkernels.compat.flashinfer._tensors import PagedCache
+from rtkernels.compat.flashinfer._caches import PagedCache
 from rtkernels.compat.flashinfer._wrappers import Workspaces
 from rtkernels.compat.flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
 from rtkernels.compat.flashinfer.prefill import single_prefill_with_kv_cache

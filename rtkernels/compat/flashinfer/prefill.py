@@ -1,17 +1,39 @@
 """Attention with many queries for each request."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat._refusals import refuse
+from rtkernels.compat._tensors import offsets_of, with_scales
+from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache, tokens_first
+from rtkernels.compat.flashinfer._direct import (
+    trtllm_batch_context_with_kv_cache,
+    trtllm_ragged_attention_deepseek,
+)
 from rtkernels.compat.flashinfer._scores import Scores, attend, packed_mask, zero
-from rtkernels.compat.flashinfer._tensors import PagedCache, tokens_first, with_scales
-from rtkernels.compat.flashinfer._wrappers import Wrapper, dense_table, planned_mask
-from rtkernels.compat.flashinfer.page import get_seq_lens
+from rtkernels.compat.flashinfer._wrappers import (
+    Wrapper,
+    asks_for_invariance,
+    dense_table,
+    paged_lengths,
+    planned_mask,
+)
+from rtkernels.compat.flashinfer.cudnn import cudnn_batch_prefill_with_kv_cache
+from rtkernels.compat.flashinfer.jit.core import gen_module
+
+__all__ = [
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
+    "cudnn_batch_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache_return_lse",
+    "trtllm_batch_context_with_kv_cache",
+    "trtllm_ragged_attention_deepseek",
+]
+
+gen_single_prefill_module = gen_batch_prefill_module = gen_module
 
 # After a prefix that all see, a token sees only its own item. `places` counts from its delimiter.
 ITEM_MASK = """
@@ -48,30 +70,30 @@ def single_prefill_with_kv_cache(
     options = Scores(*settings, causal).options(q)
     k, v = tokens_first(k, kv_layout), tokens_first(v, kv_layout)
     if packed_custom_mask is not None:
-        lengths = torch.full((1,), len(k), dtype=torch.int32, device=q.device)
+        lengths = torch.full((1,), k.shape[0], dtype=torch.int32, device=q.device)
         options |= packed_mask(packed_custom_mask, zero(q.device), zero(q.device), lengths)
     elif custom_mask is not None:
-        options.update(mask=custom_mask.bool().contiguous().view(len(q), len(k)), causal=False)
-    operands = map(with_scales, (q, k, v), (scale_q, scale_k, scale_v))
-    return attend(rk.attention, *operands, dtype=o_dtype, return_lse=return_lse, **options)
+        options.update(
+            mask=custom_mask.bool().contiguous().view(q.shape[0], k.shape[0]), causal=False
+        )
+    operands = with_scales(q, scale_q), with_scales(k, scale_k), with_scales(v, scale_v)
+    return attend(rk.attention, operands, options, return_lse=return_lse, dtype=o_dtype)
 
 
-single_prefill_with_kv_cache_return_lse = functools.partial(
-    single_prefill_with_kv_cache, return_lse=True
-)
+def single_prefill_with_kv_cache_return_lse(*args: Any, **options: Any) -> Any:
+    """`single_prefill_with_kv_cache`, which also gives the log-sum-exps."""
+    options["return_lse"] = True
+    return single_prefill_with_kv_cache(*args, **options)
 
 
 class _PrefillWrapper(Wrapper):
-    _items: tuple[Any, Any, int] = None, None, 0
-    """`ITEM_MASK`'s arguments, if the plan scores several items."""
-
-    def _options(self, q: Tensor, *factors: float | None, **given: Any) -> dict[str, Any]:
-        options = super()._options(q, *factors, **given)
-        prefix_lens, places, stride = self._items
+    def _keep_items(self, prefix_lens: Tensor | None, places: Any, stride: int | Tensor) -> None:
+        """Add `ITEM_MASK` to the plan, if it scores several items."""
         if prefix_lens is not None:
-            arrays = dict(prefix_lens=prefix_lens.int(), places=places.int())
-            options.update(mask_hook=rk.Hook(ITEM_MASK, **arrays, stride=stride), causal=True)
-        return options
+            arrays = dict(prefix_lens=prefix_lens, places=places)
+            arrays = {name: x.flatten().to(self.device, torch.int32) for name, x in arrays.items()}
+            hook = rk.Hook(ITEM_MASK, **arrays, stride=int(stride))
+            self._planned_options.update(mask_hook=hook, causal=True)
 
 
 class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
@@ -92,12 +114,6 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         jit_args: Any = None,
         jit_kwargs: Any = None,
     ) -> None:
-        if backend == "cudnn":
-            refuse(
-                "flashinfer.BatchPrefillWithPagedKVCacheWrapper",
-                "backend='cudnn'",
-                "use another, whose qo_indptr counts tokens",
-            )
         buffers = dict(
             qo_indptr=qo_indptr_buf,
             kv_indptr=paged_kv_indptr_buf,
@@ -106,9 +122,8 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             mask=custom_mask_buf,
             mask_indptr=mask_indptr_buf,
         )
-        super().__init__(
-            float_workspace_buffer.device, kv_layout, use_cuda_graph, jit_args, **buffers
-        )
+        layout = "HND" if backend == "cudnn" else kv_layout  # whatever it is told
+        super().__init__(float_workspace_buffer.device, layout, use_cuda_graph, jit_args, **buffers)
         self._backend = backend
 
     def plan(
@@ -144,16 +159,25 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         block_tables: Tensor | None = None,
         max_token_per_sequence: int | None = None,
         max_sequence_kv: int | None = None,
+        *,
+        o_data_type: str | torch.dtype | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
     ) -> None:
         """Keep a step's page table, masks and options, for every layer's `run`."""
         settings = pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
         if seq_lens is None:
-            seq_lens = get_seq_lens(paged_kv_indptr.cpu(), paged_kv_last_page_len.cpu(), page_size)
+            seq_lens = paged_lengths(paged_kv_indptr, paged_kv_last_page_len, page_size)
+        if self._backend == "cudnn":  # whose qo_indptr may count elements
+            in_tokens = qo_indptr // (num_qo_heads * head_dim_qk)
+            qo_indptr = in_tokens if seq_lens_q is None else offsets_of(seq_lens_q.flatten()).int()
         self._keep(
             Scores(*settings, causal),
             seq_lens,
             page_size=page_size,
             non_blocking=non_blocking,
+            dtype=o_data_type,
+            batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
             qo_indptr=qo_indptr,
             kv_indptr=paged_kv_indptr,
             kv_indices=paged_kv_indices,
@@ -161,7 +185,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             **dense_table(block_tables, self._backend),
             **planned_mask(custom_mask, packed_custom_mask, qo_indptr, seq_lens, self.device),
         )
-        self._items = prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len
+        self._keep_items(prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len)
 
     def run(
         self,
@@ -177,11 +201,17 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         enable_pdl: bool | None = None,
         window_left: int | None = None,
         sinks: Tensor | None = None,
+        kv_cache_sf: None = None,
     ) -> Any:
         """The cache already holds the queries' own keys."""
-        options = self._options(q, q_scale, k_scale, window_left=window_left)
-        options.update(v_scale=v_scale, sinks=sinks, out=out, lse=lse, return_lse=return_lse)
-        return self._run_on_cache(q, paged_kv_cache, **options)
+        refuse_fp4_cache(kv_cache_sf)
+        options = self._options(
+            q, q_scale, k_scale, window_left=window_left, sinks=sinks, variant=args
+        )
+        operands = self._operands(q, paged_kv_cache, options)
+        return attend(
+            rk.paged_attention, operands, options, out, lse, return_lse, v_scale, self._dtype
+        )
 
     def forward(
         self,
@@ -206,8 +236,6 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         return self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
     begin_forward = plan
-    run_return_lse = functools.partialmethod(run, return_lse=True)
-    forward_return_lse = functools.partialmethod(forward, return_lse=True)
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
@@ -257,6 +285,10 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         token_pos_in_items_ptr: Tensor | None = None,
         token_pos_in_items_len: int = 0,
         max_item_len_ptr: Tensor | None = None,
+        *,
+        o_data_type: str | torch.dtype | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
     ) -> None:
         """Keep a step's offsets, masks and options, for every layer's `run`."""
         settings = pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta
@@ -265,11 +297,13 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
             Scores(*settings, causal),
             seq_lens,
             non_blocking=non_blocking,
+            dtype=o_data_type,
+            batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
             qo_indptr=qo_indptr,
             kv_indptr=kv_indptr,
             **planned_mask(custom_mask, packed_custom_mask, qo_indptr, seq_lens, self.device),
         )
-        self._items = prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len
+        self._keep_items(prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len)
 
     def run(
         self,
@@ -277,16 +311,20 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         k: Tensor,
         v: Tensor,
         *args: Any,
+        q_scale: float | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
         enable_pdl: bool | None = None,
     ) -> Any:
         """The values' heads may have another size than the keys'."""
-        options = dict(self._options(q), cu_seqlens_k=self._plan["kv_indptr"])
+        options = self._options(q, q_scale, k_scale, variant=args)
+        options["cu_seqlens_k"] = self._plan["kv_indptr"]
         k, v = tokens_first(k, self._kv_layout), tokens_first(v, self._kv_layout)
-        operands = map(with_scales, (q, k, v))
-        return attend(rk.attention, *operands, out=out, lse=lse, return_lse=return_lse, **options)
+        operands = with_scales(q), with_scales(k), with_scales(v)
+        return attend(rk.attention, operands, options, out, lse, return_lse, v_scale, self._dtype)
 
     def forward(
         self,
@@ -310,5 +348,3 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         return self.run(q, k, v, return_lse=return_lse)
 
     begin_forward = plan
-    run_return_lse = functools.partialmethod(run, return_lse=True)
-    forward_return_lse = functools.partialmethod(forward, return_lse=True)

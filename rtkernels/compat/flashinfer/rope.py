@@ -1,18 +1,27 @@
 """Rotary embeddings of `[tokens, heads, head_dim]`, all by `rk.rope`."""
 
-import functools
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._tensors import frequencies, split_heads
+from rtkernels.compat._kept import kept
+from rtkernels.compat._tensors import split_heads, to_fp8
+
+
+@kept
+def frequencies(rotary_dim: int, theta: float, scale: float, device: torch.device) -> Tensor:
+    """`rk.rope_frequencies` in torch, which a tracer can follow."""
+    channels = torch.arange(0, rotary_dim, 2, dtype=torch.float64, device=device)
+    return theta ** -(channels / rotary_dim) / scale
 
 
 def _positions(q: Tensor, indptr: Tensor, offsets: Tensor) -> Tensor:
     """Rows outside the requests get 0, which turns nothing."""
     _, positions = rk.token_positions(
-        offsets + indptr.diff(), cu_seqlens_q=indptr, num_tokens=len(q)
+        offsets + indptr.diff(), cu_seqlens_q=indptr, num_tokens=q.shape[0]
     )
     return positions.clamp_(min=0)
 
@@ -21,11 +30,11 @@ def _plain(q: Tensor, rotary_dim: int | None, scale: float, theta: float) -> Ten
     return frequencies(rotary_dim or q.shape[-1], theta, scale, q.device)
 
 
-def _llama31(q: Tensor, rotary_dim: int | None, *settings: float) -> Tensor:
+def _llama31(q: Tensor, rotary_dim: int | None, *settings: Any) -> Tensor:
     return _llama31_frequencies(rotary_dim or q.shape[-1], q.device, *settings)
 
 
-@functools.cache
+@kept
 def _llama31_frequencies(
     rotary_dim: int,
     device: torch.device,
@@ -35,16 +44,10 @@ def _llama31_frequencies(
     high: float,
     context: int,
 ) -> Tensor:
-    scaling = dict(
-        rope_type="llama3",
-        factor=scale,
-        low_freq_factor=low,
-        high_freq_factor=high,
-        original_max_position_embeddings=context,
-    )
-    return torch.tensor(
-        rk.rope_frequencies(rotary_dim, theta=theta, scaling=scaling), device=device
-    )
+    """Channels that turn less than `low` times in `context` are slowed, and above `high` not."""
+    plain = frequencies(rotary_dim, theta, 1.0, device)
+    share = ((plain * context / math.tau - low) / (high - low)).clamp(0, 1)
+    return plain * (share + (1 - share) / scale)
 
 
 def apply_rope(
@@ -209,3 +212,35 @@ def apply_rope_with_cos_sin_cache_inplace(
     """`apply_rope_with_cos_sin_cache`, written to `query` and `key`."""
     heads = split_heads(query, head_size), split_heads(key, head_size)
     rk.rope(*heads, positions, cos_sin=cos_sin_cache, interleaved=not is_neox, out=heads)
+
+
+def mla_rope_quantize_fp8(
+    q_rope: Tensor,
+    k_rope: Tensor,
+    q_nope: Tensor,
+    k_nope: Tensor,
+    cos_sin_cache: Tensor,
+    pos_ids: Tensor,
+    is_neox: bool = True,
+    quantize_dtype: torch.dtype | None = None,
+    quant_scale_q: float = 1.0,
+    quant_scale_kv: float = 1.0,
+    q_rope_out: Tensor | None = None,
+    k_rope_out: Tensor | None = None,
+    q_nope_out: Tensor | None = None,
+    k_nope_out: Tensor | None = None,
+    enable_pdl: bool = False,
+) -> tuple[Tensor, ...]:
+    """The four in FP8, times their scales; the first two rotated. Keys have no axis of heads."""
+    q, k = rk.rope(q_rope, k_rope[:, None], pos_ids, cos_sin=cos_sin_cache, interleaved=not is_neox)
+    assert k is not None
+    outs = q_rope_out, k_rope_out, q_nope_out, k_nope_out
+    dtypes = [out.dtype for out in outs if out is not None]
+    dtype = quantize_dtype or (dtypes[0] if dtypes else torch.float8_e4m3fn)
+    parts = zip(
+        (q, k[:, 0], q_nope, k_nope), (quant_scale_q, quant_scale_kv) * 2, outs, strict=True
+    )
+    return tuple(
+        to_fp8(x, 1 / scale, x.new_empty(x.shape, dtype=dtype) if out is None else out)
+        for x, scale, out in parts
+    )

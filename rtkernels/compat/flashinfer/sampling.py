@@ -7,6 +7,11 @@ import torch
 from torch import Generator, Tensor
 
 import rtkernels as rk
+from rtkernels.compat.flashinfer.jit.core import gen_module
+
+MAX_SEED = 2**62
+
+gen_sampling_module = gen_module
 
 
 def softmax(
@@ -22,17 +27,24 @@ def softmax(
 
 def top_k_mask_logits(logits: Tensor, top_k: Tensor | int) -> Tensor:
     """`rk.filter_logits`."""
-    return rk.filter_logits(logits, top_k=_counts(top_k))
+    return rk.filter_logits(logits, top_k=as_option("top_k", top_k))
 
 
-def top_k_renorm_probs(probs: Tensor, top_k: Tensor | int) -> Tensor:
+def top_k_renorm_probs(
+    probs: Tensor, top_k: Tensor | int, is_deterministic: bool = False
+) -> Tensor:
     """`rk.filter_probs` by count."""
-    return rk.filter_probs(probs, top_k=_counts(top_k))
+    return rk.filter_probs(probs, top_k=as_option("top_k", top_k))
 
 
-def top_p_renorm_probs(probs: Tensor, top_p: Tensor | float) -> Tensor:
+def top_p_renorm_probs(
+    probs: Tensor, top_p: Tensor | float, is_deterministic: bool = False
+) -> Tensor:
     """`rk.filter_probs` by mass."""
-    return rk.filter_probs(probs, top_p=_shares(top_p))
+    return rk.filter_probs(probs, top_p=as_option("top_p", top_p))
+
+
+top_k_renorm_prob, top_p_renorm_prob = top_k_renorm_probs, top_p_renorm_probs
 
 
 def sampling_from_logits(
@@ -41,9 +53,11 @@ def sampling_from_logits(
     deterministic: bool = True,
     generator: Generator | None = None,
     check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
 ) -> Tensor:
     """`rk.sample` from each row, or from each row that `indices` lists."""
-    return _sample(logits, "logits", indices, generator, check_nan)
+    return sample_rows(logits, "logits", indices, generator, check_nan, seed, offset)
 
 
 def sampling_from_probs(
@@ -52,9 +66,11 @@ def sampling_from_probs(
     deterministic: bool = True,
     generator: Generator | None = None,
     check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
 ) -> Tensor:
     """`sampling_from_logits` for probabilities."""
-    return _sample(probs, "probs", indices, generator, check_nan)
+    return sample_rows(probs, "probs", indices, generator, check_nan, seed, offset)
 
 
 def top_k_sampling_from_probs(
@@ -64,9 +80,11 @@ def top_k_sampling_from_probs(
     deterministic: bool = True,
     generator: Generator | None = None,
     check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
 ) -> Tensor:
     """With `indices`, an array of `top_k` has a value for each result."""
-    return _sample(probs, "probs", indices, generator, check_nan, top_k=_counts(top_k))
+    return sample_rows(probs, "probs", indices, generator, check_nan, seed, offset, top_k=top_k)
 
 
 def min_p_sampling_from_probs(
@@ -76,9 +94,11 @@ def min_p_sampling_from_probs(
     deterministic: bool = True,
     generator: Generator | None = None,
     check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
 ) -> Tensor:
     """With `indices`, an array of `min_p` has a value for each result."""
-    return _sample(probs, "probs", indices, generator, check_nan, min_p=_shares(min_p))
+    return sample_rows(probs, "probs", indices, generator, check_nan, seed, offset, min_p=min_p)
 
 
 def top_p_sampling_from_probs(
@@ -88,10 +108,12 @@ def top_p_sampling_from_probs(
     deterministic: bool = True,
     generator: Generator | None = None,
     check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
 ) -> Tensor:
     """With `indices`, an array of `top_p` still has a value for each row of `probs`."""
-    top_p = _by_result(_shares(top_p), indices)
-    return _sample(probs, "probs", indices, generator, check_nan, top_p=top_p)
+    top_p = _by_result(top_p, indices)
+    return sample_rows(probs, "probs", indices, generator, check_nan, seed, offset, top_p=top_p)
 
 
 def top_k_top_p_sampling_from_logits(
@@ -103,10 +125,12 @@ def top_k_top_p_sampling_from_logits(
     deterministic: bool = True,
     generator: Generator | None = None,
     check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
 ) -> Tensor:
     """With `indices`, both filters' arrays still have a value for each row of `logits`."""
     filters = _both_filters(top_k, top_p, indices, filter_apply_order)
-    return _sample(logits, "logits", indices, generator, check_nan, **filters)
+    return sample_rows(logits, "logits", indices, generator, check_nan, seed, offset, **filters)
 
 
 def top_k_top_p_sampling_from_probs(
@@ -118,10 +142,12 @@ def top_k_top_p_sampling_from_probs(
     deterministic: bool = True,
     generator: Generator | None = None,
     check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
 ) -> Tensor:
     """`top_k_top_p_sampling_from_logits` for probabilities."""
     filters = _both_filters(top_k, top_p, indices, filter_apply_order)
-    return _sample(probs, "probs", indices, generator, check_nan, **filters)
+    return sample_rows(probs, "probs", indices, generator, check_nan, seed, offset, **filters)
 
 
 def chain_speculative_sampling(
@@ -155,24 +181,38 @@ def chain_speculative_sampling(
     return tokens, accepted, emitted
 
 
-def _sample(
+def sample_rows(
     x: Tensor,
     input: str,
     indices: Tensor | None,
     generator: Generator | None,
-    check_nan: bool,
+    check_nan: bool = False,
+    seed: Any = None,
+    offset: Any = None,
     **filters: Any,
 ) -> Tensor:
-    if check_nan and x.isnan().any():
+    if check_nan and torch.compiler.is_compiling():
+        torch._assert_async(~x.isnan().any(), f"{input} contains NaN")
+    elif check_nan and x.isnan().any():
         raise ValueError(f"{input} contains NaN")
+    if seed is None or offset is None:
+        seed, offset = _seed(generator, x.device), 0
+    options = {name: as_option(name, value) for name, value in filters.items()}
     return rk.sample(
-        x, seed=_seed(generator, x.device), offset=0, input=input, rows=indices, **filters
+        x, seed=_bits(seed), offset=_bits(offset), input=input, rows=indices, **options
     )
 
 
 def _seed(generator: Generator | None, device: torch.device) -> Tensor:
     """Drawn on the device, so that the generator advances, also when a graph is replayed."""
-    return torch.empty((), dtype=torch.int64, device=device).random_(generator=generator)
+    if generator is None:
+        return torch.randint(MAX_SEED, (), device=device)
+    return torch.randint(MAX_SEED, (), device=device, generator=generator)
+
+
+def _bits(x: Any) -> Any:
+    """One value for all rows may come in a tensor of one."""
+    return x.long().squeeze() if isinstance(x, Tensor) and x.ndim else x
 
 
 def _both_filters(
@@ -180,7 +220,7 @@ def _both_filters(
 ) -> dict[str, Any]:
     if order not in ("top_k_first", "joint"):
         raise ValueError(f"filter_apply_order is {order!r}; expected top_k_first or joint")
-    top_k, top_p = _by_result(_counts(top_k), indices), _by_result(_shares(top_p), indices)
+    top_k, top_p = _by_result(top_k, indices), _by_result(top_p, indices)
     return dict(top_k=top_k, top_p=top_p, joint=order == "joint")
 
 
@@ -190,9 +230,8 @@ def _by_result(option: Any, indices: Tensor | None) -> Any:
     return rk.gather_rows(option[:, None], indices)[:, 0]
 
 
-def _counts(option: Tensor | int) -> Any:
-    return option.int() if isinstance(option, Tensor) else option
-
-
-def _shares(option: Tensor | float) -> Any:
-    return option.float() if isinstance(option, Tensor) else option
+def as_option(name: str, value: Any) -> Any:
+    """In the dtype that the ops take."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.int() if name == "top_k" else value.float()

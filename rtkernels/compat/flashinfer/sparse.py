@@ -1,6 +1,5 @@
 """Attention over some blocks of one sequence's scores."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,8 +7,8 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._refusals import refuse
-from rtkernels.compat.flashinfer._scores import Scores
-from rtkernels.compat.flashinfer._tensors import as_dtype, multiply, offsets_of, with_scales
+from rtkernels.compat._tensors import multiply, offsets_of, with_scales
+from rtkernels.compat.flashinfer._scores import LOG2_E, Scores, attend
 from rtkernels.compat.flashinfer._wrappers import Wrapper, planned_mask
 
 BLOCK_MASK = """
@@ -79,8 +78,9 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
             pos_encoding_mode, -1, logits_soft_cap, sm_scale, rope_scale, rope_theta, causal
         )
         arrays = dict(masks, qo_indptr=qo_indptr, kv_indptr=indptr, kv_indices=indices)
-        self._keep(scores, seq_lens, page_size=C, non_blocking=non_blocking, **arrays)
-        self._dtype = as_dtype(o_data_type)
+        self._keep(
+            scores, seq_lens, page_size=C, non_blocking=non_blocking, dtype=o_data_type, **arrays
+        )
 
     def run(
         self,
@@ -100,10 +100,12 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
         if "block_mask" in plan:
             hook = rk.Hook(BLOCK_MASK, mask=plan["block_mask"], first_blocks=plan["kv_indptr"])
             options.update(mask_hook=hook, causal=False)
-        options.update(dtype=self._dtype, out=out, lse=lse, return_lse=return_lse)
-        pages = k.unflatten(0, (-1, size)), v.unflatten(0, (-1, size))
-        operands = map(with_scales, (q, *pages), (scale_q, scale_k, scale_v))
-        return self._run_paged(rk.paged_attention, *operands, page_size=size, **options)
+        k, v = k.unflatten(0, (-1, size)), v.unflatten(0, (-1, size))
+        qkv = with_scales(q, scale_q), with_scales(k, scale_k), with_scales(v, scale_v)
+        operands = *qkv, *self._table(size, options)
+        return attend(
+            rk.paged_attention, operands, options, out, lse, return_lse, None, self._dtype
+        )
 
     def forward(
         self,
@@ -184,7 +186,7 @@ class VariableBlockSparseAttentionWrapper(_SparseWrapper):
         )
         if return_lse or lse is not None:
             lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if lse is None else lse
-            multiply(natural_lse.T[..., None], math.log2(math.e), out=lse[..., None])
+            multiply(natural_lse.T[..., None], LOG2_E, out=lse[..., None])
         return (out, lse) if return_lse else out
 
     def forward(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._tensors import with_scales
+from rtkernels.compat._tensors import with_scales
 
 
 def xqa(
@@ -38,11 +38,11 @@ def xqa(
     page = nbKHeads, token_per_page, head_size
     rows = pool.view(-1, nbKHeads * token_per_page * head_size)
     pages = rk.gather_rows(rows, listed[: batchSize * 2 * width]).view(-1, *page)
-    table = torch.arange(len(pages), device=q.device).view(batchSize, 2, width)[:, 0]
+    table = torch.arange(pages.shape[0], device=q.device).view(batchSize, 2, width)[:, 0]
     heads = -1, nbKHeads * head_grp_size, head_size
     rk.paged_attention(
         q.view(heads)[:batchSize],
-        with_scales(pages[: len(pages) - width], kvCacheScale),
+        with_scales(pages[: pages.shape[0] - width], kvCacheScale),
         with_scales(pages[width:], kvCacheScale),
         table,
         seqLen.view(torch.int32).flatten()[:batchSize],

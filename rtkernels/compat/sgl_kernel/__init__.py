@@ -1,4 +1,4 @@
-"""sgl-kernel 0.3.9.post2's functions, for torch tensors. See docs/compat.md."""
+"""sgl-kernel 0.3.9.post2's functions and what SGLang uses of later ones. See docs/compat.md."""
 
 from rtkernels.compat.sgl_kernel import musa
 from rtkernels.compat.sgl_kernel.allreduce import (
@@ -27,6 +27,7 @@ from rtkernels.compat.sgl_kernel.cutlass_moe import (
 from rtkernels.compat.sgl_kernel.elementwise import (
     FusedSetKVBufferArg,
     apply_rope_with_cos_sin_cache_inplace,
+    concat_mla_absorb_q,
     concat_mla_k,
     copy_to_gpu_no_ce,
     downcast_fp8,
@@ -37,6 +38,7 @@ from rtkernels.compat.sgl_kernel.elementwise import (
     gemma_fused_add_rmsnorm,
     gemma_rmsnorm,
     rmsnorm,
+    rotary_embedding,
     silu_and_mul,
 )
 from rtkernels.compat.sgl_kernel.fused_moe import fused_marlin_moe
@@ -58,6 +60,7 @@ from rtkernels.compat.sgl_kernel.gemm import (
     scaled_fp4_grouped_quant,
     scaled_fp4_quant,
     sgl_per_tensor_quant_fp8,
+    sgl_per_token_group_quant_8bit,
     sgl_per_token_group_quant_fp8,
     sgl_per_token_group_quant_int8,
     sgl_per_token_quant_fp8,
@@ -77,14 +80,17 @@ from rtkernels.compat.sgl_kernel.marlin import (
     awq_marlin_repack,
     gptq_marlin_repack,
 )
-from rtkernels.compat.sgl_kernel.memory import set_kv_buffer_kernel
+from rtkernels.compat.sgl_kernel.memory import set_kv_buffer_kernel, weak_ref_tensor
 from rtkernels.compat.sgl_kernel.moe import (
     apply_shuffle_mul_sum,
     cutlass_fp4_group_mm,
     fp8_blockwise_scaled_grouped_mm,
     moe_align_block_size,
     moe_fused_gate,
+    moe_sum,
+    moe_sum_reduce,
     prepare_moe_input,
+    topk_sigmoid,
     topk_softmax,
 )
 from rtkernels.compat.sgl_kernel.sampling import (
@@ -120,6 +126,7 @@ __all__ = [
     "build_tree_kernel_efficient",
     "causal_conv1d_fwd",
     "causal_conv1d_update",
+    "concat_mla_absorb_q",
     "concat_mla_k",
     "copy_to_gpu_no_ce",
     "create_greenctx_stream_by_value",
@@ -159,6 +166,8 @@ __all__ = [
     "min_p_sampling_from_probs",
     "moe_align_block_size",
     "moe_fused_gate",
+    "moe_sum",
+    "moe_sum_reduce",
     "mscclpp_allreduce",
     "mscclpp_generate_unique_id",
     "mscclpp_init_context",
@@ -169,12 +178,14 @@ __all__ = [
     "register_buffer",
     "register_graph_buffers",
     "rmsnorm",
+    "rotary_embedding",
     "scaled_fp4_experts_quant",
     "scaled_fp4_grouped_quant",
     "scaled_fp4_quant",
     "segment_packbits",
     "set_kv_buffer_kernel",
     "sgl_per_tensor_quant_fp8",
+    "sgl_per_token_group_quant_8bit",
     "sgl_per_token_group_quant_fp8",
     "sgl_per_token_group_quant_int8",
     "sgl_per_token_quant_fp8",
@@ -187,6 +198,7 @@ __all__ = [
     "top_k_top_p_sampling_from_probs",
     "top_p_renorm_prob",
     "top_p_sampling_from_probs",
+    "topk_sigmoid",
     "topk_softmax",
     "transfer_kv_all_layer",
     "transfer_kv_all_layer_mla",
@@ -194,4 +206,5 @@ __all__ = [
     "transfer_kv_per_layer_mla",
     "tree_speculative_sampling_target_only",
     "verify_tree_greedy",
+    "weak_ref_tensor",
 ]

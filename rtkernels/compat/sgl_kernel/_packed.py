@@ -1,8 +1,4 @@
-"""Weights that come packed in 32-bit words, with `[groups, out_features]` scales and zero points.
-
-What a repacking call leaves in those words is the `values` of `rk.import_weight`: a row for each
-output feature, each code less the middle one. Only the products here read that.
-"""
+"""Codes that come packed in 32-bit words, lowest bits first."""
 
 from typing import Any
 
@@ -10,7 +6,6 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._tensors import constant
 
 
 def given(tensor: Tensor | None) -> Tensor | None:
@@ -23,48 +18,55 @@ def group_size(columns: int, groups: int) -> int:
     return 1 << (columns // groups).bit_length() if columns % groups else columns // groups
 
 
-def imported_codes(
-    words: Tensor, source: str, bits: int, features: int, order: Tensor | None = None
-) -> Tensor:
-    """`[..., features, bytes]`, with the columns in `order` if there is one."""
-    stack = words.shape[:-2]
-    shape = (features, 1) if source == "compressed-tensors" else (1, features)
-    ones = words.new_ones((*stack, *shape), dtype=torch.float16)
-    zeros = words.new_zeros((*stack, 1, words.shape[-1])) if source == "awq" else None
-    weight = rk.import_weight(words, ones, source=source, bits=bits, zeros=zeros)
-    if given(order) is None:
-        return weight.values
-    columns = rk.dequantize(weight, dtype=torch.float16).index_select(-1, order)
-    return rk.quantize(columns, rk.Format(weight.format.element, -1), scale=1.0).values
+def unpacked(words: Tensor, bits: int) -> Tensor:
+    """A uint8 for each code along the last axis."""
+    if 8 % bits:
+        return _joined(unpacked(words, 1), 1, bits)
+    data = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
+    return _split(data, bits, 8)
 
 
-def stored_codes(words: Tensor, features: int) -> Tensor:
-    """The `imported_codes` that a repacking call has left in `words`."""
-    return words.view(torch.uint8).view(*words.shape[:-2], features, -1)
+def packed(codes: Tensor, bits: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    """`unpacked` undone."""
+    if 8 % bits:
+        return packed(_split(codes, 1, bits), 1, dtype)
+    return _joined(codes, bits, 8).contiguous().view(dtype)
 
 
-def unpacked_zeros(words: Tensor, bits: int) -> Tensor:
-    """Each field along the last axis as an int8, less the middle code."""
-    shifts = constant(tuple(range(0, 8, bits)), torch.uint8, words.device)
-    fields = words.view(torch.uint8)[..., None] >> shifts & 2**bits - 1
-    return (fields.flatten(-2) - 2 ** (bits - 1)).view(torch.int8)
+def _split(x: Tensor, bits: int, whole: int) -> Tensor:
+    return (x[..., None] >> _shifts(x, bits, whole)).bitwise_and_(2**bits - 1).flatten(-2)
 
 
-def grouped_weight(
-    codes: Tensor, element: str, scales: Tensor, zeros: Tensor | None, groups: Tensor | None = None
+def _joined(x: Tensor, bits: int, whole: int) -> Tensor:
+    fields = x.unflatten(-1, (-1, whole // bits))
+    return (fields << _shifts(x, bits, whole)).sum(-1, dtype=torch.uint8)
+
+
+def _shifts(like: Tensor, bits: int, whole: int) -> Tensor:
+    return torch.arange(0, whole, bits, dtype=torch.uint8, device=like.device)
+
+
+def transposed_runs(x: Tensor, rows: int, columns: int, run: int = 1) -> Tensor:
+    """Transposes the small matrices of runs that follow one another along the last axis."""
+    return x.unflatten(-1, (-1, rows, columns, run)).transpose(-3, -2).flatten(-4)
+
+
+def in_columns(codes: Tensor, order: Tensor | None) -> Tensor:
+    """Of `[..., features, columns]`, with an `order` for each matrix."""
+    return codes if order is None else codes.take_along_dim(order[..., None, :].long(), -1)
+
+
+def gptq_weight(
+    codes: Tensor,
+    bits: int,
+    scales: Tensor,
+    zeros: Tensor | None,
+    groups: Tensor | None,
+    source: str = "gptq_v2",
 ) -> Any:
-    """A weight for the products.
-
-    `groups` gives each column's group, where they are not equal runs. No product takes that, so
-    the weight is then expanded to 16 bits.
-    """
-    codes = codes.view(torch.int8 if element == "int8" else torch.uint8)
-    if groups is not None:
-        groups = groups[..., None].long()
-        scales = scales.take_along_dim(groups, -2)
-        zeros = None if zeros is None else zeros.take_along_dim(groups, -2)
-    columns = rk.Quantized(codes, scales, rk.Format(element)).shape[-1]
-    size = -1 if scales.shape[-2] == 1 else group_size(columns, scales.shape[-2])
-    format = rk.Format(element, (1, size), scales.dtype, zero_point=zeros is not None)
-    weight = rk.Quantized(codes, scales.mT, format, zeros=None if zeros is None else zeros.mT)
-    return weight if groups is None else rk.dequantize(weight, dtype=scales.dtype)
+    """`rk.import_weight` of unpacked `[..., features, columns]`; the rest is as GPTQ stores it."""
+    size = group_size(codes.shape[-1], scales.shape[-2]) if groups is None else None
+    words = packed(codes, bits).mT.contiguous()
+    return rk.import_weight(
+        words, scales, source=source, bits=bits, zeros=zeros, g_idx=groups, group_size=size
+    )

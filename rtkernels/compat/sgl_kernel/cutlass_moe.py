@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._layouts import deinterleaved_scales
-from rtkernels.compat.flashinfer._tensors import with_scales
+from rtkernels.compat._tensors import with_scales
+from rtkernels.compat.flashinfer._layouts import deinterleaved_scales, fastest
 from rtkernels.compat.sgl_kernel._indices import expert_product, write_problem_sizes
 
 
@@ -49,5 +49,9 @@ def cutlass_w4a8_moe_mm(
         b.view(torch.uint8), scales, rk.Format("int4", (1, chunk_size), scales.dtype)
     )
     expert_product(
-        with_scales(a, a_scales), weights, experts_offsets[:experts], problem_sizes[:, 1], d
+        with_scales(a, a_scales),
+        fastest(weights),
+        experts_offsets[:experts],
+        problem_sizes[:, 1],
+        d,
     )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat import flashinfer
-from rtkernels.compat.flashinfer._tensors import split_heads
+from rtkernels.compat._tensors import split_heads
 from rtkernels.compat.flashinfer.norm import (
     fused_add_rmsnorm,
     gemma_fused_add_rmsnorm,
@@ -18,6 +18,7 @@ from rtkernels.compat.sgl_kernel.kvcacheio import copy_to_gpu_no_ce
 __all__ = [
     "FusedSetKVBufferArg",
     "apply_rope_with_cos_sin_cache_inplace",
+    "concat_mla_absorb_q",
     "concat_mla_k",
     "copy_to_gpu_no_ce",
     "downcast_fp8",
@@ -28,6 +29,7 @@ __all__ = [
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "rmsnorm",
+    "rotary_embedding",
     "silu_and_mul",
 ]
 
@@ -103,6 +105,24 @@ def apply_rope_with_cos_sin_cache_inplace(
     )
 
 
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool = True,
+) -> None:
+    """`rk.rope` in place, with the axes of `positions` first in `query` and `key`."""
+    q, k = (
+        None
+        if x is None
+        else split_heads(x.view(positions.numel(), *x.shape[positions.ndim :]), head_size)
+        for x in (query, key)
+    )
+    rk.rope(q, k, positions.flatten(), cos_sin=cos_sin_cache, interleaved=not is_neox, out=(q, k))
+
+
 def downcast_fp8(
     k: Tensor,
     v: Tensor,
@@ -124,3 +144,8 @@ def downcast_fp8(
 def concat_mla_k(k: Tensor, k_nope: Tensor, k_rope: Tensor) -> None:
     """`rk.concat_heads` into `k`."""
     rk.concat_heads(k_nope, k_rope, out=k)
+
+
+def concat_mla_absorb_q(a: Tensor, b: Tensor) -> Tensor:
+    """`rk.concat_heads`."""
+    return rk.concat_heads(a, b)

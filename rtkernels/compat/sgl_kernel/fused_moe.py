@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat._library import opaque
 from rtkernels.compat.sgl_kernel._marlin_layout import integer_weight
-from rtkernels.compat.sgl_kernel._packed import given
 
 
 def fused_marlin_moe(
@@ -36,24 +36,22 @@ def fused_marlin_moe(
     `topk_ids` count the experts here, and any other id adds nothing. As in sgl-kernel,
     `expert_map` does not translate them.
     """
-    gate_up, down = (
-        integer_weight(words, num_bits, scales, given(zeros), None if is_k_full else given(g_idx))
-        for words, scales, zeros, g_idx in [
-            (w1, w1_scale, w1_zeros, g_idx1),
-            (w2, w2_scale, w2_zeros, g_idx2),
-        ]
-    )
+    first = w1, w1_scale, w1_zeros, g_idx1, sort_indices1
+    second = w2, w2_scale, w2_zeros, g_idx2, sort_indices2
     out = hidden_states if inplace else None
-    if given(sort_indices1) is None and given(sort_indices2) is None:
-        return rk.fused_moe(hidden_states, gate_up, down, topk_weights, topk_ids, out=out)
+    return _marlin_moe(hidden_states, [*first], [*second], num_bits, topk_weights, topk_ids, out)
 
-    order = rk.moe_sort(topk_ids, num_experts=len(w1))
 
-    def product(x: Tensor, weights: Any, columns: Tensor | None, **options: Any) -> Tensor:
-        if given(columns) is not None:
-            x = x.gather(1, rk.gather_rows(columns, order.block_experts).long())
-        return rk.grouped_linear(x, weights, order.offsets, **options)
-
-    x = rk.gather_rows(hidden_states, order.tokens)
-    inner = product(x, gate_up, sort_indices1, activation="silu", gated=True)
-    return rk.moe_combine(product(inner, down, sort_indices2), topk_weights, order.rows, out=out)
+@opaque
+def _marlin_moe(
+    x: Tensor,
+    first: list[Tensor | None],
+    second: list[Tensor | None],
+    bits: int,
+    weights: Tensor,
+    ids: Tensor,
+    out: Tensor | None = None,
+) -> Tensor:
+    parts: list[Any] = [first, second]
+    gate_up, down = (integer_weight(words, bits, *rest) for words, *rest in parts)
+    return rk.fused_moe(x, gate_up, down, weights, ids, out=out)

@@ -4,9 +4,12 @@ In the names, `pf` is a page-first pool, whose rows of all layers take `layout_d
 and `lf` a pool per layer. A `*_layers` argument holds those pools' addresses.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 import rtkernels as rk
+from rtkernels.compat.flashinfer._layouts import on_device
 
 BLOCK_WARPS = 16  # of our kernel
 
@@ -192,3 +195,68 @@ def transfer_kv_all_layer_lf_pf(
     sizes = item_size, dst_layout_dim, num_layers, block_quota, num_warps_per_block
     transfer_kv_all_layer_mla_lf_pf(src_k_layers, dst_k, src_indices, dst_indices, *sizes)
     transfer_kv_all_layer_mla_lf_pf(src_v_layers, dst_v, src_indices, dst_indices, *sizes)
+
+
+def transfer_kv_direct(
+    src_layers: Sequence[torch.Tensor],
+    dst_layers: Sequence[torch.Tensor],
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    page_size: int,
+) -> None:
+    """`dst[dst_indices] = src[src_indices]` for each pair of pools, with indices from anywhere."""
+    indices = _on_gpu(src_indices), _on_gpu(dst_indices)
+    for src, dst in zip(src_layers, dst_layers, strict=True):
+        rk.serving.transfer_kv(src, dst, *indices)
+
+
+def transfer_kv_per_layer_direct_pf_lf(
+    src_ptrs: Sequence[torch.Tensor],
+    dst_ptrs: Sequence[torch.Tensor],
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    layer_id: int,
+    page_size: int,
+) -> None:
+    """From one or two pools of `[pages, layers, page_size, ...]`, to so many runs of layers."""
+    for pool, layer, rows in _page_first_rows(src_ptrs, dst_ptrs, src_indices, layer_id, page_size):
+        rk.serving.transfer_kv(pool, layer, rows, _on_gpu(dst_indices))
+
+
+def transfer_kv_all_layer_direct_lf_pf(
+    src_ptrs: Sequence[torch.Tensor],
+    dst_ptrs: Sequence[torch.Tensor],
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    page_size: int,
+) -> None:
+    """The other way, from the first layer on."""
+    src_indices = _on_gpu(src_indices)
+    for pool, layer, rows in _page_first_rows(dst_ptrs, src_ptrs, dst_indices, 0, page_size):
+        rk.serving.transfer_kv(layer, pool, src_indices, rows)
+
+
+def _on_gpu(indices: torch.Tensor) -> torch.Tensor:
+    return on_device(indices).flatten()
+
+
+def _page_first_rows(
+    pools: Sequence[torch.Tensor],
+    layers: Sequence[torch.Tensor],
+    tokens: torch.Tensor,
+    first_layer: int,
+    page_size: int,
+) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """For each layer: its pool as rows from that layer's first on, itself, and the tokens' rows."""
+    tokens, count = _on_gpu(tokens), len(layers) // len(pools)
+    if not 0 <= first_layer <= pools[0].shape[1] - count:
+        raise ValueError(f"the pool has {pools[0].shape[1]} layers; expected {first_layer + count}")
+    rows = tokens // page_size * (pools[0].shape[1] * page_size) + tokens % page_size
+    return [
+        (
+            pools[i // count].view(-1, *layer.shape[1:])[(first_layer + i % count) * page_size :],
+            layer,
+            rows,
+        )
+        for i, layer in enumerate(layers)
+    ]

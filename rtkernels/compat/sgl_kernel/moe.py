@@ -6,24 +6,71 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._layouts import TILED, block_format, with_plain_scales
-from rtkernels.compat.flashinfer._tensors import offsets_of
-from rtkernels.compat.sgl_kernel._indices import (
+from rtkernels.compat._tensors import counting, offsets_of
+from rtkernels.compat.flashinfer._layouts import (
     TILE_ROWS,
-    WORD_SCALES,
-    expert_product,
+    TILED,
+    block_format,
+    block_scaled_weight,
+    fastest,
+    gathered_scales,
     relocated,
-    scale_words,
-    write_problem_sizes,
 )
+from rtkernels.compat.sgl_kernel._indices import expert_product, write_problem_sizes
 
 
 def topk_softmax(
-    topk_weights: Tensor, topk_ids: Tensor, gating_output: Tensor, renormalize: bool = False
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    moe_softcapping: float = 0.0,
+    correction_bias: Tensor | None = None,
 ) -> None:
-    """`rk.moe_route` into the first two arguments."""
-    out = topk_weights, topk_ids
-    rk.moe_route(gating_output, top_k=topk_ids.shape[-1], renormalize=renormalize, out=out)
+    """`rk.moe_route` into the first two arguments. The cap and the bias apply to the logits."""
+    logits, out = gating_output, (topk_weights, topk_ids)
+    if moe_softcapping:
+        logits = torch.tanh(logits.float() / moe_softcapping) * moe_softcapping
+    if correction_bias is not None:
+        logits = logits + correction_bias
+    rk.moe_route(logits, top_k=topk_ids.shape[-1], renormalize=renormalize, out=out)
+
+
+def topk_sigmoid(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    correction_bias: Tensor | None = None,
+) -> None:
+    """The same with sigmoids. The bias counts for the ranking alone."""
+    rk.moe_route(
+        gating_output,
+        top_k=topk_ids.shape[-1],
+        scoring="sigmoid",
+        bias=correction_bias,
+        renormalize=renormalize,
+        out=(topk_weights, topk_ids),
+    )
+
+
+def moe_sum(input_tensor: Tensor, output_tensor: Tensor) -> None:
+    """`rk.moe_combine` of `[tokens, top_k, width]`."""
+    moe_sum_reduce(input_tensor, output_tensor, 1.0)
+
+
+def moe_sum_reduce(
+    input_tensor: Tensor, output_tensor: Tensor, routed_scaling_factor: float = 0
+) -> None:
+    """`moe_sum`, times a factor."""
+    shape, device = input_tensor.shape[:2], input_tensor.device
+    rows = counting(shape[0] * shape[1], device).view(shape)
+    weights = (
+        None
+        if routed_scaling_factor == 1
+        else torch.full(shape, routed_scaling_factor, dtype=torch.float32, device=device)
+    )
+    rk.moe_combine(input_tensor.flatten(0, 1), weights, rows, out=output_tensor)
 
 
 def moe_fused_gate(
@@ -71,13 +118,23 @@ def moe_align_block_size(
     num_tokens_post_pad: Tensor,
     cumsum_buffer: Tensor,
     pad_sorted_token_ids: bool = False,
+    ignore_invalid_expert: bool = False,
 ) -> None:
-    """`rk.moe_sort` in blocks, always padded. `num_experts` counts the id -1, which comes first."""
-    order = rk.moe_sort(topk_ids.reshape(-1, 1) + 1, num_experts=num_experts, block_size=block_size)
-    block_experts = (order.block_experts - 1).clamp_(min=-1)
-    for out, found in [(sorted_token_ids, order.choices), (experts_ids, block_experts)]:
-        out[: len(found)] = found[: len(out)]
-    num_tokens_post_pad.copy_(order.offsets[-1])
+    """`rk.moe_sort` in blocks. `num_experts` counts the id -1, which comes first unless ignored.
+
+    The blocks in use are always padded, and the others are left alone.
+    """
+    first = 0 if ignore_invalid_expert else -1
+    ids = topk_ids.reshape(-1, 1) - first
+    order = rk.moe_sort(ids, num_experts=num_experts - 1 - first, block_size=block_size)
+    total = order.offsets[-1]
+    for out, found, used in [
+        (sorted_token_ids, order.choices, total),
+        (experts_ids, order.block_experts + first, total // block_size),
+    ]:
+        size = min(out.shape[0], found.shape[0])
+        out[:size] = found[:size].where(counting(size, out.device) < used, out[:size])
+    num_tokens_post_pad.copy_(total)
 
 
 def prepare_moe_input(
@@ -155,11 +212,8 @@ def cutlass_fp4_group_mm(
     experts, features, row_bytes = b_fp4.shape
     starts, counts = params["expert_offsets"][:experts], params["problem_sizes"][:, 0]
     rows = relocated(len(a_fp4), starts, starts + counts, params["blockscale_offsets"][:experts])
-    groups = row_bytes // 8
-    row_words = -(-groups // WORD_SCALES)
-    words = rk.gather_rows(a_blockscale.view(torch.int32).view(-1, 1), scale_words(rows, row_words))
-    scales = words.view(len(rows), row_words).view(torch.uint8)[:, :groups]
+    scales = gathered_scales(a_blockscale, rows, row_bytes // 8)
     format = block_format("e2m1", 16, False, TILED)
-    weights = with_plain_scales(b_fp4, b_blockscale, format, alphas)
+    weights = fastest(block_scaled_weight(b_fp4, b_blockscale, format, alphas))
     out = a_fp4.new_empty((len(rows), features), dtype=out_dtype)
     return expert_product(rk.Quantized(a_fp4, scales, rk.NVFP4), weights, starts, counts, out)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._tensors import split_heads
+from rtkernels.compat._tensors import split_heads
 from rtkernels.compat.flashinfer.rope import apply_rope_with_cos_sin_cache_inplace
 from rtkernels.compat.flashinfer.sampling import (
     min_p_sampling_from_probs,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.sgl_kernel._indices import relocated
+from rtkernels.compat.flashinfer._layouts import relocated
 
 MASK_FORMATS = {0: "ragged", 1: "bool", 2: "packed"}
 LEAST_THRESHOLD = 1e-9

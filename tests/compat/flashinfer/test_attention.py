@@ -117,7 +117,7 @@ def test_scoring_several_items(rng):
         requests,
         prefix_len_ptr=tensor([2, 3], torch.uint32),
         token_pos_in_items_ptr=places.flatten(),
-        token_pos_in_items_len=6,
+        token_pos_in_items_len=tensor(6, torch.uint32),
         max_item_len_ptr=tensor([2, 3], torch.uint16),
     )
     expected = requests.expected(masks=[masks[0][-7:], masks[1][-3:]], causal=True)
@@ -289,11 +289,6 @@ def test_a_captured_prefill_follows_new_masks(rng):
             lambda r: flashinfer.PODWithPagedKVCacheWrapper(WORKSPACE, jit_args=[]),
             ValueError,
             "take jit_args",
-        ),
-        (
-            lambda r: flashinfer.BatchPrefillWithPagedKVCacheWrapper(WORKSPACE, backend="cudnn"),
-            ValueError,
-            "take backend",
         ),
         (
             lambda r: flashinfer.BatchAttention().plan(*[None] * 9, use_profiler=True),

@@ -8,7 +8,9 @@ import torch
 
 import rtkernels as rk
 from rtkernels.compat import flashinfer
+from rtkernels.compat.flashinfer.testing import utils as testing
 from tests.compat.flashinfer.requests import WORKSPACE, offsets
+from tests.compat.sgl_kernel.operands import FP8, assert_product, from_bytes
 from tests.compat.support import assert_close, host, ints, normal, tensor
 from tests.reference import quant as reference
 
@@ -125,3 +127,52 @@ def test_segments(rng):
     choices = dict(seg_indptr=offsets(lengths), weight_indices=ints([1, 0, 1]))
     y = wrapper.run(x, weights.mT.contiguous(), 3, False, **choices)
     assert_close(y, expected([1, 0, 1]), atol=1e-4)
+
+
+def in_tiles(rng, shape, tile, mode):
+    """FP8 codes, their scales, and the values that they stand for."""
+    x = normal(rng, *shape, dtype=torch.float32)
+    grid = [size // step for size, step in zip(shape, tile, strict=True)]
+    grid[-2:] = grid[-2:] if mode == "K" else grid[:-3:-1]
+    codes, scales = testing.quantize_fp8(x, grid, tile, mode)
+    values = testing.dequantize_fp8(codes, scales, mode)
+    assert_close(values, x, rtol=2**-4, atol=1e-3)
+    return codes, scales, host(values)
+
+
+@pytest.mark.parametrize("mode", ["K", "MN"])
+def test_fp8_products_in_blocks(rng, mode):
+    a, a_scale, x = in_tiles(rng, (4, 256), (1, 128), mode)
+    b, b_scale, w = in_tiles(rng, (2, 128, 256), (1, 128, 128), mode)
+    gemm, scales = flashinfer.gemm, (a_scale, b_scale)
+    assert_product(gemm.gemm_fp8_nt_groupwise(a, b[1], a_scale, b_scale[1], mode), x @ w[1].T)
+    y = gemm.group_gemm_fp8_nt_groupwise(a, b, *scales, offsets([1, 3]), scale_major_mode=mode)
+    assert_product(y, np.r_[x[:1] @ w[0].T, x[1:] @ w[1].T])
+    if mode == "K":
+        assert_product(
+            gemm.group_deepgemm_fp8_nt_groupwise(a, b, *scales, ints([1] * 4)), x @ w[1].T
+        )
+        stacked = a.view(2, 2, -1), b, a_scale.view(2, 2, -1), b_scale
+        y = gemm.batch_deepgemm_fp8_nt_groupwise(*stacked, ints([2, 1]), 2)
+        assert_product(y.flatten(0, 1)[:3], np.r_[x[:2] @ w[0].T, x[2:3] @ w[1].T])
+    else:
+        y = gemm.gemm_fp8_nt_blockscaled(b[0], b[1], b_scale[0], b_scale[1])
+        assert_product(y, w[0] @ w[1].T)
+
+
+def test_mxfp4_segments_have_tiles_of_their_own(rng):
+    xs = [quantized(normal(rng, rows, 128), rk.MXFP8) for rows in (4, 8)]
+    w = quantized(normal(rng, 2, 16, 128), rk.MXFP4)
+    a, a_scale = (
+        from_bytes(np.concatenate(x)) for x in zip(*[(x.values, x.scales) for x in xs], strict=True)
+    )
+    y = flashinfer.gemm.group_gemm_mxfp4_nt_groupwise(
+        a.view(FP8), from_bytes(w.values), a_scale, from_bytes(w.scales), offsets([4, 8])
+    )
+    parts = zip(map(reference.dequantize, xs), reference.dequantize(w), strict=True)
+    assert_product(y, np.concatenate([x @ matrix.T for x, matrix in parts]))
+
+
+def test_mm_bf16(rng):
+    a, b, bias = normal(rng, 3, 64), normal(rng, 16, 64), normal(rng, 16)
+    assert_product(flashinfer.mm_bf16(a, b.T, bias), host(a) @ host(b).T + host(bias))

@@ -96,3 +96,24 @@ def test_streams_of_green_contexts_run_torch_and_ours(rng):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             assert rk.rmsnorm(x + 1).equal(expected)
+
+
+@over_forms
+def test_direct_transfers_take_indices_on_the_host(rng, form):
+    """Out to pages of two tokens with the layers between, back in, and to other rows."""
+    caches, paged = (
+        pools(rng, form, LAYERS, ROWS, on_host=False),
+        pools(rng, form, 4, LAYERS, 2, on_host=True),
+    )
+    layers, src, dst = (
+        [x for cache in caches for x in cache],
+        torch.tensor([6, 7]),
+        torch.tensor([2, 3]),
+    )
+    kvcacheio.transfer_kv_all_layer_direct_lf_pf(layers, paged, src, dst, 2)
+    back, moved = (pools(rng, form, ROWS, on_host=False) for _ in range(2))
+    kvcacheio.transfer_kv_per_layer_direct_pf_lf(paged, back, dst, src, 2, 2)
+    kvcacheio.transfer_kv_direct(back, moved, src, src - 6, 2)
+    for cache, pages, rows in zip(caches, paged, moved, strict=True):
+        assert torch.equal(rows[:2], cache[2, 6:8])
+        assert torch.equal(pages[1], cache[:, 6:8].cpu())

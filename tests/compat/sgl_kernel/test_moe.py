@@ -45,12 +45,14 @@ def test_fused_gate(rng, shared, applies):
     assert_equal(host(ids), np.c_[chosen, np.tile(16 + np.arange(shared), (3, 1))])
 
 
-def test_alignment_has_a_bucket_for_no_expert():
+def test_alignment_has_a_bucket_for_no_expert_and_leaves_unused_blocks():
     choices, experts, total = filled(6 + 5 * 3), filled(6), filled(1)
     ids = ints([[2, 0], [2, -1], [0, 2]])
     sgl_kernel.moe_align_block_size(ids, EXPERTS + 1, 4, choices, experts, total, filled(6), True)
-    assert choices.tolist() == [3, 6, 6, 6, 1, 4, 6, 6, 0, 2, 5, 6] + [6] * 9
-    assert (experts.tolist(), total.tolist()) == ([-1, 0, 2, -1, -1, -1], [12])
+    assert choices.tolist() == [3, 6, 6, 6, 1, 4, 6, 6, 0, 2, 5, 6] + [-7] * 9
+    assert (experts.tolist(), total.tolist()) == ([-1, 0, 2, -7, -7, -7], [12])
+    sgl_kernel.moe_align_block_size(ids, EXPERTS + 1, 4, choices, experts, total, total, True, True)
+    assert (choices[:4].tolist(), experts[:2].tolist(), total.item()) == ([1, 4, 6, 6], [0, 2], 8)
 
 
 def prepared(function=sgl_kernel.prepare_moe_input, *more):

@@ -1,4 +1,4 @@
-"""What sgl-kernel 0.3.9.post2 exports, by submodule, and what `musa` has."""
+"""The names of sgl-kernel 0.3.9.post2 and those that we have of later releases, by submodule."""
 
 import importlib
 import re
@@ -20,6 +20,7 @@ NAMES = {
         FusedSetKVBufferArg apply_rope_with_cos_sin_cache_inplace concat_mla_k copy_to_gpu_no_ce
         downcast_fp8 fused_add_rmsnorm gelu_and_mul gelu_quick gelu_tanh_and_mul
         gemma_fused_add_rmsnorm gemma_rmsnorm rmsnorm silu_and_mul
+        concat_mla_absorb_q rotary_embedding
     """,
     "fused_moe": "fused_marlin_moe",
     "gemm": """
@@ -28,7 +29,7 @@ NAMES = {
         qserve_w4a8_per_chn_gemm qserve_w4a8_per_group_gemm scaled_fp4_experts_quant
         scaled_fp4_grouped_quant scaled_fp4_quant sgl_per_tensor_quant_fp8
         sgl_per_token_group_quant_fp8 sgl_per_token_group_quant_int8 sgl_per_token_quant_fp8
-        shuffle_rows silu_and_mul_scaled_fp4_grouped_quant
+        shuffle_rows silu_and_mul_scaled_fp4_grouped_quant sgl_per_token_group_quant_8bit
     """,
     "grammar": "apply_token_bitmask_inplace_cuda",
     "kvcacheio": """
@@ -37,10 +38,11 @@ NAMES = {
     """,
     "mamba": "causal_conv1d_fwd causal_conv1d_update",
     "marlin": "awq_marlin_moe_repack awq_marlin_repack gptq_marlin_repack",
-    "memory": "set_kv_buffer_kernel",
+    "memory": "set_kv_buffer_kernel weak_ref_tensor",
     "moe": """
         apply_shuffle_mul_sum cutlass_fp4_group_mm fp8_blockwise_scaled_grouped_mm
         moe_align_block_size moe_fused_gate prepare_moe_input topk_softmax
+        moe_sum moe_sum_reduce topk_sigmoid
     """,
     "sampling": """
         min_p_sampling_from_probs top_k_mask_logits top_k_renorm_prob
@@ -77,6 +79,7 @@ def test_each_name_is_in_its_submodule_and_at_the_top():
 def test_each_name_has_a_test():
     paths = {
         *ROOT.glob("tests/compat/sgl_kernel/test_*.py"),
+        ROOT / "tests/compat/test_kept.py",
         ROOT / "tests/comm/test_frameworks.py",
     }
     source = " ".join(path.read_text() for path in paths if path.name != "test_names.py")

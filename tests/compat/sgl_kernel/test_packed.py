@@ -58,10 +58,9 @@ def test_gptq(rng, case, use_shuffle):
 
 
 @pytest.mark.parametrize("use_shuffle", [False, True])
-def test_gptq_with_a_partial_last_group(rng, use_shuffle):
+def test_gptq_with_a_partial_last_group_and_zero_points_that_borrow(rng, use_shuffle):
     g_idx, x = rng.permutation(320) // 128, normal(rng, 3, 320, dtype=torch.half)
-    tensors, weight = random_gptq(rng, N, g_idx)
-    weight -= tensors["scales"][g_idx].T  # each zero point is one more than is stored
+    tensors, weight = random_gptq(rng, N, g_idx, source="gptq")
     qweight, scales, zeros = (tensor(np.ascontiguousarray(array)) for array in tensors.values())
     if use_shuffle:
         g_idx = g_idx.argsort()
@@ -71,23 +70,31 @@ def test_gptq_with_a_partial_last_group(rng, use_shuffle):
 
 
 def test_3_bit_gptq_in_act_order(rng):
-    """The codes are random, so some zero points are stored as 7, which stands for 8."""
+    """The codes are random, so some zero points are stored as 7, which stands for 0."""
 
     def fields(words):
         bits = np.unpackbits(raw(words.contiguous()), 1, bitorder="little")
         return bits.reshape(len(words), -1, 3) @ [1, 2, 4]
 
     qweight, zeros = (ints(rng.integers(2**31, size=shape)) for shape in [(9, N), (3, 6)])
-    scales, x, perm = (
-        halves(rng.random((3, N))),
-        halves(rng.normal(size=(3, K))),
-        rng.permutation(K),
-    )
-    groups = np.argsort(perm) // GROUP
-    weight = (fields(qweight.T).T - (fields(zeros) + 1)[groups]) * host(scales)[groups]
+    scales, x = halves(rng.random((3, N))), halves(rng.normal(size=(3, K)))
+    perm = rng.permutation(K)
+    groups, codes = np.argsort(perm) // GROUP, fields(qweight.T)
+    weight = (codes.T - (fields(zeros) + 1)[groups] % 8) * host(scales)[groups]
     sgl_kernel.gptq_shuffle(qweight, ints(perm), 3)
+    second_words, codes = host(qweight)[1].view(np.uint32), codes[:, perm]
+    for shift, expected in [(0, codes[:, 10]), (12, codes[:, 18]), (16, codes[:, 11])]:
+        assert (second_words >> shift & 7 == expected).all()
+    assert (second_words >> 31 == codes[:, 31] >> 1 & 1).all()
     y = sgl_kernel.gptq_gemm(x, qweight, zeros, scales, ints(perm), True, 3)
     assert_product(y, host(x) @ weight, torch.half)
+
+
+def test_a_shuffled_word_has_its_even_codes_first():
+    for bits, word, expected in [(4, 0x76543210, 0x75316420), (2, 0x1E4, 0xD0018)]:
+        words = ints([[word]])
+        sgl_kernel.gptq_shuffle(words, ints([]), bits)
+        assert words.item() == expected
 
 
 def packed(codes, bits):
@@ -104,10 +111,18 @@ def marlin_scales(scales):
     return permuted(scales, GROUPED_ORDER if scales.shape[-2] > 1 else SINGLE_ORDER)
 
 
+def marlin_tiles(codes, bits):
+    """Each lane in turn has its fragments of mma's B, for four tiles of 16 x 16."""
+    tile, lane, quarter, half, row = np.indices((codes.shape[1] // 64, 32, 4, 2, 4))
+    inputs = np.arange(0, len(codes), 16)[:, None] + (lane % 4 * 2 + row % 2 + row // 2 * 8).ravel()
+    features = (tile * 64 + quarter * 16 + half * 8 + lane // 4).ravel()
+    return packed(permuted(codes[inputs, features], AWQ_ORDER[bits]), bits)
+
+
 def from_gptq(codes, bits, perm=()):
     words = packed(codes.T, bits).T.contiguous()
     tiles = sgl_kernel.gptq_marlin_repack(words, ints(perm), *codes.shape, bits)
-    assert (tiles.shape, tiles.dtype) == ((len(codes) // 16, codes.shape[1] * bits // 2), torch.int)
+    assert torch.equal(tiles, marlin_tiles(codes[perm] if len(perm) else codes, bits))
     return tiles
 
 
@@ -129,6 +144,7 @@ def marlin_weight(rng, kind, bits, k=K, n=N, group=GROUP):
         tiles = sgl_kernel.awq_marlin_repack(words, k, n, bits)
         stack = sgl_kernel.awq_marlin_moe_repack(torch.stack([~words, words]), ints([]), k, n, bits)
         assert torch.equal(stack[1], tiles)
+        assert torch.equal(tiles, marlin_tiles(codes, bits))
     else:
         tiles = from_gptq(codes, bits, perm)
     if kind == "hqq":
@@ -141,7 +157,7 @@ def marlin_weight(rng, kind, bits, k=K, n=N, group=GROUP):
 
 def marlin_gemm(x, tiles, scales, type, *, global_scale=None, more=(None,) * 3, c=None, **options):
     weight = tiles, scales, global_scale, *more
-    return sgl_kernel.gptq_marlin_gemm(x, c, *weight, ints([0]), type, len(x), N, K, **options)
+    return sgl_kernel.gptq_marlin_gemm(x, c, *weight, x[:0], type, len(x), N, K, **options)
 
 
 @pytest.mark.parametrize(

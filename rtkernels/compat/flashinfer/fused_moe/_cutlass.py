@@ -7,22 +7,32 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat._library import opaque
 from rtkernels.compat._refusals import refuse
+from rtkernels.compat._tensors import with_scales
 from rtkernels.compat.flashinfer._layouts import (
     TILED,
     block_format,
+    block_scaled_weight,
     deinterleaved_scales,
     with_plain_scales,
 )
-from rtkernels.compat.flashinfer._tensors import with_scales
 from rtkernels.compat.flashinfer.fused_moe._experts import FP8_EXPERT, Experts, scaled_to_fp8
+from rtkernels.compat.flashinfer.tllm_enums import ActivationType
 
 INT4_GROUP = rk.Format("int4", (1, 128), "bfloat16")
 TILED_NVFP4 = block_format("e2m1", 16, False, TILED)
 TILED_MXFP4 = block_format("e2m1", 32, True, TILED)
 TILED_MXFP8 = block_format("e4m3", 32, True, TILED)
+ACTIVATIONS = {
+    ActivationType.Swiglu: "silu",
+    ActivationType.SwigluBias: "silu",
+    ActivationType.Geglu: "gelu",
+    ActivationType.GegluTanh: "gelu_tanh",
+}
 
 
+@opaque
 def cutlass_fused_moe(
     input: Tensor,
     token_selected_experts: Tensor,
@@ -51,6 +61,7 @@ def cutlass_fused_moe(
     min_latency_mode: bool = False,
     tune_max_num_tokens: int = 8192,
     enable_pdl: bool | None = None,
+    activation_type: int = 3,
 ) -> list[Tensor]:
     """This rank's part of the experts' weighted sum, as a list of one. The first half is up.
 
@@ -61,6 +72,12 @@ def cutlass_fused_moe(
             "flashinfer.cutlass_fused_moe",
             "min_latency_mode or cluster_size",
             "leave them out, as FlashInfer 0.3.1 also requires",
+        )
+    if activation_type not in ACTIVATIONS:
+        refuse(
+            "flashinfer.cutlass_fused_moe",
+            "an activation_type that is not SwiGLU or GeGLU",
+            "use rk.grouped_linear",
         )
     weights, scales = (fc1_expert_weights, fc2_expert_weights), list(quant_scales or ())
     x: Any = input
@@ -94,12 +111,13 @@ def cutlass_fused_moe(
         first_id=ep_rank * len(fc2_expert_weights),
         up_gate_bias=fc1_expert_biases,
         down_bias=fc2_expert_biases if tp_rank == 0 else None,
+        activation=ACTIVATIONS[ActivationType(activation_type)],
         swiglu=(swiglu_alpha, swiglu_beta, swiglu_limit),
         input_quant=rk.FP8_GROUP if use_deepseek_fp8_block_scale else None,
         inner_factors=inner_factors,
-    )
+    ).arranged()
     if output is None:
-        output = input.new_empty((len(input), fc2_expert_weights.shape[1]), dtype=output_dtype)
+        output = input.new_empty((input.shape[0], fc2_expert_weights.shape[1]), dtype=output_dtype)
     return [experts.run(x, token_final_scales, token_selected_experts, output)]
 
 
@@ -142,8 +160,8 @@ def _fp4(
         second = second * inner_quant
     return (
         operand,
-        with_plain_scales(up_gate, first_blocks, format, first),
-        with_plain_scales(down, second_blocks, format, second),
+        block_scaled_weight(up_gate, first_blocks, format, first),
+        block_scaled_weight(down, second_blocks, format, second),
     )
 
 

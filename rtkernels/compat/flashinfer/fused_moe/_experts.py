@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._layouts import unshuffled
-from rtkernels.compat.flashinfer._tensors import with_scales
+from rtkernels.compat._tensors import with_scales
+from rtkernels.compat.flashinfer._layouts import fastest, in_order, rows_in_order, unshuffled
 
 SWIGLU_DEFAULTS = 1.0, 0.0, math.inf
 FP8_EXPERT = rk.Format("e4m3", (-1, -1))
@@ -43,6 +43,24 @@ class Experts:
     @property
     def has_swiglu(self) -> bool:
         return any(constant is not None for constant in self.swiglu)
+
+    def arranged(self) -> "Experts":
+        """With weights that are in order and prepared, where there is room for the copies."""
+        first, second = (self.shuffle_block, self.is_interleaved), (self.shuffle_block, False)
+        if not any(first):
+            return dataclasses.replace(self, up_gate=fastest(self.up_gate), down=fastest(self.down))
+        up_gate = in_order(self.up_gate, *first)
+        down = up_gate and in_order(self.down, *second)
+        if down is None:
+            return self
+        up_gate_bias, down_bias = (
+            None if bias is None else rows_in_order(bias, *order)
+            for bias, order in [(self.up_gate_bias, first), (self.down_bias, second)]
+        )
+        parts: Any = dict(
+            up_gate=up_gate, down=down, up_gate_bias=up_gate_bias, down_bias=down_bias
+        )
+        return dataclasses.replace(self, **parts, is_interleaved=False, shuffle_block=0)
 
     def run(self, x: Any, weights: Tensor | None, ids: Tensor, out: Tensor) -> Tensor:
         has_own_steps = self.has_swiglu or self.inner_factors is not None

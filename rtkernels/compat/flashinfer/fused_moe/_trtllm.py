@@ -5,44 +5,24 @@ scales the result for quantizing, and for the second product. Biases, limits and
 sums before these factors.
 """
 
-import enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat._kept import kept
+from rtkernels.compat._library import opaque
 from rtkernels.compat._refusals import refuse
+from rtkernels.compat._tensors import with_scales
 from rtkernels.compat.flashinfer._layouts import (
     TILED,
     block_format,
-    reordered_rows,
+    block_scaled_weight,
     with_plain_scales,
 )
-from rtkernels.compat.flashinfer._tensors import with_scales
 from rtkernels.compat.flashinfer.fused_moe._experts import FP8_EXPERT, Experts
-
-ROW_MAJOR, BLOCK_MAJOR = 0, 2  # the values of `weight_layout` that FlashInfer has kernels for
-
-
-class RoutingMethodType(enum.IntEnum):
-    """How logits become weights and expert ids."""
-
-    Default = 0
-    Renormalize = 1
-    DeepSeekV3 = 2
-    Llama4 = 3
-    RenormalizeNaive = 4
-    TopK = 5
-    Unspecified = 6
-
-
-class GatedActType(enum.IntEnum):
-    """The experts' activation."""
-
-    SwiGlu = 0
-    GeGlu = 1
-
+from rtkernels.compat.flashinfer.tllm_enums import GatedActType, RoutingMethodType, WeightLayout
 
 ROUTERS: dict[int, dict[str, Any]] = {
     RoutingMethodType.Default: dict(renormalize=False),
@@ -54,11 +34,7 @@ ROUTERS: dict[int, dict[str, Any]] = {
 }
 
 
-def reorder_rows_for_gated_act_gemm(x: Tensor) -> Tensor:
-    """A matrix whose rows alternate between those of its two halves."""
-    return reordered_rows(x, torch.arange(len(x)).view(2, -1).T)
-
-
+@opaque
 def trtllm_fp8_per_tensor_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -91,7 +67,7 @@ def trtllm_fp8_per_tensor_scale_moe(
         local_expert_offset,
         is_interleaved=True,
         shuffle_block=32,
-    )
+    ).arranged()
     if not use_routing_scales_on_input:
         return experts.run(with_scales(hidden_states), weights, ids, _result(ids, experts))
     codes = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1)  # a token for each choice
@@ -101,6 +77,7 @@ def trtllm_fp8_per_tensor_scale_moe(
     return rk.moe_combine(y, None, rows.view(ids.shape))
 
 
+@opaque
 def trtllm_fp8_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -133,11 +110,12 @@ def trtllm_fp8_block_scale_moe(
         local_expert_offset,
         shuffle_block=16 if use_shuffled_weight else 0,
         input_quant=rk.FP8_GROUP,
-    )
+    ).arranged()
     x = rk.Quantized(hidden_states, hidden_states_scale.T, rk.FP8_GROUP)
     return experts.run(x, weights, ids, _result(ids, experts))
 
 
+@opaque
 def trtllm_fp4_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -189,6 +167,7 @@ def trtllm_fp4_block_scale_moe(
     return _run_fp4(experts, hidden_states, hidden_states_scale, weights, ids, do_finalize, output)
 
 
+@opaque
 def trtllm_fp4_block_scale_routed_moe(
     topk_ids: Tensor,
     routing_bias: Tensor | None,
@@ -255,14 +234,19 @@ def _route(
 
 
 def _by_row(weights: Tensor, layout: int) -> Tensor:
-    """Block-major weights are `[experts, blocks along k, rows, block]`, and cost a copy."""
-    if layout not in (ROW_MAJOR, BLOCK_MAJOR):
-        raise ValueError(f"weight_layout is {layout}; expected {ROW_MAJOR} or {BLOCK_MAJOR}")
-    return weights if layout == ROW_MAJOR else weights.transpose(1, 2).flatten(2)
+    if layout not in (WeightLayout.MajorK, WeightLayout.BlockMajorK):
+        raise ValueError(f"weight_layout is {layout}; expected 0 or 2")
+    return weights if layout == WeightLayout.MajorK else _from_blocks(weights)
+
+
+@kept
+def _from_blocks(weights: Tensor) -> Tensor:
+    """From `[experts, blocks along k, rows, block]`."""
+    return weights.transpose(1, 2).flatten(2)
 
 
 def _result(ids: Tensor, experts: Experts) -> Tensor:
-    return ids.new_empty((len(ids), experts.down.shape[1]), dtype=torch.bfloat16)
+    return ids.new_empty((ids.shape[0], experts.down.shape[1]), dtype=torch.bfloat16)
 
 
 def _fp4_experts(
@@ -288,8 +272,8 @@ def _fp4_experts(
     format = block_format("e2m1", 32 if group > 16 else 16, group > 16, TILED)
     alpha, beta, limit = swiglu
     return Experts(
-        with_plain_scales(up_gate, up_gate_scales, format, gate_factor),
-        with_plain_scales(down, down_scales, format, down_factor * up_factor / gate_factor),
+        block_scaled_weight(up_gate, up_gate_scales, format, gate_factor),
+        block_scaled_weight(down, down_scales, format, down_factor * up_factor / gate_factor),
         first_id,
         up_gate_bias=_times(up_gate_bias, gate_factor[:, None]),
         down_bias=_times(down_bias, down_factor[:, None]),
@@ -297,7 +281,7 @@ def _fp4_experts(
         swiglu=(alpha, _times(beta, gate_factor), _times(limit, gate_factor)),
         is_interleaved=True,
         shuffle_block=32,
-    )
+    ).arranged()
 
 
 def _times(parameter: Tensor | None, factor: Tensor) -> Tensor | None:

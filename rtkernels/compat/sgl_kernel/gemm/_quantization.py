@@ -5,8 +5,14 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._refusals import refuse
-from rtkernels.compat.flashinfer._layouts import TILED, block_format
-from rtkernels.compat.sgl_kernel._indices import TILE_ROWS, WORD_SCALES, relocated, scale_words
+from rtkernels.compat.flashinfer._layouts import (
+    TILE_ROWS,
+    TILED,
+    WORD_SCALES,
+    block_format,
+    relocated,
+    scale_words,
+)
 
 TILED_NVFP4 = block_format("e2m1", 16, False, TILED)
 SCALE_ROWS_PER_CHOICE = 65536  # the size of sgl-kernel's buffer, which offsets may count on
@@ -60,6 +66,31 @@ def sgl_per_token_group_quant_int8(
     """`sgl_per_token_group_quant_fp8` for int8."""
     _check_range(int8_min, int8_max, 127)
     _quantize_groups(input, output_q, output_s, rk.Format("int8", (1, group_size)), eps)
+
+
+def sgl_per_token_group_quant_8bit(
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    group_size: int,
+    eps: float,
+    fp8_min: float,
+    fp8_max: float,
+    scale_ue8m0: bool = False,
+    fuse_silu_and_mul: bool = False,
+    masked_m: Tensor | None = None,
+    enable_v2: bool | None = None,
+) -> None:
+    """Either, by the dtype of `output_q`. Of `[experts, rows, width]`, `masked_m` rows are real.
+
+    What the others' codes and scales hold is undefined.
+    """
+    x = rk.gated_activation(input, valid_tokens=masked_m) if fuse_silu_and_mul else input
+    arguments = x, output_q, output_s, group_size, eps, fp8_min, fp8_max
+    if output_q.dtype == torch.int8:
+        sgl_per_token_group_quant_int8(*arguments)
+    else:
+        sgl_per_token_group_quant_fp8(*arguments, scale_ue8m0)
 
 
 def _check_range(least: float, greatest: float, largest_code: int) -> None:

@@ -1,0 +1,1 @@
+"""The ops that flash-attn writes in Triton."""
