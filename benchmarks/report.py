@@ -27,6 +27,7 @@ NOT_AGAINST_A_PEER = (
     "transfer_kv/",
     "transformers/",
     "host/",
+    "compat/",
     "paged-prefill/fp8-cache/",
     "mla/fp8-cache/",
 )

@@ -35,6 +35,7 @@ WARM_UP_STEP = 16
 class HostCase:
     ours: Callable[[], object]
     baseline: Callable[[], torch.Tensor]
+    calls_per_round: int = CALLS_PER_ROUND
 
     def verify(self) -> None:
         expected = self.baseline()
@@ -43,7 +44,7 @@ class HostCase:
 
     def measure(self) -> Result:
         samples = [
-            [_round_us([f] * CALLS_PER_ROUND) for f in (self.ours, self.baseline)]
+            [_round_us([f] * self.calls_per_round) for f in (self.ours, self.baseline)]
             for _ in range(ROUNDS)
         ]
         ours, baseline = map(Time.of, zip(*samples, strict=True))
