@@ -184,3 +184,4 @@ _Bundle._register_pytrees = frameworks.register_pytrees
 frameworks.register_pytrees()
 _when_imported("numpy", frameworks.prepare_numpy)
 _when_imported("torch", frameworks.prepare_torch)
+_when_imported("transformers.modeling_utils", transformers._register)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub.errors import StrictDataclassError
 
 import rtkernels as rk
 
@@ -58,7 +59,10 @@ def read_config(folder: Path) -> Config:
 
     from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(folder).to_dict()
+    try:
+        config = AutoConfig.from_pretrained(folder).to_dict()
+    except StrictDataclassError as error:
+        raise ValueError(f"{folder / 'config.json'}: {error}") from None
     if config["rope_parameters"].get("partial_rotary_factor", 1) != 1:
         raise ValueError("the config has a partial_rotary_factor, which this example lacks")
     if set(config.get("layer_types") or ()) - {"full_attention"}:

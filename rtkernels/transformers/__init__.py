@@ -1,19 +1,25 @@
 """Our kernels inside a Hugging Face model. torch and transformers load on first use."""
 
+import importlib
+import sys
 from typing import Any
 
-__all__ = ["patch"]
+from rtkernels.transformers._report import Report
+
+__all__ = ["Report", "patch", "report", "unpatch"]
+
+_OLDEST = (5, 17)
 
 
 def patch(model: Any) -> Any:
-    """Put our attention, norms, rope, gated activation and experts into a loaded model, in place.
+    """Put our kernels into a loaded model, in place, wherever a probe shows that they fit.
 
-    Its `state_dict` stays as it was, and other models are not affected. It can no longer be
-    trained. A model that cannot be patched raises `ValueError` and is left unchanged.
+    Its parameters keep their names and values, hooks and adapters keep their effect, and what is
+    not recognised stays as it is. It cannot be trained until `unpatch`.
 
     Args:
-        model: A float16 or bfloat16 model of transformers 5.17 or later, on one device. Its
-            `model_type` is llama, mistral, mixtral, qwen2, qwen3, qwen3_moe, gemma2 or gpt_oss.
+        model: Any model of transformers 5.17 or later, or a module that holds one. Attention and
+            products are replaced only in float16 and bfloat16.
 
     Returns:
         `model`.
@@ -22,10 +28,44 @@ def patch(model: Any) -> Any:
         >>> import torch, transformers
         >>> sizes = dict(hidden_size=128, num_attention_heads=2, num_hidden_layers=1, vocab_size=9)
         >>> model = transformers.LlamaModel(transformers.LlamaConfig(**sizes)).bfloat16()
-        >>> rk.transformers.patch(model).config._attn_implementation
-        'rtkernels'
+        >>> rk.transformers.report(rk.transformers.patch(model)).replaced["layers.0"]
+        'a fused decoder layer'
     """
-    from rtkernels.transformers import _patching
-
-    _patching.patch(model)
+    _load("_patching").patch(model)
     return model
+
+
+def unpatch(model: Any) -> Any:
+    """Undo `patch`, in place. Weights that `load` kept quantized stay so.
+
+    Returns:
+        `model`.
+    """
+    _load("_patching").unpatch(model)
+    return model
+
+
+def report(model: Any) -> Report:
+    """Which of a model's modules run our kernels, and why the others do not."""
+    result = Report({}, {})
+    for name, is_ours, note in _load("_patching").outcomes(model):
+        (result.replaced if is_ours else result.left)[name] = note
+    return result
+
+
+def _is_recent(version: str) -> bool:
+    return tuple(map(int, version.split(".")[:2])) >= _OLDEST
+
+
+def _load(name: str) -> Any:
+    version = importlib.import_module("transformers").__version__
+    if not _is_recent(version):
+        raise ImportError(f"transformers is {version}; expected {_OLDEST[0]}.{_OLDEST[1]} or later")
+    importlib.import_module("transformers.modeling_utils")  # which calls _register
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _register() -> None:
+    """Runs when transformers' models are first imported, or with this package if that is later."""
+    if _is_recent(sys.modules["transformers"].__version__):
+        importlib.import_module(f"{__name__}._interfaces")

@@ -1,87 +1,192 @@
-"""Our entries in transformers' attention and mask interfaces.
+"""Our entry in transformers' attention interface."""
 
-A mask comes in one of three forms. None means causal, within the layer's window. `[batch, keys]`
-means the same with padding. `[batch, heads, queries, keys]` says all by itself.
-"""
-
+import inspect
+import sys
+import warnings
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from torch.nn import Module, functional
 
 import rtkernels as rk
+from rtkernels.transformers._masks import LazyMask, Rule, additive, may_synchronize
+from rtkernels.transformers._replacement import HALVES
 
 NAME = "rtkernels"
+MAX_HEAD_DIM, HEAD_DIM_STEP = 512, 8
 
-
-def register() -> None:
-    AttentionInterface.register(NAME, attend)
-    AttentionMaskInterface.register(NAME, make_mask)
-
-
-def make_mask(
-    *,
-    q_length: int,
-    kv_length: int,
-    q_offset: torch.Tensor | int,
-    kv_offset: int,
-    attention_mask: torch.Tensor | None,
-    allow_is_causal_skip: bool = False,
-    **rest: Any,
-) -> torch.Tensor | None:
-    """`allow_is_causal_skip` says that nothing but padding and a window limits the causal mask."""
-    padding, end = attention_mask, kv_offset + kv_length
-    ends_at_last_key = not isinstance(q_offset, torch.Tensor) and q_offset + q_length == end
-    if allow_is_causal_skip and ends_at_last_key and (padding is None or padding.shape[1] == end):
-        return None if padding is None or (_may_synchronize(padding) and padding.all()) else padding
-    return sdpa_mask(
-        q_length=q_length,
-        kv_length=kv_length,
-        q_offset=q_offset,
-        kv_offset=kv_offset,
-        attention_mask=padding,
-        allow_is_causal_skip=False,
-        **rest | {"allow_is_bidirectional_skip": False},
-    )
-
-
-def _may_synchronize(tensor: torch.Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+# What a module may pass to the interface. Some change nothing that the mask does not say.
+KNOWN_OPTIONS = {
+    *("attention_mask", "query", "key", "value", "dropout", "scaling", "is_causal", "softcap"),
+    *("s_aux", "sinks", "position_bias", "indices", "cu_seq_lens_q", "cu_seq_lens_k"),
+    *("position_ids", "sliding_window", "max_length_q", "max_length_k"),
+    *("output_attentions", "deterministic"),
+}
 
 
 def attend(
-    module: torch.nn.Module,
+    module: Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    *,
-    dropout: float,
-    scaling: float,
-    sliding_window: int | None,
-    softcap: float | None,
-    s_aux: torch.Tensor | None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
+    **options: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes `[batch, heads, tokens, head_dim]` and gives `[batch, tokens, heads, head_dim]`."""
-    if dropout:
-        raise ValueError(f"attention dropout is {dropout}; expected 0, so call model.eval()")
-    mask = attention_mask
-    causal = mask is None or mask.ndim == 2
-    if mask is not None and causal:
-        mask = mask[:, None, None, -key.shape[2] :].expand(-1, -1, query.shape[2], -1)
+    if options.get("block_indices") is not None:
+        raise ValueError(f"{type(module).__name__} selects blocks of keys; expected 'sdpa' for it")
+    if query.dtype != value.dtype or query.dtype not in HALVES:
+        query, key, value = _autocast(query, key, value)
+    rule, mask = _read_mask(module, attention_mask, options.get("is_causal"))
+    if attention_mask is None and rule.causal and 1 < query.shape[2] < key.shape[2]:
+        key, value = (x[:, :, : query.shape[2]] for x in (key, value))  # as sdpa reads no mask
+    starts = None if mask is not None else _sequence_starts(attention_mask, query, key, options)
+
+    if reason := _why_not_ours(query, key, value, options):
+        if mask is None:
+            mask = _packed_mask(rule.additive(query, query.shape[2], key.shape[2]), starts)
+        return _own_attention(reason, module, query, key, value, mask, options)
+
+    for bias in _biases(query, key, options):
+        if mask is not None and mask.dtype == torch.bool:
+            mask = additive(mask, bias.dtype)
+        mask = bias if mask is None else mask + bias
+    if rule.padding is not None:
+        visible = rule.padding[:, None, None]
+        mask = visible if mask is None else mask + additive(visible, mask.dtype)
+    if starts is not None and mask is not None:
+        mask, starts = _packed_mask(mask, starts), None
+    return _launch(query, key, value, rule, mask, starts, options), None
+
+
+def _autocast(*tensors: torch.Tensor) -> Any:
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    return [tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors]
+
+
+def _read_mask(module: Module, mask: Any, is_causal: bool | None) -> tuple[Rule, Any]:
+    """As for sdpa, the call or else the layer says if it is causal only where no mask does."""
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if mask is None:
+        return Rule(bool(is_causal)), None
+    if not isinstance(mask, LazyMask):
+        return Rule(False), mask
+    if mask.rule is None:
+        return Rule(False), mask.computed
+    return Rule(False) if mask.is_implied and not is_causal else mask.rule, None
+
+
+def _sequence_starts(mask: Any, query: Any, key: Any, options: Any) -> torch.Tensor | None:
+    """Where each packed sequence starts among all tokens; None if each row is one sequence."""
+    batch, _, tokens, _ = query.shape
+    if tokens == 1 or tokens != key.shape[2]:
+        return None
+    if mask is not None and (mask.rule.padding is not None or mask.rule.kv_end is not None):
+        return None
+    if (starts := options.get("cu_seq_lens_q")) is not None:
+        return starts.to(query.device)
+    positions = options.get("position_ids")
+    is_causal = mask.rule.causal if mask is not None else torch.compiler.is_compiling()
+    if not is_causal or positions is None or positions.shape not in ((1, tokens), (batch, tokens)):
+        return None
+    if mask is not None and "starts" in mask.memo and not torch.compiler.is_compiling():
+        return mask.memo["starts"]
+    is_first = (positions == positions.amin(1, keepdim=True)).expand(batch, -1).clone()
+    is_first[:, 0] = True
+    numbers = is_first.flatten().cumsum(0)
+    count = int(numbers[-1]) if may_synchronize(query) else len(numbers)  # the rest are empty
+    starts = torch.searchsorted(numbers, torch.arange(1, count + 2, device=numbers.device))
+    starts = None if count == batch else starts.to(query.device)
+    if mask is not None and not torch.compiler.is_compiling():
+        mask.memo["starts"] = starts
+    return starts
+
+
+def _packed_mask(mask: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
+    """An additive mask that also keeps packed sequences apart."""
+    if starts is None:
+        return mask
+    tokens = torch.arange(int(starts[-1]), device=mask.device)
+    sequence = torch.searchsorted(starts, tokens, right=True).view(-1, 1, mask.shape[-1], 1)
+    return torch.where(sequence == sequence.mT, mask, torch.finfo(mask.dtype).min)
+
+
+def _biases(query: torch.Tensor, key: torch.Tensor, options: Any) -> list[torch.Tensor]:
+    """T5's relative positions, and the keys that a sparse model's indexer chose."""
+    biases = []
+    if (bias := options.get("position_bias")) is not None:
+        biases.append(bias[..., : key.shape[2]])
+    if (indices := options.get("indices")) is not None:
+        keys = key.shape[2]
+        columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+        chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+        chosen = chosen.scatter(-1, columns, True)[..., :keys]
+        biases.append(additive(chosen if chosen.ndim == 4 else chosen[:, None], query.dtype))
+    return biases
+
+
+def _why_not_ours(query: Any, key: Any, value: Any, options: Any) -> str | None:
+    if query.dtype not in HALVES or not query.dtype == key.dtype == value.dtype:
+        return "its inputs are not all float16 or all bfloat16"
+    if options.get("dropout"):
+        return "it has dropout, in training mode"
+    if options.get("output_attentions"):
+        return "its weights were asked for"
+    if options.get("sinks") is not None:
+        return "it has a sink for each query"
+    if max(query.shape[-1], value.shape[-1]) > MAX_HEAD_DIM:
+        return f"its heads are wider than {MAX_HEAD_DIM}"
+    return None
+
+
+def _own_attention(
+    reason: str, module: Module, query: Any, key: Any, value: Any, mask: Any, options: Any
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    family = sys.modules[
+        inspect.unwrap(getattr(module, "_original", type(module)).forward).__module__
+    ]
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"{type(module).__name__} runs its eager attention: {reason}", stacklevel=1)
+    mask = additive(mask, query.dtype) if mask.dtype == torch.bool else mask
+    if (indices := options.get("indices")) is not None:
+        mask = mask + _biases(query, key, dict(indices=indices))[0]
+    options = options | dict(scaling=options.get("scaling") or query.shape[-1] ** -0.5)
+    return family.eager_attention_forward(module, query, key, value, mask, **options)
+
+
+def _as_operand(x: torch.Tensor) -> torch.Tensor:
+    x = x.transpose(1, 2)
+    if spare := -x.shape[-1] % HEAD_DIM_STEP:
+        x = functional.pad(x, (0, spare))
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _launch(
+    query: Any, key: Any, value: Any, rule: Rule, mask: Any, starts: Any, options: Any
+) -> torch.Tensor:
+    q, k, v = _as_operand(query), _as_operand(key), _as_operand(value)
+    if starts is not None:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    if mask is not None:
+        mask = mask.expand(*mask.shape[:-2], query.shape[2], -1)[..., : key.shape[2]]
+        if mask.stride(-1) != 1 or mask.shape[-1] == 1:
+            mask = mask.expand(*mask.shape[:-1], key.shape[2]).contiguous()
+    scale, sinks = options.get("scaling"), options.get("s_aux")
     out = rk.attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        causal=causal,
-        scale=scaling,
-        window=(sliding_window - 1, 0) if causal and sliding_window else None,
-        softcap=softcap,
-        sinks=None if s_aux is None else s_aux.float(),
+        *(q, k, v),
+        cu_seqlens_q=starts,
+        cu_seqlens_k=starts,
+        kv_end=rule.kv_end,
+        causal=rule.causal,
+        scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
+        window=rule.window,
+        softcap=options.get("softcap"),
+        sinks=None if sinks is None else sinks.flatten().float(),
         mask=mask,
     )
-    return out, None
+    if starts is not None:
+        out = out.unflatten(0, (len(query), -1))
+    return out if out.shape[-1] == value.shape[-1] else out[..., : value.shape[-1]].contiguous()

@@ -1,76 +1,202 @@
-"""Which modules of which models get which `forward`."""
+"""Walks a model: replaces what is recognised, undoes that, and says what was done."""
 
-import types
-from collections.abc import Callable
+import ast
+import contextlib
+import functools
+import inspect
+import textwrap
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-import torch
+from torch.nn import Module
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from rtkernels.transformers import _attention, _forwards, _gpt_oss
+from rtkernels.transformers import _experts
+from rtkernels.transformers._attention import KNOWN_OPTIONS, NAME
+from rtkernels.transformers._functions import FunctionCaller, global_names
+from rtkernels.transformers._layer import DecoderLayer
+from rtkernels.transformers._linear import Linear
+from rtkernels.transformers._mlp import GatedMlp
+from rtkernels.transformers._norms import GatedNorm, Norm
+from rtkernels.transformers._probe import probing
+from rtkernels.transformers._replacement import (
+    HALVES,
+    Context,
+    Replacement,
+    has_foreign_forward,
+    is_plain,
+    original_class,
+    replace,
+    restore,
+)
+from rtkernels.transformers._rope import RotaryEmbedding
+from rtkernels.transformers._router import Router
 
-# By `model_type`, how the names of a model's classes start.
-PREFIXES = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "mixtral": "Mixtral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "qwen3_moe": "Qwen3Moe",
-    "gemma2": "Gemma2",
-    "gpt_oss": "GptOss",
-}
-
-# By the rest of a class's name. A whole name comes first.
-FORWARDS: dict[str, Callable[..., Any] | None] = {
-    "RMSNorm": _forwards.norm,
-    "RotaryEmbedding": _forwards.rotary_embedding,
-    "Attention": _forwards.attention,
-    "MLP": _forwards.mlp,
-    "TopKRouter": _forwards.router,
-    "Experts": _forwards.experts,
-    "Gemma2RMSNorm": _forwards.gemma_norm,
-    "GptOssExperts": _forwards.gpt_oss_experts,
-    "GptOssMLP": None,  # it only holds the router and the experts
-}
+# In the order in which they are applied: the later ones build on the earlier.
+KINDS = (RotaryEmbedding, Linear, GatedNorm, Norm, Router, GatedMlp, FunctionCaller, DecoderLayer)
+_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 
 
 def patch(model: Any) -> None:
-    _check_model(model)
-    pending = []
+    owner = _outermost(model)
+    owner.init_continuous_batching = functools.partial(_init_continuous_batching, owner)
+    before = vars(owner).setdefault("_before_rtkernels", [])
+    if any(parameter.dtype in HALVES for parameter in model.parameters()):
+        for config, attribute in _switches(model):
+            if getattr(config, attribute) != NAME:
+                before.append((config, attribute, getattr(config, attribute)))
+                setattr(config, attribute, NAME)
+    else:
+        message = f"the model is {owner.dtype}, so its attention and products are left to torch"
+        warnings.warn(message, stacklevel=3)
+    for module in filter(_experts.is_on_interface, model.modules()):
+        if module.is_transposed and module.config._experts_implementation == NAME:
+            _experts.store_transposed(module, True)
+    _replace_modules(model)
+
+
+def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers takes only its own attention there. Its manager restores ours at the end."""
+    start = type(model).init_continuous_batching
+    if model.config._attn_implementation != NAME:
+        return start(model, *args, **kwargs)
+    model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    try:
+        manager = start(model, *args, **kwargs)
+    except Exception:
+        model.set_attn_implementation(NAME)
+        raise
+    manager._original_attn_impl = NAME
+    return manager
+
+
+def _replace_modules(model: Any) -> None:
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    tables: frozenset[tuple[str, int]] = frozenset()
+    for kind in KINDS:
+        for module in model.modules():
+            if isinstance(module, kind):
+                module._attach()
+            elif not isinstance(module, Replacement) and not has_foreign_forward(module):
+                facts = _recognise(kind, module, Context(parents.get(module), tables))
+                if facts is not None:
+                    replace(module, kind, facts)
+            if kind is RotaryEmbedding and isinstance(module, RotaryEmbedding):
+                tables |= {(module._facts.layout, dim) for dim in module._facts.rotary_dims}
+
+
+def _recognise(kind: type[Replacement], module: Module, context: Context) -> Any:
+    """A module that fails on a probe computes something else."""
+    with probing(), contextlib.suppress(Exception):
+        return kind.recognise(module, context)
+
+
+def unpatch(model: Any) -> None:
+    state = vars(_outermost(model))
+    state.pop("init_continuous_batching", None)
+    for config, attribute, value in reversed(state.pop("_before_rtkernels", [])):
+        if getattr(config, attribute) == NAME:
+            setattr(config, attribute, value)
+    for module in model.modules():
+        if _experts.is_on_interface(module) and module.is_transposed:
+            _experts.store_transposed(module, False)
+        restore(module)
+
+
+def _outermost(model: Any) -> Any:
+    modules = model.modules() if isinstance(model, Module) else ()
+    found = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if found is None:
+        raise TypeError(f"model is a {type(model).__name__}; expected a model of transformers")
+    return found
+
+
+def _switches(model: Any) -> Iterator[tuple[Any, str]]:
+    """The configs, and their attributes, that can be set to our implementations."""
+    holders: dict[int, list[Module]] = {}
+    for module in model.modules():
+        if isinstance(vars(module).get("config"), PreTrainedConfig):
+            holders.setdefault(id(module.config), []).append(module)
+    has_attention = any(map(_calls_interface, model.modules()))
+    has_experts = any(
+        _experts.is_on_interface(m) and not _why_experts_stay(m) for m in model.modules()
+    )
+    for modules in holders.values():
+        if has_attention and not any(map(_why_attention_stays, modules)):
+            yield modules[0].config, _ATTENTION
+        if has_experts and not any(
+            map(_why_experts_stay, filter(_experts.is_on_interface, modules))
+        ):
+            yield modules[0].config, _EXPERTS
+
+
+def _calls_interface(module: Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in global_names(original_class(module).forward)
+
+
+def _why_attention_stays(module: Module) -> str | None:
+    if isinstance(module, PreTrainedModel) and not module._can_set_attn_implementation():
+        return "its model is not on transformers' attention interface"
+    if _calls_interface(module) and (unknown := _unknown_options(original_class(module))):
+        return f"its attention takes {', '.join(unknown)}"
+    return None
+
+
+@functools.cache
+def _unknown_options(kind: type[Module]) -> list[str]:
+    """The keywords of its call of the attention function that `attend` would not follow."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))
+    except (OSError, SyntaxError):
+        return ["options that cannot be read"]
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    calls = [call for call in calls if getattr(call.func, "id", None) == "attention_interface"]
+    names = {keyword.arg for call in calls for keyword in call.keywords if keyword.arg}
+    return sorted(names - KNOWN_OPTIONS)
+
+
+def _why_experts_stay(experts: Module) -> str | None:
+    if isinstance(experts, Replacement):
+        return None
+    matrices = [getattr(experts, name, None) for name in _experts.matrix_names(experts)]
+    return _experts.why_not_ours(experts, matrices)
+
+
+def outcomes(model: Any) -> Iterator[tuple[str, bool, str]]:
+    """Each module that computes something: its name, whether we run it, and how or why not."""
+    _outermost(model)
     for name, module in model.named_modules():
-        forward = _forward_for(type(module).__name__, PREFIXES[model.config.model_type])
-        current = vars(module).get("forward")
-        if forward is None or getattr(current, "__func__", None) is forward:
-            continue
-        if current is not None:
-            raise ValueError(f"{name} has a forward of its own, as a model on several devices has")
-        if forward is _forwards.gpt_oss_experts:
-            _gpt_oss.check(module)
-        pending.append((module, forward))
-
-    _attention.register()
-    model.config._attn_implementation = _attention.NAME
-    for module, forward in pending:
-        module.forward = types.MethodType(forward, module)
-        if forward is _forwards.gpt_oss_experts:
-            _gpt_oss.rearrange(module)
-
-
-def _forward_for(class_name: str, prefix: str) -> Callable[..., Any] | None:
-    return FORWARDS.get(class_name, FORWARDS.get(class_name.removeprefix(prefix)))
+        ours = [module._description()] if isinstance(module, Replacement) else []
+        if _calls_interface(module) and hasattr(module, "config"):
+            if module.config._attn_implementation == NAME:
+                ours.append("attention")
+            else:
+                reason = f"its attention is set to {module.config._attn_implementation!r}"
+                yield name, False, _why_attention_stays(module) or reason
+        elif _experts.is_on_interface(module) and not ours:
+            if module.config._experts_implementation == NAME and not _why_experts_stay(module):
+                ours.append("experts")
+            else:
+                reason = f"its experts are set to {module.config._experts_implementation!r}"
+                yield name, False, _why_experts_stay(module) or reason
+        elif not ours and (why := _why_left(module)):
+            yield name, False, why
+        if ours:
+            yield name, True, "; ".join(ours)
 
 
-def _check_model(model: Any) -> None:
-    config = getattr(model, "config", None)
-    model_type = getattr(config, "model_type", None)
-    if model_type not in PREFIXES:
-        raise ValueError(f"model has type {model_type!r}; expected one of {', '.join(PREFIXES)}")
-    if model.dtype not in (torch.float16, torch.bfloat16):
-        raise ValueError(f"model has dtype {model.dtype}; expected float16 or bfloat16")
-    if (activation := _forwards.activation_of(config)) not in _forwards.ACTIVATIONS:
-        known = ", ".join(_forwards.ACTIVATIONS)
-        raise ValueError(f"model has activation {activation!r}; expected one of {known}")
-    if getattr(config, "use_bidirectional_attention", False):
-        raise ValueError("model has use_bidirectional_attention; expected a causal model")
-    if hasattr(config, "num_experts_per_tok") and getattr(model, "is_quantized", False):
-        raise ValueError("model has quantized experts; load it dequantized")
+def _why_left(module: Module) -> str | None:
+    weights = list(module.parameters(recurse=False))
+    if has_foreign_forward(module):
+        return "it has been given another forward"
+    if "Attention" in type(module).__name__ and not weights:
+        has_interface = any(map(_calls_interface, module.modules()))
+        return None if has_interface else "it is not on transformers' attention interface"
+    if not weights:
+        return None
+    if not all(map(is_plain, weights)):
+        return "its weights are another library's tensors"
+    if all(weight.dtype not in HALVES for weight in weights):
+        return f"its weights are {weights[0].dtype}"
+    return "no kernel of ours was found to compute it"

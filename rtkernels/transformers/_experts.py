@@ -1,0 +1,107 @@
+"""Our entry in transformers' experts interface."""
+
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch.nn import Module
+from transformers.integrations.moe import grouped_mm_experts_forward
+
+import rtkernels as rk
+from rtkernels.transformers import _probe
+from rtkernels.transformers._masks import may_synchronize
+from rtkernels.transformers._replacement import HALVES, is_plain
+
+_ACTIVATIONS: weakref.WeakKeyDictionary[Module, str | None] = weakref.WeakKeyDictionary()
+
+
+def is_on_interface(module: Module) -> bool:
+    return all(name in vars(module) for name in ("config", "has_gate", "is_transposed"))
+
+
+def matrix_names(experts: Module) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def run_experts(
+    experts: Module,
+    hidden_states: Any,
+    top_k_index: Any = None,
+    top_k_weights: Any = None,
+    **named: Any,
+) -> torch.Tensor:
+    """Families call the last two arguments by other names too."""
+    ids, weights = top_k_index, top_k_weights
+    for value in named.values():
+        ids, weights = (ids, value) if value.is_floating_point() else (value, weights)
+    if experts.is_transposed and may_synchronize(hidden_states):
+        store_transposed(experts, True)
+    matrices = [getattr(experts, name) for name in matrix_names(experts)]
+    if reason := why_not_ours(experts, matrices):
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"{type(experts).__name__} runs grouped_mm: {reason}", stacklevel=1)
+        return grouped_mm_experts_forward(experts, hidden_states, ids.long(), weights)
+    first, down = (m.mT.contiguous() if experts.is_transposed else m for m in matrices)
+    activation = None if not experts.has_gate else gate_activation(experts)
+    x = hidden_states.to(down.dtype)
+    return compute(experts, x, first, down, ids, weights, activation).to(hidden_states.dtype)
+
+
+def why_not_ours(experts: Module, matrices: list[Any]) -> str | None:
+    if getattr(experts, "has_post_expert_norm", False):
+        return "each expert's result is normalized"
+    if not all(is_plain(matrix) and matrix.dtype in HALVES for matrix in matrices):
+        return "its weights are not plain float16 or bfloat16 tensors"
+    return None
+
+
+def compute(
+    experts: Module, x: Any, first: Any, down: Any, ids: Any, weights: Any, activation: str | None
+) -> torch.Tensor:
+    """`activation` is that of a `[gate | up]` matrix. With None, the module's own code gates."""
+    first_bias, down_bias = (
+        getattr(experts, f"{name}_bias") if experts.has_bias else None
+        for name in matrix_names(experts)
+    )
+    x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
+    if activation is not None:
+        biases: Any = dict(gate_up_bias=first_bias, down_bias=down_bias)
+        return rk.fused_moe(x, first, down, weights, ids, activation=activation, **biases)
+    order = rk.moe_sort(ids, num_experts=down.shape[0])
+    rows = rk.grouped_linear(rk.gather_rows(x, order.tokens), first, order.offsets, bias=first_bias)
+    rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+    rows = rk.grouped_linear(rows.to(x.dtype).contiguous(), down, order.offsets, bias=down_bias)
+    return rk.moe_combine(rows, weights, order.rows)
+
+
+def store_transposed(experts: Module, transposed: bool) -> None:
+    """Changes the strides of `[experts, in, out]` parameters, and neither shapes nor values."""
+    for name in matrix_names(experts):
+        matrix = experts._parameters.get(name)
+        if is_plain(matrix) and not matrix.is_meta and (matrix.stride(-2) == 1) != transposed:
+            with torch.inference_mode(matrix.is_inference()):
+                data = matrix.data
+                matrix.data = data.mT.contiguous().mT if transposed else data.contiguous()
+
+
+@torch.compiler.assume_constant_result
+def gate_activation(experts: Module) -> str | None:
+    """The activation, if the gate is `activation(first half) * second half`."""
+    if experts not in _ACTIVATIONS:
+        _ACTIVATIONS[experts] = probe_gate(experts, interleaved=False)
+    return _ACTIVATIONS[experts]
+
+
+def probe_gate(experts: Module, interleaved: bool) -> str | None:
+    with _probe.probing():
+        gate, up = _probe.spread(6, 64), _probe.spread(6, 64)
+        both = torch.stack([gate, up], -1 if interleaved else -2).flatten(-2)
+        try:
+            product = _probe.twin_of(experts, with_own_tensors=False)._apply_gate(both)
+        except Exception:  # it needs more than its argument
+            return None
+        clamped = gate.clamp(max=7)
+        if _probe.same(product, clamped * torch.sigmoid(1.702 * clamped) * (up.clamp(-7, 7) + 1)):
+            return "clamped_swiglu"
+        return _probe.gate_activation(gate, up, product)
