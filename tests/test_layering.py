@@ -18,11 +18,12 @@ ALLOWED_IMPORTS = {
     "ops": {"runtime"},
     "comm": {"runtime", "backends", "ops"},
     "serving": {"runtime", "backends", "ops"},
-    "tools": {"runtime", "backends", ""},
+    "tools": {"runtime", "backends", "transformers", ""},
     "compat": {"", "comm", "serving"},
-    "transformers": {""},
+    "checkpoints": {""},
+    "transformers": {"", "checkpoints"},
 }
-KNOW_TORCH = {"frameworks", "compat", "transformers"}
+KNOW_TORCH = {"checkpoints", "frameworks", "compat", "transformers"}
 
 # The families that each one builds on, in Python and in CUDA.
 BUILDS_ON = {

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rtkernels import __version__
 from rtkernels.runtime.device import TYPICAL_DEVICES
 from rtkernels.runtime.errors import CompileError, DeviceError
-from rtkernels.tools import doctor, inspection
+from rtkernels.tools import doctor, generation, inspection
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -15,6 +15,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rtkernels {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check the driver, NVRTC, CuPy, GPU and cache; run a kernel")
+    generation.add_arguments(
+        commands.add_parser("generate", help="stream a Hugging Face model's answer to a prompt")
+    )
     inspect = commands.add_parser(
         "inspect",
         help="show the registers, spills and shared memory of a call's kernels; needs no GPU",
@@ -31,6 +34,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if arguments.command == "generate":
+        return generation.run(arguments)
     if arguments.command == "doctor":
         return 0 if doctor.examine() else 1
     try:

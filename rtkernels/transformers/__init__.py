@@ -6,9 +6,24 @@ from typing import Any
 
 from rtkernels.transformers._report import Report
 
-__all__ = ["Report", "patch", "report", "unpatch"]
+__all__ = ["Report", "load", "patch", "report", "unpatch"]
 
 _OLDEST = (5, 17)
+
+
+def load(name: Any, *, quantize: Any = None, **options: Any) -> Any:
+    """A patched model of transformers on the GPU, whose quantized weights stay quantized.
+
+    docs/transformers.md lists the formats. A method, key or tensor that is not implemented raises
+    a `ValueError` that names it, before any weight is read.
+
+    Args:
+        name: A name on the Hugging Face hub, a folder, or a GGUF file.
+        quantize: For a 16-bit model, a `Format` to round its layers' matrices to, or "fp8", "int8",
+            "int4", "nvfp4" or "mxfp4".
+        options: For `from_pretrained`, such as `dtype`, `device_map`, `revision` and `gguf_file`.
+    """
+    return _load("_loading").load(name, quantize, options)
 
 
 def patch(model: Any) -> Any:

@@ -40,11 +40,12 @@ def attend(
     rule, mask = _read_mask(module, attention_mask, options.get("is_causal"))
     if attention_mask is None and rule.causal and 1 < query.shape[2] < key.shape[2]:
         key, value = (x[:, :, : query.shape[2]] for x in (key, value))  # as sdpa reads no mask
-    starts = None if mask is not None else _sequence_starts(attention_mask, query, key, options)
+    starts = _sequence_starts(attention_mask, query, key, options)
 
     if reason := _why_not_ours(query, key, value, options):
         if mask is None:
-            mask = _packed_mask(rule.additive(query, query.shape[2], key.shape[2]), starts)
+            mask = rule.additive(query, query.shape[2], key.shape[2])
+        mask = _packed_mask(mask, starts, len(query))
         return _own_attention(reason, module, query, key, value, mask, options)
 
     for bias in _biases(query, key, options):
@@ -55,7 +56,7 @@ def attend(
         visible = rule.padding[:, None, None]
         mask = visible if mask is None else mask + additive(visible, mask.dtype)
     if starts is not None and mask is not None:
-        mask, starts = _packed_mask(mask, starts), None
+        mask, starts = _packed_mask(mask, starts, len(query)), None
     return _launch(query, key, value, rule, mask, starts, options), None
 
 
@@ -84,34 +85,42 @@ def _sequence_starts(mask: Any, query: Any, key: Any, options: Any) -> torch.Ten
     batch, _, tokens, _ = query.shape
     if tokens == 1 or tokens != key.shape[2]:
         return None
-    if mask is not None and (mask.rule.padding is not None or mask.rule.kv_end is not None):
-        return None
     if (starts := options.get("cu_seq_lens_q")) is not None:
         return starts.to(query.device)
-    positions = options.get("position_ids")
-    is_causal = mask.rule.causal if mask is not None else torch.compiler.is_compiling()
-    if not is_causal or positions is None or positions.shape not in ((1, tokens), (batch, tokens)):
+    positions, is_compiling = options.get("position_ids"), torch.compiler.is_compiling()
+    may_be_packed = is_compiling if mask is None else getattr(mask, "may_be_packed", False)
+    if (
+        not may_be_packed
+        or positions is None
+        or positions.shape not in ((1, tokens), (batch, tokens))
+    ):
         return None
-    if mask is not None and "starts" in mask.memo and not torch.compiler.is_compiling():
-        return mask.memo["starts"]
-    is_first = (positions == positions.amin(1, keepdim=True)).expand(batch, -1).clone()
-    is_first[:, 0] = True
+    if is_compiling:
+        return _restarts(positions.expand(batch, -1))
+    if not hasattr(mask, "starts"):  # the first layer finds them for the others
+        mask.starts = _restarts(positions.expand(batch, -1))
+    return mask.starts if mask.starts is None else mask.starts.to(query.device)
+
+
+def _restarts(positions: torch.Tensor) -> torch.Tensor | None:
+    is_first = positions == positions.amin(1, keepdim=True)
+    is_first[:, :1].fill_(True)
     numbers = is_first.flatten().cumsum(0)
-    count = int(numbers[-1]) if may_synchronize(query) else len(numbers)  # the rest are empty
-    starts = torch.searchsorted(numbers, torch.arange(1, count + 2, device=numbers.device))
-    starts = None if count == batch else starts.to(query.device)
-    if mask is not None and not torch.compiler.is_compiling():
-        mask.memo["starts"] = starts
-    return starts
+    if not may_synchronize(positions):
+        count = len(numbers)  # the spare sequences are empty
+    elif (count := int(numbers[-1])) == len(positions):
+        return None
+    return torch.searchsorted(numbers, torch.arange(1, count + 2, device=numbers.device))
 
 
-def _packed_mask(mask: torch.Tensor, starts: torch.Tensor | None) -> torch.Tensor:
-    """An additive mask that also keeps packed sequences apart."""
+def _packed_mask(mask: torch.Tensor, starts: torch.Tensor | None, batch: int) -> torch.Tensor:
+    """A mask that also keeps packed sequences apart."""
     if starts is None:
         return mask
-    tokens = torch.arange(int(starts[-1]), device=mask.device)
-    sequence = torch.searchsorted(starts, tokens, right=True).view(-1, 1, mask.shape[-1], 1)
-    return torch.where(sequence == sequence.mT, mask, torch.finfo(mask.dtype).min)
+    tokens = torch.arange(batch * mask.shape[-1], device=mask.device, dtype=starts.dtype)
+    sequence = torch.searchsorted(starts, tokens, right=True).view(batch, 1, -1, 1)
+    hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+    return torch.where(sequence == sequence.mT, mask, hidden)
 
 
 def _biases(query: torch.Tensor, key: torch.Tensor, options: Any) -> list[torch.Tensor]:

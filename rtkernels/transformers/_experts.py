@@ -24,34 +24,36 @@ def matrix_names(experts: Module) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
-def run_experts(
-    experts: Module,
-    hidden_states: Any,
-    top_k_index: Any = None,
-    top_k_weights: Any = None,
-    **named: Any,
-) -> torch.Tensor:
-    """Families call the last two arguments by other names too."""
-    ids, weights = top_k_index, top_k_weights
-    for value in named.values():
-        ids, weights = (ids, value) if value.is_floating_point() else (value, weights)
-    if experts.is_transposed and may_synchronize(hidden_states):
-        store_transposed(experts, True)
-    matrices = [getattr(experts, name) for name in matrix_names(experts)]
-    if reason := why_not_ours(experts, matrices):
+def routing(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids and the weights, which families pass under various names."""
+    return (second, first) if first.is_floating_point() else (first, second)
+
+
+def matrix(experts: Module, name: str) -> torch.Tensor:
+    """As `[experts, out_features, in_features]`."""
+    stored = getattr(experts, name)
+    return stored.mT.contiguous() if experts.is_transposed else stored
+
+
+def run_experts(experts: Module, hidden_states: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    ids, weights = routing(*args, *kwargs.values())
+    if reason := why_not_ours(experts):
         if not torch.compiler.is_compiling():
             warnings.warn(f"{type(experts).__name__} runs grouped_mm: {reason}", stacklevel=1)
         return grouped_mm_experts_forward(experts, hidden_states, ids.long(), weights)
-    first, down = (m.mT.contiguous() if experts.is_transposed else m for m in matrices)
-    activation = None if not experts.has_gate else gate_activation(experts)
-    x = hidden_states.to(down.dtype)
-    return compute(experts, x, first, down, ids, weights, activation).to(hidden_states.dtype)
+    if experts.is_transposed and may_synchronize(hidden_states):
+        store_transposed(experts, True)
+    first, down = (matrix(experts, name) for name in matrix_names(experts))
+    activation = gate_activation(experts) if experts.has_gate else None
+    y = compute(experts, hidden_states.to(down.dtype), first, down, ids, weights, activation)
+    return y.to(hidden_states.dtype)
 
 
-def why_not_ours(experts: Module, matrices: list[Any]) -> str | None:
+def why_not_ours(experts: Module) -> str | None:
     if getattr(experts, "has_post_expert_norm", False):
         return "each expert's result is normalized"
-    if not all(is_plain(matrix) and matrix.dtype in HALVES for matrix in matrices):
+    matrices: list[Any] = [getattr(experts, name, None) for name in matrix_names(experts)]
+    if not all(is_plain(stored) and stored.dtype in HALVES for stored in matrices):
         return "its weights are not plain float16 or bfloat16 tensors"
     return None
 
@@ -78,11 +80,12 @@ def compute(
 def store_transposed(experts: Module, transposed: bool) -> None:
     """Changes the strides of `[experts, in, out]` parameters, and neither shapes nor values."""
     for name in matrix_names(experts):
-        matrix = experts._parameters.get(name)
-        if is_plain(matrix) and not matrix.is_meta and (matrix.stride(-2) == 1) != transposed:
-            with torch.inference_mode(matrix.is_inference()):
-                data = matrix.data
-                matrix.data = data.mT.contiguous().mT if transposed else data.contiguous()
+        stored = experts._parameters.get(name)
+        is_ours = is_plain(stored) and stored.dtype in HALVES and not stored.is_meta
+        if is_ours and (stored.stride(-2) == 1) != transposed:
+            with torch.inference_mode(stored.is_inference()):
+                data = stored.data
+                stored.data = data.mT.contiguous().mT if transposed else data.contiguous()
 
 
 @torch.compiler.assume_constant_result

@@ -79,9 +79,12 @@ def stack_in_place(tensors: Sequence[Any], axis: int = 0) -> torch.Tensor | None
         whole = torch.cat(list(tensors), axis)
         sizes = [tensor.shape[axis] for tensor in tensors]
         for tensor, part in zip(tensors, whole.split(sizes, axis), strict=True):
-            as_bits = part.view(getattr(torch, f"int{8 * part.element_size()}"))
-            tensor.data = torch.from_dlpack(as_bits).view(part.dtype)
+            tensor.data = torch.from_dlpack(as_integers(part)).view(part.dtype)
     return whole
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
 def _addresses(parts: Sequence[Module]) -> list[Any]:

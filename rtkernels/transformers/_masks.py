@@ -38,10 +38,14 @@ def additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 _METADATA = {
-    torch.Tensor.dim,
-    torch.Tensor.size,
-    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *("shape", "ndim", "dim", "size", "numel", "dtype", "device", "layout", "stride"),
+    *("storage_offset", "requires_grad", "grad", "grad_fn", "_base", "_version", "_is_view"),
 }
+
+
+def _reads_values(func: Any) -> bool:
+    name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+    return name not in _METADATA and not name.startswith("is_")
 
 
 class LazyMask(torch.Tensor):
@@ -50,11 +54,11 @@ class LazyMask(torch.Tensor):
     rule: Rule | None
     computed: torch.Tensor | None
     is_implied: bool  # sdpa would get None in its place
-    memo: dict[str, Any]  # what the first layer finds out for the others
+    may_be_packed: bool  # causal and unpadded, so that positions that start anew mark sequences
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _METADATA:
+        if _reads_values(func):
             args, kwargs = tree_map_only(cls, cls.compute, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
@@ -110,11 +114,14 @@ def make_mask(
         sizes = dict(batch_size=batch_size, q_length=q_length, kv_length=kv_length)
         offsets = dict(q_offset=q_offset, kv_offset=kv_offset)
         options = dict(attention_mask=padding, allow_is_causal_skip=False, device=device)
-        return additive(sdpa_mask(**sizes, **offsets, **options, **rest), dtype)
+        mask = additive(sdpa_mask(**sizes, **offsets, **options, **rest), dtype)
+        mask.may_be_packed = causal and padding is None
+        return mask
 
     nan = torch.full((), torch.nan, dtype=dtype, device=device)
-    mask = nan.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
-    mask.is_implied, mask.memo, kv_end = is_implied, {}, None
+    mask = torch.Tensor._make_subclass(LazyMask, nan.expand(batch_size, 1, q_length, kv_length))
+    mask.is_implied, mask.may_be_packed = is_implied, causal and padding is None
+    kv_end = None
     if causal and not is_aligned:
         kv_end = torch.full((batch_size,), q_length - kv_offset, device=device) + q_offset
     window = local_size and ((local_size - 1, 0) if causal else (local_size, local_size))
@@ -132,16 +139,10 @@ def may_synchronize(tensor: torch.Tensor) -> bool:
 @torch.compiler.assume_constant_result
 def _takes_no_mask(config_module: str) -> bool:
     """Whether a family's layers say truly if they are causal, which sdpa and flash rely on."""
-    family = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
-    if family not in _FAMILIES:
-        bases = [
-            value
-            for name, value in getattr(family, "__dict__", {}).items()
-            if name.endswith("PreTrainedModel") and value.__module__ == family.__name__  # type: ignore[union-attr]
-        ]
-        flags = [base._supports_sdpa or base._supports_flash_attn for base in bases]
-        _FAMILIES[family] = bool(flags) and all(flags)
-    return _FAMILIES[family]
-
-
-_FAMILIES: dict[Any, bool] = {}
+    family = config_module.replace(".configuration_", ".modeling_")
+    flags = [
+        value._supports_sdpa or value._supports_flash_attn
+        for name, value in getattr(sys.modules.get(family), "__dict__", {}).items()
+        if name.endswith("PreTrainedModel") and value.__module__ == family
+    ]
+    return bool(flags) and all(flags)

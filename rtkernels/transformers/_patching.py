@@ -157,10 +157,7 @@ def _unknown_options(kind: type[Module]) -> list[str]:
 
 
 def _why_experts_stay(experts: Module) -> str | None:
-    if isinstance(experts, Replacement):
-        return None
-    matrices = [getattr(experts, name, None) for name in _experts.matrix_names(experts)]
-    return _experts.why_not_ours(experts, matrices)
+    return None if isinstance(experts, Replacement) else _experts.why_not_ours(experts)
 
 
 def outcomes(model: Any) -> Iterator[tuple[str, bool, str]]:

@@ -25,6 +25,7 @@ class Context(NamedTuple):
 
 class Replacement(Module):
     _original: ClassVar[type[Module]]
+    _is_permanent: ClassVar[bool] = False  # the module could not run without us
     _facts: Any
 
     @classmethod
@@ -67,7 +68,7 @@ def replace(module: Any, kind: Any, facts: Any) -> None:
 
 
 def restore(module: Module) -> None:
-    if original_class(module) is not type(module):
+    if original_class(module) is not type(module) and not module._is_permanent:
         module._detach()
         del module._facts
         _set_class(module, original_class(module))

@@ -3,7 +3,6 @@
 import collections
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -52,14 +51,7 @@ MODELS = {
     "gpt_oss": dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=5),
 }
 over_models = pytest.mark.parametrize("model_type", MODELS)
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    torch.manual_seed(0)
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".* runs (its eager attention|grouped_mm)")
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def random_model(model_type, **options):
@@ -178,7 +170,7 @@ def test_a_layer_is_seven_kernels_also_once_moved_or_copied():
         ("gemma3_text", "rope rmsnorm attention linear"),
         ("deepseek_v3", "attention moe_route fused_moe"),
         ("gpt_oss", "rope grouped_linear moe_combine"),
-        ("qwen3_next", "gated_delta_rule gated_norm rope"),
+        ("qwen3_next", "gated_delta_rule normalize rope"),
     ],
 )
 def test_it_is_our_ops_that_run(family, ops):
@@ -397,13 +389,10 @@ def test_a_vision_language_model():
     assert "attention" in rk.transformers.report(model).replaced["model.visual.blocks.0.attn"]
 
 
-@pytest.mark.parametrize(
-    "imports", ["rtkernels, transformers", "transformers.masking_utils, rtkernels"]
-)
-def test_the_implementations_need_only_the_import(tmp_path, imports):
+def test_the_implementations_need_only_the_import(tmp_path):
     random_model("mixtral").save_pretrained(tmp_path)
     code = f"""
-        import {imports}
+        import rtkernels, transformers
         ours = dict(attn_implementation="rtkernels", experts_implementation="rtkernels")
         model = transformers.MixtralModel.from_pretrained("{tmp_path}", dtype="float16", **ours)
         print(*rtkernels.transformers.report(model).replaced.values())

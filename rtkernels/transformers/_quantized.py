@@ -1,0 +1,156 @@
+"""Linear layers and experts whose weights stay quantized. `unpatch` leaves them as they are."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.nn import Module, Parameter
+
+import rtkernels as rk
+from rtkernels.checkpoints import arrays_of, gates_then_ups
+from rtkernels.transformers import _experts
+from rtkernels.transformers._linear import Projection, as_integers, stack_in_place
+from rtkernels.transformers._replacement import HALVES, Replacement, replace
+
+
+class Held(NamedTuple):
+    """How to make a `Quantized` of a module's parameters."""
+
+    kind: type[rk.Quantized]
+    plain_fields: dict[str, Any]
+    dtypes: dict[str, torch.dtype]
+    scale_axis: int  # along which the scales follow the rows
+
+
+def _parameter_name(weight: str, field: str) -> str:
+    return weight if field == "values" else f"{weight}_{field}"
+
+
+class HoldsQuantized(Replacement):
+    """The arrays are parameters of integer dtypes, which a cast of the model leaves alone."""
+
+    _is_permanent = True
+    _facts: dict[str, Held]
+    _views: dict[str, tuple[Parameter, rk.Quantized]]
+
+    def _hold(self, name: str, weight: rk.Quantized) -> None:
+        prepared = rk.prepare_weight(weight)
+        arrays = arrays_of(prepared)
+        for field, array in arrays.items():
+            parameter = Parameter(as_integers(array), requires_grad=False)
+            parameter._is_hf_initialized = True
+            self.__dict__.pop(_parameter_name(name, field), None)
+            self._parameters[_parameter_name(name, field)] = parameter
+        others = [f.name for f in dataclasses.fields(prepared) if f.name not in arrays]
+        self._facts[name] = Held(
+            type(prepared),
+            {field: getattr(prepared, field) for field in others},
+            {field: array.dtype for field, array in arrays.items()},
+            0 if prepared.scales is weight.scales else -1,
+        )
+        self._attach()
+
+    def _assembled(self, name: str, arrays: dict[str, torch.Tensor]) -> rk.Quantized:
+        held = self._facts[name]
+        views = {field: arrays[field].view(dtype) for field, dtype in held.dtypes.items()}
+        return held.kind(**held.plain_fields, **views)
+
+    def _attach(self) -> None:
+        self._views = {}
+        for name, held in self._facts.items():
+            arrays = {f: self._parameters[_parameter_name(name, f)].data for f in held.dtypes}
+            self._views[name] = self._parameters[name], self._assembled(name, arrays)
+
+    def _weight(self, name: str) -> rk.Quantized:
+        if not torch.compiler.is_compiling() and self._views[name][0] is not self._parameters[name]:
+            self._attach()
+        return self._views[name][1]
+
+    def _description(self) -> str:
+        elements = sorted({held.plain_fields["format"].element for held in self._facts.values()})
+        return f"{'linear' if 'weight' in self._facts else 'experts'} in {' and '.join(elements)}"
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._attach()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_views": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach()
+
+
+class QuantizedLinear(HoldsQuantized, Projection):
+    def _operand(self, dtype: torch.dtype) -> rk.Quantized:
+        return self._weight("weight")
+
+    @classmethod
+    def _stack_weights(cls, parts: Sequence[Any]) -> rk.Quantized | None:
+        held = parts[0]._facts["weight"]
+        block = held.plain_fields["format"].block
+        if any(part._facts["weight"] != held for part in parts) or block == -1 or block[0] == -1:
+            return None
+        if held.dtypes.keys() - {"values", "scales", "zeros"}:  # an act-order or a global scale
+            return None
+        if len(block) != 2 or any(part.out_features % block[0] for part in parts):
+            return None
+        arrays = {
+            field: stack_in_place(
+                [part._parameters[_parameter_name("weight", field)] for part in parts],
+                0 if field == "values" else held.scale_axis,
+            )
+            for field in held.dtypes
+        }
+        for part in parts:
+            part._attach()
+        is_whole = all(array is not None for array in arrays.values())
+        return parts[0]._assembled("weight", arrays) if is_whole else None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = input.bfloat16() if input.dtype == torch.float32 else input
+        weight = self._weight("weight")
+        return rk.linear(x.contiguous(), weight, bias=self.bias, out_dtype=input.dtype)
+
+
+class QuantizedExperts(HoldsQuantized):
+    _activation: str | None = None
+    _was_interleaved = False
+
+    def _hold(self, name: str, weight: rk.Quantized, is_split: bool = False) -> None:
+        """`is_split` says that gates come before ups, however the module would order them."""
+        if name == "gate_up_proj":
+            self._activation = _experts.probe_gate(self, interleaved=False)
+            if not self._activation and (found := _experts.probe_gate(self, interleaved=True)):
+                self._activation, self._was_interleaved = found, True
+                weight = weight if is_split else gates_then_ups(weight)
+            elif is_split and not self.is_concatenated:
+                raise ValueError(f"{type(self).__name__} needs its gates and ups in another order")
+        super()._hold(name, weight)
+
+    def _finish(self) -> None:
+        """Gives the bias, once that is loaded, the order of the weight."""
+        if self._was_interleaved and self.has_bias:
+            bias = self.gate_up_proj_bias
+            bias.data = torch.cat([bias[:, ::2], bias[:, 1::2]], 1)
+
+    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        ids, weights = _experts.routing(*args, *kwargs.values())
+        first, down = (
+            self._weight(name) if name in self._facts else _experts.matrix(self, name)
+            for name in _experts.matrix_names(self)
+        )
+        x = hidden_states if hidden_states.dtype in HALVES else hidden_states.bfloat16()
+        y = _experts.compute(self, x, first, down, ids, weights, self._activation)
+        return y.to(hidden_states.dtype)
+
+
+def install(module: Module, name: str, weight: rk.Quantized, **options: bool) -> None:
+    """Makes a linear layer, or experts, keep this weight in place of their parameter."""
+    if not isinstance(module, HoldsQuantized):
+        replace(module, QuantizedLinear if name == "weight" else QuantizedExperts, {})
+    module._is_hf_initialized = True
+    module._hold(name, weight, **options)
