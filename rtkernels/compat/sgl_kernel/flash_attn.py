@@ -1,12 +1,43 @@
 """FlashAttention-3's two calls. Log-sum-exps are natural, with the heads before the tokens."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rtkernels.compat import _flash
 from rtkernels.compat._flash import Keys
 from rtkernels.compat._refusals import refuse
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> None:
+        refuse("sgl_kernel.flash_attn.*", "a backward pass", "train with flash-attn")
+
+
+def _forward_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like sgl-kernel's, it takes tensors that need a gradient. Asking for one is an error."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        given = (*args, *options.values()) if torch.is_grad_enabled() else ()
+        sources = [x for x in given if isinstance(x, Tensor) and x.requires_grad]
+        if not sources:
+            return function(*args, **options)
+        with torch.no_grad():
+            result = function(*args, **options)
+        if isinstance(result, Tensor):
+            return _NoBackward.apply(result, *sources)
+        return tuple(_NoBackward.apply(x, *sources) for x in result)
+
+    return call
 
 
 def is_fa3_supported(device: Any = None) -> bool:
@@ -18,6 +49,7 @@ def get_scheduler_metadata(*sizes: Any, **options: Any) -> None:
     """None, as `scheduler_metadata`: the kernels list their own work."""
 
 
+@_forward_only
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -56,7 +88,7 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
 ) -> Any:
     """`rk.paged_attention`, or with `qv` `rk.mla_attention`, after appending `k` and `v`."""
-    _refuse_unusual(only_qv, q, k, v, k_cache, v_cache, qv)
+    _refuse_only_qv(only_qv)
     _flash.check_new_keys(k, v, cache_seqlens, rotary_cos, rotary_sin)
     options = _flash.score_options(softmax_scale, causal, window_size, softcap)
     options.update(_flash.hints(max_seqlen_q), sinks=sinks, out=out, return_lse=return_softmax_lse)
@@ -80,6 +112,7 @@ def flash_attn_with_kvcache(
     return (result[0], _flash.heads_first(result[1])) if return_softmax_lse else result
 
 
+@_forward_only
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -111,7 +144,7 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
 ) -> Any:
     """`rk.attention` for packed requests, of which `seqused_*` may leave the ends unused."""
-    _refuse_unusual(only_qv, q, k, v, qv)
+    _refuse_only_qv(only_qv)
     if seqused_q is not None and cu_seqlens_q is None:
         raise ValueError("seqused_q is given; expected cu_seqlens_q with it")
     options = _flash.score_options(softmax_scale, causal, window_size, softcap)
@@ -128,7 +161,6 @@ def flash_attn_varlen_func(
     return (result[0], _flash.heads_first(result[1])) if return_softmax_lse else result
 
 
-def _refuse_unusual(only_qv: bool, *tensors: Tensor | None) -> None:
-    _flash.refuse_gradients(*tensors)
+def _refuse_only_qv(only_qv: bool) -> None:
     if only_qv:
         refuse("sgl_kernel.flash_attn.*", "only_qv", "give q and the keys as zeros")

@@ -136,6 +136,16 @@ def test_gradients_and_dropout_are_refused(rng):
         )
 
 
+def test_sgl_kernel_refuses_only_the_backward_pass(rng):
+    r = Requests(rng, PREFILLS)
+    arguments = r.k, r.v, r.qo_indptr, r.kv_indptr, 5, 9
+    expected = sgl.flash_attn_varlen_func(r.q, *arguments, causal=True)
+    y = sgl.flash_attn_varlen_func(r.q.clone().requires_grad_(), *arguments, causal=True)
+    assert torch.equal(y, expected)
+    with pytest.raises(ValueError, match="take a backward pass"):
+        y.sum().backward()
+
+
 def test_padding_is_taken_off_and_put_back(rng):
     x, mask = normal(rng, 2, 4, 8), ints([[0, 1, 1, 1], [1, 1, 0, 0]])
     rows, indices, starts, longest, lengths = bert_padding.unpad_input(x, mask)
