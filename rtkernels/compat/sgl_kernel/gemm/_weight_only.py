@@ -141,9 +141,8 @@ def qserve_w4a8_per_chn_gemm(
 ) -> Tensor:
     """The scaled product with unsigned codes, less the outer product of `a_ssums` and `w_szs`."""
     weight = _qserve_weight(kernel, wscales, None, None)
-    product = rk.linear(by_row(in_feats, ascales, "int8"), weight, out_dtype=torch.float32)
-    offsets = rk.linear(a_ssums.reshape(-1, 1), w_szs.reshape(-1, 1), out_dtype=torch.float32)
-    y = rk.scaled_add(product, offsets, y_scale=-1.0, out=product)
+    y = rk.linear(by_row(in_feats, ascales, "int8"), weight, out_dtype=torch.float32)
+    y = rk.linear(a_ssums.reshape(-1, 1), _negated(w_szs).view(-1, 1), residual=y)
     return y.half() if out_feats is None else out_feats.copy_(y)
 
 
@@ -172,3 +171,8 @@ def _qserve_weight(
     return rk.prepare_weight(
         rk.import_weight(codes, scales, source="qserve", zeros=zeros, group_scales=group_scales)
     )
+
+
+@kept
+def _negated(x: Tensor) -> Tensor:
+    return -x
