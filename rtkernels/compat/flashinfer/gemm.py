@@ -32,6 +32,13 @@ def mm_bf16(
     return rk.linear(a, b.T, bias=bias, batch_invariant=batch_invariant, **_result(out, out_dtype))
 
 
+def tinygemm_bf16(
+    input: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None, use_pdl: bool = False
+) -> None:
+    """`rk.linear` into `out`."""
+    rk.linear(input, weight, bias=bias, out=out)
+
+
 def bmm_fp8(
     A: Tensor,
     B: Tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 import rtkernels as rk
 from rtkernels.compat import flashinfer
 from rtkernels.compat._tensors import split_heads
+from rtkernels.compat.flashinfer.concat_ops import concat_mla_k
 from rtkernels.compat.flashinfer.norm import (
     fused_add_rmsnorm,
     gemma_fused_add_rmsnorm,
@@ -139,11 +140,6 @@ def downcast_fp8(
     v_cache = rk.Quantized(v_out[:, None], v_scale.reshape(()), rk.FP8_TENSOR)
     slots = loc if (mult, offset) == (1, 0) else loc * mult + offset
     rk.write_kv_cache(k, v, k_cache, v_cache, slots)
-
-
-def concat_mla_k(k: Tensor, k_nope: Tensor, k_rope: Tensor) -> None:
-    """`rk.concat_heads` into `k`."""
-    rk.concat_heads(k_nope, k_rope, out=k)
 
 
 def concat_mla_absorb_q(a: Tensor, b: Tensor) -> Tensor:

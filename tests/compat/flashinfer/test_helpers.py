@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from rtkernels.compat import flashinfer
-from rtkernels.compat.flashinfer import green_ctx, testing
+from rtkernels.compat.flashinfer import concat_ops, green_ctx, testing
 from rtkernels.compat.flashinfer import logits_processor as steps
 from tests.compat.support import DEVICE, assert_close, host, ints, normal, tensor
+from tests.reference import moe
 
 PROBS = np.array([[0.4, 0.3, 0.2, 0.1]])
 
@@ -96,3 +97,22 @@ def test_parts_of_a_gpu():
     assert [part.sm.smCount for part in parts[:2]] == [16, 16]
     with torch.cuda.stream(streams[2]):
         assert torch.ones(4, device=DEVICE).sum() == 4
+
+
+def test_fp8_keys_are_joined_bit_for_bit(rng):
+    nope, rope = (tensor(rng.integers(256, size=(8, heads, 32)), torch.uint8) for heads in (4, 1))
+    k = nope.new_zeros(8, 4, 64)
+    concat_ops.concat_mla_k(*(x.view(torch.float8_e4m3fn) for x in (k, nope, rope)))
+    assert torch.equal(k, torch.cat([nope, rope.expand_as(nope)], -1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_deepseeks_router(rng, dtype):
+    logits, bias = normal(rng, 3, 16), normal(rng, 16)
+    weights, ids = logits.new_full((3, 5), torch.nan, dtype=dtype), ints([[-7] * 5] * 3)
+    replay = ids.new_full((4, 5), -7, dtype=torch.int16)
+    flashinfer.fused_moe.fused_topk_deepseek(logits, bias, 4, 2, 5, 2.5, weights, ids, True, replay)
+    options = dict(scoring="sigmoid", bias=host(bias), num_groups=4, top_groups=2)
+    expected, chosen = moe.moe_route(host(logits), top_k=5, **options)
+    assert_close(weights, 2.5 * expected)
+    assert [*ids.tolist(), [-7] * 5] == [*chosen.tolist(), [-7] * 5] == replay.tolist()

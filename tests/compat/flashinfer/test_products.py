@@ -176,3 +176,6 @@ def test_mxfp4_segments_have_tiles_of_their_own(rng):
 def test_mm_bf16(rng):
     a, b, bias = normal(rng, 3, 64), normal(rng, 16, 64), normal(rng, 16)
     assert_product(flashinfer.mm_bf16(a, b.T, bias), host(a) @ host(b).T + host(bias))
+    out = a.new_full((3, 16), torch.nan)
+    flashinfer.gemm.tinygemm_bf16(a, b, out, bias)
+    assert_product(out, host(a) @ host(b).T + host(bias))

@@ -11,6 +11,7 @@ from rtkernels.compat.flashinfer.fused_moe.core import (
     convert_to_block_layout,
     reorder_rows_for_gated_act_gemm,
 )
+from rtkernels.compat.flashinfer.fused_moe.fused_routing_dsv3 import fused_topk_deepseek
 from rtkernels.compat.flashinfer.tllm_enums import (
     ActivationType,
     GatedActType,
@@ -25,6 +26,7 @@ __all__ = [
     "WeightLayout",
     "convert_to_block_layout",
     "cutlass_fused_moe",
+    "fused_topk_deepseek",
     "reorder_rows_for_gated_act_gemm",
     "trtllm_fp4_block_scale_moe",
     "trtllm_fp4_block_scale_routed_moe",
