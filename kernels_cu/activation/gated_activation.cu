@@ -1,5 +1,6 @@
-// y = activation(gate) * up, where each row of x is [gate | up], or unless IS_GATED just
-// y = activation(x). A bias is added to x first; with offsets, that of the row's expert.
+// SwiGLU, GeGLU and the like: y = activation(gate) * up, where each row of x is [gate | up], or
+// unless IS_GATED just y = activation(x). A bias is added to x first; with offsets, that of the
+// row's expert.
 //
 // A block takes one tile of its rows, so that even a single row spreads over many SMs. Memory
 // bounds the speed.

@@ -1,4 +1,4 @@
-// softmax(scores(q k^T)) v on mma.sync, for every layout and feature of problem.cuh.
+// FlashAttention on mma.sync: softmax(scores(q k^T)) v, for all the features of problem.cuh.
 //
 // A block takes one piece at a time: a tile of query rows of one KV head, with a run of key tiles
 // that stream through STAGES buffers. Its warps divide the work three ways:

@@ -2,7 +2,7 @@
 //
 // Neighbouring blocks take the same keys of different heads, and so read the same pages together.
 //
-// Constants: SPLITS_KEYS (blocks take equal shares rather than whole tiles), MIN_BLOCKS (per SM).
+// Constants: SPLITS_KEYS (stream-K over the keys rather than whole tiles), MIN_BLOCKS (per SM).
 
 #include "attention/attend.cuh"
 #include "attention/padding.cuh"

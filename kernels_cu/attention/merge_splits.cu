@@ -1,4 +1,4 @@
-// Joins the parts of the query tiles that an attention kernel split along their keys.
+// The reduction of split-KV: joins the parts of the query tiles that were split along their keys.
 //
 // The grid is (record, KV head, some more), and a tile is dealt out among the blocks of all its
 // records. Latency bounds the speed, so a round's loads go out together.

@@ -1,7 +1,7 @@
 // How attention numbers its rows, and where their results go.
 //
-// The query heads that share a KV head (a group) are stacked, so that one tile of keys serves them
-// all: row = token * group size + head within the group.
+// GQA packing: the query heads that share a KV head (a group) are stacked, so that one tile of keys
+// serves them all: row = token * group size + head within the group.
 //
 // Constants: T (the result's element type), Out (what is stored: T, its FP8 codes, or float for a
 // part that is yet to be merged), VALUE_DIM, OUT_VECTOR (elements per store).

@@ -41,7 +41,7 @@ __device__ void visit_whole_tile(const Problem& p, int number, Visit visit) {
   visit(Piece{request, tile, keys.tiles<TILE_KEYS>(), NOT_SPLIT, true});
 }
 
-// Equal shares. All the work of a KV head lies on one line: request after request, query tile
+// Stream-K. All the work of a KV head lies on one line: request after request, query tile
 // after query tile, one step for each tile of keys and one more for starting and finishing. Each
 // worker takes an equal stretch of it, so only the tiles at a stretch's two ends can be split.
 // The host sees to it that the line has fewer than 2^30 steps.

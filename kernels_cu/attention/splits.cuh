@@ -1,4 +1,5 @@
-// Scratch for query tiles whose keys several blocks share. merge_splits.cu joins their parts.
+// Split-KV (flash-decoding): scratch for query tiles whose keys several blocks share.
+// merge_splits.cu joins their parts.
 #pragma once
 
 #include "attention/rows.cuh"

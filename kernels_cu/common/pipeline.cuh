@@ -1,4 +1,4 @@
-// A ring of buffers in shared memory that producers fill and consumers empty. Hopper only.
+// An mbarrier pipeline: a ring of buffers that producers fill and consumers empty. Hopper only.
 #pragma once
 
 #include "common/ptx/mbarrier.cuh"

@@ -1,4 +1,4 @@
-// The portable core: one block's tile of a product, on mma.sync behind a ring of cp.async stages.
+// The portable GEMM: one block's tile of a product, on mma.sync behind a ring of cp.async stages.
 //
 // It serves every number of tokens. With few, the tile is a few weight rows by a long stretch of
 // the depth, which the warps share, and memory bounds the speed. With many, the tile is square

@@ -1,5 +1,5 @@
-// Ends a product whose depth was split between blocks: adds the partial sums, always in the same
-// order, and applies the epilogue. A thread makes OUT_VECTOR adjacent outputs.
+// The reduction of split-K: adds the partial sums, always in the same order, and applies the
+// epilogue. A thread makes OUT_VECTOR adjacent outputs.
 //
 // Constants: those of linear/problem.cuh, OUT_VECTOR.
 

@@ -1,4 +1,4 @@
-// The scales and zero points that one step of the portable core needs, ready to use in shared
+// The scales and zero points that one step of the portable GEMM needs, ready to use in shared
 // memory. Each is loaded and converted by one thread, whatever its type and strides.
 #pragma once
 

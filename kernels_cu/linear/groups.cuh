@@ -1,7 +1,7 @@
-// A grouped product: runs of rows, each with a matrix of its own (ops/linear/problem.py).
+// A grouped GEMM: runs of rows, each with a matrix of its own (ops/linear/problem.py).
 //
 // Only the device knows how long the runs are. An earlier kernel (moe/tile_list.cuh) cuts them
-// into tiles and lists those, and a core takes its rows from that list. If GATHERS, the result's
+// into tiles and lists those, and a GEMM takes its rows from that list. If GATHERS, the result's
 // rows are in groups but those of x lie anywhere.
 #pragma once
 
@@ -17,7 +17,7 @@ struct RowTile {
 struct Groups {
   const int* tiles;      // four for each RowTile, those in use first
   const int* num_tiles;  // that are in use
-  int* num_drawn;        // a counter that starts at 0, for a core whose blocks draw their work
+  int* num_drawn;        // a counter that starts at 0, for a GEMM whose blocks draw their work
   const int* sources;    // if the rows are gathered, the row of x behind each row of the result
 
   __device__ RowTile tile(uint32_t index) const {

@@ -1,7 +1,7 @@
-// out = epilogue(x weight^T) on the portable core, a tile per block.
+// out = epilogue(x weight^T) on the portable GEMM, a tile per block.
 //
-// The grid is (tiles, splits of the depth, batch). With IS_SPLIT a block writes its bare sums,
-// and finish_split.cu does the rest.
+// The grid is (tiles, splits of the depth, batch). With IS_SPLIT (split-K) a block writes its bare
+// sums, and finish_split.cu does the rest.
 //
 // Constants: those of linear/core.cuh, IS_SPLIT.
 
@@ -20,7 +20,7 @@ struct Params {
   Problem problem;
   Rows<float> partials;  // [split, batch, token, feature]
   int split_steps;
-  int early_tiles;  // those that may start while the kernel before this one still runs
+  int early_tiles;  // those that may start while the kernel before this one still runs (PDL)
 };
 
 __device__ Tile locate_tile(const Params& p) {

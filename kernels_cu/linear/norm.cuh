@@ -1,9 +1,9 @@
-// An RMS norm of x within the portable core, if the product NORMALIZES:
+// An RMS norm of x within the portable GEMM, if the product NORMALIZES:
 //
 //   rmsnorm(x, g) . w = (x g) . w / sqrt(mean(x^2) + eps)
 //
 // The norm's weight g passes through the stages like one more row of x. Every block works the mean
-// out for itself, which only pays with few tokens. The depth must not be split between blocks.
+// out for itself, which only pays with few tokens. It rules out split-K.
 #pragma once
 
 #include "linear/run_reader.cuh"

@@ -2,6 +2,7 @@
 //
 //   out[batch, token, :] = epilogue(x[batch, token, :] . weight[batch, feature, :])
 //
+// Tokens, features and depth are a GEMM's M, N and K.
 // A gated product has two features per output: all the gates, then all the ups, or with UP_FIRST
 // the other way round. If it ACCUMULATES, results are rounded to Out and then added to `out`.
 //

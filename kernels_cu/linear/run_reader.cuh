@@ -1,4 +1,4 @@
-// How a warp of the portable core reads its operands from shared memory, as pairs of T.
+// How a warp of the portable GEMM reads its operands from shared memory, as pairs of T.
 //
 // The depth is taken in runs of 32, two mmas' worth. Of each row, a lane holds four pairs. Which
 // eight elements of the run those are does not matter as long as both operands agree, so the

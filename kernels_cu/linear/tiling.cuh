@@ -1,4 +1,4 @@
-// How the portable core deals a block's tile out to its warps (ops/linear/portable.py).
+// How the portable GEMM deals a block's tile out to its warps (ops/linear/portable.py).
 //
 // Features run along the 16 rows of an mma and tokens along its 8 columns, so that few tokens
 // waste little. Warps that differ along the depth each take a slice of every step.

@@ -1,4 +1,4 @@
-// A grouped product on the portable core (linear/core.cuh), a tile per block.
+// A grouped GEMM on linear/core.cuh, a tile per block.
 //
 // If IS_SORTED, the rows come from a list of tiles. If not, each choice is a tile of one row, and
 // the product is one of matrices with vectors: for few tokens, that saves sorting them.

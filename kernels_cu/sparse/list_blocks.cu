@@ -2,7 +2,7 @@
 // row of blocks is a request.
 //
 // A causal row lists the kept keys before its first query's position, and then all from there to
-// its last query's. The core aligns queries with the list's end, which is then the right place.
+// its last query's. Attention aligns queries with the list's end, which is then the right place.
 //
 // The grid is (row, pattern), and a thread takes a column at a time.
 //

@@ -1,5 +1,5 @@
-// Accepts each draft with probability min(1, target / draft), up to the first that fails. One warp
-// takes a request, and a lane a draft; latency bounds it.
+// Rejection sampling: accepts each draft with probability min(1, target / draft), up to the first
+// that fails. One warp takes a request, and a lane a draft; latency bounds it.
 //
 // Constants: T (element type).
 

@@ -1,11 +1,11 @@
 // out = softmax(scores(q k^T)) v on wgmma, for the layouts and features of problem.cuh.
 //
-// One block stays on each SM and draws pieces from the queues that plan_pieces.cu filled. Its first
-// warpgroup copies (producer.cuh), and each of the other two computes 64 rows
-// (consumer.cuh). Tensor cores bound it, or in FP8 softmax.
+// A persistent kernel with warp specialization, as in FlashAttention-3. One block on each SM draws
+// pieces from the queues that plan_pieces.cu filled. Its first warpgroup copies (producer.cuh), and
+// each of the other two computes 64 rows (consumer.cuh). Tensor cores bound it, or in FP8 softmax.
 //
-// Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, and BOX_KEYS (how many keys the copy
-// engine moves at once; 0 if it cannot be used).
+// Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, and BOX_KEYS (how many keys TMA
+// moves at once; 0 if it cannot be used).
 
 #include "attention/padding.cuh"
 #include "attention/sm90/consumer.cuh"

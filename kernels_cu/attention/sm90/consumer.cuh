@@ -2,7 +2,7 @@
 //
 // A step starts two products, q k^T for this tile of keys and weights v for the tile before, and
 // does this tile's softmax while the second runs. Steps go on across the end of a piece. The two
-// consumers take turns to start their products, so one's softmax also hides behind the other's.
+// consumers start their products in turns (ping-pong), so one's softmax hides behind the other's.
 #pragma once
 
 #include "attention/sm90/queries.cuh"

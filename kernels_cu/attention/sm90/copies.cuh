@@ -1,6 +1,6 @@
 // How one warp of the Hopper kernel brings rows into shared memory.
 //
-// Where all of its keys in a tile exist, in runs of BOX_KEYS, the copy engine moves them. Otherwise
+// Where all of its keys in a tile exist, in runs of BOX_KEYS, TMA moves them. Otherwise
 // the lanes gather rows with cp_async, and put zeros for missing ones: a weight of zero would not
 // cancel a NaN in an unused slot. Either way every lane arrives once on the buffer's barrier.
 #pragma once

@@ -1,7 +1,8 @@
 // Attention for a few requests with few queries and keys each, where latency bounds the speed.
 //
-// A cluster takes one request and KV head. Its blocks divide the keys (attend.cuh), then the rows,
-// and merge through each other's shared memory, which saves a second kernel.
+// Split-KV in a cluster, which takes one request and KV head. Its blocks divide the keys
+// (attend.cuh), then the rows, and merge through distributed shared memory (DSMEM), which saves a
+// second kernel.
 //
 // The grid is (CLUSTER, KV head, request). Constants: CLUSTER (blocks), MIN_BLOCKS (per SM).
 

@@ -1,4 +1,4 @@
-// Clusters: blocks that run at the same time and reach each other's shared memory. Hopper only.
+// Clusters: blocks that run together and reach each other's shared memory (DSMEM). Hopper only.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-barrier-cluster
 #pragma once
 

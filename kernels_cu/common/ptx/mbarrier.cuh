@@ -45,7 +45,7 @@ struct Mbarrier {
         : "memory");
   }
 
-  // Arrives, and makes the phase also wait for the copy engine to deliver so many bytes.
+  // Arrives, and makes the phase also wait for TMA to deliver so many bytes.
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :
@@ -100,7 +100,7 @@ __device__ void store_async(void* shared, uint32_t rank, Word word, Mbarrier& la
   }
 }
 
-// Shows this thread's new barriers to the copy engine and to the cluster.
+// Shows this thread's new barriers to TMA and to the cluster.
 __device__ inline void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

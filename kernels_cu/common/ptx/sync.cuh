@@ -1,4 +1,4 @@
-// Ordering between kernels (dependent launch), and among part of a block.
+// Ordering between kernels (programmatic dependent launch, PDL), and named barriers in a block.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-griddepcontrol
 #pragma once
 

@@ -1,4 +1,4 @@
-// The copy engine (TMA). One thread starts a copy of a whole box. Hopper only.
+// The Tensor Memory Accelerator (TMA). One thread starts a copy of a whole box. Hopper only.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#data-movement-and-conversion-instructions-cp-async-bulk-tensor
 //
 // `at` is the index of a box's first element, in the array's own order of axes: {row, column}.
@@ -156,7 +156,7 @@ __device__ void tma_store_wait() {
 }
 
 // Orders this thread's ordinary accesses to shared memory, cp_async and stmatrix among them, before
-// those of the copy engine and of wgmma. It goes ahead of the barrier that hands the memory over.
+// those of TMA and of wgmma. It goes ahead of the barrier that hands the memory over.
 __device__ inline void fence_async_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// What a kernel needs to give each warpgroup (four aligned warps) a role of its own. Hopper only.
+// Warp specialization: a role of its own for each warpgroup (four aligned warps). Hopper only.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#miscellaneous-instructions-setmaxnreg
 #pragma once
 

@@ -1,4 +1,4 @@
-// The Hopper core's main loop for quantized weights and a 16-bit x. The weights are wgmma's A,
+// The Hopper GEMM's main loop for quantized weights and a 16-bit x. The weights are wgmma's A,
 // which it takes from registers, so each warp decodes just its own 16 rows, and once for all
 // tokens.
 #pragma once

@@ -1,4 +1,4 @@
-// The Hopper core's helpers: warps that put scales and biases in shared memory, ready to use.
+// The Hopper GEMM's helpers: warps that put scales and biases in shared memory, ready to use.
 // Consumers thus never wait for global memory, nor hold addresses in their scarce registers.
 //
 // Each helper reads all its values before it waits for their buffer, so its reads overlap.
@@ -49,7 +49,7 @@ __device__ inline void read_x_scales(ChunkShare& share, const Problem& problem, 
   });
 }
 
-// Whether the copy engine can bring each group's scales of the tile's tokens, as one stretch. On an
+// Whether TMA can bring each group's scales of the tile's tokens, as one stretch. On an
 // H100 that makes a step of FP8 1.5% shorter.
 __device__ inline bool has_runs_of_x_scales(const Problem& problem, const Tile& tile) {
   if (GATHERS || XFormat::GROUP == 0 || !is_same<XFormat::Scale, float>) return false;

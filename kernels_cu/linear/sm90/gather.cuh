@@ -1,4 +1,4 @@
-// Scattered rows of x, which the copy engine cannot gather, on their way into a stage.
+// Scattered rows of x, which TMA cannot gather, on their way into a stage.
 //
 // The helpers' warps take turns with groups of eight rows, and eight lanes copy a row's step. One
 // warp alone cannot keep up with the tensor cores.

@@ -1,6 +1,6 @@
 // out = epilogue(x . weight^T) on Hopper: see linear/problem.cuh for the product.
 //
-// Blocks are persistent, one per SM, and each warp has a role:
+// A persistent GEMM, one block per SM, with warp specialization:
 //   consumers   one or two warpgroups multiply with wgmma (products.cuh), then finish and
 //               store their results (results.cuh)
 //   producer    one thread keeps a ring of stages filled, by TMA (loads.cuh)

@@ -1,4 +1,4 @@
-// The Hopper core's producer: one thread, which has the copy engine fill the stages.
+// The Hopper GEMM's producer: one thread, which has TMA fill the stages.
 // Peers load what they share once between them: each multicasts a slice of its rows.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The Hopper core's consumers. A warpgroup runs one main loop per tile, by METHOD:
+// The Hopper GEMM's consumers. A warpgroup runs one main loop per tile, by METHOD:
 //   direct     16-bit operands, or int8 without groups: the tensor cores do it all
 //   promoted   FP8, or int8 in groups: see promoting.cuh
 //   decoded    quantized weights for a 16-bit x: see decoding.cuh

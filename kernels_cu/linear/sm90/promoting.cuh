@@ -1,4 +1,4 @@
-// The Hopper core's main loop for FP8, whose tensor cores keep only about 14 bits of a sum, and for
+// The Hopper GEMM's main loop for FP8, whose tensor cores keep only about 14 bits of a sum, and for
 // int8 in groups. They sum one step, and the threads scale that and add it up in float32.
 //
 // While one consumer adds, the other has the tensor cores. The additions and wgmma's latency take

@@ -1,5 +1,5 @@
-// The Hopper core's epilogue. Each warp finishes and stores its own fragment:
-// 16-bit results in aligned rows through the copy engine, and the rest one by one. So too a
+// The Hopper GEMM's epilogue. Each warp finishes and stores its own fragment:
+// 16-bit results in aligned rows through TMA, and the rest one by one. So too a
 // fragment with a result that overflows, where the product minds that.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 static_assert(!(GROUPED && ACCUMULATES));
 
-// Adds up a warp's sums from all splits, in a fixed order, in one of their blocks. Says whether
+// Adds up a warp's sums for split-K, in a fixed order, in one of its blocks. Says whether
 // that is this block.
 __device__ inline bool add_splits(Sums& sums, int warp) {
   Inbox& inbox = reinterpret_cast<Inbox*>(shared().stages)[warp / SPLITS];
@@ -138,7 +138,7 @@ __device__ void fill_panel(Panel& panel, const Results& results, int token, int 
   }
 }
 
-// The copy engine would run on into the next group, so the warp stores panels in which one ends.
+// TMA would run on into the next group, so the warp stores panels in which one ends.
 __device__ inline void store_partial_panels(const Problem& problem, const Tile& tile, Stage& kept,
                                             int warp) {
   constexpr int VECTOR = 8, ROW_VECTORS = PANEL_OUTPUTS / VECTOR;
@@ -164,7 +164,7 @@ __device__ inline void sync_consumers() {
   GROUPED || MINDS_OVERFLOW ? barrier_sync_apart(1, COUNT) : barrier_sync(1, COUNT);
 }
 
-// Hands a full panel to the copy engine, unless its group ends in it.
+// Hands a full panel to TMA, unless its group ends in it.
 __device__ inline void send_panel(const PanelPlace& place, const Tile& tile, const TensorMap& out,
                                   Fragment fragment) {
   fence_async_shared();
@@ -180,7 +180,7 @@ __device__ inline void send_panel(const PanelPlace& place, const Tile& tile, con
   }
 }
 
-// The copy engine is slower than the warps, so it gets each panel as soon as that is full. Leaves
+// TMA is slower than the warps, so it gets each panel as soon as that is full. Leaves
 // two groups of stores under way: first those from the kept stage, then the spare panels'.
 template <typename Half>
 __device__ void store_panels(const Sums& sums, const Problem& problem, const Tile& tile,

@@ -1,4 +1,4 @@
-// Which tiles each block of the Hopper core computes, and in what order.
+// The tile scheduler: which tiles each block of the Hopper GEMM computes, and in what order.
 #pragma once
 
 #include "common/divisor.cuh"
@@ -16,7 +16,7 @@ struct Schedule {
   IndexDivisor band_height;
   uint32_t weight_batches;
   uint32_t steps;
-  int last_first_token;  // The copy engine is slow past an array's end, so the last tiles overlap.
+  int last_first_token;  // TMA is slow past an array's end, so the last tiles overlap.
   int last_first_output;
   Groups groups;
 

@@ -1,4 +1,4 @@
-// The Hopper core's shared memory. The stages get all that the rest leaves of SHARED_BYTES.
+// The Hopper GEMM's shared memory. The stages get all that the rest leaves of SHARED_BYTES.
 //
 // Constants: SHARED_BYTES, METHOD (see products.cuh), STORES_PANELS, PANEL_TOKENS,
 // PANEL_OUTPUTS.
@@ -15,7 +15,7 @@ struct Stage {
   alignas(1024) uint8_t weights[TILE_FEATURES * WEIGHT_STEP_BYTES];
 };
 
-// Part of one warp's results, on its way to the copy engine.
+// Part of one warp's results, on its way to TMA.
 constexpr int PANEL_ROW_BYTES = 2 * PANEL_OUTPUTS;
 struct alignas(8 * PANEL_ROW_BYTES) Panel {
   uint8_t bytes[PANEL_TOKENS * PANEL_ROW_BYTES];

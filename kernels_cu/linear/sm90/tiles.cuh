@@ -1,4 +1,4 @@
-// The Hopper core's geometry: what a cluster, a block, a warp and a thread each cover.
+// The Hopper GEMM's geometry: what a cluster, a block, a warp and a thread each cover.
 //
 // A block multiplies a tile of tokens by a tile of features, one step of the depth at a time. One
 // of the two is wgmma's A, of which each consumer warpgroup has 64 rows; the other is B, which they
@@ -6,7 +6,7 @@
 // better. If gated, a tile's features are eight gates and their eight ups in turns.
 //
 // A cluster is either PEERS blocks with adjacent tiles, which share their weights or if SHARES_X
-// their tokens, or SPLITS blocks with one tile and a part of the depth each.
+// their tokens by TMA multicast, or SPLITS blocks with one tile and a part of the depth (split-K).
 //
 // Constants: CONSUMERS, B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS, Sum (type), GROUPED,
 // GATHERS (see linear/groups.cuh).

@@ -1,15 +1,15 @@
 // out = softmax(scores(q k^T + latent_q v^T)) v on wgmma, where k is a token's 64 rotary channels
 // and v its 512 latent ones. The pieces are those that schedule.cuh deals out.
 //
-// 64 rows of results would fill a warpgroup's registers twice, so the three of a block are:
+// 64 rows of results would fill a warpgroup's registers twice, hence this warp specialization:
 //   producer  copies queries, and tiles of keys through two buffers. It widens 8-bit keys.
 //   scorer    computes the weights, hands them over, and sums the first half of the columns.
 //   follower  sums the second half.
 // Memory bounds it up to 64 rows a request, and beyond that the scorer's chain of products.
 //
 // Further constants:
-//   HAS_BOXES    pages hold whole runs of WARP_KEYS, which the copy engine can move.
-//   SPLITS_KEYS  workers take equal shares, for merge_splits.cu to join, rather than whole tiles.
+//   HAS_BOXES    pages hold whole runs of WARP_KEYS, which TMA can move.
+//   SPLITS_KEYS  stream-K over the keys, for merge_splits.cu to join, rather than whole tiles.
 //   ROW_PEERS    blocks of a cluster that take 64 rows each of a piece, and share its keys.
 //   KEY_PEERS    or else those that each take part of a whole tile's keys, and join the results.
 

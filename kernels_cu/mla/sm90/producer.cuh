@@ -77,7 +77,7 @@ class Copier : Producer {
   }
 
  private:
-  // The copy engine gives zeros for a page that does not exist.
+  // TMA gives zeros for a page that does not exist.
   __device__ void copy_boxes(const Request& request, int first_key) {
     const KeyPlace at = p.place(request, first_key, p.table_entry(request, first_key));
     Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
