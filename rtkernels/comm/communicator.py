@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack, overload
 
 from rtkernels.comm.collectives import AllReduce, Redistribute
 from rtkernels.comm.connection import Connection, Engine, all_gather_of, load_nccl
@@ -13,7 +13,7 @@ from rtkernels.comm.norm import AllReduceAddRmsnorm
 from rtkernels.ops.common.formats import Format, Quantized
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.quant import as_quantized
-from rtkernels.runtime import Array
+from rtkernels.runtime import A, Array
 from rtkernels.runtime.annotations import converter_for
 
 ID_BYTES = 128
@@ -31,6 +31,14 @@ def unique_id() -> bytes:
         ...     return rk.comm.Communicator.from_id(identifier, rank=0, size=size)
     """
     return load_nccl().unique_id()
+
+
+class _NormKeywords(TypedDict, total=False):
+    eps: float
+    weight_offset: float
+    quant_scale: Array | float | None
+    batch_invariant: bool
+    out: Array | Quantized | None
 
 
 class Communicator:
@@ -111,9 +119,7 @@ class Communicator:
         self.engines = ("peer",) * bool(group.workspaces) + ("nccl",) * bool(group.nccl)
         return self
 
-    def all_reduce(
-        self, x: Array, *, batch_invariant: bool = False, out: Array | None = None
-    ) -> Array:
+    def all_reduce(self, x: A, *, batch_invariant: bool = False, out: Array | None = None) -> A:
         """The sum of every rank's `x`, with the same bits on each.
 
         It is added in float32 and rounded once; by the peer kernels, in the order of the ranks.
@@ -126,6 +132,14 @@ class Communicator:
         """
         return AllReduce.call(x, self._group, batch_invariant, out)
 
+    # fmt: off
+    @overload
+    def all_reduce_add_rmsnorm(self, x: A, residual: Array, weight: Array = None, *,
+        quant: None = None, **options: Unpack[_NormKeywords]) -> tuple[A, A]: ...
+    @overload
+    def all_reduce_add_rmsnorm(self, x: A, residual: Array, weight: Array = None, *, quant: Format,
+        **options: Unpack[_NormKeywords]) -> tuple[Quantized[A], A]: ...
+    # fmt: on
     def all_reduce_add_rmsnorm(
         self,
         x: Array,
@@ -150,17 +164,15 @@ class Communicator:
         results = AllReduceAddRmsnorm.call(*norm, self._group, batch_invariant)
         return results if quant is None else (as_quantized(results, quant, out), results[-1])
 
-    def reduce_scatter(
-        self, x: Array, *, batch_invariant: bool = False, out: Array | None = None
-    ) -> Array:
+    def reduce_scatter(self, x: A, *, batch_invariant: bool = False, out: Array | None = None) -> A:
         """This rank's part of `all_reduce(x)`: from `[size * rows, ...]`, `[rows, ...]`."""
         return Redistribute.call(x, self._group, "reduce_scatter", batch_invariant, out)
 
-    def all_gather(self, x: Array, *, out: Array | None = None) -> Array:
+    def all_gather(self, x: A, *, out: Array | None = None) -> A:
         """Every rank's contiguous `[rows, ...]` of any dtype, joined as `[size * rows, ...]`."""
         return Redistribute.call(x, self._group, "all_gather", False, out)
 
-    def all_to_all(self, x: Array, *, out: Array | None = None) -> Array:
+    def all_to_all(self, x: A, *, out: Array | None = None) -> A:
         """Sends part `r` of `x` to rank `r`, and gives the parts that came, in the ranks' order.
 
         Args:
@@ -171,13 +183,13 @@ class Communicator:
 
     def dispatch(
         self,
-        x: Array | Quantized,
+        x: A | Quantized[A],
         weights: Array | None,
         expert_ids: Array,
         *,
         num_experts: int,
         max_tokens: int | None = None,
-    ) -> Dispatched:
+    ) -> Dispatched[A]:
         """Send each token, once, to each rank that holds any of its experts.
 
         Args:
@@ -202,7 +214,7 @@ class Communicator:
         expert_offset = self.rank * (num_experts // self.size)
         return Dispatched(received, weights, ids, expert_offset, expert_ids.shape[0])
 
-    def combine(self, y: Array, dispatched: Dispatched, *, out: Array | None = None) -> Array:
+    def combine(self, y: A, dispatched: Dispatched, *, out: Array | None = None) -> A:
         """Send the experts' results back, and add up each token's in the order of the ranks.
 
         Args:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from rtkernels.comm.collectives import collective
 from rtkernels.comm.group import BOX_BYTES, LANES, Group, Kind
@@ -11,13 +11,13 @@ from rtkernels.ops.common.quantized_argument import block_of, check_quantized, s
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.tiling import VECTOR_BYTES, round_up, vector_size
 from rtkernels.ops.moe import MAX_ROWS, check_choices
-from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A_co, Device, DType, Launch, Op, Spec
 from rtkernels.runtime.kernel import HostWork
 
 MAX_RECORD_BYTES = 2**28
 
 
-class Dispatched(NamedTuple):
+class Dispatched(NamedTuple, Generic[A_co]):
     """What `Communicator.dispatch` gives: the arguments of `fused_moe` for this rank's experts.
 
     Row `r * max_tokens + t` is token `t` of rank `r`, if it chose any expert here. The other rows
@@ -31,9 +31,9 @@ class Dispatched(NamedTuple):
         tokens: How many tokens this rank sent, and so gets back.
     """
 
-    x: Array | Quantized
-    weights: Array | None
-    expert_ids: Array
+    x: A_co | Quantized[A_co]
+    weights: A_co | None
+    expert_ids: A_co
     expert_offset: int
     tokens: int
 

@@ -1,5 +1,6 @@
 """Everything between an op's declaration and a launch. Knows no op and no framework."""
 
+from rtkernels.runtime.array_types import A, A_co, CacheOrA, Updated
 from rtkernels.runtime.device import HOPPER, Device, Feature
 from rtkernels.runtime.dtypes import ALL_FLOATS, FLOATS, HALVES, INDICES, DType
 from rtkernels.runtime.implementations import Implementation, Ranking, Slower
@@ -15,8 +16,11 @@ __all__ = [
     "HALVES",
     "HOPPER",
     "INDICES",
+    "A",
+    "A_co",
     "Array",
     "Bundle",
+    "CacheOrA",
     "DType",
     "Device",
     "Feature",
@@ -28,6 +32,7 @@ __all__ = [
     "Slower",
     "Spec",
     "TensorMap",
+    "Updated",
     "gcd",
     "of_sizes",
 ]

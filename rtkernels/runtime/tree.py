@@ -18,6 +18,7 @@ class Bundle:
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         Bundle._classes[cls.__name__] = cls
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rtkernels.ops.common.tiling import ceil_div
-from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Step, check_count
 
@@ -12,7 +12,7 @@ NGRAM_LOADS = 8
 LONG_HISTORY_THREADS = 1024
 
 
-def ngram_draft(batch: Batch, *, min_ngram: int = 1, max_ngram: int = 4) -> Batch:
+def ngram_draft(batch: Batch[A], *, min_ngram: int = 1, max_ngram: int = 4) -> Batch[A]:
     """Guess that each decoding request goes on as it did where its last tokens came before.
 
     The longest match wins, in the prompt or the answer, and of those the earliest. If what follows
@@ -39,7 +39,7 @@ def ngram_draft(batch: Batch, *, min_ngram: int = 1, max_ngram: int = 4) -> Batc
     return state.as_batch(NgramDraft.call(batch, min_ngram, max_ngram), batch.page_size)
 
 
-def begin_draft(batch: Batch, step: Step, *, shifted: bool = True) -> Step:
+def begin_draft(batch: Batch[A], step: Step, *, shifted: bool = True) -> Step[A]:
     """The first pass of a draft model, after `advance_batch`.
 
     An MTP or EAGLE model pairs the target's hidden state at a position with the token at the next.
@@ -78,7 +78,7 @@ def _first_pass(step: Step, arrays: tuple[Array, ...], shifted: bool) -> Step:
     return Step(tokens, *places, output_rows)
 
 
-def advance_draft(batch: Batch, step: Step, tokens: Array) -> tuple[Batch, Step]:
+def advance_draft(batch: Batch[A], step: Step, tokens: Array) -> tuple[Batch[A], Step[A]]:
     """Append a draft model's tokens to the drafts, and make its next pass.
 
     That pass has a row for each slot. Its hidden states are the last pass's at

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
-from rtkernels.runtime import Array, Device, DType, Launch, Op, Spec
+from rtkernels.runtime import A, Device, DType, Launch, Op, Spec, Updated
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Status
 
@@ -15,7 +15,7 @@ BEAT_BITS, STATUS_BITS = 16, 3
 LOST = 7
 
 
-def publish_tokens(batch: Batch, mailbox: Array) -> tuple[Batch, Array]:
+def publish_tokens(batch: Batch[A], mailbox: Updated) -> tuple[Batch[A], Updated]:
     """Write each request's new tokens and its status where a `TokenReader` finds them.
 
     It is a kernel like any other, so it may end the graph of a step. The mailbox has room for every

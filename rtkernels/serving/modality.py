@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Device, Launch, Op, Spec
 from rtkernels.serving import state
 
 THREADS = 512
 
 
-def modality_rows(token_types: Array) -> tuple[Array, Array, Array]:
+def modality_rows(token_types: A) -> tuple[A, A, A]:
     """The rows of text and the rows of images, for models that treat them apart.
 
     `rk.gather_rows(x, text_rows)` takes the text out of a mixed array, and

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rtkernels.backends import pinned
-from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import A, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import HostSpec
 
 UPLOAD_THREADS = 128
@@ -40,7 +40,7 @@ def pinned_empty(shape: int | Sequence[int], dtype: Any) -> Array:
     return np.ndarray(sizes, dtype.value, pinned.allocate(num_bytes))
 
 
-def upload_small(values: Array, out: Array) -> Array:
+def upload_small(values: Array, out: A) -> A:
     """`out[...] = values`, sent as a kernel's arguments, so it waits behind no other copy.
 
     `values` is read during the call and may change at once. A captured graph keeps what it read.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.tiling import ceil_div
-from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, check_count
 
@@ -12,8 +12,8 @@ MAX_FILL_BLOCKS = 1024
 
 
 def new_batch(
-    pages: Array, *, slots: int, max_len: int, page_size: int, max_drafts: int = 0
-) -> Batch:
+    pages: A, *, slots: int, max_len: int, page_size: int, max_drafts: int = 0
+) -> Batch[A]:
     """A `Batch` with no requests, in the framework and on the device of `pages`.
 
     Args:
@@ -33,14 +33,14 @@ def new_batch(
 
 
 def add_requests(
-    batch: Batch,
+    batch: Batch[A],
     prompts: Array,
     *,
     slots: int | Array,
     ids: int | Array,
     max_new_tokens: int | Array,
     cu_seqlens: Array | None = None,
-) -> Batch:
+) -> Batch[A]:
     """Put prompts into slots, in place of what was there. An empty prompt just empties its slot.
 
     Call it between steps. `slots`, `ids` and `max_new_tokens` are each an int or an array with one

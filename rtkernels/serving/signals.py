@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from rtkernels.backends import pinned
 from rtkernels.ops.common.ranges import check_range
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.spec import FixedSpec
 from rtkernels.serving import signal_file
 
@@ -84,7 +84,7 @@ class LayerSignal:
         self._num_layers = num_layers
         self._steps: Any = (ctypes.c_uint64 * num_layers).from_buffer(memory)
 
-    def post(self, cache: Array, *, layer: Array | int) -> Array:
+    def post(self, cache: A, *, layer: Array | int) -> A:
         """Add 1 to a layer's count, once the current stream has done all that it has been given.
 
         Args:

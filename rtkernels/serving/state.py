@@ -3,11 +3,11 @@
 import dataclasses
 import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic
 
 from rtkernels.ops.common.ranges import MAX_INT32, check_range
 from rtkernels.ops.common.tiling import ceil_div
-from rtkernels.runtime import Array, Bundle, DType, Kernel, Launch, Spec
+from rtkernels.runtime import A_co, Bundle, DType, Kernel, Launch, Spec
 
 MAX_SLOTS = 4096  # the scheduler sorts them in shared memory
 MAX_TOKENS = 2**24  # of a request, a page or a step
@@ -39,7 +39,7 @@ class Status(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Batch(Bundle):
+class Batch(Bundle, Generic[A_co]):
     """The requests of an engine and the pages of their cache, in dense int32 arrays.
 
     `new_batch` makes one. Functions update it in place and return it. It is a pytree in torch and
@@ -69,28 +69,28 @@ class Batch(Bundle):
         ([[-1, -1, -1], [-1, -1, -1]], [9])
     """
 
-    tokens: Array
-    lengths: Array
-    prompt_lens: Array
-    max_lens: Array
-    cached_lens: Array
-    ids: Array
-    status: Array
-    num_published: Array
-    drafts: Array
-    num_drafts: Array
-    draft_limits: Array
-    block_table: Array
-    num_held: Array
-    free_pages: Array
-    num_free: Array
+    tokens: A_co
+    lengths: A_co
+    prompt_lens: A_co
+    max_lens: A_co
+    cached_lens: A_co
+    ids: A_co
+    status: A_co
+    num_published: A_co
+    drafts: A_co
+    num_drafts: A_co
+    draft_limits: A_co
+    block_table: A_co
+    num_held: A_co
+    free_pages: A_co
+    num_free: A_co
     page_size: int
 
     _static = ("page_size",)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step(Bundle):
+class Step(Bundle, Generic[A_co]):
     """What a model needs for one forward pass, in dense int32 arrays of fixed shapes.
 
     Each request's rows lie together, in the order of the slots. Padding has -1 in the first four.
@@ -112,13 +112,13 @@ class Step(Bundle):
         ([-1, -1, -1], [[-1], [-1]])
     """
 
-    tokens: Array
-    requests: Array
-    positions: Array
-    kv_slots: Array
-    cu_seqlens_q: Array
-    seq_lens: Array
-    output_rows: Array
+    tokens: A_co
+    requests: A_co
+    positions: A_co
+    kv_slots: A_co
+    cu_seqlens_q: A_co
+    seq_lens: A_co
+    output_rows: A_co
 
 
 def check_count(name: str, count: Any, least: int, most: int) -> None:

@@ -7,14 +7,16 @@ from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.table import table
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
 from rtkernels.ops.common.views import broadcast_to, elements_as_rows
-from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, Launch, Op, Spec
 from rtkernels.serving import state
 from rtkernels.serving.state import THREADS, Batch, Step, check_count
 
 SCHEDULE_THREADS = 256
 
 
-def schedule_step(batch: Batch, *, max_tokens: int, reserve_pages: int = 0) -> tuple[Batch, Step]:
+def schedule_step(
+    batch: Batch[A], *, max_tokens: int, reserve_pages: int = 0
+) -> tuple[Batch[A], Step[A]]:
     """Deal out the cache's pages and the next step's rows, and pack its tokens.
 
     In the order of their ids, running requests get pages for all their tokens and
@@ -46,14 +48,14 @@ def schedule_step(batch: Batch, *, max_tokens: int, reserve_pages: int = 0) -> t
 
 
 def advance_batch(
-    batch: Batch,
+    batch: Batch[A],
     step: Step,
     tokens: Array,
     *,
     stop_tokens: Array | None = None,
     stop_sequences: Array | None = None,
     adapt_drafts: bool = False,
-) -> Batch:
+) -> Batch[A]:
     """Append a step's tokens, count its rows as cached, and end the requests that are done.
 
     A request takes its first token, and each further one if the token before it equals its draft.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec, Updated
 from rtkernels.runtime.spec import HostSpec
 
 THREADS = 512
@@ -21,7 +21,7 @@ MAX_PAGE_BYTES = 2**36
 
 def transfer_kv(
     src: Array | Sequence[Array],
-    dst: Array | Sequence[Array],
+    dst: Updated,
     src_pages: Array,
     dst_pages: Array,
     *,
@@ -29,7 +29,7 @@ def transfer_kv(
     dst_layout: str | None = None,
     layer: Array | int | None = None,
     max_blocks: int | None = None,
-) -> Any:
+) -> Updated:
     """`dst[dst_pages] = src[src_pages]`, where either pool may be in pinned host memory.
 
     A pool on the host is from `pinned_empty`, or a pinned tensor if the indices are torch's.

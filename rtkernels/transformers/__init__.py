@@ -2,13 +2,14 @@
 
 import importlib
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
 from rtkernels.transformers._report import Report
 
 __all__ = ["Report", "load", "patch", "report", "unpatch"]
 
 _OLDEST = (5, 17)
+Model = TypeVar("Model")
 
 
 def load(name: Any, *, quantize: Any = None, **options: Any) -> Any:
@@ -26,7 +27,7 @@ def load(name: Any, *, quantize: Any = None, **options: Any) -> Any:
     return _load("_loading").load(name, quantize, options)
 
 
-def patch(model: Any) -> Any:
+def patch(model: Model) -> Model:
     """Put our kernels into a loaded model, in place, wherever a probe shows that they fit.
 
     Its parameters keep their names and values, hooks and adapters keep their effect, and what is
@@ -50,7 +51,7 @@ def patch(model: Any) -> Any:
     return model
 
 
-def unpatch(model: Any) -> Any:
+def unpatch(model: Model) -> Model:
     """Undo `patch`, in place. Weights that `load` kept quantized stay so.
 
     Returns:

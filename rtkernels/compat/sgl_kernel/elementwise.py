@@ -115,12 +115,11 @@ def rotary_embedding(
     is_neox: bool = True,
 ) -> None:
     """`rk.rope` in place, with the axes of `positions` first in `query` and `key`."""
-    q, k = (
-        None
-        if x is None
-        else split_heads(x.view(positions.numel(), *x.shape[positions.ndim :]), head_size)
-        for x in (query, key)
-    )
+
+    def heads(x: Tensor) -> Tensor:
+        return split_heads(x.view(positions.numel(), *x.shape[positions.ndim :]), head_size)
+
+    q, k = heads(query), None if key is None else heads(key)
     rk.rope(q, k, positions.flatten(), cos_sin=cos_sin_cache, interleaved=not is_neox, out=(q, k))
 
 

@@ -2,14 +2,14 @@
 
 import enum
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar, TypedDict, Unpack, overload
 
 from rtkernels.ops.common.formats import Format, Quantized
 from rtkernels.ops.common.row_output import RowOutput, check_valid_tokens, valid_tokens_params
 from rtkernels.ops.common.row_tiles import TileKernel, check_width, spread_tiles, whole_row_tiles
 from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.quant import Results, as_quantized, check_result, plan_result
-from rtkernels.runtime import ALL_FLOATS, FLOATS, INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, FLOATS, INDICES, A, Array, Device, Launch, Op, Spec
 
 THREAD_VECTORS = 1  # two were slower from 1 to 8,192 tokens on an H200
 MASKED_THREAD_VECTORS = 4  # padding costs less; with half of the rows, two took 8% longer there
@@ -34,6 +34,25 @@ def check_ungated(activation: Activation | None) -> None:
         raise ValueError("activation is 'clamped_swiglu', which only a [gate | up] pair can take")
 
 
+class _Keywords(TypedDict, total=False):
+    activation: str
+    bias: Array | None
+    offsets: Array | None
+    quant_scale: Array | float | None
+    valid_tokens: Array | int | None
+    out: Array | Quantized | None
+
+
+class _GatedKeywords(_Keywords, total=False):
+    swiglu: tuple[Array | float, Array | float, Array | float] | None
+
+
+# fmt: off
+@overload
+def gated_activation(x: A, *, quant: None = None, **options: Unpack[_GatedKeywords]) -> A: ...
+@overload
+def gated_activation(x: A, *, quant: Format, **options: Unpack[_GatedKeywords]) -> Quantized[A]: ...
+# fmt: on
 def gated_activation(
     x: Array,
     *,
@@ -45,7 +64,7 @@ def gated_activation(
     quant_scale: Array | float | None = None,
     valid_tokens: Array | int | None = None,
     out: Array | Quantized | None = None,
-) -> Array:
+) -> Any:
     """`activation(gate) * up`, where the last axis of `x` is `[gate | up]`.
 
     Args:
@@ -74,6 +93,12 @@ def gated_activation(
     return y if quant is None else as_quantized(y, quant, out)
 
 
+# fmt: off
+@overload
+def activation(x: A, *, quant: None = None, **options: Unpack[_Keywords]) -> A: ...
+@overload
+def activation(x: A, *, quant: Format, **options: Unpack[_Keywords]) -> Quantized[A]: ...
+# fmt: on
 def activation(
     x: Array,
     *,
@@ -84,7 +109,7 @@ def activation(
     quant_scale: Array | float | None = None,
     valid_tokens: Array | int | None = None,
     out: Array | Quantized | None = None,
-) -> Array:
+) -> Any:
     """`activation(x + bias)`, element by element.
 
     Args:

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from rtkernels.ops.common.row_tiles import TileKernel, check_width, spread_tiles
 from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.common.tiling import vector_size
-from rtkernels.runtime import ALL_FLOATS, FLOATS, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, FLOATS, A, Array, Device, Launch, Op, Spec
 
 
 def scaled_add(
-    x: Array,
+    x: A,
     y: Array,
     *,
     x_scale: Array | float = 1.0,
     y_scale: Array | float = 1.0,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """`x * x_scale + y * y_scale`, in float32 and rounded once.
 
     Args:

@@ -10,6 +10,7 @@ from rtkernels.ops.attention.cascade import cascade_attention
 from rtkernels.ops.attention.declarations import Attention, PagedAttention
 from rtkernels.ops.attention.functions import attention, paged_attention
 from rtkernels.ops.attention.hooks import Hook
+from rtkernels.ops.attention.keywords import MaskKeywords, SoftmaxKeywords
 from rtkernels.ops.attention.masks import pack_bits
 from rtkernels.ops.attention.merge import merge_states
 from rtkernels.ops.attention.operands import Operand, check_operand
@@ -24,10 +25,12 @@ __all__ = [
     "Attention",
     "Hook",
     "Keys",
+    "MaskKeywords",
     "Operand",
     "PagedAttention",
     "Problem",
     "Results",
+    "SoftmaxKeywords",
     "Spans",
     "Splits",
     "as_one_head",

@@ -2,23 +2,46 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from rtkernels.ops.attention.calls import declare
 from rtkernels.ops.attention.declarations import PagedAttention
+from rtkernels.ops.attention.keywords import SoftmaxKeywords
 from rtkernels.ops.attention.operands import Operand
 from rtkernels.ops.attention.options import Results
 from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.common.tiling import ceil_div, vector_size
 from rtkernels.ops.common.views import elements_as_rows
-from rtkernels.runtime import HALVES, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import HALVES, A, Array, Device, Kernel, Launch, Op, Spec
 from rtkernels.runtime.index_check import IndexRange
 
 MAX_LEVELS = 32
 THREADS = 128
 
 
+class _Keywords(SoftmaxKeywords, total=False):
+    page_indptr: Sequence[Array | None] | None
+    causal: bool
+    layout: str
+    layer: Array | int | None
+    scale: float | None
+
+
+# fmt: off
+@overload
+def cascade_attention(q: A, k_cache: Array, v_cache: Array, block_table: Sequence[Array],
+    seq_lens: Sequence[Array], *, cu_seqlens_q: Sequence[Array | None],
+    return_lse: Literal[False] = False, **options: Unpack[_Keywords]) -> A: ...
+@overload
+def cascade_attention(q: A, k_cache: Array, v_cache: Array, block_table: Sequence[Array],
+    seq_lens: Sequence[Array], *, cu_seqlens_q: Sequence[Array | None], return_lse: Literal[True],
+    **options: Unpack[_Keywords]) -> tuple[A, A]: ...
+@overload
+def cascade_attention(q: Array, k_cache: Array, v_cache: Array, block_table: Sequence[Array],
+    seq_lens: Sequence[Array], *, cu_seqlens_q: Sequence[Array | None], return_lse: bool,
+    **options: Unpack[_Keywords]) -> Any: ...
+# fmt: on
 def cascade_attention(
     q: Array,
     k_cache: Array | Quantized,

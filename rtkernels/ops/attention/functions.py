@@ -1,13 +1,31 @@
 """The public attention calls."""
 
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from rtkernels.ops.attention.declarations import Attention, PagedAttention
 from rtkernels.ops.attention.hooks import Hook
+from rtkernels.ops.attention.keywords import DenseKeywords, PagedKeywords
 from rtkernels.ops.common.formats import Format, Quantized
-from rtkernels.runtime import Array
+from rtkernels.runtime import A, Array
 
 
+# fmt: off
+@overload
+def attention(q: A | Quantized[A], k: Array, v: Array, *, quant: None = None,
+    return_lse: Literal[False] = False, **options: Unpack[DenseKeywords]) -> A: ...
+@overload
+def attention(q: A | Quantized[A], k: Array, v: Array, *, quant: None = None,
+    return_lse: Literal[True], **options: Unpack[DenseKeywords]) -> tuple[A, A]: ...
+@overload
+def attention(q: A | Quantized[A], k: Array, v: Array, *, quant: Format,
+    return_lse: Literal[False] = False, **options: Unpack[DenseKeywords]) -> Quantized[A]: ...
+@overload
+def attention(q: A | Quantized[A], k: Array, v: Array, *, quant: Format, return_lse: Literal[True],
+    **options: Unpack[DenseKeywords]) -> tuple[Quantized[A], A]: ...
+@overload
+def attention(q: Array, k: Array, v: Array, *, quant: Format | None = None, return_lse: bool,
+    **options: Unpack[DenseKeywords]) -> Any: ...
+# fmt: on
 def attention(
     q: Array | Quantized,
     k: Array | Quantized,
@@ -106,6 +124,27 @@ def attention(
     return results if quant is None else _with_codes(results, quant, out)
 
 
+# fmt: off
+@overload
+def paged_attention(q: A | Quantized[A], k_cache: Array, v_cache: Array, block_table: Array,
+    seq_lens: Array, *, quant: None = None, return_lse: Literal[False] = False,
+    **options: Unpack[PagedKeywords]) -> A: ...
+@overload
+def paged_attention(q: A | Quantized[A], k_cache: Array, v_cache: Array, block_table: Array,
+    seq_lens: Array, *, quant: None = None, return_lse: Literal[True],
+    **options: Unpack[PagedKeywords]) -> tuple[A, A]: ...
+@overload
+def paged_attention(q: A | Quantized[A], k_cache: Array, v_cache: Array, block_table: Array,
+    seq_lens: Array, *, quant: Format, return_lse: Literal[False] = False,
+    **options: Unpack[PagedKeywords]) -> Quantized[A]: ...
+@overload
+def paged_attention(q: A | Quantized[A], k_cache: Array, v_cache: Array, block_table: Array,
+    seq_lens: Array, *, quant: Format, return_lse: Literal[True],
+    **options: Unpack[PagedKeywords]) -> tuple[Quantized[A], A]: ...
+@overload
+def paged_attention(q: Array, k_cache: Array, v_cache: Array, block_table: Array, seq_lens: Array,
+    *, quant: Format | None = None, return_lse: bool, **options: Unpack[PagedKeywords]) -> Any: ...
+# fmt: on
 def paged_attention(
     q: Array | Quantized,
     k_cache: Array | Quantized,

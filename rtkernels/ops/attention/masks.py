@@ -2,16 +2,22 @@
 
 import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, overload
 
 from rtkernels.ops.common.rows import row_grid
 from rtkernels.ops.common.tiling import ceil_div, vector_size
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 PACK_THREADS = 256
 
 
+# fmt: off
+@overload
+def pack_bits(x: A, *, indptr: None = None, bit_order: str = ..., out: Array = None) -> A: ...
+@overload
+def pack_bits(x: A, *, indptr: A, bit_order: str = ..., out: Array = None) -> tuple[A, A]: ...
+# fmt: on
 def pack_bits(
     x: Array, *, indptr: Array | None = None, bit_order: str = "little", out: Array | None = None
 ) -> Any:

@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 from rtkernels.ops.common.rows import MAX_ROWS
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.ops.common.views import broadcast_to, elements_as_rows
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Spec
 
 MAX_LISTED_PARTS = 8  # as in merge_states.cu
 THREADS = 128
 
 
 def merge_states(
-    outs: Array | Sequence[Array],
+    outs: A | Sequence[A],
     lses: Array | Sequence[Array],
     *,
     lse_base: float = math.e,
     mask: Array | None = None,
     out: tuple[Array, Array] | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[A, A]:
     """The attention over all keys, from results over disjoint parts of them.
 
     A part whose log-sum-exp is infinite is empty: it changes nothing, whatever its values are.

@@ -146,7 +146,7 @@ class Caches(NamedTuple):
         return dict(sizes, of_token=self.slots, layer=self.layer)
 
 
-def updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Array | Quantized:
+def updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Array:
     if not isinstance(cache, Quantized):
         return values
     scales = cache.scales if scales is None else scales

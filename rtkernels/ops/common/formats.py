@@ -3,9 +3,9 @@
 import dataclasses
 import enum
 import operator
-from typing import Any, Self
+from typing import Any, Generic, Self
 
-from rtkernels.runtime import Array, Bundle, DType
+from rtkernels.runtime import A_co, Bundle, DType
 from rtkernels.runtime.spec import one_of
 
 WHOLE = -1
@@ -142,7 +142,7 @@ def _checked_block(block: Any) -> tuple[int, ...] | int:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Quantized(Bundle):
+class Quantized(Bundle, Generic[A_co]):
     """An array stored as codes: `value = (code - zero) * scale * global_scale`.
 
     It is a pytree in torch and JAX. Its arrays are checked by each op that takes it.
@@ -166,11 +166,11 @@ class Quantized(Bundle):
         (8, 256)
     """
 
-    values: Array
-    scales: Array
+    values: A_co
+    scales: A_co
     format: Format
-    zeros: Array | None = dataclasses.field(default=None, kw_only=True)
-    global_scale: Array | float | None = dataclasses.field(default=None, kw_only=True)
+    zeros: A_co | None = dataclasses.field(default=None, kw_only=True)
+    global_scale: A_co | float | None = dataclasses.field(default=None, kw_only=True)
 
     _static = ("format",)
 

@@ -9,7 +9,19 @@ from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import Element, Quantized
 from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import (
+    FLOATS,
+    INDICES,
+    A,
+    Array,
+    Device,
+    DType,
+    Kernel,
+    Launch,
+    Op,
+    Spec,
+    Updated,
+)
 from rtkernels.runtime.spec import one_of
 
 THREADS = 128
@@ -20,13 +32,13 @@ MAX_HEADS = MAX_INT32  # of all tokens together
 def write_kv_cache(
     k: Array,
     v: Array,
-    k_cache: Array | Quantized,
-    v_cache: Array | Quantized,
+    k_cache: Updated,
+    v_cache: Updated,
     slots: Array,
     *,
     layout: str = "NHD",
     layer: int | Array | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[Updated, Updated]:
     """Copy each token's keys and values to its slot of a paged cache, in place.
 
     The caches may both be `Quantized`, with e4m3, e5m2, int8 or int4 codes and float32 scales.
@@ -62,7 +74,7 @@ def write_kv_cache(
 
 
 def gather_kv_cache(
-    k_cache: Array | Quantized,
+    k_cache: A | Quantized[A],
     v_cache: Array | Quantized,
     slots: Array,
     *,
@@ -70,7 +82,7 @@ def gather_kv_cache(
     layer: int | Array | None = None,
     dtype: Any = None,
     out: tuple[Array, Array] | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[A, A]:
     """The keys and values in some slots of a paged cache, dequantized: `write_kv_cache` undone.
 
     For whole requests, packed as `attention` takes them, pass `cu_seqlens_k` to `token_positions`

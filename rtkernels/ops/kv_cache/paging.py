@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from rtkernels.ops.common.offsets import offsets
 from rtkernels.ops.common.ranges import MAX_INT32, check_range
 from rtkernels.ops.common.tiling import ceil_div
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 THREADS = 128
 
 
 def token_positions(
-    seq_lens: Array, *, cu_seqlens_q: Array | None = None, num_tokens: int | None = None
-) -> tuple[Array, Array]:
+    seq_lens: A, *, cu_seqlens_q: Array | None = None, num_tokens: int | None = None
+) -> tuple[A, A]:
     """Each token's request and its position in it, for `rope` and `kv_slots`.
 
     This step's tokens are the last of their request, as in `paged_attention`.
@@ -37,13 +37,13 @@ def token_positions(
 
 
 def kv_slots(
-    block_table: Array,
+    block_table: A,
     requests: Array,
     positions: Array,
     *,
     page_size: int,
     page_indptr: Array | None = None,
-) -> Array:
+) -> A:
     """Each token's slot in a paged cache, for `write_kv_cache` and `gather_kv_cache`.
 
     Args:
@@ -65,7 +65,7 @@ def kv_slots(
     return KvSlots.call(block_table, requests, positions, page_size, page_indptr)
 
 
-def paged_seq_lens(page_indptr: Array, last_page_len: Array, *, page_size: int) -> Array:
+def paged_seq_lens(page_indptr: A, last_page_len: Array, *, page_size: int) -> A:
     """`seq_lens` for `paged_attention`, from a flat page table and the fill of each last page.
 
     Args:

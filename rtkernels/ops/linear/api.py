@@ -12,11 +12,11 @@ from rtkernels.ops.linear import choice, operands
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.norm import Rmsnorm
 from rtkernels.ops.quant import ReorderedWeight, permute_launch
-from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, DType, Launch, Op, Spec
 
 
 def linear(
-    x: Array | Quantized,
+    x: A | Quantized[A],
     weight: Array | Quantized,
     *,
     bias: Array | None = None,
@@ -29,7 +29,7 @@ def linear(
     batch_invariant: bool = False,
     constant_weight: bool = False,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """`activation(x @ weight.T + bias)`, summed in float32 and rounded once.
 
     Any sizes up to 2**29 and any alignment work; rows that are aligned to 16 bytes are fast.
@@ -68,7 +68,7 @@ def linear(
 
 
 def batched_linear(
-    x: Array | Quantized,
+    x: A | Quantized[A],
     weight: Array | Quantized,
     *,
     bias: Array | None = None,
@@ -77,7 +77,7 @@ def batched_linear(
     out_dtype: object = None,
     batch_invariant: bool = False,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """`linear` with a matrix of its own for each head, of which there may be 65,535.
 
     Args:

@@ -12,7 +12,7 @@ from rtkernels.ops.linear import column_groups
 from rtkernels.ops.linear.column_groups import MAX_SORTED_GROUPS
 from rtkernels.ops.linear.operands import Wint2Weight
 from rtkernels.ops.quant import ReorderedWeight
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 256
 MAX_SIZE = 2**29
@@ -22,7 +22,7 @@ WINT2_GROUP = 64
 
 
 def import_weight(
-    qweight: Array,
+    qweight: A,
     scales: Array,
     *,
     source: str,
@@ -33,7 +33,7 @@ def import_weight(
     in_features: int | None = None,
     group_scales: Array | None = None,
     code_scales: Array | None = None,
-) -> Quantized:
+) -> Quantized[A]:
     """A weight for `linear`, from the tensors of another library's checkpoint. Nothing is rounded.
 
     docs/quant.md names each source's tensors and gives their shapes. All may have one more axis

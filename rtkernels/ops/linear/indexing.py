@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from rtkernels.ops.common.row_tiles import TileKernel, check_width, spread_tiles
 from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.common.tiling import vector_size
-from rtkernels.runtime import INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, Launch, Op, Spec
 
 COPY_THREAD_VECTORS = 2
 
 
-def gather_rows(x: Array, rows: Array, *, out: Array | None = None) -> Array:
+def gather_rows(x: A, rows: A, *, out: Array | None = None) -> A:
     """`x[rows]`: the embeddings of tokens, or the rows of a batch that need logits.
 
     Args:
@@ -28,7 +28,7 @@ def gather_rows(x: Array, rows: Array, *, out: Array | None = None) -> Array:
     return GatherRows.call(x, rows, out)
 
 
-def scatter_rows(x: Array, rows: Array, destination: Array) -> Array:
+def scatter_rows(x: Array, rows: Array, destination: A) -> A:
     """`destination[rows] = x`, in place: an image's embeddings among those of the text.
 
     Args:

@@ -8,12 +8,12 @@ from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.linear import operands
 from rtkernels.ops.linear.operands import RUN, PreparedWeight, has_transposed_scales
 from rtkernels.ops.quant import ReorderedWeight
-from rtkernels.runtime import Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import A, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 256
 
 
-def prepare_weight(w: Quantized) -> Quantized:
+def prepare_weight(w: Quantized[A]) -> Quantized[A]:
     """`w` in the layout that the products read fastest.
 
     The result is for those products alone, in this version of the package: save the plain weight.

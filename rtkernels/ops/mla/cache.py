@@ -1,7 +1,7 @@
 """What comes before latent attention: writing its cache, and joining the two parts of a head."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, overload
 
 from rtkernels.ops.attention import Operand, as_one_head, cache_as_one_head
 from rtkernels.ops.common.cache_argument import updated
@@ -12,12 +12,20 @@ from rtkernels.ops.common.tiling import ceil_div, vector_size
 from rtkernels.ops.common.views import broadcast_to
 from rtkernels.ops.kv_cache import WriteKvCache
 from rtkernels.ops.mla.latent import check_latents, split_cache
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Spec, Updated
 
 THREADS = 256
 MAX_TOKEN_ELEMENTS = 2**23
 
 
+# fmt: off
+@overload
+def write_mla_cache(latent: Array, pe: Array, cache: Updated, slots: Array, *,
+    pe_cache: None = None, layer: int | Array = None) -> Updated: ...
+@overload
+def write_mla_cache(latent: Array, pe: Array, cache: Updated, slots: Array, *, pe_cache: A,
+    layer: int | Array = None) -> tuple[Updated, A]: ...
+# fmt: on
 def write_mla_cache(
     latent: Array,
     pe: Array | None,
@@ -51,7 +59,7 @@ def write_mla_cache(
     return updated(cache, values, scales) if pe_cache is None else (values, pe_values)
 
 
-def concat_heads(x: Array, y: Array, *, out: Array | None = None) -> Array:
+def concat_heads(x: A, y: Array, *, out: Array | None = None) -> A:
     """Each head of `x` followed by that of `y`, or by the one that `y` has for all of them.
 
     Args:

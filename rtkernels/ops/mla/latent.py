@@ -5,10 +5,11 @@ whose values are the latents, and with a second query that multiplies the values
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from rtkernels.ops.attention import (
     MAX_HEAD_DIM,
+    MaskKeywords,
     Operand,
     PagedAttention,
     Results,
@@ -20,7 +21,7 @@ from rtkernels.ops.attention import (
 from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.mla.sm90 import decode as mla_sm90
-from rtkernels.runtime import HALVES, Array, Device, Launch, Op, Ranking, Spec
+from rtkernels.runtime import HALVES, A, Array, Device, Launch, Op, Ranking, Spec
 from rtkernels.runtime.index_check import IndexRange
 
 MAX_PE_DIM = 128
@@ -28,6 +29,23 @@ MAX_PE_DIM = 128
 RANKING = Ranking("latent attention", mla_sm90.IMPLEMENTATION, *dispatch.GENERAL)
 
 
+class _Keywords(MaskKeywords, total=False):
+    pe_cache: Array | None
+    page_indptr: Array | None
+    layer: Array | int | None
+
+
+# fmt: off
+@overload
+def mla_attention(q_nope: A, q_pe: Array, cache: Array, block_table: Array, seq_lens: Array, *,
+    scale: float, return_lse: Literal[False] = False, **options: Unpack[_Keywords]) -> A: ...
+@overload
+def mla_attention(q_nope: A, q_pe: Array, cache: Array, block_table: Array, seq_lens: Array, *,
+    scale: float, return_lse: Literal[True], **options: Unpack[_Keywords]) -> tuple[A, A]: ...
+@overload
+def mla_attention(q_nope: Array, q_pe: Array, cache: Array, block_table: Array, seq_lens: Array, *,
+    scale: float, return_lse: bool, **options: Unpack[_Keywords]) -> Any: ...
+# fmt: on
 def mla_attention(
     q_nope: Array,
     q_pe: Array,

@@ -11,19 +11,19 @@ from rtkernels.ops.moe.choices import (
     choices_constants,
     choices_params,
 )
-from rtkernels.runtime import FLOATS, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
 
 
 def moe_combine(
-    y: Array,
+    y: A,
     weights: Array | None,
     rows: Array,
     *,
     residual: Array | None = None,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """`residual[t] + sum(weights[t, j] * y[rows[t, j]] for j)`, added in that order in float32.
 
     Args:

@@ -21,13 +21,13 @@ from rtkernels.ops.moe.combine import combine_launch
 from rtkernels.ops.moe.inputs import Input
 from rtkernels.ops.moe.product import Load, Product, launch_by_choice
 from rtkernels.ops.moe.sort import scratch_order, sort_launch
-from rtkernels.runtime import FLOATS, HALVES, Array, Device, DType, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, HALVES, A, Array, Device, DType, Launch, Op, Spec
 
 Scale: TypeAlias = Spec | float | None
 
 
 def fused_moe(
-    x: Array | Quantized,
+    x: A | Quantized[A],
     gate_up: Array | Quantized,
     down: Array | Quantized,
     weights: Array | None,
@@ -43,7 +43,7 @@ def fused_moe(
     up_first: bool = False,
     batch_invariant: bool = False,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """Each token's weighted sum of `down[e] @ (activation(gate[e] @ x) * (up[e] @ x))`.
 
     The result of each product is rounded to the precision of `x`, though not to float16's range. A

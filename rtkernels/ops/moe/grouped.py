@@ -10,13 +10,13 @@ from rtkernels.ops.linear import Problem, check_product, operands, tile_list_par
 from rtkernels.ops.moe.choices import check_rows
 from rtkernels.ops.moe.product import Load, Product, reorder_launch, stacked_x
 from rtkernels.ops.quant import ReorderedWeight
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 LIST_THREADS = 256
 
 
 def grouped_linear(
-    x: Array | Quantized,
+    x: A | Quantized[A],
     weights: Array | Quantized,
     offsets: Array | None = None,
     *,
@@ -28,7 +28,7 @@ def grouped_linear(
     out_dtype: object = None,
     batch_invariant: bool = False,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """`linear` with a matrix for each group of rows, whose sizes are read on the device.
 
     Give either `offsets` or `valid_tokens`. Groups may be empty. Rows that are in no group give

@@ -2,13 +2,12 @@
 
 import enum
 from collections.abc import Iterator
-from typing import Any
 
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.row_output import check_valid_tokens
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, divisor, next_power_of_2
 from rtkernels.ops.moe.choices import check_rows
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_EXPERTS = 2048
 MAX_GROUPS = WARP_SIZE
@@ -27,7 +26,7 @@ class GroupScore(enum.StrEnum):
 
 
 def moe_route(
-    logits: Array,
+    logits: A,
     *,
     top_k: int,
     scoring: str = "softmax",
@@ -41,7 +40,7 @@ def moe_route(
     replicas: Array | None = None,
     loads: Array | None = None,
     out: tuple[Array, Array] | None = None,
-) -> Any:
+) -> tuple[A, ...]:
     """Pick each token's `top_k` best experts, best first. Ties go to the lower index.
 
     A logit of NaN ranks as -inf and has weight 0, so any row gives distinct ids in range.

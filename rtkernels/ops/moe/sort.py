@@ -1,7 +1,7 @@
 """Sorting the tokens' choices by expert."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.tiling import ceil_div, round_up
@@ -16,32 +16,32 @@ from rtkernels.ops.moe.choices import (
     choices_constants,
     choices_params,
 )
-from rtkernels.runtime import Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import A, A_co, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 512
 MAX_BLOCK_SIZE = 4096
 
 
-class SortedChoices(NamedTuple):
+class SortedChoices(NamedTuple, Generic[A_co]):
     """What `moe_sort` returns."""
 
-    counts: Array
-    offsets: Array
-    rows: Array
-    tokens: Array
-    choices: Array
-    block_experts: Array
+    counts: A_co
+    offsets: A_co
+    rows: A_co
+    tokens: A_co
+    choices: A_co
+    block_experts: A_co
 
 
 def moe_sort(
-    expert_ids: Array,
+    expert_ids: A,
     *,
     num_experts: int,
     expert_offset: int = 0,
     expert_map: Array | None = None,
     block_size: int = 1,
     capacity: int | None = None,
-) -> SortedChoices:
+) -> SortedChoices[A]:
     """Count each expert's choices, and give each choice a row, expert after expert.
 
     An expert's rows are in the order of the tokens. There are `tokens * top_k + num_experts *

@@ -1,16 +1,45 @@
 """Norms along the last axis."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from rtkernels.ops.common.formats import Format, Quantized
 from rtkernels.ops.common.row_output import RowOutput
 from rtkernels.ops.common.row_tiles import TileKernel
 from rtkernels.ops.norm.declaration import Normalize
 from rtkernels.ops.quant import as_quantized
-from rtkernels.runtime import Array, Device, Launch, Op, Spec
+from rtkernels.runtime import A, Array, Device, Launch, Op, Spec
 
 
+class _Keywords(TypedDict, total=False):
+    eps: float
+    weight_offset: float
+    input_bias: Array | None
+    quant_scale: Array | float | None
+    out: Array | Quantized | None
+
+
+class _RmsKeywords(_Keywords, total=False):
+    bias: Array | None
+
+
+# fmt: off
+@overload
+def rmsnorm(x: A, weight: Array = None, *, quant: None = None, return_rstd: Literal[False] = False,
+    **options: Unpack[_RmsKeywords]) -> A: ...
+@overload
+def rmsnorm(x: A, weight: Array = None, *, quant: None = None, return_rstd: Literal[True],
+    **options: Unpack[_RmsKeywords]) -> tuple[A, A]: ...
+@overload
+def rmsnorm(x: A, weight: Array = None, *, quant: Format, return_rstd: Literal[False] = False,
+    **options: Unpack[_RmsKeywords]) -> Quantized[A]: ...
+@overload
+def rmsnorm(x: A, weight: Array = None, *, quant: Format, return_rstd: Literal[True],
+    **options: Unpack[_RmsKeywords]) -> tuple[Quantized[A], A]: ...
+@overload
+def rmsnorm(x: Array, weight: Array = None, *, quant: Format | None = None, return_rstd: bool,
+    **options: Unpack[_RmsKeywords]) -> Any: ...
+# fmt: on
 def rmsnorm(
     x: Array,
     weight: Array | None = None,
@@ -23,7 +52,7 @@ def rmsnorm(
     quant_scale: Array | float | None = None,
     return_rstd: bool = False,
     out: Array | Quantized | None = None,
-) -> Array:
+) -> Any:
     """`x / sqrt(mean(x**2) + eps) * (weight + weight_offset)` along the last axis.
 
     A row's bits do not depend on the other rows or on how many there are.
@@ -56,6 +85,14 @@ def rmsnorm(
     return (y, results[-1]) if return_rstd else y
 
 
+# fmt: off
+@overload
+def add_rmsnorm(x: A, residual: Array, weight: Array = None, *, quant: None = None,
+    **options: Unpack[_RmsKeywords]) -> tuple[A, A]: ...
+@overload
+def add_rmsnorm(x: A, residual: Array, weight: Array = None, *, quant: Format,
+    **options: Unpack[_RmsKeywords]) -> tuple[Quantized[A], A]: ...
+# fmt: on
 def add_rmsnorm(
     x: Array,
     residual: Array,
@@ -101,6 +138,14 @@ def add_rmsnorm(
     return _result(results, quant, out), results[-2]
 
 
+# fmt: off
+@overload
+def layernorm(x: A, weight: Array = None, bias: Array = None, *, quant: None = None,
+    **options: Unpack[_Keywords]) -> A: ...
+@overload
+def layernorm(x: A, weight: Array = None, bias: Array = None, *, quant: Format,
+    **options: Unpack[_Keywords]) -> Quantized[A]: ...
+# fmt: on
 def layernorm(
     x: Array,
     weight: Array | None = None,
@@ -112,7 +157,7 @@ def layernorm(
     quant: Format | None = None,
     quant_scale: Array | float | None = None,
     out: Array | Quantized | None = None,
-) -> Array:
+) -> Any:
     """`(x - mean(x)) / sqrt(var(x) + eps) * (weight + weight_offset) + bias` along the last axis.
 
     Args:
@@ -138,6 +183,14 @@ def layernorm(
     return _result(results, quant, out)
 
 
+# fmt: off
+@overload
+def add_layernorm(x: A, residual: Array, weight: Array = None, bias: Array = None, *,
+    quant: None = None, **options: Unpack[_Keywords]) -> tuple[A, A]: ...
+@overload
+def add_layernorm(x: A, residual: Array, weight: Array = None, bias: Array = None, *, quant: Format,
+    **options: Unpack[_Keywords]) -> tuple[Quantized[A], A]: ...
+# fmt: on
 def add_layernorm(
     x: Array,
     residual: Array,
@@ -181,7 +234,7 @@ def add_layernorm(
 
 
 def gated_norm(
-    x: Array,
+    x: A,
     gate: Array,
     weight: Array | None = None,
     bias: Array | None = None,
@@ -192,7 +245,7 @@ def gated_norm(
     activation: str = "silu",
     norm_before_gate: bool = True,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """`(norm(x) * weight + bias) * activation(gate)`, which ends a linear-attention layer.
 
     Args:
@@ -229,7 +282,7 @@ def gated_norm(
     )[0]
 
 
-def l2_normalize(x: Array, *, eps: float = 1e-6, out: Array | None = None) -> Array:
+def l2_normalize(x: A, *, eps: float = 1e-6, out: Array | None = None) -> A:
     """`x / sqrt(sum(x**2) + eps)` along the last axis.
 
     Args:

@@ -20,13 +20,13 @@ from rtkernels.ops.common.tiling import vector_size
 from rtkernels.ops.quant.act_order import PermuteColumns, ReorderedWeight
 from rtkernels.ops.quant.blocks import Blocks, check_block
 from rtkernels.ops.quant.output import clear_padding
-from rtkernels.runtime import FLOATS, Array, Device, DType, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, DType, Launch, Op, Spec
 from rtkernels.runtime.spec import one_of
 
 THREAD_VECTORS = 2  # 87 us for 16384 x 7168 on an H200, against 91 with one and 89 with four
 
 
-def dequantize(q: Quantized, *, dtype: Any, out: Array | None = None) -> Array:
+def dequantize(q: Quantized[A], *, dtype: Any, out: Array | None = None) -> A:
     """`(code - zero) * scale * global_scale`, computed in float32.
 
     Args:
@@ -47,7 +47,7 @@ def dequantize(q: Quantized, *, dtype: Any, out: Array | None = None) -> Array:
     return Dequantize.call(q, dtype, out)
 
 
-def swizzle_scales(q: Quantized, layout: str) -> Quantized:
+def swizzle_scales(q: Quantized[A], layout: str) -> Quantized[A]:
     """The same quantized array with a copy of its scales in another layout, padded with zeros.
 
     Args:

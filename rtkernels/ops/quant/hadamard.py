@@ -1,6 +1,7 @@
 """The Walsh-Hadamard transform, which spreads outliers over a row before it is quantized."""
 
 from collections.abc import Iterator
+from typing import Any, TypedDict, Unpack, overload
 
 from rtkernels.ops.common.formats import Format, Quantized
 from rtkernels.ops.common.row_output import RowOutput
@@ -9,12 +10,25 @@ from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.common.tiling import WARP_SIZE, next_power_of_2
 from rtkernels.ops.quant.fusion import check_result, plan_result
 from rtkernels.ops.quant.request import Results, as_quantized
-from rtkernels.runtime import FLOATS, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, Launch, Op, Spec
 
 MAX_THREAD_ELEMENTS = 64
 MAX_SIZE = MAX_BLOCK_THREADS * MAX_THREAD_ELEMENTS
 
 
+class _Keywords(TypedDict, total=False):
+    size: int | None
+    scale: float | None
+    quant_scale: Array | float | None
+    out: Array | Quantized | None
+
+
+# fmt: off
+@overload
+def hadamard_transform(x: A, *, quant: None = None, **options: Unpack[_Keywords]) -> A: ...
+@overload
+def hadamard_transform(x: A, *, quant: Format, **options: Unpack[_Keywords]) -> Quantized[A]: ...
+# fmt: on
 def hadamard_transform(
     x: Array,
     *,
@@ -23,7 +37,7 @@ def hadamard_transform(
     quant: Format | None = None,
     quant_scale: Array | float | None = None,
     out: Array | Quantized | None = None,
-) -> Array:
+) -> Any:
     """Multiply each run of `size` elements of the last axis by Sylvester's Hadamard matrix.
 
     Args:

@@ -19,13 +19,13 @@ from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.common.tiling import VECTOR_BYTES
 from rtkernels.ops.quant.output import QuantizingOutput, clear_empty
 from rtkernels.ops.quant.request import Request, Results, as_quantized
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, INDICES, A, Array, Device, Launch, Op, Spec
 
 FEW_ELEMENTS = 2**22
 
 
 def quantize(
-    x: Array,
+    x: A,
     format: Format,
     *,
     scale: Array | float | None = None,
@@ -37,7 +37,7 @@ def quantize(
     offsets: Array | None = None,
     rows: Array | None = None,
     out: Quantized | None = None,
-) -> Quantized:
+) -> Quantized[A]:
     """Turn an array into codes and scales. docs/quant.md gives the rounding in full.
 
     Unless it is given, a block's scale maps its largest magnitude to the largest code. Codes are

@@ -10,7 +10,19 @@ from rtkernels.ops.common.cache_layout import check_layer, layer_range
 from rtkernels.ops.common.offsets import offsets
 from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, vector_size
 from rtkernels.ops.common.views import elements_as_rows, with_leading_axes
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import (
+    FLOATS,
+    INDICES,
+    A,
+    Array,
+    Device,
+    DType,
+    Kernel,
+    Launch,
+    Op,
+    Spec,
+    Updated,
+)
 from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 THREADS = 128
@@ -26,9 +38,9 @@ NARROW_WIDTH = 4  # up to which a thread has registers for four channels, and el
 
 
 def causal_conv1d(
-    x: Array,
+    x: A,
     weight: Array,
-    states: Array | None = None,
+    states: Updated = None,  # type: ignore[assignment]
     state_indices: Array | None = None,
     *,
     bias: Array | None = None,
@@ -41,7 +53,7 @@ def causal_conv1d(
     channels_first: bool = False,
     layer: int | Array | None = None,
     out: Array | None = None,
-) -> tuple[Array, Array | None]:
+) -> tuple[A, Updated]:
     """Convolve each channel with a short filter of its own, carrying on from each request's state.
 
     `y[t] = activation(bias + sum(weight[:, k] * x[t - (width - 1) + k] for k in range(width)))`.

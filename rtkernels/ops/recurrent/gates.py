@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.common.views import with_trailing_axes
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Spec
 
 THREADS = 256
 
 
 def gated_delta_gates(
-    a: Array, b: Array, a_log: Array, dt_bias: Array, *, out: tuple[Array, Array] | None = None
-) -> tuple[Array, Array]:
+    a: A, b: Array, a_log: Array, dt_bias: Array, *, out: tuple[Array, Array] | None = None
+) -> tuple[A, A]:
     """`g = -exp(a_log) * softplus(a + dt_bias)` and `beta = sigmoid(b)`.
 
     `gated_delta_rule` does this itself when it is given `a_log` and `dt_bias`.

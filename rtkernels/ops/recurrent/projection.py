@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterator
 
 from rtkernels.ops.common.tiling import ceil_div, vector_size
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Spec
 
 THREADS = 256
 
 
 def split_gated_projection(
-    qkvz: Array,
+    qkvz: A,
     ba: Array,
     *,
     key_heads: int,
     key_dim: int,
     out: tuple[Array, Array, Array, Array] | None = None,
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[A, A, A, A]:
     """Take apart Qwen3-Next's `in_proj_qkvz` and `in_proj_ba`, which are grouped by key head.
 
     Args:

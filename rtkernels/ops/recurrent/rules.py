@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from rtkernels.ops.recurrent.recurrence import Recurrence
-from rtkernels.runtime import Array, Device, Launch, Op, Spec
+from rtkernels.runtime import A, Array, Device, Launch, Op, Spec
 from rtkernels.runtime.index_check import IndexRange
 
 
 def gated_delta_rule(
-    q: Array,
+    q: A,
     k: Array,
     v: Array,
     g: Array,
@@ -26,7 +26,7 @@ def gated_delta_rule(
     layer: Array | int | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[A, A]:
     """The linear attention of Gated DeltaNet, Qwen3-Next and Kimi Linear, for prefill and decode.
 
     For each head and token, in order: `S *= exp(g)`, `S += outer(k, beta * (v - k @ S))`, and the
@@ -95,7 +95,7 @@ def gated_delta_rule(
 
 
 def linear_attention(
-    q: Array,
+    q: A,
     k: Array,
     v: Array,
     slopes: Array,
@@ -110,7 +110,7 @@ def linear_attention(
     batch_invariant: bool = False,
     new_states: Array | None = None,
     out: Array | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[A, A]:
     """Linear attention with a fixed decay per head: MiniMax's lightning attention.
 
     For each head and token, in order: `S = exp(-slope) * S + outer(k, v)`, and the output is

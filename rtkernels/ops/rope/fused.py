@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 from rtkernels.ops.common.cache_argument import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
 from rtkernels.ops.common.cache_layout import CacheLayout
-from rtkernels.ops.common.formats import Element, Quantized
+from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.ops.kv_cache import WriteKvCache
 from rtkernels.ops.norm import check_factors
 from rtkernels.ops.rope.angles import Angles
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, CacheOrA, Device, Kernel, Launch, Op, Spec
 
 THREADS = 128
 MAX_HEAD_DIM = 1024
@@ -22,10 +22,10 @@ Parts: TypeAlias = tuple[Spec, Spec, Spec | None]
 
 
 def qk_norm_rope(
-    qkv: Array | tuple[Array, Array, Array | None],
+    qkv: A | tuple[A, A, A | None],
     positions: Array,
-    k_cache: Array | Quantized | None = None,
-    v_cache: Array | Quantized | None = None,
+    k_cache: CacheOrA | None = None,
+    v_cache: CacheOrA | None = None,
     slots: Array | None = None,
     *,
     kv_heads: int | None = None,
@@ -43,7 +43,7 @@ def qk_norm_rope(
     layout: str = "NHD",
     layer: int | Array | None = None,
     out: tuple[Array | None, Array | None] | None = None,
-) -> tuple[Any, Any, Any]:
+) -> tuple[A, CacheOrA, CacheOrA]:
     """Split a projection into q, k and v, then `rmsnorm` of each head, `rope` and `write_kv_cache`.
 
     It takes one kernel, and rounds q and k once, after the rotation.

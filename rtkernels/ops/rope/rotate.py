@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.rope.angles import Angles
-from rtkernels.runtime import FLOATS, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Spec, Updated
 
 THREADS = 128
 
 
 def rope(
-    q: Array,
-    k: Array | None,
+    q: A,
+    k: Updated,
     positions: Array,
     *,
     cos_sin: Array | None = None,
@@ -22,7 +22,7 @@ def rope(
     sections: Sequence[int] | None = None,
     interleaved_sections: bool = False,
     out: tuple[Array, Array | None] | None = None,
-) -> tuple[Array, Array | None]:
+) -> tuple[A, Updated]:
     """Rotate the first `rotary_dim` channels of each head, in pairs, by the token's position.
 
     Give exactly one of `cos_sin` and `inv_freq`; its width sets `rotary_dim`.

@@ -8,7 +8,7 @@ from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, vector_size
 from rtkernels.ops.common.views import broadcast_to, elements_as_rows
 from rtkernels.ops.sampling.chunks import check_rows
 from rtkernels.ops.sampling.options import check_option
-from rtkernels.runtime import ALL_FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_HISTORY = 2**24
 MAX_PENALTY = 1e30
@@ -18,7 +18,7 @@ BITMASK_THREADS, BITMASK_IN_FLIGHT = 256, 2
 PENALTY_THREADS, SLICE = 512, 8192
 
 
-def apply_token_bitmask(logits: Array, bitmask: Array, *, rows: Array | None = None) -> Array:
+def apply_token_bitmask(logits: A, bitmask: Array, *, rows: Array | None = None) -> A:
     """Set the logits of the tokens that a grammar forbids to -inf, in place.
 
     Args:
@@ -39,7 +39,7 @@ def apply_token_bitmask(logits: Array, bitmask: Array, *, rows: Array | None = N
 
 
 def apply_penalties(
-    logits: Array,
+    logits: A,
     history: Array,
     *,
     lengths: int | Array | None = None,
@@ -51,7 +51,7 @@ def apply_penalties(
     min_tokens: int | Array = 0,
     stop_tokens: Array | None = None,
     banned_words: Array | None = None,
-) -> Array:
+) -> A:
     """Penalise the tokens that a request already has, and ban others, in place.
 
     `prompt_lens`, the penalties and `min_tokens` are each a number, a 0-d array or an array with

@@ -8,6 +8,7 @@ from rtkernels.ops.sampling.options import Filters, check_seeds, seeds
 from rtkernels.ops.sampling.sm90 import drawing as sm90
 from rtkernels.runtime import (
     INDICES,
+    A,
     Array,
     Device,
     DType,
@@ -20,7 +21,7 @@ from rtkernels.runtime import (
 
 
 def sample(
-    x: Array,
+    x: A,
     *,
     seed: int | Array,
     offset: int | Array,
@@ -32,7 +33,7 @@ def sample(
     joint: bool = False,
     rows: Array | None = None,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """Draw one token from each row, after temperature, top-k, top-p and min-p in that order.
 
     The seed, offset, temperature and filters are each a number, a 0-d array or an array with one

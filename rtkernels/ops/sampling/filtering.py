@@ -7,12 +7,12 @@ from rtkernels.ops.sampling.chunks import ChunkedRows, Input, RowJob, check_rows
 from rtkernels.ops.sampling.options import Filters
 from rtkernels.ops.sampling.sm90 import cut
 from rtkernels.ops.sampling.sm90 import softmax as cluster_softmax
-from rtkernels.runtime import Array, Device, DType, Implementation, Launch, Op, Ranking, Spec
+from rtkernels.runtime import A, Array, Device, DType, Implementation, Launch, Op, Ranking, Spec
 
 CUT_WORDS = 4  # as in sampling/row_cut.cuh
 
 
-def softmax(logits: Array, *, temperature: float | Array = 1.0, out: Array | None = None) -> Array:
+def softmax(logits: A, *, temperature: float | Array = 1.0, out: Array | None = None) -> A:
     """The probabilities of each row's tokens.
 
     NaN counts as impossible, and a row with no possible token gives zeros.
@@ -35,7 +35,7 @@ def softmax(logits: Array, *, temperature: float | Array = 1.0, out: Array | Non
 
 
 def filter_logits(
-    logits: Array,
+    logits: A,
     *,
     temperature: float | Array = 1.0,
     top_k: int | Array = 0,
@@ -43,7 +43,7 @@ def filter_logits(
     min_p: float | Array = 0.0,
     joint: bool = False,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """The logits over the temperature, with -inf for the tokens that `sample` would never draw.
 
     The options are those of `sample`, so ties at a cut all stay. Temperature 0 leaves only the
@@ -64,7 +64,7 @@ def filter_logits(
 
 
 def filter_probs(
-    probs: Array,
+    probs: A,
     *,
     input: str = "probs",
     temperature: float | Array = 1.0,
@@ -73,7 +73,7 @@ def filter_probs(
     min_p: float | Array = 0.0,
     joint: bool = False,
     out: Array | None = None,
-) -> Array:
+) -> A:
     """The probability with which `sample` gives each token: zero if cut, and a sum of 1.
 
     The options are those of `sample`, so ties at a cut all stay. A row with no possible token

@@ -5,12 +5,12 @@ from typing import Any
 
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
 from rtkernels.ops.sampling.chunks import ChunkedRows, Input, check_rows
-from rtkernels.runtime import FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_WIDTH = 2**24
 
 
-def top_k(x: Array, k: int, *, sorted: bool = True) -> tuple[Array, Array]:
+def top_k(x: A, k: int, *, sorted: bool = True) -> tuple[A, A]:
     """Exactly the `k` largest values of each row, and their columns.
 
     Of equal values the earlier comes first, and is the one kept at the cut. NaN counts as -inf,
@@ -31,7 +31,7 @@ def top_k(x: Array, k: int, *, sorted: bool = True) -> tuple[Array, Array]:
     return TopK.call(x, k, sorted)
 
 
-def token_logprobs(logits: Array, tokens: Array, *, top_k: int = 0) -> tuple[Array, Array, Array]:
+def token_logprobs(logits: A, tokens: Array, *, top_k: int = 0) -> tuple[A, A, A]:
     """The natural log of the probability of a chosen token of each row, and of its likeliest.
 
     For those after temperature and filters, pass the result of `filter_logits`. A token that is

@@ -5,13 +5,14 @@ page is one key, and the table has an entry for each block: a run of pages.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from rtkernels.ops.attention import (
     Attention,
     Keys,
     Problem,
     Results,
+    SoftmaxKeywords,
     Spans,
     declare,
     dispatch,
@@ -19,13 +20,31 @@ from rtkernels.ops.attention import (
 from rtkernels.ops.common.cache_layout import CacheLayout, cache_rows
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.ops.common.views import elements_as_rows, with_leading_axes
-from rtkernels.runtime import HALVES, INDICES, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import HALVES, INDICES, A, Array, Device, Kernel, Launch, Op, Spec
 from rtkernels.runtime.index_check import IndexRange, offsets_range
 
 THREADS = 128
 MAX_BLOCKS = 2**28
 
 
+class _Keywords(SoftmaxKeywords, total=False):
+    block_size: tuple[int, int] | None
+    block_offsets: tuple[Array, Array] | None
+    causal: bool
+    scale: float | None
+
+
+# fmt: off
+@overload
+def sparse_attention(q: A, k: Array, v: Array, block_mask: Array, *,
+    return_lse: Literal[False] = False, **options: Unpack[_Keywords]) -> A: ...
+@overload
+def sparse_attention(q: A, k: Array, v: Array, block_mask: Array, *, return_lse: Literal[True],
+    **options: Unpack[_Keywords]) -> tuple[A, A]: ...
+@overload
+def sparse_attention(q: Array, k: Array, v: Array, block_mask: Array, *, return_lse: bool,
+    **options: Unpack[_Keywords]) -> Any: ...
+# fmt: on
 def sparse_attention(
     q: Array,
     k: Array,

@@ -18,7 +18,7 @@ from rtkernels.ops.common.ranges import MAX_INT32, check_range
 from rtkernels.ops.common.tiling import ceil_div, round_up, vector_size
 from rtkernels.ops.common.views import elements_as_rows
 from rtkernels.ops.sampling import RUN
-from rtkernels.runtime import FLOATS, HALVES, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.runtime import FLOATS, HALVES, A, Array, Device, Kernel, Launch, Op, Spec
 from rtkernels.runtime.index_check import IndexRange
 
 MAX_HEADS = 128
@@ -32,7 +32,7 @@ FRAGMENT = 16  # as in attention/tiles.cuh
 
 
 def indexer_select(
-    q: Array,
+    q: A,
     weights: Array,
     cache: Array | Quantized,
     block_table: Array,
@@ -42,7 +42,7 @@ def indexer_select(
     cu_seqlens_q: Array | None = None,
     page_indptr: Array | None = None,
     layer: Array | int | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[A, A]:
     """For each query, the `top_k` keys with the greatest `sum(weights * relu(q @ key))` over heads.
 
     A query chooses among its request's keys up to its own position. Of keys that tie at the cut,

@@ -17,13 +17,13 @@ from rtkernels.ops.speculative.final import (
     float_table,
     new_stops,
 )
-from rtkernels.runtime import ALL_FLOATS, INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import ALL_FLOATS, INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_CANDIDATES = 4096
 
 
 def verify_draft(
-    draft_tokens: Array,
+    draft_tokens: A,
     target_probs: Array,
     *,
     seed: int | Array | None,
@@ -33,7 +33,7 @@ def verify_draft(
     uniforms: tuple[Array, Array | None] | None = None,
     exponentials: Array | None = None,
     return_passed: bool = False,
-) -> tuple[Array, ...]:
+) -> tuple[A, ...]:
     """Accept the start of each draft and add one token, all with the target's distribution.
 
     A draft passes with probability `min(1, target / draft)`. At the first that fails, the final
@@ -70,7 +70,7 @@ def verify_draft(
 
 
 def verify_draft_candidates(
-    draft_tokens: Array,
+    draft_tokens: A,
     candidates: Array,
     *,
     num_drafts: int | Array | None = None,
@@ -79,7 +79,7 @@ def verify_draft_candidates(
     window: int | None = None,
     seed: int | Array | None = None,
     offset: int | Array | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[A, A]:
     """Accept drafts while they are among the target's candidates, and add one of those.
 
     With one candidate for each place, from `sample`, the tokens are those that the target alone

@@ -17,20 +17,20 @@ from rtkernels.ops.speculative.final import (
     draw_final,
     new_stops,
 )
-from rtkernels.runtime import INDICES, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime import INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
 THREADS = 128
 
 
 def build_draft_tree(
-    parents: Array,
+    parents: A,
     seq_lens: Array,
     *,
     selected: Array | None = None,
     top_k: int | None = None,
     mask_format: str = "bool",
     out: tuple[Array, Array, Array, Array] | None = None,
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[A, A, A, A]:
     """The attention mask, positions and links of each request's tree of draft tokens.
 
     Node 0 is the root, and a tree has at most 1024 nodes. One whose ancestors do not lead to the
@@ -66,7 +66,7 @@ def build_draft_tree(
 
 
 def verify_draft_tree(
-    draft_tokens: Array,
+    draft_tokens: A,
     first_child: Array,
     next_sibling: Array,
     target: Array,
@@ -77,7 +77,7 @@ def verify_draft_tree(
     max_depth: int | None = None,
     threshold_single: float = 1.0,
     threshold_sum: float = 1.0,
-) -> tuple[Array, Array, Array]:
+) -> tuple[A, A, A]:
     """Descend each tree as far as the target accepts, and add one token.
 
     Given the target's tokens, it goes to the child that has the token. Given probabilities, it
