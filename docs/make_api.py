@@ -15,8 +15,9 @@ WIDTH = 100
 PREFACE = """\
 # API reference
 
-Generated from the docstrings by `make docs`. `xp` is `cupy`, or `numpy` on the simulator. The
-[conventions](conventions.md) hold for every op."""
+Generated from the docstrings by `make docs`; `help()` shows each with an example. The
+[conventions](conventions.md) hold for every op, and the named formats, such as `rk.FP8_GROUP`, have
+[a table](quant.md#named-formats)."""
 
 
 def public_names(module: ModuleType, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -29,7 +30,7 @@ def public_names(module: ModuleType, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def signature(name: str, function: Any) -> str:
-    """Without annotations: arrays are all `Any`, and the text gives their shapes and dtypes."""
+    """Without annotations: the text says more, with shapes and dtypes."""
     empty = inspect.Parameter.empty
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=empty) for p in parameters if p.name not in ("self", "cls")]
@@ -42,20 +43,15 @@ def markdown(docstring: str) -> str:
     parts = [summary.strip()]
     for heading, indented in zip(rest[::2], rest[1::2], strict=True):
         text = textwrap.dedent(indented).strip()
-        if heading == "Example":
-            parts.append(f"```pycon\n{text}\n```")
-        elif heading in ("Args", "Attributes"):
-            parts.append(re.sub(r"^(\S+): ", r"- `\1`: ", text, flags=re.MULTILINE))
-        else:
+        if heading in ("Args", "Attributes"):
+            parts.append(re.sub(r"^(\w+(?:, \w+)*):", r"- `\1`:", text, flags=re.MULTILINE))
+        elif heading != "Example":
             parts.append(f"**{heading}:** {text}")
     return "\n\n".join(parts)
 
 
 def entry(name: str, value: Any, heading: str = "##") -> Iterator[str]:
     yield f"{heading} {name}"
-    if isinstance(value, rk.Format):
-        yield f"`{value}`"
-        return
     if inspect.isroutine(value) or (inspect.isclass(value) and "__init__" in vars(value)):
         yield signature(name, value)
     yield markdown(inspect.getdoc(value) or "")
@@ -66,7 +62,7 @@ def entry(name: str, value: Any, heading: str = "##") -> Iterator[str]:
 
 
 def page() -> str:
-    names = dict(public_names(rk, "rk"))
+    names = {name: it for name, it in public_names(rk, "rk") if not isinstance(it, rk.Format)}
     index = ", ".join(f"[{name[3:]}](#{name.replace('.', '').lower()})" for name in names)
     entries = [part for name, value in names.items() for part in entry(name, value)]
     return "\n\n".join([PREFACE, textwrap.fill(index, WIDTH), *entries]) + "\n"

@@ -221,7 +221,6 @@ class Communicator:
             y: `[size * max_tokens, width]`, a row for each of `dispatched`, as `fused_moe` gives
                 it; float16, bfloat16 or float32. Rows that got no token are not read.
             dispatched: What `dispatch` gave.
-            out: Where to write the result.
 
         Returns:
             `[tokens, width]`, for the tokens that this rank sent.

@@ -74,11 +74,10 @@ def gated_activation(
         bias: As for `activation`, with the width of `x`.
         offsets: As for `activation`.
         swiglu: `(alpha, beta, limit)` in place of that formula's 1.702, 1 and 7. Each is a number,
-            or for an `x` of `[tokens, 2 * width]` `[tokens]` of floats.
+            or for a 2-D `x` an array of a float for each token.
         quant: A format to quantize the result to, as `quantize` would.
         quant_scale: The `scale` of `quantize`.
         valid_tokens: As for `quantize`. Rows of padding give zeros, or in `out` are left alone.
-        out: Where to write the result.
 
     Returns:
         `[..., width]`, in the dtype of `x`, or with `quant` a `Quantized`.
@@ -119,9 +118,7 @@ def activation(
         bias: `[width]` in the dtype of `x`, or with `offsets` `[experts, width]`.
         offsets: `[experts + 1]`, int32 or int64, for an `x` of `[rows, width]` that is sorted by
             expert: where each expert's rows start. Rows past the last entry take the last bias.
-        quant: As for `gated_activation`.
-        quant_scale: Likewise.
-        valid_tokens: Likewise.
+        quant, quant_scale, valid_tokens: As for `gated_activation`.
         out: Where to write the result; may be `x`.
 
     Returns:

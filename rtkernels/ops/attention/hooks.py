@@ -51,16 +51,17 @@ class Hook(Bundle):
 
     `source` is the body of a function that returns a float (the new score) or a bool (True
     attends). It is compiled as given, once for each text, so it must come from someone trusted.
-    It sees the float `score` and the ints `request`, `head`, `token`, `query` (its position) and
-    `key`. `token` counts along q's token axis, so it is 0 in a paged decode, whose q has none. A
-    hook also runs on keys that are then masked, some past the last.
+    It sees the float `score` and the ints `request`, `head` (of q), `token`, `query` (its position)
+    and `key`. The last two count left padding. `token` counts along q's token axis, so it is 0 in a
+    paged decode, whose q has none. A hook also runs on keys that are then masked, some past the
+    last. A score of `-INFINITY` hides its key.
 
     Args:
         source: The function's body. Every path through it must end in a `return`.
         arguments: Up to 8 numbers and arrays of up to 4 axes, which the source sees by name. A
             number keeps its type: `float`, `bool`, or `int` (`int64_t` if it needs that).
-            `table(i, j)` reads an array, with each index clamped into range. Values and sizes may
-            change from call to call without a new compilation.
+            `table(i, j)` reads an array, with each index clamped into range, and `table.size(axis)`
+            gives a size. Values and sizes may change from call to call without a new compilation.
 
     Example:
         >>> hook = rk.Hook("return group(query) == group(key);", group=xp.asarray([0, 0, 1]))

@@ -89,11 +89,8 @@ def gather_kv_cache(
     and its results to `kv_slots`.
 
     Args:
-        k_cache: As for `write_kv_cache`.
-        v_cache: Likewise.
+        k_cache, v_cache, layout, layer: As for `write_kv_cache`.
         slots: `[tokens]`. A slot that is negative, or past the end, gives zeros.
-        layout: As for `write_kv_cache`.
-        layer: Likewise.
         dtype: Of the results, which quantized caches need unless there is `out`.
         out: Where to write the two results.
 

@@ -51,7 +51,6 @@ def linear(
         batch_invariant: A row's bits do not depend on the other rows or on how many there are.
         constant_weight: A promise that no work still queued on the GPU writes the weight. It may
             then be read while earlier kernels run, which is quicker and gives the same bits.
-        out: Where to write the result.
 
     Returns:
         `[..., out_features]`; or `residual`, which is updated in place.
@@ -84,11 +83,7 @@ def batched_linear(
         x: `[tokens, heads, in_features]`. For batch-major data, pass a transposed view.
         weight: `[heads, out_features, in_features]`.
         bias: `[heads, out_features]`.
-        activation: As for `linear`.
-        gated: As for `linear`.
-        out_dtype: As for `linear`.
-        batch_invariant: As for `linear`.
-        out: Where to write the result.
+        activation, gated, out_dtype, batch_invariant: As for `linear`.
 
     Returns:
         `[tokens, heads, out_features]`.

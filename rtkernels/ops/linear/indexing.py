@@ -16,7 +16,6 @@ def gather_rows(x: A, rows: A, *, out: Array | None = None) -> A:
     Args:
         x: `[sources, width]`, in any dtype.
         rows: `[tokens]`, int32 or int64. An entry that is negative, or past the end, gives zeros.
-        out: Where to write the result.
 
     Returns:
         `[tokens, width]`.

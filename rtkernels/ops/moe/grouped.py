@@ -42,11 +42,8 @@ def grouped_linear(
         weight_indices: `[groups]`: each group's matrix, such as its LoRA adapter; by default the
             group's own number. A group whose index is negative or past the end counts as empty.
         bias: `[matrices, out_features]`.
-        activation: As for `linear`.
-        gated: As for `linear`.
-        out_dtype: As for `linear`.
+        activation, gated, out_dtype: As for `linear`.
         batch_invariant: A row's bits depend only on that row and its matrix.
-        out: Where to write the result.
 
     Returns:
         `[rows, out_features]`, or `[groups, capacity, out_features]`.

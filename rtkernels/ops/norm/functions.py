@@ -112,13 +112,8 @@ def add_rmsnorm(
         x: `[..., width]`; float16, bfloat16 or float32.
         residual: Of the same shape, in any of those dtypes. The sum is rounded to that dtype before
             it is normalized.
-        weight: As for `rmsnorm`.
-        eps: As for `rmsnorm`.
-        weight_offset: As for `rmsnorm`.
-        bias: As for `rmsnorm`.
+        weight, eps, weight_offset, bias, quant, quant_scale: As for `rmsnorm`.
         input_bias: As for `rmsnorm`; the residual gets it too.
-        quant: As for `rmsnorm`.
-        quant_scale: As for `rmsnorm`.
         out: Where to write the normalized rows; may be `x`.
 
     Returns:
@@ -162,13 +157,8 @@ def layernorm(
 
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
-        weight: As for `rmsnorm`.
-        bias: As for `rmsnorm`.
+        weight, bias, weight_offset, input_bias, quant, quant_scale: As for `rmsnorm`.
         eps: Added to the variance.
-        weight_offset: As for `rmsnorm`.
-        input_bias: As for `rmsnorm`.
-        quant: As for `rmsnorm`.
-        quant_scale: As for `rmsnorm`.
         out: Where to write the result; may be `x`.
 
     Returns:
@@ -210,13 +200,9 @@ def add_layernorm(
         x: `[..., width]`; float16, bfloat16 or float32.
         residual: Of the same shape, in any of those dtypes. The sum is rounded to that dtype before
             it is normalized.
-        weight: As for `rmsnorm`.
-        bias: As for `rmsnorm`.
+        weight, bias, weight_offset, quant, quant_scale: As for `rmsnorm`.
         eps: Added to the variance.
-        weight_offset: As for `rmsnorm`.
         input_bias: As for `add_rmsnorm`.
-        quant: As for `rmsnorm`.
-        quant_scale: As for `rmsnorm`.
         out: Where to write the normalized rows; may be `x`.
 
     Returns:
@@ -251,8 +237,7 @@ def gated_norm(
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
         gate: Like `x`.
-        weight: As for `rmsnorm`.
-        bias: As for `rmsnorm`.
+        weight, bias: As for `rmsnorm`.
         kind: The norm of `rmsnorm` ("rms"), `layernorm` ("layer") or `l2_normalize` ("l2").
         eps: As for that op.
         group_size: Normalize each run of so many channels by itself. It must divide `width`.

@@ -32,7 +32,6 @@ def dequantize(q: Quantized[A], *, dtype: Any, out: Array | None = None) -> A:
     Args:
         q: In any format and scale layout, but not from `prepare_weight`.
         dtype: Of the result: float16, bfloat16 or float32, by name or as any framework's dtype.
-        out: Where to write the result.
 
     Returns:
         An array of `q.shape`.

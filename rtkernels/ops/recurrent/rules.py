@@ -60,7 +60,6 @@ def gated_delta_rule(
         layer: An int or a device scalar that indexes one more leading axis of `states`.
         batch_invariant: Run all requests token by token, so that with float32 states the bits do
             not depend on how a request is cut into calls. They never depend on other requests.
-        out: Where to write the outputs.
 
     Returns:
         The outputs, like `v`, and the states.
@@ -122,15 +121,10 @@ def linear_attention(
         v: `[tokens, heads, value_dim]`.
         slopes: `[heads]`; float16, bfloat16 or float32.
         states: `[slots, heads, key_dim, value_dim]`, updated in place.
-        state_indices: As for `gated_delta_rule`.
-        cu_seqlens: As for `gated_delta_rule`.
-        has_initial_state: As for `gated_delta_rule`.
-        num_accepted: As for `gated_delta_rule`.
+        state_indices, cu_seqlens, has_initial_state, num_accepted, layer, batch_invariant:
+            As for `gated_delta_rule`.
         scale: By default `key_dim ** -0.5`. Lightning attention has 1.
-        layer: As for `gated_delta_rule`.
-        batch_invariant: As for `gated_delta_rule`.
         new_states: Like `states`. If given, it is written instead, and `states` is only read.
-        out: Where to write the outputs.
 
     Returns:
         The outputs, like `v`, and the states that were written.

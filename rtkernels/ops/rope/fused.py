@@ -52,7 +52,7 @@ def qk_norm_rope(
         qkv: `[tokens, heads + 2 * kv_heads, head_dim]`; float16, bfloat16 or float32. Or the three
             parts, each `[tokens, its heads, head_dim]` with any strides; without caches, v may be
             None. `head_dim` is at most 1024.
-        positions: As for `rope`.
+        positions: As for `rope`, and so are `cos_sin`, `inv_freq` and its other options.
         k_cache: As for `write_kv_cache`, so it may be `Quantized`. Give both caches and `slots`,
             or none of them.
         v_cache: Likewise.
@@ -60,17 +60,8 @@ def qk_norm_rope(
         kv_heads: Needed only to split `qkv` where there are no caches.
         q_weight: `[head_dim]`, in any of those dtypes. None leaves q's norm out.
         k_weight: The same for k, in the same dtype.
-        eps: As for `rmsnorm`.
-        weight_offset: As for `rmsnorm`.
-        cos_sin: As for `rope`.
-        inv_freq: As for `rope`.
-        magnitude: As for `rope`.
-        interleaved: As for `rope`.
-        table_offsets: As for `rope`.
-        sections: As for `rope`.
-        interleaved_sections: As for `rope`.
-        layout: As for `write_kv_cache`.
-        layer: As for `write_kv_cache`.
+        eps, weight_offset: As for `rmsnorm`.
+        layout, layer: As for `write_kv_cache`.
         out: Where to write q and k; either may be None. An array for k gets the keys beside the
             cache. If `qkv` is `(q, k, v)`, then `(q, k)` works in place.
 

@@ -58,7 +58,6 @@ def sample(
         joint: Measure `top_p` on the whole distribution, not on what `top_k` left.
         rows: `[results]`, the row of `x` to draw each result from; by default one from each.
             A negative entry gives -1.
-        out: Where to write the result.
 
     Returns:
         `[results]` token ids, int32.
