@@ -68,7 +68,7 @@ def check_invariance(group: Group, batch_invariant: bool) -> None:
 
 
 def takes_two_shots(ranks: int, num_bytes: int) -> bool:
-    """A rank sends `ranks - 1` times its data in one shot, and `2 * (ranks - 1) / ranks` in two."""
+    """One-shot sends `ranks - 1` times a rank's data, and two-shot `2 * (ranks - 1) / ranks`."""
     return num_bytes * (ranks - 1) * (ranks - 2) / ranks > ROUND_BYTES
 
 

@@ -1,4 +1,4 @@
-"""Expert parallelism: tokens go to the ranks that hold their experts, and results come back."""
+"""Expert parallelism (EP): the all-to-all dispatch of tokens to their experts, and the combine."""
 
 import enum
 from collections.abc import Iterator

@@ -16,7 +16,7 @@ class Feature(enum.Flag):
     """What a GPU can do beyond sm_80. Test for some with `in device.features`.
 
     Attributes:
-        tma: The copy engine, and mbarriers that count bytes.
+        tma: The Tensor Memory Accelerator (TMA), and mbarriers that count bytes.
         clusters: Thread block clusters and distributed shared memory.
         wgmma: Hopper's warpgroup products, and `setmaxnreg`.
         fp8_mma: `mma.sync` on FP8, where it is not emulated.

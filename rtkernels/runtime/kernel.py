@@ -118,7 +118,7 @@ class BoxLayout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TensorMap:
-    """The value for a `TensorMap` field: how Hopper's copy engine moves boxes of an array.
+    """The value for a `TensorMap` field: how Hopper's TMA moves boxes of an array.
 
     `box` has one size per axis of the array, in the array's order. Rows must be 16-byte aligned.
     Loads give zeros outside the array, and stores skip what lies outside.

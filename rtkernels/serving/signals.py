@@ -24,8 +24,8 @@ WORD_BYTES = 8
 class LayerSignal:
     """For each layer, a count of the steps in which the GPU has got past it.
 
-    With split prefill and decode, a sender can so move one layer's cache while the next layers are
-    computed. Counts start at 0 and only grow. It is a context manager.
+    With disaggregated prefill and decode, a sender can so move one layer's cache while the next
+    are computed. Counts start at 0 and only grow. It is a context manager.
 
     Args:
         num_layers: At most 65,536.

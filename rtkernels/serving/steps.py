@@ -1,4 +1,4 @@
-"""The two ends of a step: choosing what the model runs on, and taking in what it gave."""
+"""Continuous batching with chunked prefill: choosing a step's rows, and taking in its tokens."""
 
 from collections.abc import Iterator
 from typing import Any

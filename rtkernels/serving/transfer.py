@@ -1,4 +1,4 @@
-"""Moving pages of KV caches between pools, on the GPU or in pinned host memory."""
+"""KV offloading: moving pages between pools, on the GPU or in pinned host memory."""
 
 import enum
 import math

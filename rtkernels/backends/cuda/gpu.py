@@ -93,7 +93,7 @@ class Gpu:
                 raise CompileError(message) from error
             handle = driver.CUfunction(entry.kernel.ptr)
             shared_bytes = self._reserve_shared(kernel, module, handle) if facts.uses_shared else 0
-        can_overlap = Feature.dependent_launch in self.device.features
+        can_overlap = Feature.dependent_launch in self.device.features  # PDL
         return _Function(entry, handle, shared_bytes, facts.waits_for_prior_kernel and can_overlap)
 
     def _reserve_shared(self, kernel: Kernel, module: Any, handle: Any) -> int:

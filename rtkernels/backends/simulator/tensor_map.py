@@ -1,4 +1,4 @@
-"""Tensor maps for the simulated copy engine, within the limits of cuTensorMapEncodeTiled."""
+"""Tensor maps for the simulated TMA, within the limits of cuTensorMapEncodeTiled."""
 
 import struct
 from array import array

@@ -1,4 +1,4 @@
-"""Activations, gated and plain."""
+"""Activations, plain and gated (SwiGLU, GeGLU)."""
 
 import enum
 from collections.abc import Iterator

@@ -56,7 +56,7 @@ def attention(
     quant_scale: Array | float | None = None,
     out: Array | Quantized | None = None,
 ) -> Any:
-    """`softmax(scale * q @ k.T) @ v` for each head, without storing the scores.
+    """`softmax(scale * q @ k.T) @ v` for each head, by FlashAttention's online softmax.
 
     A query's position is that of the key it aligns with: a request's last query aligns with its
     last key. Scores go through `scale`, `softcap`, `alibi_slopes`, `mask` and the hooks in this
@@ -70,7 +70,7 @@ def attention(
     Args:
         q: `[tokens, heads, head_dim]` or `[batch, tokens, heads, head_dim]`; float16 or bfloat16.
         k: `[keys, kv_heads, head_dim]`, with a batch axis if `q` has one. `kv_heads` divides
-            `heads`; consecutive query heads share a KV head.
+            `heads`; consecutive query heads share a KV head (GQA, MQA).
         v: Like `k`, with any head size.
         cu_seqlens_q: `[batch + 1]`, where each request's tokens start in a 3-D `q`. Rows at or
             past the last entry are padding: never read, zeros in a new result, untouched in `out`.
@@ -81,7 +81,7 @@ def attention(
             int32 or int64 for each request.
         scale: Not negative; `1 / sqrt(head_dim)` by default.
         window: `(left, right)`: how many keys a query sees before and after its position, beside
-            the one at it. None is unbounded.
+            the one at it, for sliding-window attention. None is unbounded.
         softcap: Positive; scores become `softcap * tanh(score / softcap)`.
         sinks: `[heads]`, in any float dtype: one more logit in each softmax, without a value.
         alibi_slopes: Likewise: subtracts `slope * abs(position - key)`.
@@ -98,7 +98,7 @@ def attention(
         max_seqlen_q: A hint: the most queries that a request has. It never affects correctness.
         max_seqlen_k: The same for keys.
         batch_invariant: A token's bits do not depend on the batch, padding, hints or how its
-            prompt is chunked. Keys are then not split, so a few long requests are slower.
+            prompt is chunked. Split-KV is then off, so a few long requests are slower.
         return_lse: Also give the natural log-sum-exp of each row's scores and sink.
         out_dtype: float16 or bfloat16, for a quantized `q`; bfloat16 by default.
         quant: `rk.FP8_TENSOR`, to quantize the result as `quantize` would, in the same kernel.

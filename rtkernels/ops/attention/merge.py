@@ -1,4 +1,4 @@
-"""Joins attention results over disjoint sets of keys."""
+"""Joins attention results over disjoint sets of keys, by their log-sum-exp (LSE)."""
 
 import math
 from collections.abc import Iterator, Sequence

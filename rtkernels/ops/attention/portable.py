@@ -21,7 +21,7 @@ STAGE_BYTES = 32 * 1024
 SMALL_SHARED_BYTES = 1024  # holes, units, the search for a share, and alignment
 STAGES = 2  # On an H100 and an H200, neither more stages nor more blocks decode faster.
 BLOCKS_PER_SM = 2
-# A batch that fills the GPU with requests this short is even enough without shares (H100, 256 x
+# A batch that fills the GPU with requests this short is even enough without stream-K (H100, 256 x
 # 1024 keys: 358 us against 364).
 MAX_UNSPLIT_KEY_TILES = 16
 MAX_STEPS = 2**30
@@ -177,7 +177,7 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
 def _launch(
     problem: Problem, tiles: Tiles, served: range, splits: Splits | None = None, workers: int = 0
 ) -> Launch:
-    """With `splits`, `workers` blocks for each KV head; without, a block for each query tile."""
+    """With `splits`, stream-K on `workers` blocks a KV head; without, a block a query tile."""
     return Launch(
         kernel("attention/attention.cu", problem, tiles, SPLITS_KEYS=splits is not None),
         grid=max(workers or count_tile_numbers(problem, tiles.rows), 1) * problem.kv_heads,

@@ -1,4 +1,4 @@
-"""Scratch for query tiles whose keys several blocks share (splits.cuh), and the launch after."""
+"""Split-KV (flash-decoding): scratch for the partial results (splits.cuh), and their merge."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Which arrays Hopper's copy engine can move, as a `TensorMap`."""
+"""Which arrays Hopper's TMA can move, as a `TensorMap`."""
 
 import math
 
@@ -14,7 +14,7 @@ def has_whole_vectors(array: Spec) -> bool:
 
 
 def has_map(array: Spec) -> bool:
-    """The copy engine knows no empty, reversed or broadcast axes."""
+    """TMA knows no empty, reversed or broadcast axes."""
     strides = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
     limit = MAX_STRIDE_BYTES // array.dtype.itemsize
     is_plain = array.size > 0 and all(0 < stride < limit for stride in strides)

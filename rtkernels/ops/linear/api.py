@@ -1,4 +1,4 @@
-"""The public products, and their checks."""
+"""The public matrix products (GEMM and GEMV), and their checks."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,7 @@ def linear(
             bfloat16 if `x` is quantized.
         batch_invariant: A row's bits do not depend on the other rows or on how many there are.
         constant_weight: A promise that no work still queued on the GPU writes the weight. It may
-            then be read while earlier kernels run, which is quicker and gives the same bits.
+            then be read while earlier kernels run (PDL), which is quicker and gives the same bits.
 
     Returns:
         `[..., out_features]`; or `residual`, which is updated in place.

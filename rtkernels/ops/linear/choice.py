@@ -1,4 +1,4 @@
-"""Which core computes a product."""
+"""Which GEMM kernel computes a product."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from rtkernels.ops.linear.problem import Config, Operand, Problem
 from rtkernels.runtime import Device, DType, Implementation, Ranking, Spec, autotune
 
 # H100, a Llama-3.1-8B layer: norms within the products save 1.3 us at one token and 1.0 at 16. They
-# cost 7 us at 64 tokens in the Hopper core, and 2 with int4 weights at one.
+# cost 7 us at 64 tokens in the Hopper GEMM, and 2 with int4 weights at one.
 MAX_NORM_TOKENS = 16
 
 # Constants that a problem's name in an autotune file leaves out where they have these values.

@@ -1,4 +1,4 @@
-"""How a core learns the rows of a grouped product (linear/groups.cuh)."""
+"""How a kernel learns the rows of a grouped GEMM (linear/groups.cuh)."""
 
 import dataclasses
 
@@ -39,7 +39,7 @@ def _list_params(groups: Groups | None) -> dict[str, object]:
 
 
 def groups_params(groups: Groups | None) -> dict[str, object]:
-    """A `Groups`, which a core reads."""
+    """A `Groups`, which a GEMM kernel reads."""
     return dict(_list_params(groups), sources=groups and groups.sources)
 
 

@@ -1,4 +1,4 @@
-"""Tiles for the portable core (linear/core.cuh)."""
+"""Tiles for the portable GEMM (linear/core.cuh)."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Ranks the portable core's tiles by a model of their time."""
+"""Ranks the portable GEMM's tiles and split-K factors by a model of their time."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ _CANDIDATES = {
 BUSY_BLOCKS = 2  # an SM with fewer is no quicker
 MIN_SPLIT_STEPS = 2
 MAX_SPLITS = 32
-FINISH_PS = 1_800_000  # the second kernel of a split product, on an H100
+FINISH_PS = 1_800_000  # the second kernel of split-K, on an H100
 PARTIAL_SUM_PS = 3  # to write one and read it back
 
 

@@ -1,4 +1,7 @@
-"""A product in the one form that all its kernels take (linear/problem.cuh)."""
+"""A product in the one form that all its kernels take (linear/problem.cuh).
+
+`tokens`, `features` and `depth` are a GEMM's M, N and K.
+"""
 
 import dataclasses
 import math

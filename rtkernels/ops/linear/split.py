@@ -1,4 +1,4 @@
-"""What every core needs to split a product's depth between blocks (linear/finish_split.cu)."""
+"""Split-K: blocks divide a product's depth, and linear/finish_split.cu adds their sums."""
 
 from rtkernels.ops.common.tiling import ceil_div, vector_size
 from rtkernels.ops.linear.problem import Problem

@@ -1,6 +1,6 @@
 """Multi-head latent attention in its absorbed form.
 
-To the attention core it is paged attention with one KV head, whose keys are the rotary parts and
+To the kernels it is paged attention with one KV head (MQA), whose keys are the rotary parts and
 whose values are the latents, and with a second query that multiplies the values.
 """
 

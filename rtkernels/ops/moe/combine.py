@@ -1,4 +1,4 @@
-"""From the experts' rows back to one row per token."""
+"""From the experts' rows back to one row per token: unpermute and reduce."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Products in which each group of rows has its own matrix."""
+"""Grouped GEMM, contiguous or masked: each group of rows has its own matrix."""
 
 from collections.abc import Iterator
 

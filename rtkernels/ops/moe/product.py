@@ -1,4 +1,4 @@
-"""A grouped product on the cores of `linear`: which tiles, and their launch."""
+"""A grouped GEMM on the kernels of `linear`: which tiles, and their launch."""
 
 import dataclasses
 import math
@@ -74,7 +74,7 @@ def stacked_x(x: Spec | Quantized) -> Operand:
 
 
 def _as_batched(problem: Problem, load: Load) -> Problem:
-    """A product with a full group in each batch, for which the cores can choose tiles."""
+    """A product with a full group in each batch, for which `linear` can choose tiles."""
     out, tokens = problem.out, load.full_group
     if tokens > TALL_TILE:  # a few rows more then cost a short tile, and are not worth planning for
         tokens = round_up(ceil_div(load.rows, load.all_groups), TALL_TILE)

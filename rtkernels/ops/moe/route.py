@@ -1,4 +1,4 @@
-"""From a router's logits to each token's experts."""
+"""Top-k gating, plain or grouped: from a router's logits to each token's experts."""
 
 import enum
 from collections.abc import Iterator

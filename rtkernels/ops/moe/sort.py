@@ -1,4 +1,4 @@
-"""Sorting the tokens' choices by expert."""
+"""Sorting the tokens' choices by expert: the permutation, and its alignment to blocks."""
 
 from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple

@@ -1,4 +1,4 @@
-"""The gated delta rule, and linear attention with a fixed decay."""
+"""The gated delta rule (GDN, KDA), and lightning attention, which has a fixed decay."""
 
 from collections.abc import Iterator
 

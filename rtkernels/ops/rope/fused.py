@@ -1,4 +1,4 @@
-"""The steps between a QKV projection and attention, in one kernel."""
+"""QK-norm, RoPE and the cache write, between a QKV projection and attention, in one kernel."""
 
 import math
 from collections.abc import Iterator, Sequence

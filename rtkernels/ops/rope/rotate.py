@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""Rotary position embedding (RoPE), in NeoX or GPT-J style, and M-RoPE."""
 
 from collections.abc import Iterator, Sequence
 

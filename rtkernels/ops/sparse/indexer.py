@@ -1,4 +1,4 @@
-"""The indexer of DeepSeek's sparse attention: score every cached token, and keep the best."""
+"""The lightning indexer of DeepSeek's sparse attention (DSA): score the keys, keep the best."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

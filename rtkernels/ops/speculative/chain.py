@@ -1,4 +1,4 @@
-"""Drafts in which each token follows the last."""
+"""Rejection sampling of drafts in which each token follows the last."""
 
 from collections.abc import Iterator
 from typing import Any

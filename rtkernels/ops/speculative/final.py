@@ -1,4 +1,4 @@
-"""The token that follows the accepted drafts, for chains and trees alike.
+"""The bonus or recovered token after the accepted drafts, for chains and trees alike.
 
 A walk over the draft reads single probabilities, and leaves where it stopped. Only that row is then
 read whole.

@@ -8,7 +8,7 @@ from tests.ops.linear.test_linear_quantized import INT4_32_ZEROS, name, operand
 from tests.reference import quant
 from tests.support import Padded, assert_close, assign, device, host, normal
 
-TOKENS = [3, 70]  # for the portable core, and on Hopper for its own
+TOKENS = [3, 70]  # for the portable GEMM, and on Hopper for its own
 
 
 def assert_exact_but_for_sums(x, weight):

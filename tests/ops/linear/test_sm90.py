@@ -1,4 +1,4 @@
-"""The Hopper core in each kind of tile. test_linear.py tests it through the chooser."""
+"""The Hopper GEMM in each kind of tile. test_linear.py tests it through the chooser."""
 
 import numpy as np
 import pytest

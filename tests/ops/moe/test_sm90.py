@@ -1,4 +1,4 @@
-"""Grouped products in each kind of the Hopper core's tiles, whatever the chooser prefers."""
+"""Grouped products in each kind of the Hopper GEMM's tiles, whatever the chooser prefers."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Tiles and launches of the attention kernel for Hopper (attention_sm90.cu)."""
+"""Tiles and launches of Hopper's persistent, warp-specialized attention (attention_sm90.cu)."""
 
 import dataclasses
 import math
@@ -192,7 +192,7 @@ def _count_slots(problem: Problem, part_keys: int, blocks: int) -> int:
 
 
 def _box_keys(problem: Problem, tiles: Tiles) -> int:
-    """How many of a producer warp's keys the copy engine can move at once, or 0."""
+    """How many of a producer warp's keys TMA can move at once, or 0."""
     warp_keys = tiles.keys if _widens(problem) else tiles.keys // VALUE_WARPS
     keys = math.gcd(warp_keys, problem.page_size) if problem.is_paged else warp_keys
     return keys if keys >= MIN_BOX_KEYS and has_map(problem.k) and has_map(problem.v) else 0

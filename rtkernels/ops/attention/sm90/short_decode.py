@@ -1,4 +1,4 @@
-"""When and how a Hopper GPU decodes in one launch of clusters (short_decode.cu).
+"""When and how a Hopper GPU does split-KV decoding in one launch of clusters (short_decode.cu).
 
 Clusters save the 2 to 5 us of finding shares and merging splits, but cannot even out requests.
 Figures are from an H200, and an H100 agrees, with 32/8 heads of 128 in bfloat16.
@@ -12,7 +12,7 @@ from rtkernels.ops.attention.problem import Problem
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import HOPPER, Device, Implementation, Launch
 
-# Key tiles of one block. With half the SMs idle, clusters tie with equal shares at 8 (batch 1, 4096
+# Key tiles of one block. With half the SMs idle, clusters tie with stream-K at 8 (batch 1, 4096
 # keys: 10.5 us). With all busy they still win at 32 (batch 16, 4096 keys: 64.6 us against 69.0);
 # past that, one long request among short ones would cost too much.
 MAX_STEPS_WITH_IDLE_SMS = 8
@@ -26,7 +26,7 @@ class Clusters:
 
 
 def choose_clusters(count: int, keys: int, tiles: portable.Tiles, sms: int) -> Clusters | None:
-    """For `count` clusters with so many keys each. None where equal shares are faster."""
+    """For `count` clusters with so many keys each. None where stream-K is faster."""
     if count > sms:
         return None
     # Only pairs pack two blocks on each SM (batch 8, 1024 keys: 12.4 us in pairs, 16.3 in fours).
@@ -54,7 +54,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
     if problem.options.batch_invariant:
         return "its split of the keys depends on the batch"
     if _clusters_for(problem, device) is None:
-        return "with so many requests or keys, equal shares are faster"
+        return "with so many requests or keys, stream-K is faster"
     return None
 
 

@@ -1,4 +1,4 @@
-"""The GEMM core for Hopper: wgmma, TMA and warp specialization."""
+"""The persistent GEMM for Hopper: wgmma, TMA and warp specialization."""
 
 from rtkernels.ops.linear.sm90.choice import IMPLEMENTATION, configs, refusal
 from rtkernels.ops.linear.sm90.core import Tiles

@@ -1,4 +1,4 @@
-"""Ranks the Hopper core's tiles by a model of their cycles."""
+"""Ranks the Hopper GEMM's tiles, TMA multicast and split-K by a model of their cycles."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ from rtkernels.ops.linear.sm90.core import (
 from rtkernels.runtime import HOPPER, Device, Implementation, Slower, of_sizes
 
 MIN_TOKENS = 17
-# H100, int4 weights of 4096 x 14336: the portable core takes 20 us to this one's 33 at 32 tokens,
+# H100, int4 weights of 4096 x 14336: the portable GEMM takes 20 us to this one's 33 at 32 tokens,
 # and they are level at 64.
 PORTABLE_4_BIT_TOKENS = 32
 TOKEN_GRAIN = 32  # every tile is a multiple of it
@@ -98,7 +98,7 @@ def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> st
         return "TMA needs rows that are aligned to 16 bytes, and plain strides"
     if method_for(problem) is None:
         return "it has no main loop for these formats, or for a gate of this width"
-    # Unsplit 16-bit sums have the bits of the portable core's, which takes the fewest tokens.
+    # Without split-K, 16-bit sums have the bits of the portable GEMM, which takes few tokens.
     if problem.batch_invariant and problem.weight.element:
         return "it is batch invariant only with 16-bit weights"
     if not any(configs(problem, device, is_grouped=is_grouped)):

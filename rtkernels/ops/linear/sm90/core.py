@@ -1,4 +1,4 @@
-"""The Hopper core (linear/sm90/linear_sm90.cu): which products it takes, and in which tiles."""
+"""The Hopper GEMM (linear/sm90/linear_sm90.cu): which products it takes, and in which tiles."""
 
 import dataclasses
 import enum

@@ -14,7 +14,7 @@ TILE = 64  # rows, keys, and columns of a panel
 BOX_KEYS = 16  # a producer warp's share of a tile
 THREADS = 3 * wgmma.WARPGROUP_SIZE
 
-# What equal shares cost on an H100, in tiles of keys that a block could have done instead.
+# What stream-K costs on an H100, in tiles of keys that a block could have done instead.
 SECOND_PIECE_STEPS = 1.5
 MERGE_LAUNCH_STEPS = 3  # with the search for shares
 MERGE_STEPS = 1  # on top of a launch that finds nothing to merge
@@ -31,7 +31,7 @@ class Division:
     """How blocks divide the work, in the terms of mla_sm90.cu and schedule.cuh.
 
     Attributes:
-        workers: How many take equal shares, or 0 if each takes a whole query tile.
+        workers: How many share the keys by stream-K, or 0 if each takes a whole query tile.
     """
 
     row_peers: int = 1
@@ -53,7 +53,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 @of_sizes
 def choose_key_peers(query_tiles: int, key_tiles: int, itemsize: int, sms: int) -> int:
-    """Blocks for each query tile, if that is likely to beat equal shares and their merge; or 0."""
+    """Blocks for each query tile, if that is likely to beat stream-K and its merge; or 0."""
     fitting = (n for n in (8, 4, 2, 1) if query_tiles <= count_clusters(n, sms))
     peers = next((n for n in fitting if n <= key_tiles), None)
     useful_sms = sms if itemsize == 1 else SATURATING_SHARE * sms
@@ -115,7 +115,7 @@ def choose_division(problem: Problem, sms: int) -> Division:
 
 
 def launches(problem: Problem, device: Device) -> Iterator[Launch]:
-    """Equal shares of all the keys and a merge, or else a cluster for each query tile."""
+    """Stream-K over all the keys and a merge, or else a cluster for each query tile."""
     division = choose_division(problem, device.multiprocessors)
     tile_rows, cluster = division.row_peers * TILE, division.row_peers * division.key_peers
     clusters = division.workers or portable.count_tile_numbers(problem, tile_rows)

@@ -1,4 +1,4 @@
-"""The first of the Hopper core's tiles that a grouped product can use."""
+"""The first of the Hopper GEMM's tiles that a grouped product can use."""
 
 from collections.abc import Iterator
 
