@@ -1,4 +1,4 @@
-// Has the copy engine load a box, shows how that lies in shared memory, and stores or adds it.
+// Has TMA load a box, shows how that lies in shared memory, and stores or adds it.
 //
 // Constants: AXES, BOX_BYTES, ADDS.
 

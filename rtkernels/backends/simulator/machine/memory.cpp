@@ -127,7 +127,7 @@ void check_access(const void* pointer, int bytes, int alignment, Site site) {
   if (!dladdr(pointer, &static_variable)) fail("address outside every array", site);
 }
 
-// The copy engine and wgmma permute the 16-byte chunks of a row by the bits of its address.
+// TMA and wgmma permute the 16-byte chunks of a row by the bits of its address.
 inline SharedAddress swizzled(SharedAddress address, unsigned swizzle_bytes) {
   return swizzle_bytes ? address ^ (address >> 3 & (swizzle_bytes - 16)) : address;
 }

@@ -1,4 +1,4 @@
-// The copy engine (TMA). A load lands when no thread can run, and a store when it is waited for.
+// TMA. A load lands when no thread can run, and a store when it is waited for.
 
 namespace simulator {
 
