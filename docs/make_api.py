@@ -19,6 +19,25 @@ Generated from the docstrings by `make docs`; `help()` shows each with an exampl
 [conventions](conventions.md) hold for every op, and the named formats, such as `rk.FP8_GROUP`, have
 [a table](quant.md#named-formats)."""
 
+# Each section's title, and the packages whose names it has.
+SECTIONS = {
+    "Norms": ["ops.norm"],
+    "Activations": ["ops.activation"],
+    "Rope": ["ops.rope"],
+    "Attention": ["ops.attention", "ops.mla", "ops.sparse"],
+    "KV cache": ["ops.kv_cache"],
+    "Linear attention": ["ops.recurrent"],
+    "Matrix products (GEMM)": ["ops.linear"],
+    "Quantization": ["ops.quant", "ops.common"],
+    "Mixtures of experts": ["ops.moe"],
+    "Sampling": ["ops.sampling"],
+    "Speculative decoding": ["ops.speculative"],
+    "Serving": ["serving"],
+    "Collectives": ["comm"],
+    "Hugging Face models": ["transformers"],
+    "Compiling, and your own ops": ["runtime", "backends"],
+}
+
 
 def public_names(module: ModuleType, prefix: str) -> Iterator[tuple[str, Any]]:
     """Those of the module itself, then those of its public submodules."""
@@ -50,22 +69,50 @@ def markdown(docstring: str) -> str:
     return "\n\n".join(parts)
 
 
-def entry(name: str, value: Any, heading: str = "##") -> Iterator[str]:
+def members(cls: type) -> dict[str, Any]:
+    """Its public methods and properties."""
+    return {
+        name: getattr(cls, name)
+        for name, member in vars(cls).items()
+        if inspect.isroutine(member) or isinstance(member, property)
+        if member.__doc__ and not name.startswith("_")
+    }
+
+
+def entry(name: str, value: Any, heading: str = "###") -> Iterator[str]:
     yield f"{heading} {name}"
-    if inspect.isroutine(value) or (inspect.isclass(value) and "__init__" in vars(value)):
+    if inspect.isroutine(value) or "__init__" in vars(value):
         yield signature(name, value)
     yield markdown(inspect.getdoc(value) or "")
-    for member_name, member in vars(value).items() if inspect.isclass(value) else ():
-        is_code = inspect.isroutine(member) or isinstance(member, property)
-        if is_code and member.__doc__ and not member_name.startswith("_"):
-            yield from entry(f"{name}.{member_name}", getattr(value, member_name), "###")
+    methods = []
+    for member_name, member in members(value).items() if inspect.isclass(value) else ():
+        text = " ".join(markdown(inspect.getdoc(member) or "").split())
+        if isinstance(member, property):
+            yield textwrap.fill(f"`.{member_name}`: {text}", WIDTH)
+        elif list(inspect.signature(member).parameters) == ["self"]:
+            yield textwrap.fill(f"`.{member_name}()`: {text}", WIDTH)
+        else:
+            methods += entry(f"{name}.{member_name}", member, "####")
+    yield from methods
+
+
+def section_of(value: Any) -> str:
+    module = value.__module__.removeprefix("rtkernels.")
+    (title,) = (title for title, packages in SECTIONS.items() if module.startswith(tuple(packages)))
+    return title
 
 
 def page() -> str:
-    names = {name: it for name, it in public_names(rk, "rk") if not isinstance(it, rk.Format)}
-    index = ", ".join(f"[{name[3:]}](#{name.replace('.', '').lower()})" for name in names)
-    entries = [part for name, value in names.items() for part in entry(name, value)]
-    return "\n\n".join([PREFACE, textwrap.fill(index, WIDTH), *entries]) + "\n"
+    sections: dict[str, dict[str, Any]] = {title: {} for title in SECTIONS}
+    for name, value in public_names(rk, "rk"):
+        if not isinstance(value, rk.Format):
+            sections[section_of(value)][name] = value
+    index, parts = ["| Section | Names |", "|---|---|"], []
+    for title, values in sections.items():
+        links = (f"[{name.split('.')[-1]}](#{name.replace('.', '').lower()})" for name in values)
+        index.append(f"| {title} | {', '.join(links)} |")
+        parts += [f"## {title}", *(part for item in values.items() for part in entry(*item))]
+    return "\n\n".join([PREFACE, "\n".join(index), *parts]) + "\n"
 
 
 if __name__ == "__main__":
