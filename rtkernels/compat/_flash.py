@@ -76,11 +76,11 @@ def refuse_gradients(*tensors: Tensor | None) -> None:
 def score_options(
     scale: float | None,
     causal: bool,
-    window_size: Sequence[int],
+    window_size: Sequence[int | None],
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
 ) -> dict[str, Any]:
-    left, right = (size if size >= 0 else None for size in window_size)
+    left, right = (None if size is None or size < 0 else size for size in window_size)
     window = None if left is None and right is None else (left, right)
     cap = softcap if softcap > 0 else None
     options: dict[str, Any] = dict(scale=scale, causal=causal, window=window, softcap=cap)

@@ -176,6 +176,15 @@ def test_rotary_of_packed_tokens_leaves_padding_alone(rng):
     )
 
 
+def test_none_is_no_window(rng):
+    r = Requests(rng, PREFILLS)
+    y, lse = sgl.flash_attn_varlen_func(
+        *(r.q, r.k, r.v, r.qo_indptr, r.kv_indptr),
+        **dict(causal=True, window_size=(None, None), return_softmax_lse=True, ver=4),
+    )
+    assert_attention((y, base_2(lse)), r.expected(causal=True))
+
+
 def test_transformers_generates_through_it():
     run_python("""
         from tests.compat.support import DEVICE
