@@ -48,6 +48,7 @@ from rtkernels.compat.flashinfer.fused_moe import (
     trtllm_fp8_block_scale_moe,
     trtllm_fp8_per_tensor_scale_moe,
 )
+from rtkernels.compat.flashinfer.gdn_prefill import chunk_gated_delta_rule
 from rtkernels.compat.flashinfer.gemm import SegmentGEMMWrapper, bmm_fp8, mm_bf16, mm_fp4
 from rtkernels.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
 from rtkernels.compat.flashinfer.norm import (
@@ -105,7 +106,12 @@ from rtkernels.compat.flashinfer.sparse import (
     VariableBlockSparseAttentionWrapper,
 )
 from rtkernels.compat.flashinfer.tllm_enums import ActivationType
-from rtkernels.compat.flashinfer.topk import TopKTieBreak, top_k
+from rtkernels.compat.flashinfer.topk import (
+    TopKTieBreak,
+    top_k,
+    top_k_page_table_transform,
+    top_k_ragged_transform,
+)
 from rtkernels.compat.flashinfer.utils import next_positive_power_of_2
 from rtkernels.compat.flashinfer.xqa import xqa
 
@@ -149,6 +155,7 @@ __all__ = [
     "block_scale_interleave",
     "bmm_fp8",
     "chain_speculative_sampling",
+    "chunk_gated_delta_rule",
     "cudnn_batch_decode_with_kv_cache",
     "cutlass_fused_moe",
     "e2m1_and_ufp8sf_scale_to_float",
@@ -195,6 +202,8 @@ __all__ = [
     "softmax",
     "top_k",
     "top_k_mask_logits",
+    "top_k_page_table_transform",
+    "top_k_ragged_transform",
     "top_k_renorm_probs",
     "top_k_sampling_from_probs",
     "top_k_top_p_sampling_from_logits",

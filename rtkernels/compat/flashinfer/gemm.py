@@ -117,6 +117,29 @@ def gemm_fp8_nt_groupwise(
     return rk.linear(*operands, **_result(out, out_dtype))
 
 
+def fp8_blockscale_gemm_sm90(
+    input: Tensor,
+    weight: Tensor,
+    input_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`rk.linear`. FP8 has scales for groups of 128, which a weight's rows may share by 128."""
+    x, w = _in_groups("input", input, input_scale), _in_groups("weight", weight, weight_scale)
+    if input_scale is None and weight_scale is not None:
+        x = rk.quantize(input, rk.FP8_GROUP)
+    return rk.linear(x, w, **_result(out, out_dtype or torch.bfloat16))
+
+
+def _in_groups(name: str, x: Tensor, scales: Tensor | None) -> Any:
+    if (scales is None) == (x.dtype == torch.float8_e4m3fn):
+        raise ValueError(f"{name} has dtype {x.dtype}; expected {name}_scale for e4m3, and only so")
+    if scales is None:
+        return x
+    return rk.Quantized(x, scales, rk.FP8_GROUP if scales.shape[0] == x.shape[0] else rk.FP8_BLOCK)
+
+
 def gemm_fp8_nt_blockscaled(
     a: Tensor,
     b: Tensor,

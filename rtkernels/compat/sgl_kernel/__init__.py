@@ -84,6 +84,7 @@ from rtkernels.compat.sgl_kernel.memory import set_kv_buffer_kernel, weak_ref_te
 from rtkernels.compat.sgl_kernel.moe import (
     apply_shuffle_mul_sum,
     cutlass_fp4_group_mm,
+    es_fp8_blockwise_scaled_grouped_mm,
     fp8_blockwise_scaled_grouped_mm,
     moe_align_block_size,
     moe_fused_gate,
@@ -109,7 +110,12 @@ from rtkernels.compat.sgl_kernel.speculative import (
     tree_speculative_sampling_target_only,
     verify_tree_greedy,
 )
-from rtkernels.compat.sgl_kernel.top_k import fast_topk
+from rtkernels.compat.sgl_kernel.top_k import (
+    fast_topk,
+    fast_topk_transform_fused,
+    fast_topk_transform_ragged_fused,
+    fast_topk_v2,
+)
 from rtkernels.compat.sgl_kernel.version import __version__
 
 __all__ = [
@@ -139,7 +145,11 @@ __all__ = [
     "downcast_fp8",
     "dsv3_fused_a_gemm",
     "dsv3_router_gemm",
+    "es_fp8_blockwise_scaled_grouped_mm",
     "fast_topk",
+    "fast_topk_transform_fused",
+    "fast_topk_transform_ragged_fused",
+    "fast_topk_v2",
     "fp8_blockwise_scaled_grouped_mm",
     "fp8_blockwise_scaled_mm",
     "fp8_scaled_mm",

@@ -27,6 +27,7 @@ LIKE_FUNCTIONS = {
     "cutlass_w4a8_moe_mm": "d",
     "dispose": "",
     "downcast_fp8": "k_out v_out",
+    "es_fp8_blockwise_scaled_grouped_mm": "output",
     "fp8_blockwise_scaled_grouped_mm": "output",
     "fp8_blockwise_scaled_mm": "",
     "fp8_scaled_mm": "",

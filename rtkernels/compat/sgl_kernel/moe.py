@@ -190,6 +190,24 @@ def fp8_blockwise_scaled_grouped_mm(
     workspace: Tensor,
 ) -> None:
     """`rk.grouped_linear` of `FP8_GROUP` by `FP8_BLOCK`; `b` and its scales come transposed."""
+    operands = output, a, b, scales_a, scales_b, stride_a, stride_b, stride_c
+    es_fp8_blockwise_scaled_grouped_mm(*operands, problem_sizes, expert_offsets, workspace)
+
+
+def es_fp8_blockwise_scaled_grouped_mm(
+    output: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scales_a: Tensor,
+    scales_b: Tensor,
+    stride_a: Tensor,
+    stride_b: Tensor,
+    stride_d: Tensor,
+    problem_sizes: Tensor,
+    expert_offsets: Tensor,
+    workspace: Tensor,
+) -> None:
+    """The same, without the arrays of pointers."""
     x = rk.Quantized(a, scales_a, rk.FP8_GROUP)
     weights = rk.Quantized(b.mT, scales_b.mT, rk.FP8_BLOCK)
     expert_product(x, weights, expert_offsets[: len(b)], problem_sizes[:, 0], output)

@@ -160,6 +160,18 @@ def test_fp8_products_in_blocks(rng, mode):
         assert_product(y, w[0] @ w[1].T)
 
 
+@pytest.mark.parametrize("rows", [1, 128])
+def test_fp8_products_quantize_a_16_bit_input(rng, rows):
+    b, b_scale, w = in_tiles(rng, (128, 256), (rows, 128), "K")
+    x, product = normal(rng, 4, 256), flashinfer.gemm.fp8_blockscale_gemm_sm90
+    rounded = reference.dequantize(quantized(x, rk.FP8_GROUP, "plain"))
+    assert_product(product(x, b, None, b_scale), rounded @ w.T)
+    a, a_scale, values = in_tiles(rng, (4, 256), (1, 128), "K")
+    assert_product(product(a, b, a_scale, b_scale), values @ w.T)
+    with pytest.raises(ValueError, match="expected weight_scale"):
+        product(x, b)
+
+
 def test_mxfp4_segments_have_tiles_of_their_own(rng):
     xs = [quantized(normal(rng, rows, 128), rk.MXFP8) for rows in (4, 8)]
     w = quantized(normal(rng, 2, 16, 128), rk.MXFP4)

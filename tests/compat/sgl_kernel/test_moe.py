@@ -114,6 +114,10 @@ def test_fp8_grouped_product_skips_gaps(rng):
         out, *pointers, *operands, *layouts, sizes, ints([0, 3, 3]), filled(0)
     )
     assert_product(out, by_expert(x, weights, [0, 0, -1, 2, 2, -1]))
+    sgl_kernel.es_fp8_blockwise_scaled_grouped_mm(
+        out, *operands, *layouts[:3], sizes, ints([0, 2, 4]), filled(0)
+    )
+    assert_product(out[4:], x[4:] @ weights[2].T)
 
 
 def test_w4a8_product(rng):

@@ -42,7 +42,7 @@ NAMES = {
     "moe": """
         apply_shuffle_mul_sum cutlass_fp4_group_mm fp8_blockwise_scaled_grouped_mm
         moe_align_block_size moe_fused_gate prepare_moe_input topk_softmax
-        moe_sum moe_sum_reduce topk_sigmoid
+        es_fp8_blockwise_scaled_grouped_mm moe_sum moe_sum_reduce topk_sigmoid
     """,
     "sampling": """
         min_p_sampling_from_probs top_k_mask_logits top_k_renorm_prob
@@ -54,7 +54,7 @@ NAMES = {
         build_tree_kernel_efficient segment_packbits tree_speculative_sampling_target_only
         verify_tree_greedy
     """,
-    "top_k": "fast_topk",
+    "top_k": "fast_topk fast_topk_transform_fused fast_topk_transform_ragged_fused fast_topk_v2",
     "musa": """
         min_p_sampling_from_probs musa_batched_rotary_embedding_contiguous musa_fused_gemv
         musa_fused_moe_gemv musa_fused_mul_add musa_rotary_embedding_contiguous top_k_renorm_probs
@@ -79,7 +79,7 @@ def test_each_name_is_in_its_submodule_and_at_the_top():
 def test_each_name_has_a_test():
     paths = {
         *ROOT.glob("tests/compat/sgl_kernel/test_*.py"),
-        ROOT / "tests/compat/test_kept.py",
+        *ROOT.glob("tests/compat/test_*.py"),
         ROOT / "tests/comm/test_frameworks.py",
     }
     source = " ".join(path.read_text() for path in paths if path.name != "test_names.py")
