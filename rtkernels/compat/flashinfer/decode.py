@@ -125,7 +125,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         super().__init__(
             float_workspace_buffer, kv_layout, use_cuda_graph, use_tensor_cores, *buffers, jit_args
         )
-        self._backend, self._q_len_per_req = backend, 1
+        self._backend, self._batch = backend, 0
 
     def plan(
         self,
@@ -165,7 +165,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
             batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
             **dense_table(block_tables, self._backend),
         )
-        self._q_len_per_req = q_len_per_req
+        self._batch = self._arrays["seq_lens"].shape[0]
 
     def run(
         self,
@@ -184,11 +184,13 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         q_len_per_req: int | None = None,
         kv_cache_sf: None = None,
     ) -> Any:
-        """With `q_len_per_req`, a request has so many consecutive rows, which attend causally."""
+        """The requests share the rows of `q` equally, and each one's attend causally."""
         refuse_fp4_cache(kv_cache_sf)
-        queries, starts = q_len_per_req or self._q_len_per_req, None
-        if queries > 1:
-            starts = counting(q.shape[0] // queries + 1, q.device) * queries
+        rows, batch = q.shape[0], self._batch
+        queries = q_len_per_req or rows // (batch or 1) or 1
+        if batch and rows != batch * queries:
+            raise ValueError(f"q has {rows} rows; expected {queries} for each of {batch} requests")
+        starts = counting(batch + 1, q.device) * queries if queries > 1 else None
         options = self._options(
             q, q_scale, k_scale, window_left=window_left, starts=starts, sinks=sinks, variant=args
         )

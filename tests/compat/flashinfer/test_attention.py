@@ -162,6 +162,14 @@ def test_a_dense_table_with_several_queries_for_each_request(rng):
     assert_attention(out, requests.expected(causal=True))
 
 
+def test_the_rows_say_how_many_queries_a_request_has(rng):
+    requests = Requests(rng, [(3, 9), (3, 4)])
+    wrapper = decoder(requests)
+    assert_attention(wrapper.run(requests.q, requests.cache), requests.expected(causal=True))
+    with pytest.raises(ValueError, match="q has 5 rows; expected 2 for each of 2 requests"):
+        wrapper.run(requests.q[:5], requests.cache)
+
+
 def test_alibi_counts_from_each_requests_first_query_in_a_decode_of_several(rng):
     requests, (options, meaning) = Requests(rng, [(2, 9), (2, 4), (2, 30)]), OPTIONS["alibi"]
     results = decoder(requests, **options).run_return_lse(
