@@ -21,6 +21,11 @@
 
 constexpr bool MAY_LEAVE_RANGE = !is_same<T, float16> || !is_same<Residual, float16>;
 
+// A layer norm of 16-bit rows wants 66 registers unless it is held to 64. 0 sets no bound.
+constexpr bool IS_PLAIN_LAYER_NORM = CENTERS && !ADD_RESIDUAL && GATING == Gating::none &&
+                                     !HAS_MANY_TILES && sizeof(T) == 2 && sizeof(Weight) == 2;
+constexpr int MIN_BLOCKS = IS_PLAIN_LAYER_NORM && THREAD_VECTORS == 4 ? 1024 / THREADS : 0;
+
 struct Params {
   Input input;
   Rows<Residual> residual;
@@ -44,30 +49,22 @@ struct Shared {
 struct Held {
   Tile<float> u;
   Tile<Weight> weight, bias;
-  Tile<T> gate;
+  Tile<float> gate;  // after its activation
 
-  __device__ Tile<float> gated(const Tile<float>& values) const {
-    return combine_tiles(values, gate,
-                         [](float x, float z) { return x * activate<ACTIVATION>(z); });
-  }
-
-  __device__ Tile<float> centered(float mean, Columns columns) const {
-    Tile<float> deviations = u;
+  __device__ void center(float mean, Columns columns) {
 #pragma unroll
     for (int v = 0; v < THREAD_VECTORS; ++v) {
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) deviations.vectors[v][i] -= columns.has(v) ? mean : 0.0f;
+      for (int i = 0; i < VECTOR; ++i) u.vectors[v][i] -= columns.has(v) ? mean : 0.0f;
     }
-    return deviations;
   }
 
-  __device__ float first_sum() const {
-    return CENTERS ? sum_over(u, [](float x) { return x; }) : sum_of_squares(u);
+  __device__ Tile<float> gated(const Tile<float>& values) const {
+    return combine_tiles(values, gate, [](float x, float factor) { return x * factor; });
   }
 
-  __device__ Tile<T> result(float mean, float rstd, float weight_offset, Columns columns) const {
-    Tile<float> y = CENTERS ? centered(mean, columns) : u;
-    y = scaled(y, rstd, weight, HAS_WEIGHT ? weight_offset : 1.0f);
+  __device__ Tile<T> result(float rstd, float weight_offset) const {
+    Tile<float> y = scaled(u, rstd, weight, HAS_WEIGHT ? weight_offset : 1.0f);
     if (HAS_BIAS) y = combine_tiles(y, bias, Sum{});
     return convert_tile<T>(GATING == Gating::output ? gated(y) : y);
   }
@@ -96,7 +93,10 @@ struct Row {
     const Tile<T> inputs = ADDS ? load_tile(x, columns) : Tile<T>{};
     const Tile<Residual> earlier = ADD_RESIDUAL ? load_tile(residual, columns) : Tile<Residual>{};
     if (!CENTERS) read_factors(held, columns);
-    if (GATING != Gating::none) held.gate = load_tile(gate, columns);
+    if (GATING != Gating::none) {
+      const Tile<float> z = convert_tile<float>(load_tile(gate, columns));
+      held.gate = combine_tiles(z, z, [](float z, float) { return activate<ACTIVATION>(z); });
+    }
     held.u = ADDS ? convert_tile<float>(inputs) : convert_tile<float>(earlier);
     if (ADDS && HAS_INPUT_BIAS)
       held.u = combine_tiles(held.u, load_tile(input_bias, columns), Sum{});
@@ -110,14 +110,10 @@ struct Row {
     return held;
   }
 
-  // Adds up `term(tile, its columns)` over the last tile, which is held, and those before it.
-  template <typename Term>
-  __device__ float sum(const Held& last, Columns columns, Term term) const {
-    float sum = term(last, columns);
-    for (Columns c = {0, columns.end}; HAS_MANY_TILES && c.start < columns.start; c.start += TILE) {
-      sum += term(read<false>(c), c);
-    }
-    return sum;
+  __device__ Held read_centered(Columns columns, float mean) const {
+    Held held = read<false>(columns);
+    if (CENTERS) held.center(mean, columns);
+    return held;
   }
 };
 
@@ -131,20 +127,36 @@ struct Moments {
   float mean_square;  // of the deviations, plus eps
 };
 
-// From each thread's `Held::first_sum` over all tiles.
-__device__ __forceinline__ Moments moments_of(const Params& p, const Row& row, const Held& held,
-                                              Columns columns, float sum) {
-  float mean = 0.0f;
+// Leaves the row's last tile, centered, in `held` and `columns`.
+template <bool IS_FIRST_PASS>
+__device__ __forceinline__ Moments measure(const Params& p, const Row& row, Held& held,
+                                           Columns& columns) {
+  float sum = 0.0f, mean = 0.0f;
+  for (columns.start = 0;; columns.start += TILE) {
+    held = row.read<IS_FIRST_PASS>(columns);
+    sum += CENTERS ? sum_over(held.u, [](float u) { return u; }) : sum_of_squares(held.u);
+    if (!HAS_MANY_TILES || columns.start + TILE >= p.grid.width) break;
+  }
   if (CENTERS) {  // a second pass, since E[u^2] - E[u]^2 cancels where the mean is large
     mean = row_mean(sum, p.count, 1);
-    sum = row.sum(held, columns, [&](const Held& tile, Columns c) {
-      return sum_of_squares(tile.centered(mean, c));
-    });
+    held.center(mean, columns);
+    sum = sum_of_squares(held.u);
+    for (Columns c = {0, columns.end}; HAS_MANY_TILES && c.start < columns.start; c.start += TILE) {
+      sum += sum_of_squares(row.read_centered(c, mean).u);
+    }
   }
   return {mean, row_mean(sum, p.count, 0) + p.eps * row.unit * row.unit};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_constant__ Params p) {
+// Rows that share a warp are measured again together, each in the unit that it needs.
+__device__ bool must_measure_again(Moments moments) {
+  if (!MAY_LEAVE_RANGE) return false;
+  const bool is_off = needs_unit(moments.mean_square);
+  return ROW_THREADS < WARP_SIZE ? __any_sync(FULL_WARP, is_off) : is_off;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+    rmsnorm(const __grid_constant__ Params p) {
   Place place = p.grid.locate(blockIdx.x, 0);
   Columns& columns = place.columns;
   const RowIndex index = place.index;
@@ -159,30 +171,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) rmsnorm(const __grid_const
   row.x = p.input.fetch(row.x, p.grid.width);
 
   Held held;
-  float sum = 0.0f;
-  for (;; columns.start += TILE) {
-    held = row.read<true>(columns);
-    sum += held.first_sum();
-    if (!HAS_MANY_TILES || columns.start + TILE >= p.grid.width) break;
-  }
-  Moments moments = moments_of(p, row, held, columns, sum);
-  const bool is_off = MAY_LEAVE_RANGE && needs_unit(moments.mean_square);
-  if (MAY_LEAVE_RANGE && (ROW_THREADS < WARP_SIZE ? __any_sync(FULL_WARP, is_off) : is_off)) {
+  Moments moments = measure<true>(p, row, held, columns);
+  if (__builtin_expect(must_measure_again(moments), false)) {
     if (ROW_THREADS > WARP_SIZE) __syncthreads();  // all have read the warps' sums
     row.unit = unit_for(moments.mean_square);
-    held.u = in_unit(held.u, row.unit);
-    sum = row.sum(held, columns, [](const Held& tile, Columns) { return tile.first_sum(); });
-    const Moments again = moments_of(p, row, held, columns, sum);
-    if (is_off) moments = again;
+    moments = measure<false>(p, row, held, columns);
   }
   const float rstd = rsqrtf(moments.mean_square);
   if (KEEPS_RSTD && columns.end > 0 && threadIdx.x % ROW_THREADS == 0) {
     store_word(index.in(p.rstd), rstd * row.unit);
   }
 
-  for (;; held = row.read<false>(columns)) {
+  for (;; held = row.read_centered(columns, moments.mean)) {
     if (CENTERS) row.read_factors(held, columns);
-    p.output.write(place, held.result(moments.mean, rstd, p.weight_offset, columns));
+    p.output.write(place, held.result(rstd, p.weight_offset));
     if (!HAS_MANY_TILES || columns.start == 0) break;
     columns.start -= TILE;
   }

@@ -78,6 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const Taps taps = CONVOLVES && channel < batch.channels ? p.filter.taps(channel) : Taps{};
   const Piece piece = batch.locate(blockIdx.x / p.channel_blocks);
+  if (!CONVOLVES && batch.stretches && channel == 0) batch.hand_on(piece);
   const int start = piece.start + threadIdx.x / RUN_THREADS * RUN;
   const int count = channel < batch.channels ? min(piece.end - start, RUN) : 0;
   Window window = {};

@@ -30,10 +30,19 @@ struct Piece {
   bool is_padding;
 };
 
+// A piece as a launch that has located it hands it to the next.
+struct alignas(16) Stretch {
+  int request;
+  int first;  // token of x
+  int count;
+  int is_padding;
+};
+
 struct Batch {
-  Rows<const T> x;    // [requests, tokens, channels, 1]; if IS_RAGGED, the first stride is 0
-  Rows<T> y;          // likewise
-  Rows<T> histories;  // [pieces, HISTORY, channels, 1]
+  Rows<const T> x;     // [requests, tokens, channels, 1]; if IS_RAGGED, the first stride is 0
+  Rows<T> y;           // likewise
+  Rows<T> histories;   // [pieces, HISTORY, channels, 1]
+  Stretch* stretches;  // [pieces], or null
   Offsets cu_seqlens;
   Integers state_indices;
   Integers layer;
@@ -55,6 +64,11 @@ struct Batch {
         piece.slot < 0 || piece.slot >= num_slots || piece.layer < 0 || piece.layer >= num_layers;
     if (piece.is_padding && keeps_padding) piece.end = piece.start;
     return piece;
+  }
+
+  __device__ void hand_on(const Piece& piece) const {
+    store_word(stretches + piece.index, Stretch{piece.request, piece.first + piece.start,
+                                                piece.end - piece.start, piece.is_padding});
   }
 
   __device__ Piece locate_batched(int index) const {

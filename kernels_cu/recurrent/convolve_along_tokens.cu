@@ -1,5 +1,5 @@
 // The causal convolution of pieces.cuh where a channel's tokens are adjacent. It follows a launch
-// of causal_conv1d.cu that has saved the histories and updated the states.
+// of causal_conv1d.cu that has located the pieces, saved their histories and updated the states.
 //
 // A warp takes one piece of one channel, and the next warp the next piece. It may start anywhere.
 // Its body is made of aligned runs of RUN tokens, which a lane loads with the HALO tokens before
@@ -42,11 +42,11 @@ struct Run {
 };
 
 // The whole warp must call it.
-__device__ void convolve(const Params& p, const Piece& piece, int channel) {
+__device__ void convolve(const Params& p, const Stretch& piece, int index, int channel) {
   const Batch& batch = p.batch;
-  const int lane = lane_index(), count = piece.end - piece.start;
-  const T* x = computed_once(batch.x.row(piece.request, 0, channel) + piece.first + piece.start);
-  T* y = computed_once(batch.y.row(piece.request, 0, channel) + piece.first + piece.start);
+  const int lane = lane_index(), count = piece.count;
+  const T* x = computed_once(batch.x.row(piece.request, 0, channel) + piece.first);
+  T* y = computed_once(batch.y.row(piece.request, 0, channel) + piece.first);
   if (piece.is_padding) {
 #pragma unroll 1
     for (int token = lane; token < count; token += WARP_SIZE) store_word(y + token, T{});
@@ -64,7 +64,7 @@ __device__ void convolve(const Params& p, const Piece& piece, int channel) {
     if (first + turn * TURN >= body_end) continue;
     runs[turn] = {load_in_pieces<HALO, RUN>(source - HALO), load<RUN>(source)};
   }
-  const T* history = computed_once(batch.histories.row(piece.index, 0, channel));
+  const T* history = computed_once(batch.histories.row(index, 0, channel));
   Vector<T, 1> window[WIDTH] = {};
 #pragma unroll
   for (int k = 0; k < WIDTH; ++k) {
@@ -93,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_prior_kernel();
   if (channel >= p.batch.channels) return;
 
-  const Piece piece = p.batch.locate(warp - uint64_t(channel) * p.pieces);
-  if (piece.start < piece.end) convolve(p, piece, channel);
+  const int index = warp - uint64_t(channel) * p.pieces;
+  const Stretch piece = load_word<Stretch>(p.batch.stretches + index);
+  if (piece.count > 0) convolve(p, piece, index, channel);
 }

@@ -88,7 +88,7 @@ __device__ bool transform(const Params& p, Tile<T> (&heads)[THREAD_HEADS],
     }
     heads[h] = convert_tile<T>(x);
   }
-  return is_off && !is_same<T, float16>;
+  return is_off && NORM == Norm::plain && !is_same<T, float16>;
 }
 
 __device__ void write_to_cache(SideName name, CacheHead<Stored> head, PairedColumns columns,
@@ -100,9 +100,10 @@ __device__ void write_to_cache(SideName name, CacheHead<Stored> head, PairedColu
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    qk_norm_rope(const __grid_constant__ Params p) {
-  const uint32_t warp = blockIdx.x * (THREADS / WARP_SIZE) + threadIdx.x / WARP_SIZE;
+// Gives false, with nothing written, if a head of the warp needs a unit.
+template <Norm NORM>
+__device__ __forceinline__ bool process_heads(const Params& p, uint32_t block) {
+  const uint32_t warp = block * (THREADS / WARP_SIZE) + threadIdx.x / WARP_SIZE;
   const int group = warp % GROUPS;
   const uint32_t own_token = warp / GROUPS * WARP_TOKENS + threadIdx.x % WARP_SIZE / ROW_THREADS;
   const PairedColumns columns = {own_token < p.num_tokens};
@@ -112,18 +113,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Side& side = p.sides[name];
   const bool is_normalized = HAS_NORM && side.weight, is_cached = HAS_CACHE && name != Q;
   const T* input = computed_once(side.input.row(token, first_head));
-  release_next_kernel();
-  prefetch_tile(side.weight, PairedColumns{is_normalized && own_token == 0});
-  wait_for_prior_kernel();
+  if (NORM == Norm::plain) {
+    release_next_kernel();
+    prefetch_tile(side.weight, PairedColumns{is_normalized && own_token == 0});
+    wait_for_prior_kernel();
+  }
 
   Tile<T> heads[THREAD_HEADS];
-  const auto load_heads = [&] {
 #pragma unroll
-    for (int h = 0; h < THREAD_HEADS; ++h) {
-      heads[h] = load_tile(computed_once(input) + h * side.input.strides[1], columns);
-    }
-  };
-  load_heads();
+  for (int h = 0; h < THREAD_HEADS; ++h) {
+    heads[h] = load_tile(input + h * side.input.strides[1], columns);
+  }
   const Tile<Weight> weight = load_tile(side.weight, PairedColumns{is_normalized});
   const PendingInteger slot_index = p.slots.of_token.fetch(token, is_cached);
   const Position position = p.angles.position_of(token);
@@ -135,10 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Slot slot = is_cached && columns.exist ? p.slots.locate(slot_index.get()) : Slot{};
 
   if (is_normalized) {
-    if (__any_sync(FULL_WARP, transform<Norm::plain>(p, heads, weight, rotations))) {
-      load_heads();
-      transform<Norm::in_units>(p, heads, weight, rotations);
-    }
+    if (__any_sync(FULL_WARP, transform<NORM>(p, heads, weight, rotations))) return false;
   } else if (name != V) {
     transform<Norm::none>(p, heads, weight, rotations);
   }
@@ -155,4 +152,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       write_to_cache(name, side.cache.head(slot, first_head + h), columns, heads[h]);
     }
   }
+  return true;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    qk_norm_rope(const __grid_constant__ Params p) {
+  if (process_heads<Norm::plain>(p, blockIdx.x)) return;
+  process_heads<Norm::in_units>(p, computed_once(blockIdx.x));  // afresh, to keep no registers
 }

@@ -31,6 +31,7 @@ MAX_TOKENS = 2**30
 MAX_CHANNELS = 2**24
 MAX_STATE_ROWS = 2**16
 
+STRETCH_WORDS = 4
 LONG_TOKENS = 32  # of the average request, from which pieces are long
 SHORT_RUN, RUN = 4, 16  # tokens; a run holds the history of the next
 PIECE_RUNS_IN_PLACE, PIECE_RUNS_ALONG_TOKENS = 4, 128
@@ -221,7 +222,8 @@ class CausalConv1d(Op):
             pieces = requests + 1 + ceil_div(tokens, tiles.piece)
         takes_two = tiles.along_tokens or (may_overwrite and tokens > tiles.piece)
         histories = Spec((pieces, max(width - 1, 1), channels), x.dtype) if takes_two else None
-        batch = self._batch_params(x, y, states, histories)
+        stretches = Spec((pieces, STRETCH_WORDS), DType.int32) if tiles.along_tokens else None
+        batch = dict(self._batch_params(x, y, states, histories), stretches=stretches)
         params = dict(batch=batch, filter=dict(weight=self.weight, bias=self.bias))
 
         def along_channels(*, prepares: bool, convolves: bool) -> Launch:
