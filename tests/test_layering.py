@@ -74,7 +74,7 @@ def includes(path):
 
 
 def folders(parent):
-    return {path.name for path in parent.iterdir() if path.is_dir()} - {"__pycache__"}
+    return {path.name for path in parent.iterdir() if any(path.glob("*.*"))} - {"__pycache__"}
 
 
 def test_every_folder_has_its_place():

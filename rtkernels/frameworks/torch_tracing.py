@@ -44,7 +44,12 @@ def _call_custom_op(op_key: str, unbundled: Any) -> Any:
     template = torch_templates.write(op, arguments, operands.refer_to)
     signature = Signature(op._name, len(call.new_results), bool(call.written_slots))
     read, written = _detached(operands.read), _detached(operands.written)
-    new = custom_op(signature)(read, written, operands.sizes, template)
+    # A flip of no axes is a copy that Inductor does not drop, as it would a clone.
+    staged = [tensor.flip(()) if _needs_staging(tensor) else tensor for tensor in written]
+    new = custom_op(signature)(read, staged, operands.sizes, template)
+    for tensor, copy in zip(written, staged, strict=True):
+        if copy is not tensor:
+            tensor.copy_(copy)
     new_results = [new] if isinstance(new, torch.Tensor) else list(new or ())
     return refuse_backward(op._name, call.pick_results(tensors + new_results), tensors)
 
@@ -53,6 +58,14 @@ def _detached(tensors: Tensors) -> Tensors:
     """In place of `no_grad`, a block of which torch cannot load back if it gives no result."""
     is_recording = torch.is_grad_enabled()
     return [t.detach() if is_recording and t.requires_grad else t for t in tensors]
+
+
+def _needs_staging(tensor: torch.Tensor) -> bool:
+    """Whether it is a view of another dtype, which Inductor would copy from the wrong offset."""
+    if torch.__version__ >= "2.13" or not isinstance(tensor, FunctionalTensor):
+        return False
+    is_orphan = not tensor.is_base_tensor() and _base_of(tensor) is tensor
+    return is_orphan and bool(tensor.storage_offset())
 
 
 def custom_op(signature: Signature) -> Any:

@@ -20,7 +20,7 @@ _DTYPES = {dtype.cuda_name: dtype for dtype in DType} | {
     spelling: DType(name)
     for name, spellings in dict(
         int8="signed char",
-        uint8="unsigned char",
+        uint8="uint8_t, unsigned char",
         int16="short",
         uint16="unsigned short",
         int32="int",
