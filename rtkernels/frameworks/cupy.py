@@ -1,5 +1,6 @@
 """CuPy arrays."""
 
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -7,11 +8,10 @@ import numpy as np
 
 from rtkernels.backends import backend_for
 from rtkernels.backends.cuda.libraries import cupy
-from rtkernels.frameworks.graph_memory import keep_for_graph, release_finished_graphs
+from rtkernels.frameworks.graph_memory import KEPT, keep_for_graph, release_finished_graphs
 from rtkernels.frameworks.numpy import element_strides
 from rtkernels.runtime.eager import EagerFramework
-from rtkernels.runtime.interfaces import Allocator, Layout, Runner
-from rtkernels.runtime.plan import Call
+from rtkernels.runtime.interfaces import Allocator, Layout
 from rtkernels.runtime.spec import ALIGNMENT_BITS, Array, Spec
 
 
@@ -23,6 +23,7 @@ def _storage_dtype(spec: Spec) -> np.dtype[Any]:
 class CuPy(EagerFramework):
     name = "CuPy"
     has_byte_strides = True
+    note_allocations = staticmethod(keep_for_graph)
 
     def read(self, array: Array, arrays: list[Array], addresses: list[int]) -> Hashable:
         data = array.data
@@ -35,25 +36,13 @@ class CuPy(EagerFramework):
         data = array.data
         return Layout(array.shape, element_strides(array), array.dtype, data.device_id, data.ptr)
 
-    def bind(self, call: Call, arrays: list[Array]) -> Runner:
-        (run, sizes), current_stream = super().bind(call, arrays), self.stream_getter(call.device)
-        num_inputs = len(arrays)
-
-        def run_and_keep(arrays: list[Array], addresses: list[int], sizes: Any) -> Any:
-            release_finished_graphs()
-            results = run(arrays, addresses, sizes)
-            if len(arrays) > num_inputs and (stream := current_stream()):
-                keep_for_graph(arrays[num_inputs:], stream)
-            return results
-
-        return run_and_keep, sizes
-
     def allocator(self, spec: Spec, device: int) -> Allocator:
         dtype = _storage_dtype(spec)
         new_array, current_device = cupy.ndarray, cupy.cuda.runtime.getDevice
+        is_only_gpu = cupy.cuda.runtime.getDeviceCount() == 1
 
         def allocate(shape: tuple[int, ...]) -> Array:
-            if current_device() == device:
+            if is_only_gpu or current_device() == device:
                 return new_array(shape, dtype)
             with cupy.cuda.Device(device):
                 return new_array(shape, dtype)
@@ -64,12 +53,17 @@ class CuPy(EagerFramework):
         with cupy.cuda.Device(device):
             return cupy.zeros(spec.shape, _storage_dtype(spec))
 
-    def address(self, array: Array) -> int:
-        return array.data.ptr
+    address = staticmethod(operator.attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def stream_getter(self, device: int) -> Callable[[], int]:
         current_stream = cupy.cuda.get_current_stream
-        return lambda: current_stream(device).ptr
+
+        def get_stream() -> int:
+            if KEPT:  # every call comes by here
+                release_finished_graphs()
+            return current_stream(device).ptr
+
+        return get_stream
 
 
 FRAMEWORK = CuPy(backend_for)

@@ -15,7 +15,7 @@ _SEMAPHORE_BYTES = 64  # at least sizeof(sem_t)
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
 _lock = threading.Lock()
-_kept: dict[int, tuple[ctypes.c_void_p, list[Array]]] = {}  # by the driver's id of the capture
+KEPT: dict[int, tuple[ctypes.c_void_p, list[Array]]] = {}  # by the driver's id of the capture
 
 
 def keep_for_graph(arrays: list[Array], stream: int) -> None:
@@ -24,18 +24,16 @@ def keep_for_graph(arrays: list[Array], stream: int) -> None:
         return
     _, capture_id, graph, *_ = checked(driver.cuStreamGetCaptureInfo(stream))
     with _lock:
-        if int(capture_id) not in _kept:
-            _kept[int(capture_id)] = _signal_at_end_of(graph), []
-        _kept[int(capture_id)][1].extend(arrays)
+        if int(capture_id) not in KEPT:
+            KEPT[int(capture_id)] = _signal_at_end_of(graph), []
+        KEPT[int(capture_id)][1].extend(arrays)
 
 
 def release_finished_graphs() -> None:
-    if not _kept:
-        return
     with _lock:
-        for capture_id, (semaphore, _) in list(_kept.items()):
+        for capture_id, (semaphore, _) in list(KEPT.items()):
             if _libc.sem_trywait(semaphore) == 0:
-                del _kept[capture_id]
+                del KEPT[capture_id]
                 _libc.free(semaphore)
 
 

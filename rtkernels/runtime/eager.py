@@ -16,6 +16,9 @@ class EagerFramework(Framework):
 
     plans_ranges = True
 
+    # Gets the arrays that a call has allocated, and its stream, unless that is the default one.
+    note_allocations: Callable[[list[Array], int], None] | None = None
+
     @abc.abstractmethod
     def allocator(self, spec: Spec, device: int) -> Allocator: ...
 
@@ -45,6 +48,7 @@ class EagerFramework(Framework):
         current_stream, address_of = self.stream_getter(call.device), self.address
         pinned = [] if call.device == HOST else _pinned_slots(plan)
         checks_indices = settings.check_indices()
+        note_allocations, num_inputs = allocators and self.note_allocations, len(arrays)
         only_result = None if call.returns_tuple else call.result_slots[0]
 
         def run(arrays: list[Array], addresses: list[int], sizes: Any) -> Any:
@@ -60,6 +64,8 @@ class EagerFramework(Framework):
                 array = allocate(*arguments)
                 arrays.append(array)
                 addresses.append(address_of(array))
+            if stream and note_allocations:
+                note_allocations(arrays[num_inputs:], stream)
             for launch, launch_sizes in launchers:
                 launch(addresses, stream, launch_sizes)
             return call.pick_results(arrays) if only_result is None else arrays[only_result]

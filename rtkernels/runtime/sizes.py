@@ -58,7 +58,8 @@ class Trace:
     def switch(self, pattern: str, outcome: Hashable, *operands: Any) -> None:
         """A guard with an exit for each other outcome."""
         code, uses = self._render_all(pattern, operands)
-        test = f"if (outcome := {code}) not in {self._constant((outcome,))}"  # tries `is` first
+        expected = self._constant(outcome)
+        test = f"if (outcome := {code}) not in ({expected},)"  # tries `is` first
         self._add_guard(test, f"({len(self._lines)}, outcome)", uses)
 
     def _add_guard(self, test: str, exit: str, uses: list[str]) -> None:

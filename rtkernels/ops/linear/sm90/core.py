@@ -26,7 +26,7 @@ GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
 BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
 
 
-class Method(enum.Enum):
+class Method(enum.StrEnum):
     """The main loops of linear/sm90/products.cuh."""
 
     direct = enum.auto()
