@@ -18,6 +18,7 @@ from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 import rtkernels as rk
 from rtkernels.transformers import _loading
 from rtkernels.transformers._attention import NAME
+from rtkernels.transformers._cache import CacheLayer, Position
 
 # What the graph's step follows of a generation config, and what does not bear on one sequence.
 _FOLLOWED = {
@@ -27,35 +28,6 @@ _FOLLOWED = {
     "_from_model_config",
 }
 _DEFAULT_TOP_K = 50  # transformers'
-
-
-class _Position:
-    """How many tokens the cache holds, and the slots of those that are being added."""
-
-    def __init__(self, prompt_length: int, device: torch.device) -> None:
-        self.length = torch.zeros((), dtype=torch.int64, device=device)
-        self.slots = torch.arange(prompt_length, device=device)
-
-
-class _Layer(StaticLayer):
-    """Holds every token, window or not, so that no state changes on the host."""
-
-    is_compileable = False  # else transformers asks for a mask that is computed in full
-
-    def __init__(self, capacity: int, position: _Position) -> None:
-        super().__init__(max_cache_len=capacity)
-        self.position = position
-
-    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not self.is_initialized:
-            self.lazy_initialization(keys, values)
-        new = (x[0].transpose(0, 1) for x in (keys, values))
-        k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in new)
-        rk.write_kv_cache(k, v, self.keys, self.values, self.position.slots, layout="HND")
-        return self.keys, self.values
-
-    def get_seq_length(self) -> torch.Tensor:
-        return self.position.length
 
 
 def why_no_graph(model: Any, settings: Any) -> str | None:
@@ -81,9 +53,9 @@ class Decoder:
         self.model, self.settings, self.seed = model, settings, seed
         capacity, self.prompt_length = len(prompt) + count + 1, len(prompt)
         self.history = torch.tensor([prompt + [-1] * (count + 2)], device=model.device)
-        self.position = _Position(len(prompt), model.device)
+        self.position = Position(len(prompt), model.device)
         cache = transformers.StaticCache(model.config, capacity)
-        cache.layers = [_Layer(capacity, self.position) for _ in cache.layers]
+        cache.layers = [CacheLayer(capacity, self.position) for _ in cache.layers]
         accepted = inspect.signature(model.forward).parameters
         self.options = {"cache" if "cache" in accepted else "past_key_values": cache}
         self.options |= dict(logits_to_keep=1) if "logits_to_keep" in accepted else {}

@@ -17,6 +17,7 @@ from torch.nn import Module
 import rtkernels as rk
 from rtkernels.transformers import _rope
 from rtkernels.transformers._attention import NAME, attend
+from rtkernels.transformers._cache import arrays_to_write
 from rtkernels.transformers._functions import rebound
 from rtkernels.transformers._linear import Projection, Stacking
 from rtkernels.transformers._mlp import GatedMlp
@@ -201,36 +202,45 @@ class DecoderLayer(Stacking):
         if (qkv := self._stacked(x.dtype)) is None:
             return None
 
-        batch, tokens, _ = x.shape
         heads = rk.linear(
             x, qkv.weight, bias=qkv.bias, norm_weight=weights[0], norm_eps=norms[0]._eps
-        ).view(batch * tokens, -1, attention.head_dim)
-        q_weight, k_weight = weights[2:] or (None, None)
-        q, k, v = rk.qk_norm_rope(
-            heads,
-            table.rows.view(-1),
-            kv_heads=children["k_proj"].out_features // attention.head_dim,
-            q_weight=q_weight,
-            k_weight=k_weight,
-            eps=norms[-1]._eps,
-            cos_sin=table.cos_sin,
-            interleaved=facts.interleaved[table.kind],
         )
-        q, k, v = (y.view(batch, tokens, -1, attention.head_dim).transpose(1, 2) for y in (q, k, v))
-        attended = self._attend(attention, q, k, v, attention_mask, kwargs)
-        h = children["o_proj"](attended.reshape(batch, tokens, -1))
+        cache = kwargs.pop(CACHE_NAMES[0], kwargs.pop(CACHE_NAMES[1], None))
+        q, k, v = self._rotate_and_cache(heads, table, weights[2:], norms[-1]._eps, cache, kwargs)
+        options = {option: getattr(attention, OPTIONS[option]) for option in facts.options}
+        attended = attend(attention, q, k, v, attention_mask, **kwargs | options)[0]
+        h = children["o_proj"](attended.flatten(2))
         if not _is_unwatched(children["o_proj"]):
             h = h.to(x.dtype, copy=True)  # a hook may hold on to it, and the sum goes in place
         y, h = rk.add_rmsnorm(x, h, weights[1], eps=norms[1]._eps)
         return self._add_mlp(y, h)
 
-    def _attend(self, attention: Module, q: Any, k: Any, v: Any, mask: Any, kwargs: Any) -> Any:
-        cache = kwargs.pop(CACHE_NAMES[0], kwargs.pop(CACHE_NAMES[1], None))
-        if cache is not None:
-            extra = dict(kwargs=kwargs) if self._facts.cache_takes_kwargs else {}
-            k, v = cache.update(k, v, attention.layer_idx, **extra)
-        options = {option: getattr(attention, OPTIONS[option]) for option in self._facts.options}
-        return attend(attention, q, k, v, mask, **kwargs | options)[0]
+    def _rotate_and_cache(
+        self, heads: Any, table: _rope.Table, norms: list[Any], eps: float, cache: Any, kwargs: Any
+    ) -> tuple[Any, Any, Any]:
+        """From the stacked projection to the queries, and all keys and values so far."""
+        attention, (q_weight, k_weight) = self._modules["self_attn"], norms or (None, None)
+        (batch, tokens, _), head_dim = heads.shape, attention.head_dim
+        written = arrays_to_write(cache, attention.layer_idx)
+        q, k, v = rk.qk_norm_rope(
+            heads.view(batch * tokens, -1, head_dim),
+            table.rows.view(-1),
+            *written,
+            kv_heads=attention._modules["k_proj"].out_features // head_dim,
+            q_weight=q_weight,
+            k_weight=k_weight,
+            eps=eps,
+            cos_sin=table.cos_sin,
+            interleaved=self._facts.interleaved[table.kind],
+            layout="HND",
+        )
+        q = q.view(batch, tokens, -1, head_dim).transpose(1, 2)
+        if not written:
+            k, v = (y.view(batch, tokens, -1, head_dim).transpose(1, 2) for y in (k, v))
+            if cache is not None:
+                extra = dict(kwargs=kwargs) if self._facts.cache_takes_kwargs else {}
+                k, v = cache.update(k, v, attention.layer_idx, **extra)
+        return q, k, v
 
     def _add_mlp(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         mlp = self._modules["mlp"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn import Module
+from torch.utils.dlpack import to_dlpack  # unlike `__dlpack__`, it takes tensors of any device
 
 import rtkernels as rk
 from rtkernels.transformers._replacement import (
@@ -79,7 +80,7 @@ def stack_in_place(tensors: Sequence[Any], axis: int = 0) -> torch.Tensor | None
         whole = torch.cat(list(tensors), axis)
         sizes = [tensor.shape[axis] for tensor in tensors]
         for tensor, part in zip(tensors, whole.split(sizes, axis), strict=True):
-            tensor.data = torch.from_dlpack(as_integers(part)).view(part.dtype)
+            tensor.data = torch.from_dlpack(to_dlpack(as_integers(part))).view(part.dtype)
     return whole
 
 
