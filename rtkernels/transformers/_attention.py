@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module, functional
 
 import rtkernels as rk
+from rtkernels.transformers._latent import latents_of
 from rtkernels.transformers._masks import LazyMask, Rule, additive, may_synchronize
 from rtkernels.transformers._replacement import HALVES
 
@@ -176,25 +177,27 @@ def _as_operand(x: torch.Tensor) -> torch.Tensor:
 def _launch(
     query: Any, key: Any, value: Any, rule: Rule, mask: Any, starts: Any, options: Any
 ) -> torch.Tensor:
-    q, k, v = _as_operand(query), _as_operand(key), _as_operand(value)
-    if starts is not None:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     if mask is not None:
         mask = mask.expand(*mask.shape[:-2], query.shape[2], -1)[..., : key.shape[2]]
         if mask.stride(-1) != 1 or mask.shape[-1] == 1:
             mask = mask.expand(*mask.shape[:-1], key.shape[2]).contiguous()
     scale, sinks = options.get("scaling"), options.get("s_aux")
-    out = rk.attention(
-        *(q, k, v),
-        cu_seqlens_q=starts,
-        cu_seqlens_k=starts,
-        kv_end=rule.kv_end,
+    scores: Any = dict(
         causal=rule.causal,
         scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
         window=rule.window,
         softcap=options.get("softcap"),
-        sinks=None if sinks is None else sinks.flatten().float(),
+        sinks=None if sinks is None else sinks.flatten(),
         mask=mask,
+    )
+    if query.shape[2] == 1 and (latents := latents_of(key, value)):
+        return latents.attend(query, rule.kv_end, **scores)
+
+    q, k, v = _as_operand(query), _as_operand(key), _as_operand(value)
+    if starts is not None:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    out = rk.attention(
+        q, k, v, cu_seqlens_q=starts, cu_seqlens_k=starts, kv_end=rule.kv_end, **scores
     )
     if starts is not None:
         out = out.unflatten(0, (len(query), -1))

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from rtkernels.transformers import _delta_rule, _rope
+from rtkernels.transformers import _convolution, _delta_rule, _rope
+from rtkernels.transformers._probe import as_function
 from rtkernels.transformers._replacement import Context, Replacement
 
 
@@ -27,7 +28,16 @@ class StandIn(NamedTuple):
 STAND_INS = {
     "rotary": StandIn("rope", _rope.recognise_rotation, _rope.rotate),
     "delta_rule": StandIn("gated_delta_rule", _delta_rule.recognise, _delta_rule.run),
+    "causal_conv1d": StandIn("causal_conv1d", _convolution.recognise, _convolution.run),
 }
+Found = dict[str, tuple[str, Any]]
+"""By a function's name, its key in `STAND_INS` and what the probe found."""
+
+
+class Helper(NamedTuple):
+    """In place of what a probe found: the function is no op of ours, but calls some."""
+
+    found: Found
 
 
 def global_names(forward: Any) -> dict[str, Any]:
@@ -53,33 +63,44 @@ def rebound(function: Any, **names: Any) -> Any:
 @functools.lru_cache(maxsize=256)
 def _recognise(function: Any, part: str, rope_tables: Any) -> Any:
     with contextlib.suppress(Exception):
-        return STAND_INS[part].recognise(function, Context(None, rope_tables))
+        return STAND_INS[part].recognise(as_function(function), Context(None, rope_tables))
+
+
+def _find(caller: Any, rope_tables: Any, in_helpers: bool = True) -> Found:
+    found: Found = {}
+    for name, function in global_names(caller).items():
+        for part in (part for part in STAND_INS if part in name):
+            if facts := _recognise(function, part, rope_tables):
+                found[name] = part, facts
+            elif in_helpers and (inner := _find(as_function(function), rope_tables, False)):
+                found[name] = part, Helper(inner)
+    return found
+
+
+def _with_stand_ins(caller: Any, found: Found) -> Any:
+    own = global_names(caller)
+    stand_ins = {
+        name: _with_stand_ins(as_function(own[name]), facts.found)
+        if isinstance(facts, Helper)
+        else functools.partial(STAND_INS[part].run, own[name], facts)
+        for name, (part, facts) in found.items()
+    }
+    return rebound(caller, **stand_ins)
 
 
 class FunctionCaller(Replacement):
-    _facts: dict[str, tuple[str, Any]]  # by a function's name, its kind and what the probe found
+    _facts: Found
     _forward: Any = None
 
     def _description(self) -> str:
         return " and ".join(sorted({STAND_INS[part].op for part, _ in self._facts.values()}))
 
     @classmethod
-    def recognise(cls, module: Module, context: Context) -> dict[str, tuple[str, Any]] | None:
-        return {
-            name: (part, facts)
-            for name, function in global_names(type(module).forward).items()
-            for part in STAND_INS
-            if part in name and (facts := _recognise(function, part, context.rope_tables))
-        } or None
+    def recognise(cls, module: Module, context: Context) -> Found | None:
+        return _find(type(module).forward, context.rope_tables) or None
 
     def _attach(self) -> None:
-        forward = self._original.forward
-        own = global_names(forward)
-        stand_ins = {
-            name: functools.partial(STAND_INS[part].run, own[name], facts)
-            for name, (part, facts) in self._facts.items()
-        }
-        self._forward = rebound(forward, **stand_ins)
+        self._forward = _with_stand_ins(self._original.forward, self._facts)
 
     def _detach(self) -> None:
         del self._forward

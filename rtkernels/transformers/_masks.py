@@ -8,8 +8,9 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import sdpa_mask
+
+from rtkernels.transformers._lazy import Lazy
 
 
 class Rule(NamedTuple):
@@ -37,36 +38,18 @@ def additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
 
 
-_METADATA = {
-    *("shape", "ndim", "dim", "size", "numel", "dtype", "device", "layout", "stride"),
-    *("storage_offset", "requires_grad", "grad", "grad_fn", "_base", "_version", "_is_view"),
-}
-
-
-def _reads_values(func: Any) -> bool:
-    name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-    return name not in _METADATA and not name.startswith("is_")
-
-
-class LazyMask(torch.Tensor):
-    """Holds one NaN, and is computed when an op first looks at it. From then on it has no rule."""
+class LazyMask(Lazy):
+    """Once it is computed, it has no rule."""
 
     rule: Rule | None
     computed: torch.Tensor | None
     is_implied: bool  # sdpa would get None in its place
     may_be_packed: bool  # causal and unpadded, so that positions that start anew mark sequences
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _reads_values(func):
-            args, kwargs = tree_map_only(cls, cls.compute, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
-
     def compute(self) -> torch.Tensor:
         if self.rule is not None:
             self.computed = self.rule.additive(self, *self.shape[2:]).expand(self.shape)
-            self.rule = None  # the reader may change it in place
+            self.rule = None
         return self.computed
 
 
@@ -118,8 +101,7 @@ def make_mask(
         mask.may_be_packed = causal and padding is None
         return mask
 
-    nan = torch.full((), torch.nan, dtype=dtype, device=device)
-    mask = torch.Tensor._make_subclass(LazyMask, nan.expand(batch_size, 1, q_length, kv_length))
+    mask = LazyMask.standing_for((batch_size, 1, q_length, kv_length), dtype, device)
     mask.is_implied, mask.may_be_packed = is_implied, causal and padding is None
     kv_end = None
     if causal and not is_aligned:

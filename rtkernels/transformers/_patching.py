@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rtkernels.transformers import _experts
 from rtkernels.transformers._attention import KNOWN_OPTIONS, NAME
 from rtkernels.transformers._functions import FunctionCaller, global_names
+from rtkernels.transformers._latent import LatentAttention
 from rtkernels.transformers._layer import DecoderLayer
 from rtkernels.transformers._linear import Linear
 from rtkernels.transformers._mlp import GatedMlp
@@ -34,7 +35,10 @@ from rtkernels.transformers._rope import RotaryEmbedding
 from rtkernels.transformers._router import Router
 
 # In the order in which they are applied: the later ones build on the earlier.
-KINDS = (RotaryEmbedding, Linear, GatedNorm, Norm, Router, GatedMlp, FunctionCaller, DecoderLayer)
+KINDS = (
+    *(RotaryEmbedding, Linear, GatedNorm, Norm, Router, GatedMlp),
+    *(LatentAttention, FunctionCaller, DecoderLayer),
+)
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 
 

@@ -6,6 +6,7 @@ where the weights are or what they hold.
 """
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -57,6 +58,13 @@ def same(found: Any, expected: torch.Tensor) -> bool:
     if not isinstance(found, torch.Tensor) or found.shape != expected.shape:
         return False
     return bool(((found - expected).abs() <= 1e-5 * expected.abs().amax(-1, keepdim=True)).all())
+
+
+def as_function(function: Any) -> Any:
+    """The kernels package, if it is installed, makes modules of transformers' functions."""
+    if isinstance(function, Module):
+        return inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return function
 
 
 class Tap(Module):

@@ -170,11 +170,32 @@ def test_a_layer_is_seven_kernels_also_once_moved_or_copied():
         ("gemma3_text", "rope rmsnorm attention linear"),
         ("deepseek_v3", "attention moe_route fused_moe"),
         ("gpt_oss", "rope grouped_linear moe_combine"),
-        ("qwen3_next", "gated_delta_rule normalize rope"),
+        ("qwen3_next", "gated_delta_rule causal_conv1d normalize rope"),
     ],
 )
 def test_it_is_our_ops_that_run(family, ops):
     assert set(ops_of(patched(tiny_model(family)))) >= set(ops.split())
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_mla_decodes_on_its_latents(cache):
+    original, inputs = tiny_model("deepseek_v3"), prompts()
+    model, token = patched(original), inputs["input_ids"][:, :1]
+    longer = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+
+    def step(model):
+        past = transformers.DynamicCache()
+        if cache == "static":
+            past = transformers.StaticCache(model.config, LENGTH + 4)
+        model(**inputs, past_key_values=past)
+        mask = torch.nn.functional.pad(longer, (0, 3 * (cache == "static")))
+        return dict(input_ids=token, attention_mask=mask, past_key_values=past)
+
+    assert_close(model(**step(model)).logits, original(**step(original)).logits)
+    assert ops_of(model, **step(model))["batched_linear"] == 2
+    for each in (model, original):
+        each.model.layers[0].self_attn.kv_b_proj.register_forward_hook(negate)
+    assert_close(model(**step(model)).logits, original(**step(original)).logits)
 
 
 def negate(module, inputs, result):
