@@ -36,8 +36,9 @@ def assert_near(found, expected, share):
 
 def assert_logits(model, name):
     expected = expected_of(name)
-    logits = model(expected["tokens"]).logits[..., :64]
-    assert_near(logits, expected["logits"], 0.02 if model.dtype == torch.float16 else 0.15)
+    logits, exact = model(expected["tokens"]).logits[..., :64], expected["logits"]
+    torchs = float((expected.get(str(model.dtype), exact) - exact).abs().max() / exact.std())
+    assert_near(logits, exact, max(3 * torchs, 0.02 if model.dtype == torch.float16 else 0.15))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -54,7 +55,7 @@ def test_a_tools_folder(name):
     down = [
         p for key, p in model.named_parameters() if key.endswith(("down_proj", "down_proj.weight"))
     ]
-    assert [matrix.dtype for matrix in down] == [torch.int8]  # codes
+    assert {matrix.dtype for matrix in down} == {torch.int8}  # codes
 
 
 def test_skipped_modules_keep_16_bits_and_the_layer_is_fused():

@@ -2,9 +2,9 @@
 
     python make.py NAME [--source MODEL] [--out FOLDER]
 
-Run it where that tool is installed. Without a source it takes a tiny random model, and with one its
-first layer. Beside the tool's files goes expected.safetensors: the logits of a float32 model that
-holds the tool's own dequantization, and each of its linear layers times two random vectors.
+Run it where that tool is installed. Without a source it takes a tiny random model. Beside the
+tool's files goes expected.safetensors: the logits of a float32 model that holds the tool's own
+dequantization, and each of its linear layers times two random vectors.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 TOKENS = torch.tensor([[3, 9, 4, 1, 15, 7]])
+TEXT = "The capital of France is Paris"
 TINY = dict(vocab_size=16, hidden_size=64, intermediate_size=64, num_hidden_layers=1, head_dim=32)
 TINY |= dict(num_attention_heads=2, num_key_value_heads=1, initializer_range=0.1)
 EXPERTS = dict(num_experts=2, num_experts_per_tok=2, moe_intermediate_size=32)
@@ -70,7 +71,8 @@ def llm_compressor(source, out, scheme, **changes):
 def gptqmodel(source, out, **options):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
-    tokenizer().save_pretrained(source)
+    if not (source / "tokenizer.json").exists():
+        tokenizer().save_pretrained(source)
     config = QuantizeConfig(group_size=GROUP, offload_to_disk=False, device="cpu", **options)
     model = GPTQModel.load(str(source), config)
     model.quantize([dict(input_ids=x, attention_mask=torch.ones_like(x)) for x in samples(model)])
@@ -167,13 +169,11 @@ def mxfp4(source, out):
     return weights
 
 
-def gguf_file(source, out, types):
-    """Written with the gguf package and rounded by llama-quantize, a type to each matrix."""
+def write_tiny_gguf(path, architecture, config, tensors):
+    """llama.cpp's converter would want a real tokenizer."""
     import gguf
 
-    config = transformers.AutoConfig.from_pretrained(source)
-    architecture = config.model_type.replace("_", "")
-    writer = gguf.GGUFWriter(source / "exact.gguf", architecture)
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(1)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -188,9 +188,22 @@ def gguf_file(source, out, types):
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor.squeeze(0).float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
+
+def gguf_file(source, out, types):
+    """Rounded by llama-quantize, a type to each matrix, and read back by the gguf package."""
+    import gguf
+
+    config = transformers.AutoConfig.from_pretrained(source)
+    architecture = config.model_type.replace("_", "")
     names = gguf.get_tensor_name_map(
-        {v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[architecture], 1
+        {v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[architecture], config.num_hidden_layers
     )
     tensors, groups, orders = load_file(source / "model.safetensors"), {}, {}
     for name in sorted(tensors):
@@ -199,17 +212,16 @@ def gguf_file(source, out, types):
         orders[name] = torch.arange(len(tensors[name]))
         if architecture == "llama" and re.search("[qk]_proj", name):  # rope pairs neighbours there
             orders[name] = orders[name].view(-1, 2, config.head_dim // 2).mT.flatten()
-    for ours, group in groups.items():
-        stacked = torch.stack([tensors[name][orders[name]] for name in group])
-        writer.add_tensor(ours, stacked.squeeze(0).float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    files = source / "exact.gguf", out / "model.gguf"
+    if (source / "tokenizer.json").exists():
+        subprocess.run(["convert_hf_to_gguf.py", source, "--outfile", files[0]], check=True)
+        types = " ".join(f"blk.{i}.ffn_down=q{i}_k" for i in range(2, 7)) + " " + PLAIN_TYPES
+    else:
+        stacks = {k: torch.stack([tensors[n][orders[n]] for n in v]) for k, v in groups.items()}
+        write_tiny_gguf(files[0], architecture, config, stacks)
 
     out.mkdir()
     choices = [word for pair in types.split() for word in ("--tensor-type", pair)]
-    files = source / "exact.gguf", out / "model.gguf"
     subprocess.run(["llama-quantize", *choices, *files, "Q4_K_M", "1"], check=True)
     weights = {}
     for tensor in gguf.GGUFReader(files[1]).tensors:
@@ -225,6 +237,8 @@ def gguf_file(source, out, types):
 
 DENSE_TYPES = "attn_q=q2_k attn_k=q3_k attn_v=q5_k attn_output=q5_0 ffn_up=q4_0 ffn_down=q8_0"
 SPARSE_TYPES = "attn_v=q4_k attn_output=q4_1 ffn_down=q5_1"
+# A real model's other matrices may have rows that no K-quant fits.
+PLAIN_TYPES = "attn_q=q4_0 attn_k=q4_1 attn_v=q5_0 attn_output=q5_1 ffn_up=q8_0"
 
 # The family of the tiny model, the tool and its options.
 RECIPES = {
@@ -264,7 +278,7 @@ def by_module(folder):
 
 def source_model(family, source, is_gguf):
     if source:
-        return transformers.AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=1)
+        return transformers.AutoModelForCausalLM.from_pretrained(source)
     extra = {"qwen3_moe": EXPERTS, "gpt_oss": dict(num_local_experts=2, num_experts_per_tok=2)}
     config = transformers.AutoConfig.for_model(family, **TINY, **extra.get(family, {}))
     if is_gguf:  # a K-quant's block is 256 wide, and GGUF's Qwen3 renormalizes
@@ -277,8 +291,14 @@ def source_model(family, source, is_gguf):
     return model
 
 
-def write_expected(model, out):
-    expected = dict(tokens=TOKENS, logits=model(TOKENS).logits[..., :64])
+def write_expected(source, out, is_real):
+    model, tokens = load(source, torch.float32), TOKENS
+    if is_real:
+        tokens = transformers.AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")
+        tokens = tokens["input_ids"]
+    expected = dict(tokens=tokens, logits=model(tokens).logits[..., :64])
+    for dtype in (torch.float16, torch.bfloat16) if is_real else ():  # rounding grows with depth
+        expected[str(dtype)] = load(source, dtype)(tokens).logits[..., :64].float()
     for name, matrix in model.named_parameters():
         if name.endswith("_proj.weight") and "experts" not in name:
             vectors = expected.setdefault(f"x{matrix.shape[-1]}", torch.randn(2, matrix.shape[-1]))
@@ -298,6 +318,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         source, written = Path(scratch, "source"), Path(scratch, "written")
         source_model(family, arguments.source, tool is gguf_file).save_pretrained(source)
+        if arguments.source:
+            transformers.AutoTokenizer.from_pretrained(arguments.source).save_pretrained(source)
         weights = tool(source, written, **options)
         out.mkdir(parents=True, exist_ok=True)
         for name in KEPT:
@@ -313,7 +335,7 @@ def main():
             ).contiguous()
         assert not weights, list(weights)
         save_file(tensors, source / "model.safetensors")
-        write_expected(load(source, torch.float32), out)
+        write_expected(source, out, bool(arguments.source))
 
 
 if __name__ == "__main__":
