@@ -21,9 +21,10 @@ ALLOWED_IMPORTS = {
     "tools": {"runtime", "backends", "transformers", ""},
     "compat": {"", "comm", "serving"},
     "checkpoints": {""},
+    "engines": {""},
     "transformers": {"", "checkpoints"},
 }
-KNOW_TORCH = {"checkpoints", "frameworks", "compat", "transformers"}
+KNOW_TORCH = {"checkpoints", "engines", "frameworks", "compat", "transformers"}
 
 # The families that each one builds on, in Python and in CUDA.
 BUILDS_ON = {

@@ -1,0 +1,133 @@
+"""A decoder's layers over an engine's own weights, with the fusions that span them.
+
+The residual stream is updated in place. A layer's `addend` is an earlier result that has yet to be
+added to it, which the norm's kernel does.
+"""
+
+import dataclasses
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+import rtkernels as rk
+
+HALVES = (torch.float16, torch.bfloat16)
+Operand: TypeAlias = Tensor | rk.Quantized
+KvCache: TypeAlias = tuple[Operand, Operand]
+
+
+def plain(parameter: Tensor | None) -> Any:
+    """The same memory as a plain tensor. The engines' subclasses slow every attribute down."""
+    return None if parameter is None else parameter.detach().as_subclass(Tensor)
+
+
+@dataclasses.dataclass(eq=False)
+class Norm:
+    weight: Tensor | None
+    eps: float
+    weight_offset: float = 0.0
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None, **options: Any) -> Any:
+        options.update(eps=self.eps, weight_offset=self.weight_offset)
+        if addend is None:
+            return rk.rmsnorm(x, self.weight, **options)
+        return rk.add_rmsnorm(addend, x, self.weight, **options)[0]
+
+
+@dataclasses.dataclass(eq=False)
+class Linear:
+    """With `input_format`, the product takes its input as codes, by `input_scale` if given."""
+
+    weight: Operand
+    dtype: torch.dtype
+    bias: Tensor | None = None
+    input_format: rk.Format | None = None
+    input_scale: Tensor | None = None
+    input_limit: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.out_features: int = self.weight.shape[0]
+        self.in_features: int = self.weight.shape[1]
+
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, addend: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """The product of `norm(x + addend)`. The options are those of `rk.linear`."""
+        operand: Operand = x
+        if norm is None:
+            operand = self._encoded(x)
+        elif self.input_format and self.input_limit is None:
+            operand = norm(x, addend, quant=self.input_format, quant_scale=self.input_scale)
+        elif self.input_format or addend is not None or norm.weight is None or norm.weight_offset:
+            operand = self._encoded(norm(x, addend))
+        else:
+            options.update(norm_weight=norm.weight, norm_eps=norm.eps)
+        options.setdefault("bias", self.bias)
+        return rk.linear(
+            operand, self.weight, out_dtype=self.dtype, constant_weight=True, **options
+        )
+
+    def _encoded(self, x: Tensor) -> Operand:
+        if self.input_format is None:
+            return x
+        return rk.quantize(x, self.input_format, scale=self.input_scale, max_abs=self.input_limit)
+
+
+@dataclasses.dataclass(eq=False)
+class GatedMlp:
+    gate_up: Linear
+    activation: str
+    down: Linear
+
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, addend: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """The options go to the second product."""
+        inner = self.gate_up(x, norm, addend, activation=self.activation, gated=True)
+        return self.down(inner, **options)
+
+
+@dataclasses.dataclass(eq=False)
+class Projection:
+    """From a layer's input to its queries, with the keys and values written to the cache.
+
+    `rope` holds the options of `rk.qk_norm_rope` that give the angles.
+    """
+
+    qkv: Linear
+    head_dim: int
+    rope: dict[str, Any]
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        self._options = dict(self.rope)
+        if self.q_norm and self.k_norm:
+            weights = dict(q_weight=self.q_norm.weight, k_weight=self.k_norm.weight)
+            self._options.update(
+                weights, eps=self.q_norm.eps, weight_offset=self.q_norm.weight_offset
+            )
+
+    def project(self, x: Tensor, norm: Norm | None = None, addend: Tensor | None = None) -> Tensor:
+        return self.qkv(x, norm, addend).view(len(x), -1, self.head_dim)
+
+    def rotate(self, qkv: Tensor, positions: Tensor, cache: KvCache, slots: Tensor) -> Tensor:
+        return rk.qk_norm_rope(qkv, positions, *cache, slots, **self._options)[0]
+
+
+@dataclasses.dataclass(eq=False)
+class Experts:
+    """`options` are those of `rk.fused_moe`."""
+
+    gate_up: Operand
+    down: Operand
+    options: dict[str, Any]
+
+    def __call__(self, x: Tensor, weights: Tensor, expert_ids: Tensor) -> Tensor:
+        return rk.fused_moe(x, self.gate_up, self.down, weights, expert_ids, **self.options)
+
+
+def scaled_cache(codes: Tensor, scale: Tensor, element: str | None) -> Operand:
+    """A cache as attention takes it: with `element`, FP8 codes and their one scale."""
+    return codes if element is None else rk.Quantized(codes, scale, rk.Format(element, -1))

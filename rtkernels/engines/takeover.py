@@ -1,0 +1,54 @@
+"""How an engine's objects become ours, and the table that says which did."""
+
+import collections
+import functools
+import inspect
+from typing import Any
+
+import rtkernels as rk
+
+
+def layer_over(instance: Any, overrides: type) -> None:
+    """Put the methods of `overrides` ahead of this one object's own, which `super()` still reaches.
+
+    The class keeps its name, since the engines' weight loaders go by that.
+    """
+    if not isinstance(instance, overrides):
+        base: type = type(instance)
+        instance.__class__ = _derived(base, overrides)
+
+
+@functools.cache
+def _derived(base: type, overrides: type) -> type:
+    """An object's class may only change to one that has the layout of its first base."""
+    same_layout = type(base.__name__, (base,), {})
+    # That class may have been given methods by an `__init_subclass__`, so ours are named again.
+    names = ["__module__", *(name for name in dir(overrides) if not name.startswith("__"))]
+    members = {name: inspect.getattr_static(overrides, name) for name in names}
+    return type(base.__name__, (same_layout, overrides, base), members)
+
+
+def class_path(instance: Any) -> str:
+    return f"{type(instance).__module__}.{type(instance).__name__}"
+
+
+class Report:
+    """Counts the layers of each kind that are ours, and those that stay the engine's, by reason."""
+
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        self._counts: collections.Counter[tuple[str, str | None]] = collections.Counter()
+
+    def add(self, kind: str, reason: str | None) -> None:
+        """A layer without a reason is ours."""
+        self._counts[kind, reason] += 1
+
+    def rows(self) -> list[tuple[str, int, str | None]]:
+        return [(kind, count, reason) for (kind, reason), count in self._counts.items()]
+
+    def __str__(self) -> str:
+        lines = [f"rtkernels {rk.__version__} in {self._engine}:"]
+        for kind, count, reason in sorted(self.rows(), key=lambda row: (bool(row[2]), row[0])):
+            owner = f"{self._engine}'s: {reason}" if reason else "ours"
+            lines.append(f"{count:>7} x {kind:<19}{owner}")
+        return "\n".join(lines)

@@ -1,0 +1,215 @@
+"""Walks a loaded model, and takes over each module that one of our layers computes."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as MAX_PROMPT_LOGITS
+
+from rtkernels.engines.layers import GatedMlp
+from rtkernels.engines.rehearsal import Rehearsal
+from rtkernels.engines.takeover import Report, layer_over
+from rtkernels.engines.vllm import attention, decoder, delta_rule, experts, mla, modules, standalone
+from rtkernels.engines.vllm.platform import declined_attention
+from rtkernels.engines.vllm.scope import first, why_not_weights
+
+
+class Adoption:
+    """Fills `report`, and adds to `plan` the calls that need no cache.
+
+    A module is `fused` if a step of an outer module computes it.
+    """
+
+    def __init__(self, config: Any, report: Report, plan: Rehearsal) -> None:
+        self.config, self.report, self.plan = config, report, plan
+        self.max_tokens = config.scheduler_config.max_num_batched_tokens
+        self.refusal = why_not_weights(config)
+        self._fused_layers: list[Any] = []
+        self._fused_model: Any = None  # the one whose layers were fused last
+        self._forwards: list[Any] = []
+        self._seen: set[Any] = set()
+
+    def adopt(self, model: Any) -> None:
+        """The towers of a multimodal model stay vLLM's, apart from their quantized products."""
+        is_multimodal = getattr(model, "supports_multimodal", False)
+        language_model = model.get_language_model() if is_multimodal else model
+        self._visit(language_model, None, fused=False)
+        for module in model.modules():
+            if module not in self._seen and hasattr(module, "rtkernels_product"):
+                self._linear(module, fused=False)
+        head = getattr(language_model, "lm_head", None)
+        if isinstance(head, VocabParallelEmbedding):
+            self._head(head)
+
+    def rehearse_rest(self, runner: Any) -> None:
+        """Once vLLM has made its trial run and its cache, whose layouts kernels depend on."""
+        layers = self.config.compilation_config.static_forward_context
+        tables = runner.block_tables.input_block_tables
+        for groups, table in zip(runner.attn_groups, tables, strict=False):
+            for layer in (layers[name] for group in groups for name in group.layer_names):
+                if isinstance(layer, delta_rule.Layer):
+                    layer.rehearse(table, self.plan, self.config)
+                elif isinstance(getattr(layer, "impl", None), attention.Impl | mla.Impl):
+                    layer.impl.rehearse(layer, table, self.plan, self.config)
+        for layer in self._fused_layers:
+            layer.rehearse_with_cache(self.plan, self.max_tokens)
+        for forward in self._forwards:
+            for step in forward.steps:
+                step.rehearse(self.plan, self.max_tokens, forward.traits)
+
+    def _visit(self, module: Any, parent: Any, fused: bool) -> None:
+        if module in self._seen:
+            return
+        self._seen.add(module)
+        kind, is_leaf = type(module).__name__, next(module.children(), None) is None
+        if isinstance(module, Attention | MLAAttention):
+            self._attention(module)
+        elif isinstance(module, LinearBase):
+            self._linear(module, fused)
+        elif isinstance(module, MoERunner):
+            self._experts(module)
+        elif isinstance(module, MambaBase):
+            self._recurrence(module)
+        elif kind.endswith("DecoderLayer"):
+            fused = self._decoder_layer(module, parent)
+        elif hasattr(module, "experts"):
+            fused = False
+        elif "Norm" in kind and is_leaf:
+            self._norm(module, fused)
+        elif kind.endswith("RotaryEmbedding"):
+            self._rope(module, fused or parent is self._fused_model)
+        elif kind.endswith("AndMul"):
+            self._activation(module, fused)
+        elif not fused and not self.refusal and (mlp := modules.mlp_of(module)):
+            fused = self._mlp(module, mlp)
+        for child in module.children():
+            self._visit(child, parent if isinstance(module, torch.nn.ModuleList) else module, fused)
+
+    def _is_ours(self, kind: str, reason: str | None) -> bool:
+        self.report.add(kind, reason)
+        return reason is None
+
+    def _is_known(self, kind: str, found: Any, module: Any) -> bool:
+        unknown = first((not found, f"no kernel for this {type(module).__name__}"))
+        return self._is_ours(kind, self.refusal or unknown)
+
+    def _rows(self, tokens: int, *shape: int) -> Tensor:
+        return self.plan.empty(tokens, *shape, dtype=self.config.model_config.dtype)
+
+    def _attention(self, layer: Any) -> None:
+        is_ours = isinstance(layer.impl, attention.Impl | mla.Impl)
+        name = layer.attn_backend.get_name()
+        reason = f"{name}: {declined_attention.get(name, 'the model asks for it')}"
+        self.report.add("attention", None if is_ours else reason)
+        if isinstance(layer.impl, mla.Impl):
+            layer_over(layer, mla.Layer)
+            layer.prepare()
+
+    def _decoder_layer(self, layer: Any, model: Any) -> bool:
+        is_first = model is not self._fused_model
+        if not self._is_ours("fused layer", self.refusal or decoder.fuse(layer, model, is_first)):
+            return False
+        self._fused_layers.append(layer)
+        self._fused_model = model
+        layer.rehearse(self.plan, self.max_tokens)
+        return True
+
+    def _linear(self, module: Any, fused: bool) -> None:
+        if getattr(module, "weight", None) is not None and module.weight.ndim > 2:
+            return  # vLLM keeps a convolution's taps in one
+        product = modules.product_of(module)
+        method = getattr(module, "scheme", module.quant_method)
+        if self._is_known("linear", product, method) and product:
+            linear = standalone.take_linear(module, product, self.plan.device)
+            if not fused:
+                self._rehearse_linear(linear, module.bias, self.max_tokens)
+
+    def _head(self, head: Any) -> None:
+        product = modules.product_of(head)
+        if not hasattr(head, "rtkernels_step") and self._is_known(
+            "head", product, head.quant_method
+        ):
+            assert product
+            per_request = 1 + self.config.num_speculative_tokens
+            rows = max(self.config.scheduler_config.max_num_seqs * per_request, MAX_PROMPT_LOGITS)
+            linear = standalone.take_linear(head, product, self.plan.device)
+            self._rehearse_linear(linear, getattr(head, "bias", None), min(rows, self.max_tokens))
+
+    def _rehearse_linear(self, linear: Any, bias: Tensor | None, most: int) -> None:
+        def run(tokens: int) -> None:
+            for added in {None, bias}:
+                linear(self._rows(tokens, linear.in_features), bias=added)
+
+        self.plan.add_by_tokens(run, most, linear, bias)
+
+    def _mlp(self, module: Any, mlp: GatedMlp) -> bool:
+        layer_over(module, standalone.Mlp)
+        module.prepare(mlp, self.plan.device)
+        width = mlp.gate_up.in_features
+        self.plan.add_by_tokens(lambda n: mlp(self._rows(n, width)), self.max_tokens, mlp)
+        return True
+
+    def _norm(self, module: Any, fused: bool) -> None:
+        norm = modules.norm_of(module)
+        if not self.refusal and (options := modules.gated_norm_options(module)):
+            self.report.add("norm", None)
+            self._replace_forward(module, standalone.GatedNormForward(options, module))
+        elif not fused and self.config.compilation_config.pass_config.fuse_allreduce_rms:
+            self.report.add("norm", self.refusal or "vLLM fuses it with the all-reduce")
+        elif self._is_known("norm", norm, module) and norm and not fused:
+            self._replace_forward(module, standalone.NormForward(norm, self.plan.device))
+
+    def _activation(self, module: Any, fused: bool) -> None:
+        name = modules.activation_of(module)
+        if self._is_known("activation", name, module) and name and not fused:
+            self._replace_forward(module, standalone.ActivationForward(name, self.plan.device))
+
+    def _rope(self, module: Any, fused: bool) -> None:
+        options = modules.rope_options(module)
+        if self._is_known("rope", fused or options, module) and options and not fused:
+            self._replace_forward(module, standalone.RopeForward(options, module))
+
+    def _replace_forward(self, module: Any, forward: Any) -> None:
+        module._forward_method = forward
+        self._forwards.append(forward)
+
+    def _experts(self, runner: Any) -> None:
+        layer, router = runner.routed_experts, runner.router
+        if not self._is_ours("experts", layer.rtkernels_reason):
+            self.report.add("routing", "it goes with the experts")
+            return
+        layer.rtkernels_experts = ours = layer.quant_method.experts(layer)
+        route = experts.routing(router)
+        if self._is_known("routing", route, router):
+            layer_over(router, experts.Router)
+            router.route = route
+        logits_dtype = (
+            getattr(runner.gate, "out_dtype", None) or layer.moe_config.router_logits_dtype
+        )
+
+        def run(tokens: int) -> None:
+            choices = functools.partial(self.plan.empty, tokens, layer.top_k)
+            x = self._rows(tokens, layer.hidden_size)
+            ours(x, choices(dtype=torch.float32), choices(dtype=torch.int32))
+            if route:
+                logits = self.plan.empty(tokens, router.global_num_experts, dtype=logits_dtype)
+                for valid in None, self.plan.empty(dtype=torch.int32):
+                    route(logits, valid_tokens=valid)
+
+        self.plan.add_by_tokens(run, self.max_tokens, ours, route and route.keywords)
+
+    def _recurrence(self, layer: Any) -> None:
+        kind = type(layer).__name__
+        reason = (
+            delta_rule.why_not(layer, self.config)
+            if kind == delta_rule.LAYER
+            else f"no kernel for {kind}"
+        )
+        if self._is_ours("linear attention", reason):
+            layer_over(layer, delta_rule.Layer)

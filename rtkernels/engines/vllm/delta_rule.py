@@ -1,0 +1,94 @@
+"""The convolution and recurrence of Qwen3-Next's linear attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+import rtkernels as rk
+from rtkernels.engines import rehearsal
+from rtkernels.engines.layers import HALVES, plain
+from rtkernels.engines.vllm import scope
+
+LAYER = "QwenGatedDeltaNetAttention"
+
+
+def why_not(layer: Any, config: Any) -> str | None:
+    conv_dtype, state_dtype = layer.get_state_dtype()[:2]
+    return scope.why_not_weights(config) or scope.first(
+        (config.speculative_config, "speculation is enabled"),
+        (config.kv_transfer_config, "a connector reads the states, which ours keep transposed"),
+        (layer.use_replayssm, "ReplaySSM is enabled"),
+        (layer.beta_scale != 1.0, "beta is scaled"),
+        (conv_dtype != config.model_config.dtype, f"the convolution's state is in {conv_dtype}"),
+        (state_dtype not in (*HALVES, torch.float32), f"the state is in {state_dtype}"),
+    )
+
+
+class Layer:
+    """Overrides for the layer. One call of each op serves any mix of prompts and decodes."""
+
+    def get_cache_checkpoint_alignment(self) -> None:
+        """No state is saved within a step, so vLLM ends steps where it wants to cache one."""
+
+    def _forward_core(
+        self: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor
+    ) -> None:
+        step = (get_forward_context().attn_metadata or {}).get(self.prefix)
+        if step is None:  # vLLM is measuring its memory
+            core_attn_out.zero_()
+            return
+        starts, continues = step.non_spec_query_start_loc, step.has_initial_state
+        self.mix(
+            *(rows[: step.num_actual_tokens] for rows in (mixed_qkv, b, a, core_attn_out)),
+            step.non_spec_state_indices_tensor[: len(starts) - 1].contiguous(),
+            cu_seqlens=starts,
+            has_initial_state=True if continues is None else continues,
+        )
+
+    def mix(
+        self: Any, qkv: Tensor, b: Tensor, a: Tensor, out: Tensor, slots: Tensor, **requests: Any
+    ) -> None:
+        conv_states, states = self.kv_cache[:2]
+        qkv, _ = rk.causal_conv1d(
+            qkv,
+            plain(self.conv1d.weight)[:, 0],
+            conv_states.transpose(1, 2) if is_conv_state_dim_first() else conv_states,
+            slots,
+            bias=plain(self.conv1d.bias),
+            activation="silu" if self.activation == "swish" else self.activation,
+            **requests,
+        )
+        q, k, v = qkv.tensor_split([n * self.key_dim // self.tp_size for n in (1, 2)], dim=1)
+        rk.gated_delta_rule(
+            q.unflatten(1, (-1, self.head_k_dim)),
+            k.unflatten(1, (-1, self.head_k_dim)),
+            v.unflatten(1, (-1, self.head_v_dim)),
+            a,
+            b,
+            states.view(*states.shape[:2], self.head_k_dim, self.head_v_dim),
+            slots,
+            a_log=plain(self.A_log),
+            dt_bias=plain(self.dt_bias),
+            normalize_qk=True,
+            out=out,
+            **requests,
+        )
+
+    def rehearse(self: Any, table: Tensor, plan: rehearsal.Rehearsal, config: Any) -> None:
+        dtype, heads = config.model_config.dtype, self.num_v_heads // self.tp_size
+        most = config.scheduler_config.max_num_batched_tokens
+
+        def run() -> None:
+            for requests, tokens, _ in rehearsal.batches(len(table), most):
+                qkv = plan.empty(tokens, self.conv_dim // self.tp_size, dtype=dtype)
+                gate = plan.empty(tokens, heads, dtype=dtype)
+                out = plan.empty(tokens, heads, self.head_v_dim, dtype=dtype)
+                starts = table.new_empty(requests + 1)
+                for continues in (True, plan.empty(requests, dtype=torch.bool)):
+                    options = dict(cu_seqlens=starts, has_initial_state=continues)
+                    self.mix(qkv, gate, gate, out, starts[:requests], **options)
+
+        plan.add(run, *self.kv_cache)

@@ -1,0 +1,233 @@
+"""The attention backend for multi-head latent attention."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention import backend as interface
+
+import rtkernels as rk
+from rtkernels.engines import latent, rehearsal
+from rtkernels.engines.layers import Operand, scaled_cache
+from rtkernels.engines.vllm import attention
+from rtkernels.engines.vllm.attention import CACHE_ELEMENTS, Batch
+
+MAX_ABSORBED_TOKENS = rehearsal.LONG_QUERY  # expanding a key costs what about 170 queries save
+
+
+@dataclasses.dataclass
+class Metadata:
+    """vLLM sorts a batch by length, so the requests with few tokens come first."""
+
+    short: Batch | None
+    prompts: latent.Prompts | None
+    tokens: int
+
+    @property
+    def num_decode_tokens(self) -> int:
+        return self.short.tokens if self.short else 0
+
+
+class Builder(interface.AttentionMetadataBuilder):
+    _cudagraph_support = interface.AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Metadata:
+        step = common_attn_metadata
+        table, starts = step.block_table_tensor, step.query_start_loc
+        tokens = step.num_actual_tokens
+        count, split, longest, prompts = step.num_reqs, tokens, step.max_query_len, None
+        if longest > MAX_ABSORBED_TOKENS:
+            on_host = step.query_start_loc_cpu
+            lengths = on_host.diff().tolist()
+            count = next((i for i, n in enumerate(lengths) if n > MAX_ABSORBED_TOKENS), count)
+            split, longest = int(on_host[count]), max(lengths[:count], default=0)
+            earlier = latent.earlier_slots(
+                table[count:],
+                (on_host[count:] - split).tolist(),
+                step.seq_lens_cpu_upper_bound[count:].tolist(),  # exact for a prompt
+                self.kv_cache_spec.block_size,
+            )
+            prompts = latent.Prompts(starts[count:] - split, earlier)
+        short = Batch.of(table[:count], step.seq_lens[:count], starts[: count + 1], split, longest)
+        return Metadata(short if count else None, prompts, tokens)
+
+
+class Impl(interface.MLAAttentionImpl):
+    """Writes the cache. `Layer` attends, since the products around attention are ours too."""
+
+    supports_pcp = False
+
+    def __init__(
+        self, num_heads: int, head_size: int, scale: float, kv_cache_dtype: str, **_: Any
+    ) -> None:
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
+        self.kv_cache_dtype = kv_cache_dtype
+
+    def cache(self, kv_cache: Tensor, scale: Tensor) -> Operand:
+        return scaled_cache(kv_cache, scale, CACHE_ELEMENTS.get(self.kv_cache_dtype))
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel():
+            tokens = min(len(k_pe), len(slot_mapping))
+            cache, slots = self.cache(kv_cache, k_scale), slot_mapping[:tokens]
+            rk.write_mla_cache(kv_c_normed[:tokens], k_pe[:tokens, 0], cache, slots)
+
+    def forward_mqa(self, *args: Any) -> None:
+        raise NotImplementedError("rtkernels serves MLA only through MLAAttention.forward")
+
+    def rehearse(self, layer: Any, table: Tensor, plan: rehearsal.Rehearsal, config: Any) -> None:
+        most, cache = config.scheduler_config.max_num_batched_tokens, layer.kv_cache
+
+        def run(tokens: int, short: Batch | None, prompts: latent.Prompts | None) -> None:
+            def rows(*shape: int) -> Tensor:
+                return plan.empty(tokens, *shape, dtype=layer.act_dtype)
+
+            new = rows(layer.kv_lora_rank), rows(1, layer.qk_rope_head_dim)
+            slots = plan.empty(tokens, dtype=torch.int64)
+            self.do_kv_cache_update(*new, cache, slots, self.kv_cache_dtype, layer._k_scale)
+            q, out = (
+                rows(self.num_heads, layer.qk_head_dim),
+                rows(self.num_heads * layer.v_head_dim),
+            )
+            layer.forward_impl(q, *new, cache, Metadata(short, prompts, tokens), out)
+
+        def attend() -> None:
+            for requests, tokens, hint in rehearsal.batches(len(table), most):
+                run(tokens, Batch.stand_in(table, requests, tokens, hint), None)
+                if tokens > MAX_ABSORBED_TOKENS and hint == rehearsal.LONG_QUERY:
+                    run(tokens, None, latent.Prompts(table.new_empty(requests + 1), []))
+
+        def absorb(tokens: int) -> None:
+            run(tokens, Batch.stand_in(table, 1, tokens, tokens), None)
+
+        def attend_to_earlier(keys: int) -> None:
+            slots = plan.empty(keys, dtype=torch.int64)
+            for tokens in {min(MAX_ABSORBED_TOKENS + 1, most), most}:
+                earlier = [(slice(0, tokens), slots)]
+                run(tokens, None, latent.Prompts(table.new_empty(2), earlier))
+
+        traits = cache, table, vars(self), layer.kv_b_proj.quant_method.__class__
+        plan.add(attend, *traits)
+        plan.add_by_tokens(absorb, most, *traits)
+        keys = min(latent.CHUNK_KEYS, config.model_config.max_model_len)
+        plan.add_by_tokens(attend_to_earlier, keys, *traits)
+
+
+class Layer:
+    """Overrides for `MLAAttention`."""
+
+    def process_weights_after_loading(self: Any) -> None:
+        super().process_weights_after_loading()  # type: ignore[misc]
+        self.prepare()
+
+    def prepare(self: Any) -> None:
+        """The products want both matrices transposed."""
+        k_up, v_up = (weight.data.transpose(1, 2) for weight in (self.W_UK_T, self.W_UV))
+        if attend := getattr(self, "attend", None):  # new weights, under graphs that are captured
+            attend.k_up.copy_(k_up)
+            attend.v_up.copy_(v_up)
+        else:
+            projection = self.kv_b_proj
+            self.attend = latent.LatentAttention(
+                k_up.contiguous(),
+                v_up.contiguous(),
+                lambda rows: projection.quant_method.apply(projection, rows),
+                self.impl.scale,
+            )
+
+    def forward_impl(
+        self: Any,
+        q: Tensor,
+        k_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        step = attn_metadata
+        if step is None:  # vLLM is measuring its memory: take what a long prompt would
+            keys = max(latent.CHUNK_KEYS, len(q))
+            width = self.qk_nope_head_dim + self.qk_head_dim + 2 * self.v_head_dim
+            q.new_empty(keys, self.num_heads, width)
+            return output.zero_()
+        cache = self.impl.cache(kv_cache, self._k_scale)
+        out = output.view(len(output), self.num_heads, -1)
+        if short := step.short:
+            self.attend.absorbed(
+                q[: short.tokens],
+                cache,
+                short.block_table,
+                short.seq_lens,
+                cu_seqlens_q=short.cu_seqlens_q,
+                max_seqlen_q=short.query_hint,
+                out=out[: short.tokens],
+            )
+        if step.prompts:
+            rows = slice(step.num_decode_tokens, step.tokens)
+            new = k_c_normed[rows], k_pe[rows]
+            self.attend.expanded(q[rows], *new, cache, step.prompts, out[rows])
+        return output
+
+
+class Backend(attention.Backend):
+    @staticmethod
+    def get_name() -> str:
+        return "RTKERNELS_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return Builder
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        text = get_current_vllm_config().model_config.hf_text_config
+        latent_dim = getattr(text, "kv_lora_rank", 0)
+        pe_dim = head_size - latent_dim
+        return 0 < latent_dim <= 512 and 0 < pe_dim <= 128 and latent_dim % 8 == pe_dim % 8 == 0
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_combination(cls, *args: Any) -> str | None:
+        fuses = get_current_vllm_config().compilation_config.pass_config
+        is_fused = fuses.fuse_attn_quant or fuses.fuse_rope_kvcache_cat_mla
+        return "a compile pass of vLLM's fuses this layer" if is_fused else None

@@ -1,0 +1,37 @@
+"""Where vLLM keeps its own kernels. Each function gives the reason, or None."""
+
+from typing import Any
+
+from vllm import envs
+
+from rtkernels.engines.layers import HALVES
+
+Config = Any  # a VllmConfig
+
+
+def first(*reasons: tuple[Any, str]) -> str | None:
+    return next((reason for holds, reason in reasons if holds), None)
+
+
+def why_nothing(config: Config) -> str | None:
+    model = config.model_config
+    module = getattr(model.registry.models.get(model.architecture), "module_name", "")
+    return first(
+        (model.dtype not in HALVES, f"the model is in {model.dtype}"),
+        (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
+        (module.startswith("vllm.models."), "vLLM builds this model around kernels of its own"),
+    )
+
+
+def why_not_weights(config: Config) -> str | None:
+    """For every layer that has weights: ours keep hold of the tensors that were loaded."""
+    offload = config.offload_config
+    is_shared = config.model_share_config or "cache" in config.load_config.load_format
+    return why_nothing(config) or first(
+        (config.lora_config, "LoRA is enabled"),
+        (
+            offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+            "weights are offloaded",
+        ),
+        (is_shared, "weights are shared with other processes"),
+    )

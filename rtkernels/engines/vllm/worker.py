@@ -1,0 +1,56 @@
+"""vLLM's GPU worker, which takes the model over as it loads it."""
+
+import time
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.v1.worker import gpu_worker
+
+from rtkernels.engines import vllm as plugin
+from rtkernels.engines.rehearsal import Rehearsal
+from rtkernels.engines.takeover import Report, layer_over
+from rtkernels.engines.vllm import experts, linear, sampler
+from rtkernels.engines.vllm.adoption import Adoption
+
+logger = init_logger("vllm.rtkernels")
+
+
+class Worker(gpu_worker.Worker):
+    def load_model(self, **options: Any) -> None:
+        plugin.install()  # a Ray worker gets this class, but not the switch
+        linear.register()
+        config, runner = self.vllm_config, self.model_runner
+        with experts.taken_over(config):
+            super().load_model(**options)
+        self.rtkernels_report, self._plan = Report("vLLM"), Rehearsal(self.device)
+        self._adoption = Adoption(config, self.rtkernels_report, self._plan)
+        for model in filter(None, (runner.get_model(), runner.get_draft_model())):
+            self._adoption.adopt(model)
+        if runner.sampler is not None:
+            self._adopt_sampler(runner.sampler)
+        if self.rank == 0:
+            logger.info("%s", self.rtkernels_report)
+        self._compile("the weights")
+
+    def _adopt_sampler(self, stock: Any) -> None:
+        reason = sampler.why_not(stock, self.vllm_config)
+        self.rtkernels_report.add("sampling", reason)
+        self.rtkernels_report.add("penalties", "like logprobs, they read its own state")
+        if reason is None:
+            layer_over(stock, sampler.Sampler)
+            sampler.skip_stock_filters(self.model_runner)
+            stock.rehearse(self._plan, self.vllm_config)
+
+    def compile_or_warm_up_model(self) -> Any:
+        self._adoption.rehearse_rest(self.model_runner)
+        self._compile("attention and the rest")
+        return super().compile_or_warm_up_model()
+
+    def _compile(self, what: str) -> None:
+        logger.info("rtkernels: building the kernels for %s", what)
+        start = time.monotonic()
+        count = self._plan.run()
+        torch.accelerator.synchronize()  # our products may read weights before earlier work ends
+        torch.accelerator.empty_cache()
+        logger.info("rtkernels: %d kernels are ready after %.1f s", count, time.monotonic() - start)
