@@ -1,0 +1,162 @@
+"""Starts both servers of each model, compares their answers, and times them in turn."""
+
+import argparse
+import concurrent.futures
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.engines.models import ROWS, START, Row
+from benchmarks.engines.server import Server
+
+OPTIONAL_PACKAGES = ("flashinfer", "deep_gemm", "cutlass", "humming", "tilelang")
+PROMPT_LENGTHS = (1, 17, 300, 700, 1500)  # five requests also leave a graph of eight padded
+ANSWER_TOKENS = 24
+TRACED_STEPS = 20
+
+Pair = tuple[Server, Server]  # stock, ours
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
+    parser.add_argument(
+        "prefixes", nargs="+", metavar="ID_PREFIX", help="all models must fit at once"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", required=True)
+    parser.add_argument("--folder", type=Path, help="for the servers' logs and traces")
+    parser.add_argument("--start-seconds", type=float, default=900, help="to wait for a server")
+    return parser.parse_args()
+
+
+def disagreement(writer: Server, reader: Server) -> dict[str, float]:
+    """Between the logprobs of the tokens that one decodes, and the other's of them as a prompt."""
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(1000, size=length).tolist() for length in PROMPT_LENGTHS]
+    answers = writer.complete(prompts, max_tokens=ANSWER_TOKENS, logprobs=0)
+    texts = [prompt + answer["token_ids"] for prompt, answer in zip(prompts, answers, strict=True)]
+    scores = reader.complete(texts, max_tokens=1, prompt_logprobs=0)
+    errors = [
+        abs(logprob - entry[str(token)]["logprob"])
+        for answer, score in zip(answers, scores, strict=True)
+        for token, logprob, entry in zip(
+            answer["token_ids"],
+            answer["logprobs"]["token_logprobs"],
+            score["prompt_logprobs"][-ANSWER_TOKENS:],
+            strict=True,
+        )
+    ]
+    return dict(mean=float(np.mean(errors)), max=float(np.max(errors)))
+
+
+def agreement(stock: Server, ours: Server) -> dict[str, Any]:
+    """vLLM's decode against its own prefill shows how much rounding alone accounts for."""
+    sampled = dict(temperature=0.8, top_k=50, top_p=0.9, seed=1, max_tokens=8)
+    draws = [ours.complete([[5, 6, 7]], **sampled)[0]["token_ids"] for _ in range(2)]
+    return dict(
+        stock_with_itself=disagreement(stock, stock),
+        our_decode=disagreement(ours, stock),
+        our_prefill=disagreement(stock, ours),
+        seed_repeats=draws[0] == draws[1],
+    )
+
+
+class Run:
+    """Keeps `results` on disk as they come. A stage that fails does not stop the others."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.path, self.patience = arguments.json, arguments.start_seconds
+        self.pool = concurrent.futures.ThreadPoolExecutor(32)
+        self.results: dict[str, Any] = dict(
+            versions={name: importlib.metadata.version(name) for name in ("vllm", "torch")},
+            absent=[name for name in OPTIONAL_PACKAGES if not importlib.util.find_spec(name)],
+            rows={},
+            models={},
+            failures=[],
+        )
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        print(time.strftime("%X"), name, flush=True)
+        try:
+            yield
+        except Exception:
+            traceback.print_exc()
+            self.results["failures"].append(name)
+        self.path.write_text(json.dumps(self.results, indent=1) + "\n")
+
+    def start(self, pair: Pair) -> list[concurrent.futures.Future[float]]:
+        for server in pair:
+            server.start()
+        return [self.pool.submit(server.wait, time.monotonic() + self.patience) for server in pair]
+
+    def note(self, row: Row, stock: dict[str, float], ours: dict[str, float], figure: str) -> None:
+        speedup = stock[figure] / ours[figure]
+        self.results["rows"][row.id] = dict(figure=figure, speedup=speedup, stock=stock, ours=ours)
+        verdict = "" if speedup >= row.min_speedup else f", below {row.min_speedup:g}"
+        print(
+            f"  {figure} {stock[figure]:.3f} -> {ours[figure]:.3f}: {speedup:.3f}{verdict}",
+            flush=True,
+        )
+
+    def measure(self, pair: Pair, rows: list[Row]) -> None:
+        name = pair[0].model.name
+        with self.stage(f"{name}: agreement"):
+            self.results["models"][name]["agreement"] = found = agreement(*pair)
+            print(" ", found, flush=True)
+        for row in rows:
+            with self.stage(row.id):
+                self.note(row, *(server.bench(row, ROWS.index(row)) for server in pair), row.figure)
+        self.results["models"][name]["late_builds"] = pair[1].late_builds()
+
+    def trace(self, pair: Pair) -> None:
+        """After all timing, since the profiler leaves a process slower."""
+        name = pair[0].model.name
+        with self.stage(f"{name}: trace"):
+            stock, ours = self.pool.map(lambda server: server.trace([[9] * 8], TRACED_STEPS), pair)
+            self.results["models"][name]["kernels"] = dict(stock=stock, ours=ours)
+
+
+def main(arguments: argparse.Namespace, folder: Path, servers: contextlib.ExitStack) -> bool:
+    rows = [row for row in (*ROWS, START) if row.id.startswith(tuple(arguments.prefixes))]
+    run, pairs, starts = Run(arguments), {}, {}
+    for model in dict.fromkeys(row.model for row in rows):
+        model.save(folder / model.name)
+        pairs[model] = Server(model, False, folder), Server(model, True, folder)
+        starts[model] = run.start(pairs[model])
+        for server in pairs[model]:
+            servers.callback(server.stop)
+    importlib.import_module("vllm.benchmarks.serve")  # while the servers start
+    run.results["gpu"] = importlib.import_module(
+        "vllm.platforms"
+    ).current_platform.get_device_name()
+    for model, pair in list(pairs.items()):
+        with run.stage(f"{model.name}: start"):
+            pairs.pop(model)
+            run.results["models"][model.name] = dict(cold_start=[s.result() for s in starts[model]])
+            pairs[model] = pair
+    concurrent.futures.wait([start for pair in starts.values() for start in pair])
+    for model, pair in pairs.items():
+        run.measure(pair, [row for row in rows if row.model is model and row is not START])
+    list(run.pool.map(run.trace, pairs.values()))
+    if START in rows and START.model in pairs:
+        for server in (server for pair in pairs.values() for server in pair):
+            server.stop()
+        with run.stage(START.id):
+            times = [dict(seconds=start.result()) for start in run.start(pairs[START.model])]
+            run.note(START, *times, "seconds")
+    return not run.results["failures"]
+
+
+if __name__ == "__main__":
+    options = parse_arguments()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        raise SystemExit(not main(options, options.folder or Path(scratch), stack))
