@@ -20,7 +20,7 @@ PYTEST := $(BIN)/python -m pytest
 
 # Without a GPU: everything as an A100, the ops again as an H100, and then a check that between
 # them they ran every kernel file.
-test: .venv/has-test .venv/has-compilers
+test: .venv/has-test .venv/has-compilers $(if $(DRIVER),,.venv/has-engines)
 ifdef DRIVER
 	$(PYTEST) -n auto
 else
@@ -63,4 +63,10 @@ $(BIN)/python:
 		'nvidia-cuda-nvrtc-cu12==12.8.*' nvidia-cuda-runtime-cu12 'cupy-cuda12x==14.*'
 	$(BIN)/pip install --quiet --no-deps --target .venv/compilers/newest \
 		'nvidia-cuda-nvrtc==13.*' 'cuda-bindings==13.*'
+	touch $@
+
+# Apart from the other packages, which must not see vLLM's pins or its Triton.
+.venv/has-engines: tests/engines/requirements.txt | $(BIN)/python
+	rm -rf .venv/engines
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv/engines --requirement $<
 	touch $@

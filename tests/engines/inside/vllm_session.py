@@ -1,0 +1,46 @@
+"""Serves jobs with vLLM."""
+
+import gc
+
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.models import registry
+
+from tests.engines.inside import watch
+from tests.engines.inside.jobs import answer_jobs
+
+
+def describe(output):
+    (completion,) = output.outputs
+    steps = completion.logprobs or []
+    return dict(
+        prompt=output.prompt_token_ids,
+        tokens=list(completion.token_ids),
+        logprobs=[{token: entry.logprob for token, entry in step.items()} for step in steps],
+        cached=output.num_cached_tokens,
+    )
+
+
+def serve(rounds, builds_ahead=False, **options):
+    watch.builds_ahead = builds_ahead
+    llm = LLM(skip_tokenizer_init=True, disable_log_stats=False, **options)
+    results = []
+    for requests in rounds:
+        prompts = [dict(prompt_token_ids=request.pop("prompt")) for request in requests]
+        settings = [SamplingParams(ignore_eos=True, **request) for request in requests]
+        results.append([describe(o) for o in llm.generate(prompts, settings, use_tqdm=False)])
+    counters = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
+    first_worker, *_ = llm.collective_rpc("observations")
+    llm.llm_engine.engine_core.shutdown()
+    return dict(first_worker, rounds=results, counters=counters)
+
+
+def clean_up():
+    cleanup_dist_env_and_memory()
+    gc.freeze()  # vLLM collects often, and that is slow over all that it has imported
+
+
+if __name__ == "__main__":
+    registry._run_in_subprocess = lambda inspect: inspect()  # which would import all again
+    gc.freeze()
+    answer_jobs(serve, clean_up)

@@ -1,0 +1,135 @@
+"""Tiny checkpoints of each kind of model, and what transformers says of their tokens."""
+
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCES = [
+    "The capital of Italy is Rome, the capital of Spain is Madrid, and the capital of France is",
+    "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday and Sunday are the seven days of the",
+]
+ROUNDING = 0.1  # of a logprob, in bfloat16. A wrong position, mask or weight moves it by about 1
+EIGHT_BITS = 0.35  # where activations or the cache are rounded to 8 bits too
+TRAINED_ROUNDING = 0.4  # its logits pass 16, where bfloat16 has steps of 0.125
+VOCABULARY = 256
+SHARED = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=128,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=32,
+    max_position_embeddings=512,
+    tie_word_embeddings=False,
+    bos_token_id=1,
+    eos_token_id=2,
+    pad_token_id=0,
+)
+# Every token goes to all but one expert, so that a near tie in the router changes little.
+EXPERTS = dict(num_experts=4, num_experts_per_tok=3, moe_intermediate_size=128)
+CONFIGS = dict(
+    llama=dict(
+        rope_parameters=dict(
+            rope_type="llama3",
+            rope_theta=1e4,
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        )
+    ),
+    qwen2=dict(),
+    qwen3=dict(),
+    mistral=dict(sliding_window=24),
+    qwen3_moe=dict(EXPERTS, norm_topk_prob=True),
+    gemma2=dict(
+        tie_word_embeddings=True,
+        sliding_window=24,
+        attn_logit_softcapping=2.0,
+        query_pre_attn_scalar=32,
+    ),
+    gpt_oss=dict(sliding_window=24, num_local_experts=4, num_experts_per_tok=4),
+    deepseek_v2=dict(
+        n_routed_experts=4,
+        num_experts_per_tok=3,
+        moe_intermediate_size=128,
+        n_shared_experts=1,
+        first_k_dense_replace=1,
+        n_group=1,
+        topk_group=1,
+        num_key_value_heads=4,
+        q_lora_rank=None,
+        kv_lora_rank=64,
+        qk_nope_head_dim=32,
+        qk_rope_head_dim=16,
+        head_dim=16,
+        v_head_dim=32,
+    ),
+    qwen3_next=dict(
+        EXPERTS,
+        shared_expert_intermediate_size=128,
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        linear_key_head_dim=32,
+        linear_value_head_dim=16,
+    ),
+)
+
+
+def tiny(kind, **changes):
+    """In float32, with random weights that bfloat16 holds exactly."""
+    config = transformers.AutoConfig.for_model(kind, **(SHARED | CONFIGS[kind] | changes))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        noise = torch.randn_like(parameter)
+        if parameter.ndim == 1 or name.endswith("bias"):
+            parameter += 0.2 * noise
+        else:
+            is_table = "embed" in name and not config.tie_word_embeddings
+            parameter.copy_(noise if is_table else noise * parameter.shape[-1] ** -0.5)
+        parameter.copy_(parameter.bfloat16())
+    return model.eval()
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def prompts(*lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(3, VOCABULARY, length).tolist() for length in lengths]
+
+
+def greedy(prompts, tokens=3):
+    return [dict(prompt=p, max_tokens=tokens, temperature=0.0, logprobs=8) for p in prompts]
+
+
+@torch.inference_mode()
+def reference_logprobs(model, answer):
+    """At each step of an answer, given the tokens that the engine chose before it."""
+    tokens = torch.tensor([answer["prompt"] + answer["tokens"][:-1]])
+    logits = model(tokens, use_cache=False).logits[0, len(answer["prompt"]) - 1 :]
+    return logits.double().log_softmax(-1)
+
+
+def check_logprobs(model, result, tolerance, among=slice(None)):
+    """Every logprob that the engine gave, and that its token is among the likeliest."""
+    for answer in (answer for answers in result["rounds"] for answer in answers):
+        expected = reference_logprobs(model, answer)
+        for token, given, row in zip(answer["tokens"], answer["logprobs"], expected, strict=True):
+            wanted = row[list(map(int, given))].numpy()
+            np.testing.assert_allclose(list(given.values()), wanted, rtol=0, atol=tolerance)
+            assert row[token] >= row[among].max() - 2 * tolerance
+
+
+def trained():
+    """The folder of a real model, that model, and the tokens of two sentences."""
+    folder = snapshot_download(TRAINED, allow_patterns=["*.json", "model.safetensors"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return folder, model, transformers.AutoTokenizer.from_pretrained(folder)(SENTENCES).input_ids
