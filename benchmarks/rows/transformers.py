@@ -32,6 +32,7 @@ WHOLE_MODELS = {
 }
 EXPERT_SETS = 4  # which the layers take in turn, to save memory; each is 24 times the size of L2
 PROMPT, ANSWER = 32, 64
+UNTIMED = 4  # the first tokens of `generate`, in which torch may record its CUDA graphs again
 AWQ_GROUP, AWQ_ORDER = 128, (0, 2, 4, 6, 1, 3, 5, 7)
 
 
@@ -102,7 +103,7 @@ def _as_awq(model: Any) -> Any:
     tensors = {}
     for name, weight in model.state_dict().items():
         if not name.endswith("_proj.weight"):
-            tensors[name] = weight.half()
+            tensors[name] = weight.half().cpu()
             continue
         rows, columns = weight.shape
         codes = torch.randint(16, (columns // AWQ_GROUP, AWQ_GROUP, rows), device="cuda")
@@ -110,7 +111,7 @@ def _as_awq(model: Any) -> Any:
         scales = (1 + torch.rand_like(zeros, dtype=torch.float16)) / 700
         weight.copy_(((codes - zeros[:, None]) * scales[:, None]).flatten(0, 1).T)
         parts = dict(qweight=packed(codes.flatten(0, 1)), qzeros=packed(zeros), scales=scales)
-        tensors |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+        tensors |= {name.removesuffix("weight") + key: part.cpu() for key, part in parts.items()}
     config = copy.deepcopy(model.config)
     config.quantization_config = dict(quant_method="awq", bits=4, group_size=AWQ_GROUP)
     with tempfile.TemporaryDirectory() as folder:
@@ -120,7 +121,7 @@ def _as_awq(model: Any) -> Any:
 
 
 class Eager:
-    """The time per token of `model.generate` for one prompt, after the first token."""
+    """The time per token of `model.generate` for one prompt."""
 
     def __init__(self, model_type: str) -> None:
         self.original = _whole_model(model_type)
@@ -138,7 +139,7 @@ class Eager:
         starts = []
 
         def note_start(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            if not starts:
+            if tokens.shape[1] == PROMPT + UNTIMED - 1:
                 torch.cuda.synchronize()
                 starts.append(time.perf_counter())
             return scores
@@ -146,7 +147,7 @@ class Eager:
         options |= dict(max_new_tokens=ANSWER, do_sample=False, logits_processor=[note_start])
         model.generate(self.prompt, attention_mask=torch.ones_like(self.prompt), **options)
         torch.cuda.synchronize()
-        return 1e6 * (time.perf_counter() - starts[0]) / (ANSWER - 1)
+        return 1e6 * (time.perf_counter() - starts[0]) / (ANSWER - UNTIMED)
 
     def ours(self) -> float:
         return self.generate_us(self.model)
