@@ -1,5 +1,6 @@
-"""The gated delta rule of Qwen3-Next and its kin, which transformers has as two functions."""
+"""The gated delta rule of Qwen3-Next and Kimi Linear, which transformers has as two functions."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -16,22 +17,29 @@ MAX_KEY_DIM = 512
 
 def recognise(function: Callable[..., Any], context: Context) -> bool | None:
     """Probes the function's torch form, since the package that may stand behind it needs a GPU."""
+    for per_channel in (False, True):
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):  # the other shape of decay
+            if _is_delta_rule(inspect.unwrap(function), per_channel):
+                return True
+    return None
+
+
+def _is_delta_rule(function: Callable[..., Any], per_channel: bool) -> bool:
     heads, key_dim, value_dim = 2, 8, 4
     q, k, v = (normal(*TOKENS, heads, width) for width in (key_dim, key_dim, value_dim))
-    g, beta = -normal(*TOKENS, heads).abs(), normal(*TOKENS, heads).sigmoid()
+    decay = -normal(*TOKENS, heads, key_dim if per_channel else 1).abs()
+    g, beta = decay.squeeze(-1), normal(*TOKENS, heads).sigmoid()
     state = normal(TOKENS[0], heads, key_dim, value_dim)
     options = dict(initial_state=state.clone(), output_final_state=True)
-    found, last_state = inspect.unwrap(function)(
-        q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True, **options
-    )
+    found, last_state = function(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True, **options)
     q, k = (functional.normalize(x, dim=-1)[..., None] for x in (q, k))
     for t in range(TOKENS[1]):
-        state = state * g[:, t, :, None, None].exp()
+        state = state * decay[:, t, :, :, None].exp()
         error = v[:, t] - (state * k[:, t]).sum(-2)
         state = state + k[:, t] * (beta[:, t, :, None] * error)[:, :, None]
         if not same(found[:, t], (state * q[:, t]).sum(-2) * key_dim**-0.5):
-            return None
-    return same(last_state, state) or None
+            return False
+    return same(last_state, state)
 
 
 def run(own: Callable[..., Any], facts: bool, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ class StandIn(NamedTuple):
 # By a part of the names that are worth a probe.
 STAND_INS = {
     "rotary": StandIn("rope", _rope.recognise_rotation, _rope.rotate),
-    "delta_rule": StandIn("gated_delta_rule", _delta_rule.recognise, _delta_rule.run),
+    "_delta_": StandIn("gated_delta_rule", _delta_rule.recognise, _delta_rule.run),
     "causal_conv1d": StandIn("causal_conv1d", _convolution.recognise, _convolution.run),
 }
 Found = dict[str, tuple[str, Any]]

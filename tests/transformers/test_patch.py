@@ -171,6 +171,7 @@ def test_a_layer_is_seven_kernels_also_once_moved_or_copied():
         ("deepseek_v3", "attention moe_route fused_moe"),
         ("gpt_oss", "rope grouped_linear moe_combine"),
         ("qwen3_next", "gated_delta_rule causal_conv1d normalize rope"),
+        ("kimi_linear", "gated_delta_rule causal_conv1d"),
     ],
 )
 def test_it_is_our_ops_that_run(family, ops):
