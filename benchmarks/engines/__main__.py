@@ -146,10 +146,10 @@ def main(arguments: argparse.Namespace, folder: Path, servers: contextlib.ExitSt
     concurrent.futures.wait([start for pair in starts.values() for start in pair])
     for model, pair in pairs.items():
         run.measure(pair, [row for row in rows if row.model is model and row is not START])
-    list(run.pool.map(run.trace, pairs.values()))
-    if START in rows and START.model in pairs:
-        for server in (server for pair in pairs.values() for server in pair):
+        run.trace(pair)
+        for server in pair:
             server.stop()
+    if START in rows and START.model in pairs:
         with run.stage(START.id):
             times = [dict(seconds=start.result()) for start in run.start(pairs[START.model])]
             run.note(START, *times, "seconds")

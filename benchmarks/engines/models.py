@@ -121,7 +121,7 @@ LLAMA_AWQ = Model("llama8b-awq", dict(_LLAMA, dtype="float16", quantization_conf
 LLAMA_FP8 = Model(
     "llama8b-fp8", dict(_LLAMA, quantization_config=_FP8), 1.5, ("--kv-cache-dtype=fp8",)
 )
-QWEN = Model("qwen3-30b", _QWEN, 12)
+QWEN = Model("qwen3-30b", _QWEN, 9)
 DEEPSEEK = Model("deepseek-lite", _DEEPSEEK, 4.5)
 
 
