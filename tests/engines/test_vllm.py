@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from tests.engines import models
+from tests.engines import models, quantizers
 from tests.engines.launch import Session, needs_engines
-from tests.engines.models import ROUNDING, check_logprobs, greedy, prompts, tiny
+from tests.engines.models import EIGHT_BITS, ROUNDING, check_logprobs, greedy, prompts, tiny
 
 pytestmark = needs_engines
 
@@ -80,3 +80,93 @@ def test_mla_expands_the_keys_of_long_prompts(serve):
     result = serve(model, rounds, max_model_len=320, max_num_batched_tokens=150)
     check_logprobs(model, result, ROUNDING)
     assert {"attention", "merge_states", "mla_attention"} <= set(result["calls"])
+
+
+@pytest.mark.network
+def test_a_trained_model_through_chunks_preemption_and_a_cached_prefix(serve):
+    """Three pages hold both prompts, but not both answers."""
+    folder, model, (first, second) = models.trained()
+    cache = dict(kv_cache_memory_bytes=2**21, num_gpu_blocks_override=4, max_model_len=32)
+    rounds = [greedy([first[:18], second[:16]], tokens=3), greedy([second[:18]], tokens=1)]
+    result = serve(folder, rounds, max_num_batched_tokens=24, **cache)
+    check_logprobs(model, result, models.TRAINED_ROUNDING)
+    assert result["counters"]["vllm:num_preemptions"] > 0
+    assert result["rounds"][1][0]["cached"] == 16
+
+
+def test_fp8_cache(serve):
+    model = tiny("llama")
+    check_logprobs(model, serve(model, mixed_rounds(), kv_cache_dtype="fp8"), EIGHT_BITS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "tolerance"),
+    [
+        ("llama", quantizers.awq, ROUNDING),
+        ("llama", quantizers.w4a16, ROUNDING),
+        ("llama", quantizers.mxfp4, ROUNDING),
+        ("llama", quantizers.nvfp4, ROUNDING),
+        ("llama", quantizers.fp8_rows, EIGHT_BITS),
+        ("llama", quantizers.int8_rows, EIGHT_BITS),
+        ("qwen3_moe", quantizers.awq, ROUNDING),
+        ("qwen3_moe", quantizers.gptq, ROUNDING),
+        ("qwen3_moe", quantizers.w4a16, ROUNDING),
+        ("qwen3_moe", quantizers.fp8_blocks, EIGHT_BITS),
+        ("qwen3_moe", quantizers.fp8_static, EIGHT_BITS),
+        ("qwen3_moe", quantizers.fp8_rows, EIGHT_BITS),
+    ],
+)
+def test_quantized_checkpoints(serve, tmp_path, kind, scheme, tolerance):
+    model = quantizers.save_quantized(tiny(kind, head_dim=64), scheme, tmp_path)
+    result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)])
+    check_logprobs(model, result, tolerance)
+    assert not not_ours(result)
+
+
+def test_sinks_and_mxfp4_experts(serve, tmp_path):
+    model = quantizers.save_gpt_oss(tiny("gpt_oss"), tmp_path)
+    result = serve(str(tmp_path), mixed_rounds()[:1])
+    check_logprobs(model, result, ROUNDING)
+    assert {"paged_attention(sinks)", "fused_moe(gate_up_bias)"} <= set(result["calls"])
+
+
+def test_seeded_draws_keep_to_the_filter_and_ignore_the_batch(serve):
+    model, (prompt, other) = tiny("llama"), prompts(6, 9)
+    drawn = dict(prompt=prompt, max_tokens=4, temperature=2.0, top_k=3, logprobs=3)
+    batch = [*greedy([other]), dict(drawn, seed=1), dict(drawn, seed=2)]
+    (alone,), (_, same, different) = serve(model, [[dict(drawn, seed=1)], batch])["rounds"]
+    assert alone["tokens"] == same["tokens"] != different["tokens"]
+    assert all(len(step) == 3 for step in same["logprobs"] + different["logprobs"])
+
+
+def test_no_kernel_is_built_while_serving(tmp_path):
+    model = tiny("qwen3_moe")
+    options = SMALL | dict(model=models.save(model, tmp_path), builds_ahead=True)
+    with contextlib.closing(Session("vllm", tmp_path)) as session:
+        result = session.serve(mixed_rounds(), **options)
+    assert result["late_builds"] == []
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v2"])
+def test_under_torch_compile(serve, kind):
+    model = tiny(kind)
+    check_logprobs(model, serve(model, mixed_rounds(), enforce_eager=False), ROUNDING)
+
+
+def test_tensor_parallel_workers(serve):
+    model = tiny("llama")
+    result = serve(model, mixed_rounds(), tensor_parallel_size=2)
+    check_logprobs(model, result, ROUNDING)
+    assert not not_ours(result)
+
+
+def test_speculation_verifies_several_tokens_a_request(serve):
+    """Every pair of tokens that the answer could end in has a sequel in the prompt."""
+    model = tiny("llama")
+    request = dict(greedy([[7, 7, 8, 8, 7, 8, 7]], tokens=6)[0], allowed_token_ids=[7, 8])
+    drafts = dict(
+        method="ngram", num_speculative_tokens=2, prompt_lookup_max=2, prompt_lookup_min=1
+    )
+    result = serve(model, [[request]], speculative_config=drafts)
+    check_logprobs(model, result, ROUNDING, among=[7, 8])
+    assert result["counters"]["vllm:spec_decode_num_draft_tokens"] > 0
