@@ -80,7 +80,7 @@ def score_options(
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
 ) -> dict[str, Any]:
-    left, right = (None if size is None or size < 0 else size for size in window_size)
+    left, right = (None if size is None or size < 0 else int(size) for size in window_size)
     window = None if left is None and right is None else (left, right)
     cap = softcap if softcap > 0 else None
     options: dict[str, Any] = dict(scale=scale, causal=causal, window=window, softcap=cap)

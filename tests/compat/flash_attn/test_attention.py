@@ -176,6 +176,26 @@ def test_rotary_of_packed_tokens_leaves_padding_alone(rng):
     )
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_in_torch_has_a_gradient(rng, interleaved):
+    x, angles = normal(rng, 1, 3, 2, 40, dtype=torch.float32).requires_grad_(), tables(3)
+    order = np.arange(32).reshape(16, 2).T.ravel() if interleaved else np.arange(32)
+    expected = host(x)
+    expected[0][..., order] = rotated(expected[0][..., order], 3)
+    y = rotary.apply_rotary_emb_torch(x, *angles, interleaved)
+    assert_close(y, expected, atol=1e-5)
+    assert_close(torch.autograd.grad(y.square().sum(), x)[0], 2 * host(x), atol=1e-5)
+
+
+def test_a_window_may_be_a_tensor_on_the_host(rng):
+    r = Requests(rng, [(5, 9)])
+    with torch.compiler.set_stance("force_eager"):  # a graph cannot read the tensor
+        y = flash_attn.flash_attn_func(
+            r.q[None], r.k[None], r.v[None], window_size=torch.tensor([2, 1])
+        )
+    assert_attention(y, r.expected(window=(2, 1)))
+
+
 def test_none_is_no_window(rng):
     r = Requests(rng, PREFILLS)
     y, lse = sgl.flash_attn_varlen_func(

@@ -8,6 +8,23 @@ from torch import Tensor
 from rtkernels.compat.flash_attn.ops.triton.rotary import apply_rotary
 
 
+def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
+    """Each pair of channels `(a, b)` as `(-b, a)`."""
+    axis = -1 if interleaved else -2
+    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    return torch.stack([-b, a], axis).flatten(-2)
+
+
+def apply_rotary_emb_torch(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+) -> Tensor:
+    """Rope in torch's own ops, with a gradient. The tables have a row for each token of `x`."""
+    axis, size = -1 if interleaved else -2, 2 * cos.shape[-1]
+    cos, sin = (torch.stack([t, t], axis).flatten(-2).unsqueeze(-2) for t in (cos, sin))
+    turned = x[..., :size] * cos + rotate_half(x[..., :size], interleaved) * sin
+    return torch.cat([turned, x[..., size:]], -1)
+
+
 def apply_rotary_emb(
     x: Tensor,
     cos: Tensor,
