@@ -19,7 +19,7 @@ ALLOWED_IMPORTS = {
     "comm": {"runtime", "backends", "ops"},
     "serving": {"runtime", "backends", "ops"},
     "tools": {"runtime", "backends", "transformers", ""},
-    "compat": {"", "comm", "serving"},
+    "compat": {"", "checkpoints", "comm", "serving"},
     "checkpoints": {""},
     "engines": {""},
     "transformers": {"", "checkpoints"},

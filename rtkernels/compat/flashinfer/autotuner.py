@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import rtkernels as rk
 
@@ -13,14 +13,48 @@ _TUNING: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.Conte
 
 
 @contextlib.contextmanager
-def autotune(tune_mode: bool = True) -> Iterator[None]:
-    """`rk.autotune`, or with False a pause in it. Calls outside the block use the default tiles."""
+def autotune(
+    tune_mode: bool = True,
+    *,
+    tuning_buckets: Sequence[int] | None = None,
+    round_up: bool | None = None,
+    skip_ops: Collection[str] | None = None,
+) -> Iterator[None]:
+    """`rk.autotune`, or with False a pause in it. Calls outside the block use the default tiles.
+
+    The keywords steer FlashInfer's search among its own kernels, and have no bearing on ours.
+    """
     was_on = _TUNING.get() is not None
     _switch(tune_mode)
     try:
         yield
     finally:
         _switch(was_on)
+
+
+class AutoTuner:
+    """Holds nothing to load or save, since `rk.autotune` keeps its winners on disk by itself."""
+
+    _dirty = False  # vLLM reads it
+
+    @classmethod
+    def get(cls) -> "AutoTuner":
+        return cls()
+
+    @property
+    def is_tuning_mode(self) -> bool:
+        return _TUNING.get() is not None
+
+    def load_configs(self, path: str) -> bool:
+        """False: the file's tactics are for other kernels."""
+        return False
+
+    def clear_cache(self) -> None:
+        """Does nothing."""
+
+
+def set_autotune_process_group(group: object) -> None:
+    """Does nothing: each rank times its own products, and waits for no other."""
 
 
 def _switch(on: bool) -> None:

@@ -163,6 +163,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         o_data_type: str | torch.dtype | None = None,
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
+        uniform_q_len: int | None = None,
     ) -> None:
         """Keep a step's page table, masks and options, for every layer's `run`."""
         settings = pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale, rope_theta

@@ -35,6 +35,12 @@ LIKE_FUNCTIONS = {
     "gemma_fused_add_rmsnorm": "input residual",
     "get_cutlass_w4a8_moe_mm_data": "expert_offsets problem_sizes1 problem_sizes2",
     "get_graph_buffer_ipc_meta": "",
+    "ggml_dequantize": "",
+    "ggml_moe_a8": "",
+    "ggml_moe_a8_vec": "",
+    "ggml_moe_get_block_size": "",
+    "ggml_mul_mat_a8": "",
+    "ggml_mul_mat_vec_a8": "",
     "gptq_gemm": "",
     "gptq_marlin_repack": "",
     "gptq_shuffle": "q_weight",
@@ -64,9 +70,11 @@ LIKE_FUNCTIONS = {
     "sgl_per_token_quant_fp8": "output_q output_s",
     "topk_sigmoid": "topk_weights topk_ids",
     "topk_softmax": "topk_weights topk_ids",
+    "transfer_embedding_ranges_direct": "dst",
     "transfer_kv_all_layer": "dst_k_layers dst_v_layers",
     "transfer_kv_all_layer_direct_lf_pf": "dst_ptrs",
     "transfer_kv_all_layer_lf_pf": "dst_k dst_v",
+    "transfer_kv_all_layer_lf_ph": "dst_k dst_v",
     "transfer_kv_all_layer_mla": "dst_layers",
     "transfer_kv_all_layer_mla_lf_pf": "dst",
     "transfer_kv_direct": "dst_layers",
@@ -75,12 +83,13 @@ LIKE_FUNCTIONS = {
     "transfer_kv_per_layer_mla": "dst",
     "transfer_kv_per_layer_mla_pf_lf": "dst",
     "transfer_kv_per_layer_pf_lf": "dst_k dst_v",
+    "transfer_kv_per_layer_ph_lf": "dst_k dst_v",
     "tree_speculative_sampling_target_only": "predicts accept_index accept_token_num",
     "verify_tree_greedy": "predicts accept_index accept_token_num",
 }
 # In 0.3.9 these end with the current stream, which later releases no longer take.
 WITH_STREAM = re.compile("downcast_fp8|segment_packbits|tree_speculative.*|verify_tree_greedy")
-MAY_KEEP_WEIGHTS = re.compile("gptq_gemm|.*marlin_gemm|.*w4a8.*mm|.*fp4.*mm")
+MAY_KEEP_WEIGHTS = re.compile("ggml_m.*a8.*|gptq_gemm|.*marlin_gemm|.*w4a8.*mm|.*fp4.*mm")
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """Copies of cache rows of `item_size` bytes, to and from pinned memory.
 
 In the names, `pf` is a page-first pool, whose rows of all layers take `layout_dim` bytes together,
-and `lf` a pool per layer. A `*_layers` argument holds those pools' addresses.
+`ph` one of `[pages, heads, page_size, layers, head_dim]`, and `lf` a pool per layer. A `*_layers`
+argument holds those pools' addresses.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 import rtkernels as rk
+from rtkernels.compat._tensors import counting
 from rtkernels.compat.flashinfer._layouts import on_device
 
 BLOCK_WARPS = 16  # of our kernel
@@ -195,6 +197,74 @@ def transfer_kv_all_layer_lf_pf(
     sizes = item_size, dst_layout_dim, num_layers, block_quota, num_warps_per_block
     transfer_kv_all_layer_mla_lf_pf(src_k_layers, dst_k, src_indices, dst_indices, *sizes)
     transfer_kv_all_layer_mla_lf_pf(src_v_layers, dst_v, src_indices, dst_indices, *sizes)
+
+
+def transfer_kv_per_layer_ph_lf(
+    src_k: torch.Tensor,
+    dst_k: torch.Tensor,
+    src_v: torch.Tensor,
+    dst_v: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    layer_id: int,
+    item_size: int,
+    src_layout_dim: int,
+    page_size: int,
+    head_num: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`transfer_kv_per_layer_pf_lf`, with a row for each head."""
+    rows = _head_rows(src_indices, page_size, head_num), _head_rows(dst_indices, 1, head_num)
+    sizes = item_size // head_num, src_layout_dim // head_num, block_quota, num_warps_per_block
+    transfer_kv_per_layer_pf_lf(src_k, dst_k, src_v, dst_v, *rows, layer_id, *sizes)
+
+
+def transfer_kv_all_layer_lf_ph(
+    src_k_layers: torch.Tensor,
+    dst_k: torch.Tensor,
+    src_v_layers: torch.Tensor,
+    dst_v: torch.Tensor,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    item_size: int,
+    dst_layout_dim: int,
+    num_layers: int,
+    page_size: int,
+    head_num: int,
+    block_quota: int = 2,
+    num_warps_per_block: int = 32,
+) -> None:
+    """`transfer_kv_all_layer_lf_pf`, with a row for each head."""
+    rows = _head_rows(src_indices, 1, head_num), _head_rows(dst_indices, page_size, head_num)
+    sizes = item_size // head_num, dst_layout_dim // head_num, num_layers
+    pools = src_k_layers, dst_k, src_v_layers, dst_v
+    transfer_kv_all_layer_lf_pf(*pools, *rows, *sizes, block_quota, num_warps_per_block)
+
+
+def _head_rows(tokens: torch.Tensor, page_size: int, heads: int) -> torch.Tensor:
+    """Each token's rows in `[pages, heads, page_size]`."""
+    first = tokens // page_size * (heads * page_size) + tokens % page_size
+    return (first[:, None] + page_size * counting(heads, tokens.device)).flatten()
+
+
+def transfer_embedding_ranges_direct(
+    src: torch.Tensor,
+    dst: torch.Tensor,
+    src_starts: Sequence[int],
+    dst_starts: Sequence[int],
+    lengths: Sequence[int],
+) -> None:
+    """Copy runs of rows, by the copy engine as in sgl-kernel."""
+    runs = list(zip(src_starts, dst_starts, lengths, strict=True))
+    for source, target, count in runs:
+        if min(source, target, count, len(src) - source - count, len(dst) - target - count) < 0:
+            raise ValueError(
+                f"a run has {count} rows from {source} to {target};"
+                f" src has {len(src)} rows, and dst {len(dst)}"
+            )
+    for source, target, count in runs:
+        dst[target : target + count].copy_(src[source : source + count], non_blocking=True)
 
 
 def transfer_kv_direct(

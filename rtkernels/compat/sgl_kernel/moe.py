@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat._refusals import refuse
 from rtkernels.compat._tensors import counting, offsets_of
 from rtkernels.compat.flashinfer._layouts import (
     TILE_ROWS,
@@ -235,3 +236,11 @@ def cutlass_fp4_group_mm(
     weights = fastest(block_scaled_weight(b_fp4, b_blockscale, format, alphas))
     out = a_fp4.new_empty((len(rows), features), dtype=out_dtype)
     return expert_product(rk.Quantized(a_fp4, scales, rk.NVFP4), weights, starts, counts, out)
+
+
+def es_sm100_mxfp8_blockscaled_grouped_mm(*arguments: object, **options: object) -> None:
+    """SGLang imports it on every GPU, and calls it only on Blackwell."""
+    refuse("sgl_kernel.es_sm100_mxfp8_*", "any call", "use rk.grouped_linear with rk.MXFP8")
+
+
+es_sm100_mxfp8_blockscaled_grouped_quant = es_sm100_mxfp8_blockscaled_grouped_mm

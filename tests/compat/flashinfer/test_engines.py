@@ -6,6 +6,9 @@ import torch
 
 import rtkernels as rk
 from rtkernels.compat import flashinfer
+from rtkernels.compat.flashinfer import autotuner
+from rtkernels.compat.flashinfer.fused_moe.utils import get_hybrid_num_tokens_buckets
+from rtkernels.compat.flashinfer.jit import env
 from rtkernels.compat.flashinfer.jit.attention.variants import attention_sink_decl
 from tests.compat.flashinfer.requests import (
     HEADS,
@@ -185,6 +188,22 @@ def test_probes_tell_the_truth():
     assert utils.get_compute_capability(device) == divmod(rk.device_info().capability, 10)
     assert utils.get_device_sm_count(device) == rk.device_info().multiprocessors
     assert utils.is_sm90a_supported(device) == (rk.device_info().capability == 90)
+
+
+def test_vllms_tuning_at_startup(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tuner, counts = autotuner.AutoTuner.get(), get_hybrid_num_tokens_buckets(1100)
+    assert counts == (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1100)
+    assert env.FLASHINFER_WORKSPACE_DIR.parent.name
+    assert not tuner.load_configs(str(tmp_path / "of_flashinfer.json"))  # so vLLM does tune
+    tuner.clear_cache()
+    autotuner.set_autotune_process_group(None)
+    with autotuner.autotune(tune_mode=True, skip_ops={"fp4_gemm"}):
+        with autotuner.autotune(tuning_buckets=counts, round_up=True):
+            assert tuner.is_tuning_mode
+        assert tuner.is_tuning_mode
+    assert not tuner.is_tuning_mode
+    assert not tuner._dirty
 
 
 def test_nvfp4_caches_are_refused(rng):

@@ -117,3 +117,39 @@ def test_direct_transfers_take_indices_on_the_host(rng, form):
     for cache, pages, rows in zip(caches, paged, moved, strict=True):
         assert torch.equal(rows[:2], cache[2, 6:8])
         assert torch.equal(pages[1], cache[:, 6:8].cpu())
+
+
+def by_token(pool):
+    """Of `[pages, heads, page_size, layers, head_dim]`: `[tokens, layers, heads, head_dim]`."""
+    return pool.permute(0, 2, 3, 1, 4).flatten(0, 1)
+
+
+def pools_by_head(rng):
+    return [x.view(2, 2, ROWS // 2, LAYERS, 8) for x in pools(rng, "", ROWS, LAYERS, on_host=True)]
+
+
+def test_one_layer_from_pages_of_heads(rng):
+    src, dst = pools_by_head(rng), pools(rng, "", ROWS, on_host=False)
+    expected = [after_transfer(by_token(s)[:, 1], d) for s, d in zip(src, dst, strict=True)]
+    sizes = ITEM_SIZE, LAYERS * ITEM_SIZE, ROWS // 2, 2
+    transfer("transfer_kv_per_layer_ph_lf", src, dst, 1, *sizes)
+    assert all(got.cpu().equal(wanted) for got, wanted in zip(dst, expected, strict=True))
+
+
+@pytest.mark.gpu
+def test_all_layers_to_pages_of_heads(rng):
+    src, dst = pools(rng, "", LAYERS, ROWS, on_host=False), pools_by_head(rng)
+    pairs = zip(src, dst, strict=True)
+    expected = [after_transfer(s.transpose(0, 1), by_token(d)) for s, d in pairs]
+    sizes = ITEM_SIZE, LAYERS * ITEM_SIZE, LAYERS, ROWS // 2, 2
+    transfer("transfer_kv_all_layer_lf_ph", addresses(src), dst, *sizes)
+    assert all(by_token(got).equal(wanted) for got, wanted in zip(dst, expected, strict=True))
+
+
+def test_runs_of_embeddings(rng):
+    src, dst = normal(rng, 6, 8).cpu(), normal(rng, 5, 8)
+    expected = torch.cat([src[5:], dst[1:3].cpu(), src[1:3]])
+    kvcacheio.transfer_embedding_ranges_direct(src, dst, [1, 5], [3, 0], [2, 1])
+    with pytest.raises(ValueError, match="a run has 2 rows from 5 to 0"):
+        kvcacheio.transfer_embedding_ranges_direct(src, dst, [0, 5], [2, 0], [1, 2])
+    assert dst.cpu().equal(expected)

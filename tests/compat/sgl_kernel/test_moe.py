@@ -6,6 +6,7 @@ import torch
 
 import rtkernels as rk
 from rtkernels.compat import sgl_kernel
+from rtkernels.compat.flashinfer.fused_moe import trtllm_mxint4_block_scale_moe
 from rtkernels.compat.sgl_kernel import musa
 from tests.compat.sgl_kernel.operands import (
     FP8,
@@ -217,3 +218,13 @@ def test_musa_products_by_choice(rng, is_fp8, is_weighted, is_gated):
     expected = np.einsum("tjnk,tk->tjn", np.concatenate([weights, 0 * weights])[IDS], x)
     expected *= host(factors)[..., None] if is_weighted else 1
     assert_product(out, activation.gated_activation(expected) if is_gated else expected)
+
+
+def test_blackwells_calls_are_there_to_import():
+    for call in (
+        sgl_kernel.es_sm100_mxfp8_blockscaled_grouped_mm,
+        sgl_kernel.es_sm100_mxfp8_blockscaled_grouped_quant,
+        trtllm_mxint4_block_scale_moe,
+    ):
+        with pytest.raises(ValueError, match="does not take any call"):
+            call()

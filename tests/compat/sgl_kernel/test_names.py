@@ -43,6 +43,11 @@ NAMES = {
         apply_shuffle_mul_sum cutlass_fp4_group_mm fp8_blockwise_scaled_grouped_mm
         moe_align_block_size moe_fused_gate prepare_moe_input topk_softmax
         es_fp8_blockwise_scaled_grouped_mm moe_sum moe_sum_reduce topk_sigmoid
+        es_sm100_mxfp8_blockscaled_grouped_mm es_sm100_mxfp8_blockscaled_grouped_quant
+    """,
+    "quantization": """
+        ggml_dequantize ggml_moe_a8 ggml_moe_a8_vec ggml_moe_get_block_size ggml_mul_mat_a8
+        ggml_mul_mat_vec_a8
     """,
     "sampling": """
         min_p_sampling_from_probs top_k_mask_logits top_k_renorm_prob

@@ -6,6 +6,7 @@ from rtkernels.compat.flashinfer.fused_moe._trtllm import (
     trtllm_fp4_block_scale_routed_moe,
     trtllm_fp8_block_scale_moe,
     trtllm_fp8_per_tensor_scale_moe,
+    trtllm_mxint4_block_scale_moe,
 )
 from rtkernels.compat.flashinfer.fused_moe.core import (
     convert_to_block_layout,
@@ -32,4 +33,5 @@ __all__ = [
     "trtllm_fp4_block_scale_routed_moe",
     "trtllm_fp8_block_scale_moe",
     "trtllm_fp8_per_tensor_scale_moe",
+    "trtllm_mxint4_block_scale_moe",
 ]

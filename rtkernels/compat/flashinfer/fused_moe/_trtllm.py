@@ -304,3 +304,8 @@ def _run_fp4(
         return [experts.run(operand, weights, ids, _result(ids, experts) if out is None else out)]
     y, rows = experts.by_choice(operand, ids, torch.bfloat16)
     return [y, weights.bfloat16(), rows.flatten()]
+
+
+def trtllm_mxint4_block_scale_moe(*arguments: object, **options: object) -> None:
+    """SGLang imports it on every GPU, and calls it only on Blackwell."""
+    refuse("flashinfer.trtllm_mxint4_block_scale_moe", "any call", "use rk.fused_moe")
