@@ -60,11 +60,15 @@ def cudnn_batch_prefill_with_kv_cache(
     lse: Tensor | None = None,
     is_cuda_graph_compatible: bool = False,
     backend: str | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    o_data_type: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Packed queries over pages, or over packed keys. The result and values follow their tokens.
 
     The log-sum-exps are natural, and `[batch, max_token_per_sequence, heads]` unless
-    `batch_offsets_stats` packs them.
+    `batch_offsets_stats` packs them. The scales, one number each, are those of FP8 tensors.
     """
     used, lengths = _flat(actual_seq_lens_q, q), _flat(actual_seq_lens_kv, q)
     starts = _starts(batch_offsets_q, q, used)
@@ -76,8 +80,9 @@ def cudnn_batch_prefill_with_kv_cache(
         caches = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
         keys = _flash.Keys.cached(*caches, used.shape[0], lengths, block_tables, None, None)
     options: dict[str, Any] = dict(scale=scale, causal=causal, out=out, return_lse=return_lse)
-    options.update(_flash.hints(max_token_per_sequence, max_sequence_kv))
-    result = _flash.attend(q, keys, options, starts=starts, used=used)
+    options.update(_flash.hints(max_token_per_sequence, max_sequence_kv), out_dtype=o_data_type)
+    descales = q_scale, k_scale, v_scale
+    result = _flash.attend(q, keys, options, starts=starts, used=used, descales=descales)
     if not return_lse:
         return result, None
     shape = used.shape[0], max_token_per_sequence, q.shape[1]

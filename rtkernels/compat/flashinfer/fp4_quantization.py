@@ -35,6 +35,9 @@ def fp4_quantize(
     is_sf_swizzled_layout: bool = True,
     is_sf_8x4_layout: bool = False,
     enable_pdl: bool | None = None,
+    *,
+    backend: str = "auto",
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rk.quantize` along the last axis, or for a column-major `input` along the one before."""
     is_column_major = input.stride(-2) == 1 and input.stride(-1) != 1
@@ -58,6 +61,9 @@ def nvfp4_quantize(
     do_shuffle: bool = False,
     sf_vec_size: int = 16,
     enable_pdl: bool | None = None,
+    *,
+    backend: str = "auto",
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`fp4_quantize` with swizzled scales; as in FlashInfer, `layout_linear` gives 128 x 4."""
     if do_shuffle and sfLayout != SfLayout.layout_128x4:
@@ -67,7 +73,9 @@ def nvfp4_quantize(
     return fp4_quantize(a, a_global_sf.to(a.device), sf_vec_size, is_sf_8x4_layout=is_8x4)
 
 
-def mxfp4_quantize(a: Tensor) -> tuple[Tensor, Tensor]:
+def mxfp4_quantize(
+    a: Tensor, *, backend: str = "auto", batch_invariant: bool = False
+) -> tuple[Tensor, Tensor]:
     """`fp4_quantize` to MXFP4, with swizzled scales."""
     return fp4_quantize(on_device(a), sf_vec_size=32, sf_use_ue8m0=True)
 

@@ -1,5 +1,6 @@
 """Latent attention in its absorbed form."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ CUTLASS_SCALE = (128 + 64) ** -0.5  # that backend has no plan, and assumes Deep
 
 class BatchMLAPagedAttentionWrapper(Wrapper):
     """`rk.mla_attention` for packed queries, over caches of `[pages, page_size, width]`."""
+
+    # Before a replay, SGLang plans through these private names.
+    _causal: Any = False
+    _sm_scale: Any = None
+    _float_workspace_buffer = _int_workspace_buffer = _pin_memory_int_workspace_buffer = None
+    _qo_indptr_buf = property(lambda self: self._buffers["qo_indptr"])
+    _kv_indptr_buf = property(lambda self: self._buffers["kv_indptr"])
+    _kv_indices_buf = property(lambda self: self._buffers["kv_indices"])
+    _kv_len_arr_buf = property(lambda self: self._buffers["seq_lens"])
+    _cached_module = property(lambda self: SimpleNamespace(plan=self._plan_from_host))
 
     def __init__(
         self,
@@ -56,6 +67,14 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         self._keep(
             Scores(sm_scale=sm_scale, causal=causal), kv_len_arr, page_size=page_size, **arrays
         )
+
+    def _plan_from_host(self, *arguments: Any) -> None:
+        """After three workspaces come the offsets and lengths. The pages are in their buffer."""
+        # Copies, since the caller may rewrite pinned arrays before the GPU has fetched them.
+        qo_indptr, kv_indptr, lengths = (x.clone() for x in arguments[3:6])
+        arrays = dict(qo_indptr=qo_indptr, kv_indptr=kv_indptr, kv_indices=self._kv_indices_buf)
+        scores = Scores(sm_scale=self._sm_scale, causal=self._causal)
+        self._keep(scores, lengths, page_size=self._page_size, **arrays)
 
     def run(
         self,

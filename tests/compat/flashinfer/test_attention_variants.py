@@ -96,6 +96,20 @@ def test_latent_attention(rng, causal):
     assert_attention(results, batch.expected(scale=0.1, causal=causal))
 
 
+def test_latent_attention_planned_as_sglang_does_for_a_replay(rng):
+    batch = Latents(rng, [(2, 9), (1, 30)])
+    arrays = batch.qo_indptr, *batch.table[:2], ints(batch.keys)
+    buffers = [torch.zeros_like(x) for x in arrays]
+    wrapper = flashinfer.BatchMLAPagedAttentionWrapper(WORKSPACE, True, *buffers)
+    wrapper.plan(*buffers, 4, 32, 32, 4, False, 1.0, torch.bfloat16, torch.bfloat16)
+    wrapper._causal, wrapper._page_size, wrapper._sm_scale = True, 4, 0.1
+    wrapper._kv_indices_buf.copy_(arrays[2])
+    on_host = (arrays[i].cpu() for i in (0, 1, 3))
+    wrapper._cached_module.plan(*[wrapper._float_workspace_buffer] * 3, *on_host, 4, 32, True)
+    assert all(map(torch.equal, buffers, arrays))
+    assert_attention(wrapper.run(*batch.arrays), batch.expected(scale=0.1, causal=True))
+
+
 def test_latent_attention_without_a_plan(rng):
     batch = Latents(rng, [(1, 9), (1, 30)])
     wrapper = flashinfer.BatchMLAPagedAttentionWrapper(WORKSPACE, backend="cutlass")

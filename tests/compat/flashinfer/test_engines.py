@@ -125,6 +125,28 @@ def test_cudnn_prefill_counts_elements(rng):
     assert_attention((y, lse[tensor(is_query)] / np.log(2)), expected)
 
 
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_cudnn_prefill_as_in_vllms_image_encoders(rng, is_fp8):
+    """The values are a slice of a wider array, and the batch is padded with an empty image."""
+    qkv = normal(rng, 7, 3, 2, 32, dtype=FP8 if is_fp8 else torch.bfloat16)
+    scales, lengths = [0.5, 0.75, 3.0] if is_fp8 else [1] * 3, ints([4, 3, 0]).view(-1, 1, 1, 1)
+    starts, out = ints([0, 4, 7, 7]) * 64, normal(rng, 7, 2, 32)
+    flashinfer.prefill.cudnn_batch_prefill_with_kv_cache(
+        *(qkv[:, 0].contiguous(), qkv[:, 1].contiguous(), qkv[:, 2], 0.2, WORKSPACE),
+        **dict(max_token_per_sequence=4, max_sequence_kv=4, causal=False, return_lse=False),
+        **dict(actual_seq_lens_q=lengths, actual_seq_lens_kv=lengths),
+        **dict(batch_offsets_q=starts, batch_offsets_k=starts, batch_offsets_v=3 * starts),
+        **{
+            f"{name}_scale": tensor([[[[scale]]]], torch.float32) if is_fp8 else None
+            for name, scale in zip("qkv", scales, strict=True)
+        },
+        o_data_type=out.dtype,
+        out=out,
+    )
+    images = np.split(host(qkv) * np.reshape(scales, (3, 1, 1)), [4])
+    assert_attention(out, joined(reference.attention(*x.swapaxes(0, 1), scale=0.2) for x in images))
+
+
 def test_trtllm_context_and_ragged(rng):
     r = Requests(rng, PREFILLS)
     lengths, starts = ints(r.keys), (r.qo_indptr, r.kv_indptr)

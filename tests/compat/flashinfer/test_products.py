@@ -71,6 +71,13 @@ def test_mxfp8(rng, is_swizzled):
     assert_close(y, reference.dequantize(q))
 
 
+@pytest.mark.parametrize(("name", "layout"), [("8x4", "swizzled_8x4"), ("linear", "plain")])
+def test_mxfp8_in_a_named_layout(rng, name, layout):
+    x, named = normal(rng, 5, 128), flashinfer.SfLayout[f"layout_{name}"]
+    found = flashinfer.mxfp8_quantize(x, backend="cute-dsl", sf_swizzle_layout=named)
+    assert_same_bytes(found, quantized(x, rk.MXFP8, layout))
+
+
 @pytest.mark.parametrize("name", ["block_scale_interleave", "nvfp4_block_scale_interleave"])
 def test_interleaving_scales(rng, name):
     scales = rng.integers(0, 256, (2, 130, 5), np.uint8)

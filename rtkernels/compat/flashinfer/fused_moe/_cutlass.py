@@ -62,6 +62,7 @@ def cutlass_fused_moe(
     tune_max_num_tokens: int = 8192,
     enable_pdl: bool | None = None,
     activation_type: int = 3,
+    use_fused_finalize: bool | None = None,
 ) -> list[Tensor]:
     """This rank's part of the experts' weighted sum, as a list of one. The first half is up.
 
