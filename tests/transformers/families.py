@@ -17,7 +17,8 @@ SIZES = {
         dense_intermediate_size expert_ffn_hidden_size intermediate_size_mlp word_embed_proj_dim
         moe_shared_expert_intermediate_size prefix_dense_intermediate_size input_embedding_size
         output_embedding_size q_lora_rank kv_lora_rank o_lora_rank attention_hidden_size
-        max_position_embeddings n_positions mlp_dim d_inner share_expert_dim""",
+        max_position_embeddings n_positions mlp_dim d_inner share_expert_dim
+        shared_experts_intermediate_size""",
     HEAD_DIM: """head_dim d_kv v_head_dim qk_head_dim global_head_dim swa_head_dim swa_v_head_dim
         index_head_dim kv_channels attention_head_dim mamba_d_head mamba_head_dim d_head""",
     HEAD_DIM // 2: """qk_rope_head_dim qk_nope_head_dim rotary_dim linear_key_head_dim
@@ -33,12 +34,13 @@ SIZES = {
         num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers depth
         num_decoder_layers o_groups""",
     1: """n_group topk_group first_k_dense_replace num_dense_layers mamba_n_groups n_groups
-        n_shared_experts moe_layer_start_index""",
+        n_shared_experts moe_layer_start_index num_expert_group index_num_heads""",
     0: "num_kv_shared_layers num_nextn_predict_layers",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 # Every expert is chosen, since rounding would break near ties differently.
-SIZE_OF |= dict.fromkeys(("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts"), 4)
+TOP_K = "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts"
+SIZE_OF |= dict.fromkeys(TOP_K.split(), 4)
 # These are needed though their default may be None.
 NEEDED = {
     "head_dim",
@@ -48,18 +50,26 @@ NEEDED = {
     "num_experts_per_tok",
 }
 MAMBA_FIRST = ["mamba", "attention"]
+INDEXER = dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=HEAD_DIM)
+INDEXER |= dict(indexer_budget=4, indexer_compress_ratio=2)
+WIDE_ATTENTION = dict(attention_hidden_size=2 * HIDDEN, attention_head_dim=2 * HEAD_DIM)
 PARTICULAR = {
     "bamba": dict(attn_layer_indices=[1]),
+    "dbrx": dict(attn_config=dict(rope_theta=1e4, clip_qkv=8.0)),
     "deepseek_v4": dict(head_dim=HEAD_DIM),
     "granitemoehybrid": dict(layer_types=MAMBA_FIRST),
     "jamba": dict(attn_layer_offset=1, attn_layer_period=2),
-    "kimi_linear": dict(num_experts_per_token=4),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"]),
+    "mamba2": dict(expand=1),
     "mimo_v2_flash": dict(num_key_value_heads=1),
     "nemotron_h": dict(layers_block_type=[*MAMBA_FIRST, "moe"]),
+    "qwen4_exp_text": INDEXER,
     "recurrent_gemma": dict(block_types=["recurrent", "attention"]),
+    "reformer": dict(axial_pos_embds=False, attn_layers=["local"] * 2),
     "smollm3": dict(no_rope_layers=[1, 0]),
     "xmod": dict(default_language="en_XX"),
+    "zamba": dict(WIDE_ATTENTION, layers_block_type=["hybrid", "hybrid"]),
+    "zamba2": WIDE_ATTENTION,
     "zaya": dict(num_experts_per_tok=1),
 }
 

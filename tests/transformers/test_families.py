@@ -3,6 +3,7 @@
 A run takes a part of them, which `RTKERNELS_FAMILIES` seeds; "all" takes every one.
 """
 
+import copy
 import os
 import random
 
@@ -12,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import rtkernels as rk
 from tests.torch_support import DEVICE
-from tests.transformers.families import VOCABULARY, halved, tiny_model
+from tests.transformers.families import VOCABULARY, tiny_model
 
 ALL = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 # Chunked masks, rope in pairs, layers without rope, MLA, the delta rule, and masks that are edited.
@@ -36,6 +37,14 @@ def logits_of(model, tokens):
     return torch.cat([*output.logits, whole]).float()
 
 
+def loaded_in_float16(original):
+    """By transformers, which knows what each family keeps in float32."""
+    state, config = copy.deepcopy((original.state_dict(), original.config))
+    options = dict(attn_implementation="eager", experts_implementation="eager", dtype="float16")
+    model = type(original).from_pretrained(None, config=config, state_dict=state, **options)
+    return model.to(DEVICE)
+
+
 @torch.no_grad()
 def check(family):
     """Gives whether it uses our attention, or None if it does not run unpatched."""
@@ -43,7 +52,7 @@ def check(family):
     tokens = torch.randint(3, VOCABULARY, (len(PADDING), LENGTH + STEPS + 1), device=DEVICE)
     try:
         original = tiny_model(family)
-        model = halved(original)
+        model = loaded_in_float16(original)
         exact, rounded = logits_of(original, tokens), logits_of(model, tokens)
         assert rounded.isfinite().all()
     except Exception:
