@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import re
 
 import pytest
 
 from rtkernels.backends.cuda.nvrtc import as_cupy_passes, compile_offline, compiler_input
 from rtkernels.runtime.device import PORTABLE_SHARED_BYTES, TYPICAL_DEVICES, stand_in
 from rtkernels.runtime.recording import record
-from rtkernels.runtime.source import KERNELS
+from rtkernels.runtime.source import KERNELS, read
 from tests import compilers
 from tests.conformance.examples import collect
 
@@ -50,6 +51,15 @@ def test_kernel_compiles(file, target):
     device = TYPICAL_DEVICES[target]
     for kernel in variants(file, target):
         assert_clean(compile_offline(kernel, device), kernel, device)
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_opening_comments_state_the_constants_that_python_gives(file):
+    for kernel in variants(file, "sm_80") + variants(file, "sm_90a"):
+        source = read(kernel)
+        openings = " ".join(re.findall(r'^#line 1 ".*\n((?://.*\n)+)', source.body, re.MULTILINE))
+        used = set(kernel.constants) & set(re.findall(r"\w+", source.declarations))
+        assert used - {"THREADS", *re.findall(r"\w+", openings)} == set()
 
 
 @pytest.fixture(scope="module")

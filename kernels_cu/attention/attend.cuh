@@ -38,14 +38,14 @@ using Weight = TypeIf<WIDENS && !SCALES_EACH_VALUE, float16, T>;
 constexpr bool CONVERTS_QUERIES = !is_same<Key, T> || K_BY_CHANNEL;
 
 struct Stage {
-  SharedTile<Cached, TILE_KEYS, KEY_COLUMNS> k;
-  SharedTile<Cached, TILE_KEYS, VALUE_COLUMNS> v;
+  HeadTile<Cached, TILE_KEYS, KEY_COLUMNS> k;
+  HeadTile<Cached, TILE_KEYS, VALUE_COLUMNS> v;
 };
 
 // ops/attention/portable.py has a bound on its size.
 struct Inputs {
-  SharedTile<T, TILE_ROWS, KEY_COLUMNS> q;
-  SharedTile<T, HAS_LATENT ? TILE_ROWS : 1, HAS_LATENT ? VALUE_COLUMNS : FRAGMENT> latent_q;
+  HeadTile<T, TILE_ROWS, KEY_COLUMNS> q;
+  HeadTile<T, HAS_LATENT ? TILE_ROWS : 1, HAS_LATENT ? VALUE_COLUMNS : FRAGMENT> latent_q;
   Stage stages[STAGES];
   float k_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
   float v_scales[STAGES][HAS_KEY_SCALES ? TILE_KEYS : 1];
@@ -133,9 +133,9 @@ class KeyLoader {
     for (int first = 0; first < COPIED_KEYS; first += PASS_ROWS) {
       const uint32_t finder = first + threadIdx.x % WARP_SIZE / LINE_CHUNKS, row = row_of(finder);
       const bool is_wanted = lanes_read & 1u << first;
-      k_tile.copy_row<HEAD_DIM, KV_VECTOR, IS_DECODE, HEAD_PARTS>(row, from_lane(k, finder),
-                                                                  is_wanted);
-      v_tile.copy_row<VALUE_DIM, KV_VECTOR, IS_DECODE>(row, from_lane(v, finder), is_wanted);
+      copy_row<HEAD_DIM, KV_VECTOR, IS_DECODE, HEAD_PARTS>(k_tile, row, from_lane(k, finder),
+                                                           is_wanted);
+      copy_row<VALUE_DIM, KV_VECTOR, IS_DECODE>(v_tile, row, from_lane(v, finder), is_wanted);
     }
   }
 
@@ -165,16 +165,16 @@ __device__ void copy_queries(Tile& to, const Rows<const Query>& queries, const P
   for (int row = threadIdx.x / LINE_CHUNKS; row < TILE_ROWS; row += THREADS / LINE_CHUNKS) {
     const Query* source = p.output.place(tile, kv_head, row).in(queries);
     if constexpr (WIDENS) {
-      to.template copy_row_as_widened<WIDTH, Q_VECTOR, PARTS>(row, source, row < tile.num_rows);
+      copy_row_as_widened<WIDTH, Q_VECTOR, PARTS>(to, row, source, row < tile.num_rows);
     } else {
-      to.template copy_row<WIDTH, Q_VECTOR, false, PARTS>(row, reinterpret_cast<const T*>(source),
-                                                          row < tile.num_rows);
+      copy_row<WIDTH, Q_VECTOR, false, PARTS>(to, row, reinterpret_cast<const T*>(source),
+                                              row < tile.num_rows);
     }
   }
 }
 
-using Scores = float[WARP_KEYS / 8][4];
-using Values = float[WARP_COLUMNS / 8 + V_BY_CHANNEL][4];  // there, the weights' sums come last
+using Scores = Accumulator<WARP_KEYS>;
+using Values = Accumulator<WARP_COLUMNS + 8 * V_BY_CHANNEL>;  // there, the weights' sums come last
 
 // By the whole block, which must synchronise before it uses the queries or their units.
 __device__ void convert_queries(Inputs& inputs) {
@@ -196,13 +196,10 @@ template <int COLUMNS, typename Queries, typename Keys>
 __device__ void multiply_keys(Scores& scores, Queries& queries, Keys& keys, WarpPlace warp) {
 #pragma unroll
   for (int column = 0; column < COLUMNS; column += FRAGMENT) {
-    uint32_t q[4], k[4];
-    queries.template read<Key, false>(q, warp.row, column);
+    const Fragment q = read_fragment<Key>(queries, warp.row, column);
 #pragma unroll
     for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
-      keys.template read<Key, false>(k, warp.key + key, column);
-      mma_m16n8k16<Key>(scores[key / 8], q, k[0], k[2]);
-      mma_m16n8k16<Key>(scores[key / 8 + 1], q, k[1], k[3]);
+      mma<Key>(scores.part(key / FRAGMENT), q, read_fragment<Key>(keys, warp.key + key, column));
     }
   }
 }
@@ -214,41 +211,37 @@ __device__ void multiply_turned_keys(Scores& scores, Inputs& inputs, int stage, 
   for (int index = 0; index < PAIRS / FRAGMENT; ++index) {
     const int columns[2] = {Rotation::fragment_column(index, 0),
                             Rotation::fragment_column(index, 1)};
-    uint32_t q[2][4], k[2][4];
+    Fragment q[2], k[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) inputs.q.read<Key, false>(q[i], warp.row, columns[i]);
+    for (int i = 0; i < 2; ++i) q[i] = read_fragment<Key>(inputs.q, warp.row, columns[i]);
 #pragma unroll
     for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        inputs.stages[stage].k.read<Key, false>(k[i], warp.key + key, columns[i]);
+        k[i] = read_fragment<Key>(inputs.stages[stage].k, warp.key + key, columns[i]);
       inputs.rotation.turn_keys<Key>(k, index, first_key + key);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        mma_m16n8k16<Key>(scores[key / 8], q[i], k[i][0], k[i][2]);
-        mma_m16n8k16<Key>(scores[key / 8 + 1], q[i], k[i][1], k[i][3]);
-      }
+      for (int i = 0; i < 2; ++i) mma<Key>(scores.part(key / FRAGMENT), q[i], k[i]);
     }
   }
   constexpr float RESTORE = 1 / (ROTATED_SCALE * ROTATED_SCALE);
-  scale_rows(scores, {RESTORE, RESTORE});
+  scores.scale_rows({RESTORE, RESTORE});
 }
 
 __device__ void add_weighted_values(Values& values, const Scores& weights, Stage& stage,
                                     WarpPlace warp) {
 #pragma unroll
   for (int key = 0; key < WARP_KEYS; key += FRAGMENT) {
-    uint32_t packed[4], v[4];
-    round_weights<Weight>(packed, weights, key / FRAGMENT);
+    const Fragment packed = weights.rounded<Weight>(key / FRAGMENT);
 #pragma unroll
     for (int column = 0; column < WARP_COLUMNS; column += FRAGMENT) {
-      stage.v.read<Weight, true>(v, warp.key + key, warp.column + column);
-      mma_m16n8k16<Weight>(values[column / 8], packed, v[0], v[1]);
-      mma_m16n8k16<Weight>(values[column / 8 + 1], packed, v[2], v[3]);
+      RightFragment v;
+      v.pairs = read_fragment<Weight, true>(stage.v, warp.key + key, warp.column + column);
+      mma<Weight>(values.part(column / FRAGMENT), packed, v);
     }
     if constexpr (V_BY_CHANNEL) {
       constexpr uint32_t ONES = codes::powers_of_two<Weight>(0);
-      mma_m16n8k16<Weight>(values[WARP_COLUMNS / 8], packed, ONES, ONES);
+      mma<Weight>(values.part<8>(WARP_COLUMNS / 8), packed, ONES, ONES);
     }
   }
 }
@@ -261,12 +254,9 @@ __device__ void stage_results(Results& results, const Values& values, const Mass
     if (row >= num_rows) break;
     float* columns = results.values[warp.key_warp][row] + warp.column;
 #pragma unroll
-    for (int block = 0; block < WARP_COLUMNS / 8; ++block) {
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const int channel = WIDENS ? channel_of(block, key_in_tile(0, j)) : key_in_tile(block, j);
-        columns[channel] = values[block][2 * i + j];
-      }
+    for (int e = 0; e < WARP_COLUMNS / 2; ++e) {
+      const int channel = WIDENS ? channel_of(e / 4, values.column(e % 2)) : values.column(e);
+      if (e / 2 % 2 == i) columns[channel] = values[e];
     }
     if (warp.column == 0 && threadIdx.x % ROW_LANES == 0)
       results.masses[warp.key_warp][row] = masses[i];
@@ -331,8 +321,7 @@ __device__ __forceinline__ PerRow prepare_queries(Inputs& inputs, const Problem&
 // The products of the warp's queries and its keys in a stage, of which the first is `first_key`.
 __device__ __forceinline__ void multiply(Scores& scores, PerRow base, Inputs& inputs, int stage,
                                          WarpPlace warp, int first_key) {
-#pragma unroll
-  for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] = base[i % 4 / 2];
+  scores = Scores::of([&](int e) { return base[e / 2 % 2]; });
   if constexpr (HAS_ROPE) {
     multiply_turned_keys(scores, inputs, stage, warp, first_key);
   } else {
@@ -389,7 +378,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
   }
 
   const auto [factors, masses] = softmax.totals(value_scale);
-  scale_rows(values, factors);
+  values.scale_rows(factors);
   if constexpr (V_BY_CHANNEL) inputs.v_channels.dequantize(values, warp.column);
   __syncthreads();  // the results take the inputs' place
   stage_results(buffers.results, values, masses, piece.tile.num_rows, warp);

@@ -41,17 +41,14 @@ struct ChannelTable {
     return reduce_lanes<ROW_LANES>(sum, Sum{});
   }
 
-  // The last block holds the sums of the weights.
-  template <int BLOCKS>
-  __device__ void dequantize(float (&values)[BLOCKS][4], int first_column) const {
+  // The last eight columns hold the sums of the weights.
+  template <int WIDTH>
+  __device__ void dequantize(Accumulator<WIDTH>& values, int first_column) const {
+    constexpr int SUMS = Accumulator<WIDTH>::ENTRIES - 4;
 #pragma unroll
-    for (int block = 0; block < BLOCKS - 1; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int column = first_column + key_in_tile(block, i);
-        float& value = values[block][i];
-        value = fmaf(-zeros[column], values[BLOCKS - 1][i], value) * scales[column];
-      }
+    for (int e = 0; e < SUMS; ++e) {
+      const int column = first_column + values.column(e);
+      values[e] = fmaf(-zeros[column], values[SUMS + e % 4], values[e]) * scales[column];
     }
   }
 };

@@ -16,11 +16,11 @@ struct Holes {
     return IS_PAGED && __any_sync(FULL_WARP, words[lane_index() % WORDS] != 0);
   }
 
-  __device__ void hide(float (&scores)[KEYS / 8][4]) const {
+  __device__ void hide(Accumulator<KEYS>& scores) const {
 #pragma unroll
-    for (int i = 0; i < KEYS / 2; ++i) {
-      const uint32_t key = key_in_tile(i / 4, i);
-      if (words[key / WORD_KEYS] >> key % WORD_KEYS & 1) scores[i / 4][i % 4] = -infinity();
+    for (int i = 0; i < scores.ENTRIES; ++i) {
+      const uint32_t key = scores.column(i);
+      if (words[key / WORD_KEYS] >> key % WORD_KEYS & 1) scores[i] = -infinity();
     }
   }
 };

@@ -3,40 +3,38 @@
 
 #include "attention/softmax.cuh"
 #include "common/ptx/warpgroup.cuh"
-#include "common/swizzle.cuh"
-#include "common/warp.cuh"
+#include "common/tile.cuh"
 
 // A lane's sums are pairs of columns. A pass through shared memory gives it a vector of each run.
-constexpr int LANE_BYTES = sizeof(uint4);
-constexpr int LANE_COLUMNS = LANE_BYTES / sizeof(T);
+constexpr int LANE_COLUMNS = CHUNK_BYTES / sizeof(T);
 constexpr int RUN_COLUMNS = ROW_LANES * LANE_COLUMNS;
-constexpr int RUN_BYTES = RUN_COLUMNS * sizeof(T);
-constexpr int STAGED_BYTES = WARP_SIZE / ROW_LANES * RUN_BYTES;  // a run of each of a warp's rows
+using StagedRun =
+    SharedTile<T, WARP_SIZE / ROW_LANES, RUN_COLUMNS>;  // a run of each of a warp's rows
 
-// A lane's part in that pass: where among the STAGED_BYTES it stores and loads, and the column of
+// A lane's part in that pass: where in a StagedRun it stores and loads, and the column of
 // the run at which its vector starts.
 struct Pass {
   int lane = lane_index();
   int column = lane % ROW_LANES * LANE_COLUMNS;
-  uint32_t stored = swizzled_offset<RUN_BYTES>(lane % 8, lane / 8 * LANE_BYTES);
-  uint32_t loaded = swizzled_offset<RUN_BYTES>(lane / ROW_LANES, lane % ROW_LANES * LANE_BYTES);
+  uint32_t stored = StagedRun::swizzled(lane % 8, lane / 8 * CHUNK_BYTES);
+  uint32_t loaded = StagedRun::swizzled(lane / ROW_LANES, lane % ROW_LANES * CHUNK_BYTES);
 };
 
 // The sums stay as they are: if they were scaled in place, the compiler would move them between
 // registers at every step.
-template <int BLOCKS>
+template <int WIDTH>
 struct ResultRow {
-  const float (&sums)[BLOCKS][4];
+  const Accumulator<WIDTH>& sums;
   int i;
   float factor;
 
   __device__ float2 pair(int block) const {
-    return {sums[block][2 * i] * factor, sums[block][2 * i + 1] * factor};
+    return {sums[4 * block + 2 * i] * factor, sums[4 * block + 2 * i + 1] * factor};
   }
 
   template <int COLUMNS>
   __device__ void write_floats(float* row) const {
-    float* columns = row + key_in_tile(0, 0);
+    float* columns = row + sums.column(0);
 #pragma unroll
     for (int block = 0; block < COLUMNS / 8; ++block) store_word(columns + 8 * block, pair(block));
   }

@@ -56,10 +56,10 @@ struct Rotation {
     return ROPE_INTERLEAVED ? (2 * index + which) * FRAGMENT : index * FRAGMENT + which * PAIRS;
   }
 
-  // Those two fragments of 16 keys, as `SharedTile::read` gives them. Of each of its two keys, a
+  // Those two fragments of 16 keys, as `read_fragment` gives them. Of each of its two keys, a
   // thread has four channels in either fragment.
   template <typename Key>
-  __device__ void turn_keys(uint32_t (&fragments)[2][4], int index, int first_key) const {
+  __device__ void turn_keys(Fragment (&fragments)[2], int index, int first_key) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int key = first_key + threadIdx.x % WARP_SIZE / 4 + 8 * row;

@@ -1,22 +1,15 @@
 // From a tile of q . k to the logits that softmax sees. In order: scale, soft cap, ALiBi, mask,
 // users' hooks, window.
 //
-// Tiles are in the accumulator layout that mma and wgmma share. A thread has two rows, lane / 4
-// and lane / 4 + 8 of its warp's 16, and of each block of 8 keys the two from 2 * (lane % 4):
-// scores[block][2 * row + key].
-//
-// Constants: HAS_SOFTCAP, HAS_ALIBI, HAS_MASK, HAS_KEY_SCALES (k and v have a scale for each key).
+// Constants: HAS_SOFTCAP, HAS_ALIBI, HAS_MASK, HAS_KEY_SCALES (k and v have a scale for each key),
+// K_BY_CHANNEL and V_BY_CHANNEL (see channels.cuh).
 #pragma once
 
 #include "attention/problem.cuh"
+#include "common/accumulator.cuh"
 
 // If not, scaling is left to softmax, which gets it for free.
 constexpr bool MODIFIES_SCORES = HAS_SOFTCAP || HAS_ALIBI || HAS_MASK || HAS_HOOKS;
-
-// Which key of the tile scores[block][i] belongs to.
-__device__ inline int key_in_tile(int block, int i) {
-  return 8 * block + 2 * (threadIdx.x % 4) + i % 2;
-}
 
 constexpr bool SCALES_EACH_KEY = HAS_KEY_SCALES && !K_BY_CHANNEL;
 constexpr bool SCALES_EACH_VALUE = HAS_KEY_SCALES && !V_BY_CHANNEL;
@@ -34,13 +27,10 @@ __device__ inline float query_unit(float largest) {
   return __uint_as_float(__float_as_uint(fmaxf(largest * 0x1p-14f, 0x1p-126f)) & EXPONENT);
 }
 
-template <int BLOCKS>
-__device__ void scale_keys(float (&scores)[BLOCKS][4], const float* scales) {
+template <int KEYS>
+__device__ void scale_keys(Accumulator<KEYS>& scores, const float* scales) {
 #pragma unroll
-  for (int block = 0; block < BLOCKS; ++block) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) scores[block][i] *= scales[key_in_tile(block, i)];
-  }
+  for (int e = 0; e < scores.ENTRIES; ++e) scores[e] *= scales[scores.column(e)];
 }
 
 // What a thread keeps about each of its two rows.
@@ -85,22 +75,19 @@ __device__ float apply_entry(float score, const Element* mask_row, uint32_t colu
 }
 
 // Replaces each score with `change(score, row, key)`.
-template <int BLOCKS, typename Change>
-__device__ void change_scores(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2], int first_key,
+template <int KEYS, typename Change>
+__device__ void change_scores(Accumulator<KEYS>& scores, const QueryRow (&rows)[2], int first_key,
                               Change change) {
 #pragma unroll
-  for (int block = 0; block < BLOCKS; ++block) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      scores[block][i] = change(scores[block][i], rows[i / 2], first_key + key_in_tile(block, i));
-    }
+  for (int e = 0; e < scores.ENTRIES; ++e) {
+    scores[e] = change(scores[e], rows[e / 2 % 2], first_key + scores.column(e));
   }
 }
 
 // Keys before the mask's first column are seen, and those past its last are not. They read the
 // nearest column all the same: without branches, a tile's loads are in flight together.
-template <int BLOCKS>
-__device__ void apply_mask(float (&scores)[BLOCKS][4], const Problem& p, const Request& request,
+template <int KEYS>
+__device__ void apply_mask(Accumulator<KEYS>& scores, const Problem& p, const Request& request,
                            const QueryRow (&rows)[2], int first_key) {
   const int origin = p.masks_new_keys ? request.position(request.tokens.begin) : -request.first_key;
   const auto outside = [](float score, const QueryRow&, int column) {
@@ -115,8 +102,8 @@ __device__ void apply_mask(float (&scores)[BLOCKS][4], const Problem& p, const R
   change_scores(scores, rows, first_key - origin, masked);
 }
 
-template <int BLOCKS>
-__device__ void modify_scores(float (&scores)[BLOCKS][4], const Problem& p, const Request& request,
+template <int KEYS>
+__device__ void modify_scores(Accumulator<KEYS>& scores, const Problem& p, const Request& request,
                               const QueryRow (&rows)[2], int first_key) {
   if constexpr (MODIFIES_SCORES) {
     change_scores(scores, rows, first_key, [&](float product, const QueryRow& row, int key) {
@@ -138,20 +125,20 @@ __device__ void modify_scores(float (&scores)[BLOCKS][4], const Problem& p, cons
 
 // Needed only for a tile that `Problem::keys_of_all` does not cover. A bit for each of the thread's
 // keys takes a third of the instructions of comparing each key with both edges.
-template <int BLOCKS>
-__device__ void mask_outside_window(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2],
+template <int KEYS>
+__device__ void mask_outside_window(Accumulator<KEYS>& scores, const QueryRow (&rows)[2],
                                     int first_key) {
-  static_assert(2 * BLOCKS <= 32);
+  static_assert(Accumulator<KEYS>::ROW_ENTRIES <= 32);
   const auto keys_before = [&](int key) {
-    const uint32_t distance = min(max(key - first_key - key_in_tile(0, 0), 0), 8 * BLOCKS);
+    const uint32_t distance = min(max(key - first_key - scores.column(0), 0), KEYS);
     return uint32_t((uint64_t(1) << (distance / 8 * 2 + min(distance % 8, 2u))) - 1);
   };
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const uint32_t hidden = ~keys_before(rows[row].keys.end) | keys_before(rows[row].keys.begin);
 #pragma unroll
-    for (int i = 0; i < 2 * BLOCKS; ++i) {
-      if (hidden & 1u << i) scores[i / 2][2 * row + i % 2] = -infinity();
+    for (int i = 0; i < scores.ROW_ENTRIES; ++i) {
+      if (hidden & 1u << i) scores.in_row(row, i) = -infinity();
     }
   }
 }

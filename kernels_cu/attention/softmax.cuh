@@ -1,4 +1,4 @@
-// Online softmax over a thread's two rows, in the layout of scores.cuh. Four lanes share a row.
+// Online softmax over a thread's two rows, each of which ROW_LANES share.
 #pragma once
 
 #include "attention/scores.cuh"
@@ -6,60 +6,22 @@
 #include "common/ptx/narrow.cuh"
 #include "common/reduce.cuh"
 
-constexpr int ROW_LANES = 4;
 constexpr float LOWEST = -0x1.FFFFFEp127f;  // stands for -inf where that would make a NaN
 
-// A number for each of a thread's two rows.
-struct PerRow {
-  float values[2];
-
-  __device__ float& operator[](int row) { return values[row]; }
-  __device__ float operator[](int row) const { return values[row]; }
-};
-
-template <int BLOCKS>
-__device__ void scale_rows(float (&tile)[BLOCKS][4], PerRow factors) {
-#pragma unroll
-  for (int block = 0; block < BLOCKS; ++block) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) tile[block][i] *= factors[i / 2];
-  }
-}
-
 // By the whole warp, for factors that are mostly 1.
-template <int BLOCKS>
-__device__ void shrink_sums(float (&sums)[BLOCKS][4], PerRow factors) {
-  if (__any_sync(FULL_WARP, factors[0] != 1.0f || factors[1] != 1.0f)) scale_rows(sums, factors);
-}
-
-// A tile as wgmma takes it.
-template <int BLOCKS>
-__device__ auto flat(float (&tile)[BLOCKS][4]) -> float (&)[4 * BLOCKS] {
-  return reinterpret_cast<float (&)[4 * BLOCKS]>(tile);
-}
-
-// The weights of one step of 16 keys, as a product's first operand.
-template <typename Element, int BLOCKS>
-__device__ void round_weights(uint32_t (&pairs)[4], const float (&weights)[BLOCKS][4], int step) {
-#pragma unroll
-  for (int m = 0; m < 4; ++m) {
-    const float* pair = weights[2 * step + m / 2] + m % 2 * 2;
-    pairs[m] = pack_pair<Element>(pair[0], pair[1]);
-  }
+template <int COLUMNS>
+__device__ void shrink_sums(Accumulator<COLUMNS>& sums, PerRow factors) {
+  if (__any_sync(FULL_WARP, factors[0] != 1.0f || factors[1] != 1.0f)) sums.scale_rows(factors);
 }
 
 // Of each whole row of the tile, and at least LOWEST. Four chains of comparisons overlap, and so do
 // the rows' shuffles.
-template <bool KEEPS_NAN = false, int BLOCKS>
-__device__ PerRow greatest_scores(const float (&scores)[BLOCKS][4]) {
+template <bool KEEPS_NAN = false, int KEYS>
+__device__ PerRow greatest_scores(const Accumulator<KEYS>& scores) {
   const auto greater = [](float a, float b) { return KEEPS_NAN ? max_or_nan(a, b) : fmaxf(a, b); };
-  float chains[4] = {greater(scores[0][0], LOWEST), scores[0][1], greater(scores[0][2], LOWEST),
-                     scores[0][3]};
+  float chains[4] = {greater(scores[0], LOWEST), scores[1], greater(scores[2], LOWEST), scores[3]};
 #pragma unroll
-  for (int block = 1; block < BLOCKS; ++block) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) chains[i] = greater(chains[i], scores[block][i]);
-  }
+  for (int e = 4; e < scores.ENTRIES; ++e) chains[e % 4] = greater(chains[e % 4], scores[e]);
   PerRow greatest = {greater(chains[0], chains[1]), greater(chains[2], chains[3])};
 #pragma unroll
   for (int distance = ROW_LANES / 2; distance > 0; distance /= 2) {
@@ -116,8 +78,8 @@ struct Softmax {
 
   // Turns scores into weights, times the `value_scales` if each value has one. Gives the factors by
   // which earlier weighted values must shrink.
-  template <int SLACK = 0, int BLOCKS>
-  __device__ PerRow weigh(float (&scores)[BLOCKS][4], const QueryRow (&rows)[2],
+  template <int SLACK = 0, int KEYS>
+  __device__ PerRow weigh(Accumulator<KEYS>& scores, const QueryRow (&rows)[2],
                           const float* value_scales) {
     const PerRow greatest = greatest_scores(scores);
     PerRow shrink;
@@ -132,12 +94,10 @@ struct Softmax {
         offset = fmaf(greatest[row], factor, peak[row] - logit);
       }
 #pragma unroll
-      for (auto& block : scores) {
-#pragma unroll
-        for (int i = 2 * row; i < 2 * row + 2; ++i) {
-          block[i] = exp2_approx(fmaf(block[i], factor, -offset));
-          sum[row] += block[i];
-        }
+      for (int i = 0; i < scores.ROW_ENTRIES; ++i) {
+        float& score = scores.in_row(row, i);
+        score = exp2_approx(fmaf(score, factor, -offset));
+        sum[row] += score;
       }
     }
     if (SCALES_EACH_VALUE) scale_keys(scores, value_scales);
@@ -146,8 +106,8 @@ struct Softmax {
 
   // Counts weights in a unit that holds the greatest so far between 2^8 and 2^15. The unit takes
   // over the shrinking, until it has to grow.
-  template <int BLOCKS>
-  __device__ PerRow keep_in_range(float (&weights)[BLOCKS][4], PerRow shrink) {
+  template <int KEYS>
+  __device__ PerRow keep_in_range(Accumulator<KEYS>& weights, PerRow shrink) {
     const PerRow greatest = greatest_scores(weights);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -156,7 +116,7 @@ struct Softmax {
       unit[row] = grows ? wanted : kept;
       shrink[row] = grows ? kept * rcp_approx(wanted) : 1.0f;
     }
-    scale_rows(weights, {rcp_approx(unit[0]), rcp_approx(unit[1])});
+    weights.scale_rows({rcp_approx(unit[0]), rcp_approx(unit[1])});
     return shrink;
   }
 

@@ -4,14 +4,10 @@
 // each chunk (`widened_column`), so q is stored in the same order and results are put back.
 #pragma once
 
+#include "common/accumulator.cuh"
 #include "common/codes.cuh"
 #include "common/ptx/async_copy.cuh"
-#include "common/ptx/mma.cuh"
-#include "common/vector.cuh"
-
-constexpr int CHUNK_BYTES = 16;
-constexpr int LINE_CHUNKS = 8;  // a line spans all banks
-constexpr int FRAGMENT = 16;    // rows and columns of one mma operand
+#include "common/tile.cuh"
 
 // ldmatrix moves units of 16 bits, and a chunk has eight.
 template <typename Element>
@@ -75,77 +71,69 @@ __device__ auto one_of_each_unit(const Vector<Source, 8>& run, int first) {
   return picked;
 }
 
-// Rows take whole lines. A line's chunks are permuted by its row, which keeps ldmatrix free of
-// bank conflicts. An Element of int4_t is a byte with two columns.
+// An Element of int4_t is a byte with two columns.
 template <typename Element, int ROWS, int COLUMNS>
-struct SharedTile {
-  static constexpr int CHUNK = CHUNK_BYTES / sizeof(Element);
-  static constexpr int ELEMENTS = COLUMNS / PACKING<Element>;  // of a row
-  static constexpr int CHUNKS = ELEMENTS / CHUNK;
-  static_assert(ELEMENTS % FRAGMENT == 0);
+using HeadTile = SharedTile<Element, ROWS, COLUMNS / PACKING<Element>, Swizzle::rows>;
 
-  alignas(128) Element rows[ROWS][ceil_div(CHUNKS, LINE_CHUNKS) * LINE_CHUNKS][CHUNK];
-
-  __device__ Element* at(int row, uint32_t column) {
-    return rows[row][column / CHUNK ^ row % LINE_CHUNKS] + column % CHUNK;
-  }
-
-  // The 16 x 16 elements from here: matrix m is at row 8 * (m % 2) and column 8 * (m / 2).
-  template <typename As, bool TRANSPOSED>
-  __device__ void read(uint32_t (&matrices)[4], uint32_t first_row, uint32_t first_column) {
-    const uint32_t lane = threadIdx.x % WARP_SIZE, row = first_row + lane % FRAGMENT;
-    if constexpr (sizeof(Element) == 2) {
-      const Element* address = at(row, first_column + lane / FRAGMENT * CHUNK);
-      TRANSPOSED ? ldmatrix_transposed(matrices, address) : ldmatrix(matrices, address);
-    } else {
-      const Element* address = at(row, first_column / CHUNK_CODES * CHUNK);
-      const int first_code = first_column % CHUNK_CODES / 8;
-      uint32_t bytes[2];
-      TRANSPOSED ? ldmatrix_transposed(bytes, address) : ldmatrix(bytes, address);
+// The 16 x 16 elements from here: matrix m is at row 8 * (m % 2) and column 8 * (m / 2).
+template <typename As, bool TRANSPOSED = false, typename Tile>
+__device__ Fragment read_fragment(Tile& tile, uint32_t first_row, uint32_t first_column) {
+  using Element = typename Tile::Element;
+  const uint32_t lane = threadIdx.x % WARP_SIZE, row = first_row + lane % FRAGMENT;
+  Fragment matrices;
+  if constexpr (sizeof(Element) == 2) {
+    const Element* start = tile.at(row, first_column + lane / FRAGMENT * Tile::CHUNK);
+    TRANSPOSED ? ldmatrix_transposed(matrices.elements, start) : ldmatrix(matrices.elements, start);
+  } else {
+    const Element* start = tile.at(row, first_column / CHUNK_CODES * Tile::CHUNK);
+    const int first_code = first_column % CHUNK_CODES / 8;
+    uint32_t bytes[2];
+    TRANSPOSED ? ldmatrix_transposed(bytes, start) : ldmatrix(bytes, start);
 #pragma unroll
-      for (int m = 0; m < 4; ++m)
-        matrices[m] = widen<As, Element>(bytes[m % 2], first_code + m / 2);
-    }
+    for (int m = 0; m < 4; ++m) matrices[m] = widen<As, Element>(bytes[m % 2], first_code + m / 2);
   }
+  return matrices;
+}
 
-  // LINE_CHUNKS adjacent threads copy a row of WIDTH columns, VECTOR elements at a time, as
-  // `RowInTile` says. A row that is not wanted becomes zeros.
-  template <int WIDTH, int VECTOR, bool IS_READ_ONCE = false, int PARTS = 1>
-  __device__ void copy_row(int row, const Element* source, bool is_wanted) {
-    using Place = RowInTile<WIDTH / PACKING<Element>, ELEMENTS, PARTS>;
-    constexpr int STEP = LINE_CHUNKS * VECTOR, BYTES = VECTOR * sizeof(Element);
+// LINE_CHUNKS adjacent threads copy a row of WIDTH columns, VECTOR elements at a time, as
+// `RowInTile` says. A row that is not wanted becomes zeros.
+template <int WIDTH, int VECTOR, bool IS_READ_ONCE = false, int PARTS = 1, typename Tile,
+          typename Element>
+__device__ void copy_row(Tile& tile, int row, const Element* source, bool is_wanted) {
+  constexpr int ELEMENTS = Tile::ROW_BYTES / sizeof(Element);
+  using Place = RowInTile<WIDTH / PACKING<Element>, ELEMENTS, PARTS>;
+  constexpr int STEP = LINE_CHUNKS * VECTOR, BYTES = VECTOR * sizeof(Element);
 #pragma unroll(BYTES == CHUNK_BYTES ? 8 : 1)
-    for (int start = 0; start < ELEMENTS; start += STEP) {
-      const int column = start + threadIdx.x % LINE_CHUNKS * VECTOR;
-      if (ELEMENTS % STEP != 0 && column >= ELEMENTS) break;
-      const bool is_read = is_wanted && Place::count(column) > 0;
-      const Element* from = source + Place::element(column);
-      if constexpr (IS_READ_ONCE && BYTES == CHUNK_BYTES) {
-        cp_async_streaming(at(row, column), from, is_read);
-      } else if constexpr (BYTES >= 4) {
-        cp_async<BYTES>(at(row, column), from, is_read);
-      } else {
-        store(at(row, column), is_read ? load<VECTOR>(from) : Vector<Element, VECTOR>{});
-      }
+  for (int start = 0; start < ELEMENTS; start += STEP) {
+    const int column = start + threadIdx.x % LINE_CHUNKS * VECTOR;
+    if (ELEMENTS % STEP != 0 && column >= ELEMENTS) break;
+    const bool is_read = is_wanted && Place::count(column) > 0;
+    const Element* from = source + Place::element(column);
+    if constexpr (IS_READ_ONCE && BYTES == CHUNK_BYTES) {
+      cp_async_streaming(tile.at(row, column), from, is_read);
+    } else if constexpr (BYTES >= 4) {
+      cp_async<BYTES>(tile.at(row, column), from, is_read);
+    } else {
+      store(tile.at(row, column), is_read ? load<VECTOR>(from) : Vector<Element, VECTOR>{});
     }
   }
+}
 
-  // Like copy_row, but at once, from 16-bit floats or codes, and in the order that codes widen to.
-  template <int WIDTH, int VECTOR, int PARTS = 1, typename Source>
-  __device__ void copy_row_as_widened(int row, const Source* source, bool is_wanted) {
-    using Place = RowInTile<WIDTH, COLUMNS, PARTS>;
-    constexpr int RUN = FRAGMENT / 2;
+// Like copy_row, but at once, from 16-bit floats or codes, and in the order that codes widen to.
+template <int WIDTH, int VECTOR, int PARTS = 1, typename Tile, typename Source>
+__device__ void copy_row_as_widened(Tile& tile, int row, const Source* source, bool is_wanted) {
+  constexpr int COLUMNS = Tile::ROW_BYTES / sizeof(T), RUN = FRAGMENT / 2;
+  using Place = RowInTile<WIDTH, COLUMNS, PARTS>;
 #pragma unroll
-    for (int start = 0; start < COLUMNS; start += LINE_CHUNKS * RUN) {
-      const int column = start + threadIdx.x % LINE_CHUNKS * RUN;
-      if (column >= COLUMNS) break;
-      Vector<Source, RUN> run = {};
-      if (is_wanted)
-        run = load_in_pieces<RUN, VECTOR>(source + Place::element(column), Place::count(column));
+  for (int start = 0; start < COLUMNS; start += LINE_CHUNKS * RUN) {
+    const int column = start + threadIdx.x % LINE_CHUNKS * RUN;
+    if (column >= COLUMNS) break;
+    Vector<Source, RUN> run = {};
+    if (is_wanted)
+      run = load_in_pieces<RUN, VECTOR>(source + Place::element(column), Place::count(column));
 #pragma unroll
-      for (int code = 0; code < UNIT_CODES; ++code) {
-        store(at(row, widened_column(column) + 8 * code), one_of_each_unit(run, code));
-      }
+    for (int code = 0; code < UNIT_CODES; ++code) {
+      store(tile.at(row, widened_column(column) + 8 * code), one_of_each_unit(run, code));
     }
   }
-};
+}

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/ptx/memory.cuh"
-#include "common/swizzle.cuh"
+#include "common/tile.cuh"
 
 constexpr int WGMMA_M = 64;
 constexpr int WGMMA_K_BYTES = 32;
@@ -16,19 +16,28 @@ struct MatrixDescriptor {
   __device__ uint64_t bits() const { return uint64_t(high) << 32 | low; }
 };
 
-// An operand whose rows run along M or N, such as attention's V; 16-bit types only. One wgmma reads
-// 16 rows, from as many panels, `panel_bytes` apart, as its width needs.
-template <int SWIZZLE = 128>
-__device__ MatrixDescriptor mn_major(const void* panel, uint32_t panel_bytes) {
-  static_assert(SWIZZLE == 32 || SWIZZLE == 64 || SWIZZLE == 128);
-  constexpr uint32_t MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
-  constexpr uint32_t EIGHT_ROWS_BYTES = 8 * SWIZZLE;
-  const uint32_t start = shared_address(panel) & 0x3FFFF;
-  return {start / 16 | panel_bytes / 16 << 16, EIGHT_ROWS_BYTES / 16 | MODE << 30};
-}
+// A SharedTile as an operand, a step at a time. Its rows run along K, and a step is WGMMA_K_BYTES
+// of each; or if IS_TRANSPOSED, as attention's V is, a step is 16 rows, of 16-bit types only.
+template <typename Tile, bool IS_TRANSPOSED = false>
+struct TileOperand {
+  MatrixDescriptor first;
 
-// An operand whose rows run along K. One wgmma reads WGMMA_K_BYTES of each row, so of one panel.
-template <int SWIZZLE = 128>
-__device__ MatrixDescriptor k_major(const void* panel) {
-  return mn_major<SWIZZLE>(panel, 16);
-}
+  __device__ explicit TileOperand(const Tile& tile, int first_row = 0, int first_panel = 0) {
+    constexpr uint32_t MODE = Tile::WIDTH == 128 ? 1 : Tile::WIDTH == 64 ? 2 : 3;
+    constexpr uint32_t PANEL_STRIDE = IS_TRANSPOSED ? Tile::PANEL_BYTES : CHUNK_BYTES;
+    const uint8_t* corner = tile.data + first_panel * Tile::PANEL_BYTES + first_row * Tile::WIDTH;
+    const uint32_t start = shared_address(corner) & 0x3FFFF;
+    first = {start / 16 | PANEL_STRIDE / 16 << 16, 8 * Tile::WIDTH / 16 | MODE << 30};
+  }
+
+  __device__ TileOperand from_row(int row) const {
+    TileOperand rest = *this;
+    rest.first = first + row * Tile::WIDTH;
+    return rest;
+  }
+
+  __device__ MatrixDescriptor operator[](int step) const {
+    return first +
+           (IS_TRANSPOSED ? 16 * step * Tile::WIDTH : Tile::along_row(step * WGMMA_K_BYTES));
+  }
+};

@@ -72,12 +72,9 @@ __device__ inline void share_sums(const WarpSums& sums, const Squares& squares) 
 #pragma unroll
   for (int f = 0; f < FEATURE_MMAS; ++f) {
 #pragma unroll
-    for (int t = 0; t < TOKEN_MMAS; ++t) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        slice[place.token_of(t, i)][place.feature_of(f, i)] =
-            sums[f][t][i] * (SHORTFALL<XFormat> * SHORTFALL<WeightFormat>);
-      }
+    for (int e = 0; e < WARP_TOKENS / 2; ++e) {
+      slice[place.token_of(e)][place.feature_of(f, e)] =
+          sums[f][e] * (SHORTFALL<XFormat> * SHORTFALL<WeightFormat>);
     }
   }
   if constexpr (NORMALIZES) {

@@ -8,7 +8,7 @@
 
 #include "linear/run_reader.cuh"
 
-using NormTile = SharedTile<1, STEP_BYTES<XFormat>>;
+using NormTile = CodeTile<1, STEP_BYTES<XFormat>>;
 using NormReader = RunReader<XFormat, BLOCK_TOKENS, 1>;
 using NormCopier = TileCopier<1, STEP_BYTES<XFormat>, CHUNK_BYTES, false>;
 
@@ -20,14 +20,14 @@ __device__ inline NormTile& norm_tile(int stage) {
 
 // For each eight of a warp's tokens, their products with each other. The diagonal has the squares.
 struct Squares {
-  float grams[TOKEN_MMAS][4];
+  Accumulator<MMA_TOKENS> grams[TOKEN_MMAS];
 
   __device__ void add(const Pairs (&x)[TOKEN_MMAS]) {
 #pragma unroll
     for (int t = 0; t < TOKEN_MMAS; ++t) {
 #pragma unroll
       for (int p = 0; p < RUN_PAIRS; p += 2) {
-        mma_m16n8k16<T>(grams[t], {x[t][p], 0, x[t][p + 1], 0}, x[t][p], x[t][p + 1]);
+        mma<T>(grams[t], {uint4{x[t][p], 0, x[t][p + 1], 0}}, x[t][p], x[t][p + 1]);
       }
     }
   }

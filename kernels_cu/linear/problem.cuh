@@ -7,8 +7,11 @@
 // the other way round. If it ACCUMULATES, results are rounded to Out and then added to `out`.
 //
 // Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
-// ACTIVATION, GATED, UP_FIRST, ACCUMULATES, NORMALIZES, KEEPS_OVERFLOW, WEIGHT_IS_WINT2, and those
-// of the two formats below.
+// ACTIVATION, GATED, UP_FIRST, ACCUMULATES, NORMALIZES, KEEPS_OVERFLOW, WEIGHT_IS_WINT2,
+// WEIGHT_IS_PREPARED, and each operand's OperandFormat:
+//   XCode, XScale, XZero, XGlobal, X_GROUP, X_HAS_ZEROS, X_HAS_GLOBAL_PER_ROW
+//   WeightCode, WeightScale, WeightZero, WeightGlobal, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS,
+//   WEIGHT_HAS_ZEROS, WEIGHT_HAS_GLOBAL_PER_ROW
 #pragma once
 
 #include "common/arrays.cuh"

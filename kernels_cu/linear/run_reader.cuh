@@ -6,7 +6,6 @@
 // middle of a run, each mma must have one half of it.
 #pragma once
 
-#include "common/ptx/mma.cuh"
 #include "linear/group_table.cuh"
 #include "linear/tile_copy.cuh"
 #include "linear/wint2.cuh"
@@ -33,8 +32,8 @@ template <typename Format>
 constexpr int STEP_BYTES = STEP_DEPTH * Format::BITS / 8;
 
 struct StepTiles {
-  SharedTile<BLOCK_FEATURES, STEP_BYTES<WeightFormat>> weights;
-  SharedTile<X_ROWS, STEP_BYTES<XFormat>> xs;
+  CodeTile<BLOCK_FEATURES, STEP_BYTES<WeightFormat>> weights;
+  CodeTile<X_ROWS, STEP_BYTES<XFormat>> xs;
 };
 
 struct StepGroups {
@@ -46,7 +45,7 @@ struct StepGroups {
 // of its slice. If only one row is held, it stands for all.
 template <typename Format, int ROWS, int HELD_ROWS = ROWS>
 struct RunReader {
-  using Codes = SharedTile<HELD_ROWS, STEP_BYTES<Format>>;
+  using Codes = CodeTile<HELD_ROWS, STEP_BYTES<Format>>;
   static constexpr int BITS = Format::BITS;
 
   const Codes& codes;
@@ -59,8 +58,8 @@ struct RunReader {
   // Lanes differ in `lane_row` and `lane_k` alone, so the rest folds into the instruction.
   __device__ const uint8_t* address(int rows, int k, uint32_t lane_row, uint32_t lane_k) const {
     const uint32_t row = HELD_ROWS == 1 ? 0 : first_row + lane_row;
-    const uint32_t offset = Codes::offset(row, (slice_k() + lane_k) * BITS / 8);
-    return codes.bytes + (offset ^ k * BITS / 8) + rows * STEP_BYTES<Format>;
+    const uint32_t offset = Codes::swizzled(row, (slice_k() + lane_k) * BITS / 8);
+    return codes.data + (offset ^ k * BITS / 8) + rows * STEP_BYTES<Format>;
   }
 
   __device__ uint32_t term(int rows, int k, uint32_t lane_k = 0) const {
@@ -129,12 +128,13 @@ using XReader = RunReader<XFormat, BLOCK_TOKENS, X_ROWS>;
 
 // The A operands of a run's two mmas, for 16 features.
 template <typename Reader>
-__device__ void read_weights(uint32_t (&operands)[2][4], const Reader& reader, int rows, int k) {
+__device__ void read_weights(Fragment (&operands)[2], const Reader& reader, int rows, int k) {
   if constexpr (Reader::BITS == 16) {
     const uint32_t lane = reader.place.lane;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      ldmatrix(operands[half], reader.address(rows, k + 16 * half, lane % 16, lane / 16 * 8));
+      ldmatrix(operands[half].elements,
+               reader.address(rows, k + 16 * half, lane % 16, lane / 16 * 8));
     }
   } else {
 #pragma unroll

@@ -2,28 +2,11 @@
 #pragma once
 
 #include "common/ptx/async_copy.cuh"
+#include "common/tile.cuh"
 #include "common/vector.cuh"
 
-constexpr int CHUNK_BYTES = 16;
-constexpr int LINE_BYTES = 128;
-
-// ROWS rows whose chunks are shuffled within each line of 128 bytes. The key is the row's number
-// with its three bits reversed, so that no two of these accesses meet in a bank: one chunk from
-// each of eight rows, two from each of four, or four from each of two.
 template <int ROWS, int ROW_BYTES>
-struct alignas(LINE_BYTES) SharedTile {
-  static_assert(ROW_BYTES >= CHUNK_BYTES && (ROW_BYTES & (ROW_BYTES - 1)) == 0);
-  static constexpr int LINE_ROWS = ceil_div(LINE_BYTES, ROW_BYTES);
-
-  uint8_t bytes[ROWS * ROW_BYTES];
-
-  // Adding a multiple of 8 to `row` adds that many rows, and `^` moves along one.
-  __device__ static uint32_t offset(uint32_t row, uint32_t byte) {
-    const uint32_t line = row % 8 / LINE_ROWS;
-    const uint32_t key = ((line & 1) << 2 | (line & 2) | line >> 2) / LINE_ROWS;
-    return row * ROW_BYTES + (byte ^ key * CHUNK_BYTES);
-  }
-};
+using CodeTile = SharedTile<uint8_t, ROWS, ROW_BYTES, Swizzle::reversed_rows>;
 
 template <int BYTES, bool IS_READ_ONCE>
 __device__ void copy_piece(uint8_t* piece, const uint8_t* source, bool in_bounds) {
@@ -38,11 +21,11 @@ __device__ void copy_piece(uint8_t* piece, const uint8_t* source, bool in_bounds
 // their length are multiples of ALIGNMENT bytes. IS_FULL promises that no row is missing.
 template <int ROWS, int ROW_BYTES, int ALIGNMENT, bool IS_FULL>
 class TileCopier {
-  using Tile = SharedTile<ROWS, ROW_BYTES>;
+  using Tile = CodeTile<ROWS, ROW_BYTES>;
   static constexpr int ROW_THREADS = ROW_BYTES / CHUNK_BYTES;
   static constexpr int PASS_ROWS = THREADS / ROW_THREADS;
   static constexpr int PASSES = ceil_div(ROWS, PASS_ROWS);
-  static_assert(THREADS % ROW_THREADS == 0);
+  static_assert(THREADS % ROW_THREADS == 0 && (ROW_BYTES & (ROW_BYTES - 1)) == 0);
 
   const uint8_t* sources[PASSES];  // of the thread's chunks of the first tile
   uint32_t places[PASSES];
@@ -64,7 +47,7 @@ class TileCopier {
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         if (has_row(pass)) {
-          copy_piece<ALIGNMENT, IS_READ_ONCE>(tile.bytes + places[pass] + byte,
+          copy_piece<ALIGNMENT, IS_READ_ONCE>(tile.data + places[pass] + byte,
                                               sources[pass] + start, in_bounds);
         }
       }
@@ -87,7 +70,7 @@ class TileCopier {
     }
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      if (has_row(pass)) store_word(tile.bytes + places[pass], chunks[pass].words[0]);
+      if (has_row(pass)) store_word(tile.data + places[pass], chunks[pass].words[0]);
     }
   }
 
@@ -101,7 +84,8 @@ class TileCopier {
       const int eights = pass * PASS_ROWS / 8 * 8, rest = pass * PASS_ROWS % 8;
       const void* row = locate(min(own_row() + pass * PASS_ROWS, rows - 1));
       sources[pass] = computed_once(static_cast<const uint8_t*>(row) + own_byte());
-      places[pass] = computed_once(Tile::offset(own_row() + rest, own_byte())) + eights * ROW_BYTES;
+      places[pass] =
+          computed_once(Tile::swizzled(own_row() + rest, own_byte())) + eights * ROW_BYTES;
     }
   }
 

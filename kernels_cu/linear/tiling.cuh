@@ -8,6 +8,7 @@
 // room for: BLOCK_TOKENS, or 1 where there is one token).
 #pragma once
 
+#include "common/accumulator.cuh"
 #include "linear/problem.cuh"
 
 constexpr int BLOCK_FEATURES = FEATURE_WARPS * WARP_FEATURES;
@@ -35,18 +36,16 @@ struct Place {
   uint32_t token = warp / FEATURE_WARPS % TOKEN_WARPS * WARP_TOKENS;
   uint32_t slice = warp / (FEATURE_WARPS * TOKEN_WARPS) % DEPTH_WARPS;
 
-  // What element [f][t][i] of the thread's WarpSums belongs to.
-  __device__ uint32_t feature_of(int f, int i) const {
-    return feature + f * MMA_FEATURES + group + i / 2 * 8;
+  // What entry [f][e] of the thread's WarpSums belongs to.
+  __device__ uint32_t feature_of(int f, int e) const {
+    return feature + f * MMA_FEATURES + group + e / 2 % 2 * 8;
   }
-  __device__ uint32_t token_of(int t, int i) const {
-    return token + t * MMA_TOKENS + 2 * member + i % 2;
+  __device__ uint32_t token_of(int e) const {
+    return token + e / 4 * MMA_TOKENS + 2 * member + e % 2;
   }
 };
 
-template <typename Sum>
-using SumsOf = Sum[FEATURE_MMAS][TOKEN_MMAS][4];
-using WarpSums = SumsOf<WarpSum>;
+using WarpSums = Accumulator<WARP_TOKENS, WarpSum>[FEATURE_MMAS];
 
 // A block's work. A kernel for other rows, such as gathered ones, brings a type like this one.
 struct Tile {

@@ -9,8 +9,8 @@
 
 // Of one span, each operand's own sums, laid out as WarpSums. A product with ones makes them.
 struct OperandSums {
-  float weights[FEATURE_MMAS][4];
-  float xs[TOKEN_MMAS][4];
+  Accumulator<MMA_TOKENS> weights[FEATURE_MMAS];
+  Accumulator<WARP_TOKENS> xs;
 };
 
 template <typename Format>
@@ -22,9 +22,9 @@ constexpr int SUM_SPAN = X_SPAN < WEIGHT_SPAN ? X_SPAN : WEIGHT_SPAN;
 
 // Multiplies the run that starts at `first_k`, or the half of one if a span is no longer.
 template <typename Weigh>
-__device__ void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
-                             const WeightReader& weights, const XReader& xs, int first_k,
-                             int slice_left, Weigh weigh) {
+__device__ void multiply_run(Accumulator<WARP_TOKENS> (&sums)[FEATURE_MMAS],
+                             OperandSums& operand_sums, const WeightReader& weights,
+                             const XReader& xs, int first_k, int slice_left, Weigh weigh) {
   constexpr uint32_t ONES = codes::powers_of_two<T>(0);
   const int k = first_k / RUN * RUN;
   const auto skips = [&](int half) { return SUM_SPAN < RUN && k + half * RUN / 2 != first_k; };
@@ -37,23 +37,24 @@ __device__ void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
 #pragma unroll
     for (int p = 0; SHIFTS_SUMS<WeightFormat> && p < RUN_PAIRS; p += 2) {
       if (skips(p / 2)) continue;
-      mma_m16n8k16<T>(operand_sums.xs[t], {ONES, ONES, ONES, ONES}, x[t][p], x[t][p + 1]);
+      mma<T>(operand_sums.xs.part<MMA_TOKENS>(t), {uint4{ONES, ONES, ONES, ONES}}, x[t][p],
+             x[t][p + 1]);
     }
   }
   weigh(x, k);
 #pragma unroll
   for (int f = 0; f < FEATURE_MMAS; ++f) {
-    uint32_t w[2][4];
+    Fragment w[2];
     read_weights(w, weights, f * MMA_FEATURES, k);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (skips(half)) continue;
 #pragma unroll
       for (int t = 0; t < TOKEN_MMAS; ++t) {
-        mma_m16n8k16<T>(sums[f][t], w[half], x[t][2 * half], x[t][2 * half + 1]);
+        mma<T>(sums[f].part<MMA_TOKENS>(t), w[half], x[t][2 * half], x[t][2 * half + 1]);
       }
       if (SHIFTS_SUMS<XFormat>) {
-        mma_m16n8k16<T>(operand_sums.weights[f], w[half], x_ones[2 * half], x_ones[2 * half + 1]);
+        mma<T>(operand_sums.weights[f], w[half], x_ones[2 * half], x_ones[2 * half + 1]);
       }
     }
   }
@@ -61,8 +62,8 @@ __device__ void multiply_run(SumsOf<float>& sums, OperandSums& operand_sums,
 
 // int8 by int8, with neither zero points nor groups: a run is one mma, and nothing is decoded.
 template <typename Weigh>
-__device__ void multiply_run(SumsOf<int>& sums, OperandSums&, const WeightReader& weights,
-                             const XReader& xs, int k, int, Weigh) {
+__device__ void multiply_run(Accumulator<WARP_TOKENS, int> (&sums)[FEATURE_MMAS], OperandSums&,
+                             const WeightReader& weights, const XReader& xs, int k, int, Weigh) {
   const uint32_t lane = xs.place.lane;
   uint32_t x[TOKEN_MMAS][2];
 #pragma unroll
@@ -71,10 +72,11 @@ __device__ void multiply_run(SumsOf<int>& sums, OperandSums&, const WeightReader
   }
 #pragma unroll
   for (int f = 0; f < FEATURE_MMAS; ++f) {
-    uint32_t w[4];
-    ldmatrix(w, weights.address(f * MMA_FEATURES, k, lane % 16, lane / 16 * 16));
+    Fragment w;
+    ldmatrix(w.elements, weights.address(f * MMA_FEATURES, k, lane % 16, lane / 16 * 16));
 #pragma unroll
-    for (int t = 0; t < TOKEN_MMAS; ++t) mma_m16n8k32(sums[f][t], w, x[t][0], x[t][1]);
+    for (int t = 0; t < TOKEN_MMAS; ++t)
+      mma<int8_t>(sums[f].part<MMA_TOKENS>(t), w, x[t][0], x[t][1]);
   }
 }
 
@@ -85,24 +87,21 @@ __device__ inline void add_span(WarpSums& sums, const WarpSums& span_sums,
   const Place place;
   const auto& [weights, xs] = groups;
   const uint32_t own_weight = weights.index(place.feature_of(0, 0), place.slice * WARP_DEPTH);
-  const uint32_t own_x = xs.index(place.token_of(0, 0), place.slice * WARP_DEPTH);
+  const uint32_t own_x = xs.index(place.token_of(0), place.slice * WARP_DEPTH);
 #pragma unroll
   for (int f = 0; f < FEATURE_MMAS; ++f) {
 #pragma unroll
-    for (int t = 0; t < TOKEN_MMAS; ++t) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int feature = weights.index(f * MMA_FEATURES + i / 2 * 8, k);
-        const int token = xs.index(t * MMA_TOKENS + i % 2, k);
-        float sum = span_sums[f][t][i], x_sum = operand_sums.xs[t][i];
-        if (SHIFTS_SUMS<XFormat>) {
-          sum -= xs.zero(own_x, token) * operand_sums.weights[f][i];
-          x_sum -= xs.zero(own_x, token) * length;
-        }
-        if (SHIFTS_SUMS<WeightFormat>) sum -= weights.zero(own_weight, feature) * x_sum;
-        const float scale = weights.scale(own_weight, feature) * xs.scale(own_x, token);
-        sums[f][t][i] = fmaf(sum, scale, sums[f][t][i]);
+    for (int e = 0; e < WARP_TOKENS / 2; ++e) {
+      const int feature = weights.index(f * MMA_FEATURES + e / 2 % 2 * 8, k);
+      const int token = xs.index(e / 4 * MMA_TOKENS + e % 2, k);
+      float sum = span_sums[f][e], x_sum = operand_sums.xs[e];
+      if (SHIFTS_SUMS<XFormat>) {
+        sum -= xs.zero(own_x, token) * operand_sums.weights[f][e % 4];
+        x_sum -= xs.zero(own_x, token) * length;
       }
+      if (SHIFTS_SUMS<WeightFormat>) sum -= weights.zero(own_weight, feature) * x_sum;
+      const float scale = weights.scale(own_weight, feature) * xs.scale(own_x, token);
+      sums[f][e] = fmaf(sum, scale, sums[f][e]);
     }
   }
 }

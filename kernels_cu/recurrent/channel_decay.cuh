@@ -9,14 +9,14 @@
 #include "common/ptx/narrow.cuh"
 #include "recurrent/chunk_products.cuh"
 
-constexpr int HALF = SIDE / 2;
+constexpr int HALF = FRAGMENT / 2;
 
 // Logarithms are summed as float16, times this. The least still fits, and few are subnormal.
 constexpr float LOG_BOOST = 512.0f;
 
 // Entry by entry.
-__device__ inline Operand operator*(const Operand& a, const Operand& b) {
-  Operand product;
+__device__ inline Fragment operator*(const Fragment& a, const Fragment& b) {
+  Fragment product;
 #pragma unroll
   for (int i = 0; i < 4; ++i) product[i] = fma_pair<T>(a[i], b[i], 0);
   return product;
@@ -25,12 +25,12 @@ __device__ inline Operand operator*(const Operand& a, const Operand& b) {
 // Picks tokens of a square for each row, from the row's own half, and both halves alike. It also
 // takes the boost out again.
 template <typename Predicate>
-__device__ Operand picking(Predicate is_picked) {
+__device__ Fragment picking(Predicate is_picked) {
   const auto weight = [&](int e) {
     return is_picked(Square::row(e), Square::column(e)) ? 1.0f / LOG_BOOST : 0.0f;
   };
   const uint32_t pair = computed_once(pack_pair<float16>(weight(0), weight(1)));
-  Operand picks = {};
+  Fragment picks = {};
   picks[0] = picks[3] = pair;
   return picks;
 }
@@ -47,10 +47,10 @@ __device__ inline bool is_after(int row, int token, int length) {
 struct Patterns {
   static constexpr int LEVELS = 4;
 
-  Operand up_to = picking([](int row, int token) { return is_up_to(row, token, HALF); });
-  Operand after = picking([](int row, int token) { return is_after(row, token, HALF); });
-  Operand to_middle[LEVELS];  // of a token's run; a run of one has none
-  float is_due[LEVELS][2];    // 1 for a lane's entries of a quarter that the level serves, else 0
+  Fragment up_to = picking([](int row, int token) { return is_up_to(row, token, HALF); });
+  Fragment after = picking([](int row, int token) { return is_after(row, token, HALF); });
+  Fragment to_middle[LEVELS];  // of a token's run; a run of one has none
+  float is_due[LEVELS][2];     // 1 for a lane's entries of a quarter that the level serves, else 0
 
   __device__ Patterns() {
 #pragma unroll
@@ -71,11 +71,12 @@ struct Patterns {
 
 // The logarithms of decay of 16 channels (rows) and 16 tokens (columns).
 struct Logs {
-  RightOperand boosted;
+  RightFragment boosted;
 
   // For each token (row) and channel (column), the decay over the tokens that are picked.
-  __device__ Square decay_over(const Operand& picks) const {
-    const Square sums = Square().add_product<float16>(picks, boosted);
+  __device__ Square decay_over(const Fragment& picks) const {
+    Square sums = {};
+    mma<float16>(sums, picks, boosted);
     return Square::of([&](int e) { return exp2_approx(sums[e]); });
   }
 };
@@ -92,7 +93,7 @@ class GateReader {
 
   __device__ Logs take(int down, int step) {
     const Square logs = Square::of([&](int e) {
-      const float log = log_decays(p, entries[down][e], head, step * SIDE + Square::row(e))[0];
+      const float log = log_decays(p, entries[down][e], head, step * FRAGMENT + Square::row(e))[0];
       return !GATED || exists(down, e) ? LOG_BOOST * log2_decay_of(log) : 0.0f;
     });
     fetch(down, min(step + 1, KEY_SQUARES - 1));
@@ -101,11 +102,11 @@ class GateReader {
 
  private:
   // Counted from the lane's first token, as `tokens_left` is.
-  __device__ static int token_of(int down, int e) { return down * SIDE + e / 4 * HALF + e % 2; }
+  __device__ static int token_of(int down, int e) { return down * FRAGMENT + e / 4 * HALF + e % 2; }
   __device__ bool exists(int down, int e) const { return token_of(down, e) < tokens_left; }
 
   __device__ void fetch(int down, int step) {
-    const Decay* first = computed_once(corner + step * SIDE);
+    const Decay* first = computed_once(corner + step * FRAGMENT);
 #pragma unroll
     for (int e = 0; e < Square::ENTRIES; ++e) {
       const Decay* source = first + token_of(down, e) * p.g.strides[0] + e / 2 % 2 * HALF;
@@ -120,16 +121,13 @@ class GateReader {
 };
 
 // Of 8 tokens with 8 others: a lane's two entries of q.k, then its two of k.k.
-struct Quarter {
-  float sums[4] = {};
+using Quarter = Accumulator<HALF>;
 
-  // `down` and `across` count halves of the squares.
-  __device__ Quarter& add_product(const Operand& q, const Operand& k, int down, int across) {
-    const uint32_t stacked[] = {q[down], k[down], q[down + 2], k[down + 2]};
-    mma_m16n8k16<T>(sums, stacked, k[across], k[across + 2]);
-    return *this;
-  }
-};
+// `down` and `across` count halves of the squares.
+__device__ inline void add_quarter(Quarter& sums, const Fragment& q, const Fragment& k, int down,
+                                   int across) {
+  mma<T>(sums, {uint4{q[down], k[down], q[down + 2], k[down + 2]}}, k[across], k[across + 2]);
+}
 
 // A square's decay from its first token on, up to its last, and from end to end.
 struct Decays {
@@ -138,34 +136,36 @@ struct Decays {
 
 // The products of a square's tokens with each other.
 struct OwnProducts {
-  Triangle<Quarter> quarters;
+  Triangle<Quarter> quarters = {};
 
   // Adds those over 16 more channels. The last level, whose run is the square, needs no mask.
-  __device__ Decays add(const Operand& q, const Operand& k, const Logs& logs,
+  __device__ Decays add(const Fragment& q, const Fragment& k, const Logs& logs,
                         const Patterns& patterns) {
     add_within_halves(q, k, patterns.is_due[0]);
 #pragma unroll
     for (int level = 1; level < Patterns::LEVELS; ++level) {
-      const Operand factors = logs.decay_over(patterns.to_middle[level]).rounded();
+      const Fragment factors = logs.decay_over(patterns.to_middle[level]).rounded<T>();
       add_within_halves(q * factors, k * factors, patterns.is_due[level]);
     }
     const Square up_to = logs.decay_over(patterns.up_to), after = logs.decay_over(patterns.after);
     const Square half = up_to * after;
     const auto is_lower = [](int e) { return e & 2; };
-    const Operand factors =
-        Square::of([&](int e) { return is_lower(e) ? up_to[e] : after[e]; }).rounded();
-    quarters(1, 0).add_product(q * factors, k * factors, 1, 0);
+    const Fragment factors =
+        Square::of([&](int e) { return is_lower(e) ? up_to[e] : after[e]; }).rounded<T>();
+    add_quarter(quarters(1, 0), q * factors, k * factors, 1, 0);
     return {Square::of([&](int e) { return is_lower(e) ? up_to[e] * half[e ^ 2] : up_to[e]; }),
             Square::of([&](int e) { return is_lower(e) ? after[e] : after[e] * half[e ^ 2]; }),
             Square::of([&](int e) { return half[e & ~2] * half[e | 2]; })};
   }
 
-  __device__ void add_within_halves(const Operand& q, const Operand& k, const float (&is_due)[2]) {
+  __device__ void add_within_halves(const Fragment& q, const Fragment& k,
+                                    const float (&is_due)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Quarter all = Quarter().add_product(q, k, half, half);
+      Quarter all = {};
+      add_quarter(all, q, k, half, half);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) quarters(half, half).sums[i] += is_due[i % 2] * all.sums[i];
+      for (int i = 0; i < 4; ++i) quarters(half, half)[i] += is_due[i % 2] * all[i];
     }
   }
 
@@ -173,8 +173,8 @@ struct OwnProducts {
     for_triangle([&](int down, int across) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        qk.halves[across][2 * down + i] = quarters(down, across).sums[i];
-        kk.halves[across][2 * down + i] = quarters(down, across).sums[2 + i];
+        qk.in_row(down, 2 * across + i) = quarters(down, across)[i];
+        kk.in_row(down, 2 * across + i) = quarters(down, across)[2 + i];
       }
     });
   }
@@ -188,7 +188,7 @@ __device__ Products decayed_products(const Params& p, Chunk& chunk, Place place)
   GateReader gates(p, place);
 #pragma unroll 1
   for (int step = 0; step < KEY_SQUARES; ++step) {
-    Operand q, k;
+    Fragment q, k;
     const auto add_square = [&](int down) {
       q = chunk.qk.left(QUERIES + down, step);
       k = chunk.qk.left(KEYS + down, step);
@@ -196,23 +196,23 @@ __device__ Products decayed_products(const Params& p, Chunk& chunk, Place place)
       return own[down].add(q, k, gates.take(down, step), patterns);
     };
     const auto put_decayed = [&](int down, const Square& from_start) {
-      chunk.qk.put(QUERIES + down, step, q * from_start.rounded());
-      chunk.qk.put(KEYS + down, step, k * from_start.rounded());
+      chunk.qk.put(QUERIES + down, step, q * from_start.rounded<T>());
+      chunk.qk.put(KEYS + down, step, k * from_start.rounded<T>());
     };
     const Decays first = add_square(0);
-    const Operand earlier = k * first.after.rounded();
+    const Fragment earlier = k * first.after.rounded<T>();
     put_decayed(0, first.up_to);
 
     const Decays second = add_square(1);
-    sums.kk(1, 0).add_product(k * second.up_to.rounded(), earlier);
-    sums.qk(1, 0).add_product(q * second.up_to.rounded(), earlier);
+    mma<T>(sums.kk(1, 0), k * second.up_to.rounded<T>(), earlier);
+    mma<T>(sums.qk(1, 0), q * second.up_to.rounded<T>(), earlier);
     put_decayed(1, second.up_to * first.whole);
-    chunk.qk.put(WRITING_KEYS, step, earlier * second.whole.rounded());
-    chunk.qk.put(WRITING_KEYS + 1, step, k * second.after.rounded());
+    chunk.qk.put(WRITING_KEYS, step, earlier * second.whole.rounded<T>());
+    chunk.qk.put(WRITING_KEYS + 1, step, k * second.after.rounded<T>());
     const Square whole = first.whole * second.whole;
 #pragma unroll
     for (int e = 0; e < Square::ENTRIES; ++e) {
-      if (Square::row(e) == 0) chunk.decay[step * SIDE + Square::column(e)] = whole[e];
+      if (Square::row(e) == 0) chunk.decay[step * FRAGMENT + Square::column(e)] = whole[e];
     }
   }
 #pragma unroll

@@ -14,8 +14,8 @@
 #include "recurrent/problem.cuh"
 
 constexpr int CHUNK = WARP_SIZE;  // tokens: a lane for each
-constexpr int TOKEN_SQUARES = CHUNK / SIDE, KEY_SQUARES = KEY_DIM / SIDE;
-constexpr int BLOCK_COLUMNS = STATE_WARPS * SIDE;
+constexpr int TOKEN_SQUARES = CHUNK / FRAGMENT, KEY_SQUARES = KEY_DIM / FRAGMENT;
+constexpr int BLOCK_COLUMNS = STATE_WARPS * FRAGMENT;
 
 // As good as no memory at all, and it keeps sums of logarithms finite and precise.
 constexpr float MIN_LOG_DECAY = -60.0f;
@@ -50,9 +50,9 @@ constexpr int WRITING_KEYS = PER_CHANNEL ? 2 * TOKEN_SQUARES : KEYS;
 constexpr int TO_WRITES = 0, TO_OUTPUTS = TOKEN_SQUARES;
 
 struct Chunk {
-  Panels<(PER_CHANNEL ? 3 : 2) * CHUNK, KEY_DIM> qk;
-  Panels<2 * CHUNK, CHUNK> mixing;
-  Panels<CHUNK, BLOCK_COLUMNS> values;  // the outputs take their place
+  SquareTile<(PER_CHANNEL ? 3 : 2) * CHUNK, KEY_DIM> qk;
+  SquareTile<2 * CHUNK, CHUNK> mixing;
+  SquareTile<CHUNK, BLOCK_COLUMNS> values;  // the outputs take their place
   float erase[CHUNK];
   float query[CHUNK];
   float decay[PER_CHANNEL ? KEY_DIM : 1];

@@ -14,7 +14,8 @@
 #include "recurrent/chunk_prepare.cuh"
 
 constexpr int HEAD_BLOCKS = VALUE_DIM / BLOCK_COLUMNS;
-static_assert(VALUE_DIM % BLOCK_COLUMNS == 0 && KEY_DIM % SIDE == 0 && SIDE == STRIP_COLUMNS);
+static_assert(VALUE_DIM % BLOCK_COLUMNS == 0 && KEY_DIM % FRAGMENT == 0 &&
+              FRAGMENT == STRIP_COLUMNS);
 
 struct Shared {
   Chunk stages[STAGES];
@@ -52,10 +53,10 @@ __device__ void for_own_requests(const Params& p, Function visit) {
 
 // S^T: rows are the warp's value columns, and columns are key channels.
 struct Strip {
-  Square squares[KEY_SQUARES];
+  Accumulator<KEY_DIM> state = {};
   uint32_t probe = 0;  // a pair of T: zeros, until an output is not finite
 
-  __device__ Operand watch(const Operand& outputs) {
+  __device__ Fragment watch(const Fragment& outputs) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) probe = fma_pair<T>(outputs[i], 0, probe);
     return outputs;
@@ -66,9 +67,7 @@ struct Strip {
     const float2 pair = unpack_pair<T>(probe);
     float zero = pair.x + pair.y;
 #pragma unroll
-    for (int i = 0; i < KEY_SQUARES * Square::ENTRIES; ++i) {
-      zero = fmaf(squares[i / Square::ENTRIES][i % Square::ENTRIES], 0.0f, zero);
-    }
+    for (int i = 0; i < state.ENTRIES; ++i) zero = fmaf(state[i], 0.0f, zero);
     return __all_sync(FULL_WARP, zero == 0.0f);
   }
 
@@ -76,19 +75,16 @@ struct Strip {
   template <typename Element, typename Function>
   __device__ void pair_up(Element* strip, int64_t key_stride, Function visit) {
 #pragma unroll
-    for (int i = 0; i < KEY_SQUARES * Square::ENTRIES; ++i) {
-      const int step = i / Square::ENTRIES, e = i % Square::ENTRIES;
-      visit(squares[step][e],
-            strip + (step * SIDE + Square::column(e)) * key_stride + Square::row(e));
+    for (int e = 0; e < state.ENTRIES; ++e) {
+      visit(state[e], strip + state.column(e) * key_stride + state.row(e));
     }
   }
 
   __device__ void decay(const Chunk& chunk) {
 #pragma unroll
     for (int step = 0; step < KEY_SQUARES; ++step) {
-      const Square& old = squares[step];
-      squares[step] =
-          PER_CHANNEL ? old * by_column(chunk.decay + step * SIDE) : old * chunk.decay[0];
+      Square& part = state.part(step);
+      part = PER_CHANNEL ? part * by_column(chunk.decay + step * FRAGMENT) : part * chunk.decay[0];
     }
   }
 };
@@ -167,7 +163,7 @@ __device__ void run_chunks(const Params& p) {
   const int first_column = blockIdx.x % HEAD_BLOCKS * BLOCK_COLUMNS;
   const int warp = __shfl_sync(FULL_WARP, threadIdx.x / WARP_SIZE, 0);
   if (warp < STATE_WARPS) {
-    carry_state(p, warp, head, first_column + warp * SIDE);
+    carry_state(p, warp, head, first_column + warp * FRAGMENT);
   } else {
     serve_stage(p, warp - STATE_WARPS, head, first_column);
   }

@@ -7,7 +7,7 @@
 
 // A square of (I - N)^-1, for a strictly lower triangular N, and its transpose.
 struct Inverse {
-  Square plain, transposed;
+  Square plain = {}, transposed = {};
 
   __device__ static Inverse identity() {
     const Square ones = Square::of([](int e) { return Square::row(e) == Square::column(e); });
@@ -16,11 +16,11 @@ struct Inverse {
 
   // Adds X N Y. The entries are near one whatever T is, so the products are in float16.
   __device__ void add_corners(const Square& x, const Square& n, const Square& y_transposed) {
-    Square ny_transposed;
-    ny_transposed.add_product<float16>(y_transposed.rounded<float16>(), n.rounded<float16>());
-    const Operand left = x.rounded<float16>(), right = ny_transposed.rounded<float16>();
-    plain.add_product<float16>(left, right);
-    transposed.add_product<float16>(right, left);
+    Square ny_transposed = {};
+    mma<float16>(ny_transposed, y_transposed.rounded<float16>(), n.rounded<float16>());
+    const Fragment left = x.rounded<float16>(), right = ny_transposed.rounded<float16>();
+    mma<float16>(plain, left, right);
+    mma<float16>(transposed, right, left);
   }
 };
 
@@ -31,10 +31,11 @@ __device__ Inverse invert(const Square& n) {
     return Square::of([&](int e) { return is_split_at(half, e) ? n[e] : 0.0f; });
   };
   Inverse x = Inverse::identity();
-  x.transposed.add_product<float16>(x.plain.rounded<float16>(), corners(1).rounded<float16>());
+  mma<float16>(x.transposed, x.plain.rounded<float16>(), corners(1).rounded<float16>());
   x.plain = x.plain + corners(1);
 #pragma unroll
-  for (int half = 2; half < SIDE; half *= 2) x.add_corners(x.plain, corners(half), x.transposed);
+  for (int half = 2; half < FRAGMENT; half *= 2)
+    x.add_corners(x.plain, corners(half), x.transposed);
   return x;
 }
 
@@ -47,8 +48,8 @@ __device__ Triangle<Inverse> invert(const Triangle<Square>& n) {
 
 // A number that each lane has for its token, as the rows or the columns of a square see it.
 __device__ Square over_rows(float own, int down) {
-  const float rows[] = {__shfl_sync(FULL_WARP, own, down * SIDE + Square::row(0)),
-                        __shfl_sync(FULL_WARP, own, down * SIDE + Square::row(2))};
+  const float rows[] = {__shfl_sync(FULL_WARP, own, down * FRAGMENT + Square::row(0)),
+                        __shfl_sync(FULL_WARP, own, down * FRAGMENT + Square::row(2))};
   return Square::of([&](int e) { return rows[e / 2 % 2]; });
 }
 
@@ -57,8 +58,8 @@ __device__ Square over_columns(float own, int across) {
 #pragma unroll
   for (int e = 0; e < Square::ENTRIES; ++e) {
     const bool is_known = e / 2 % 2;  // from the row above
-    square[e] =
-        is_known ? square[e - 2] : __shfl_sync(FULL_WARP, own, across * SIDE + Square::column(e));
+    square[e] = is_known ? square[e - 2]
+                         : __shfl_sync(FULL_WARP, own, across * FRAGMENT + Square::column(e));
   }
   return square;
 }
@@ -137,12 +138,12 @@ __device__ void put_mixing(Chunk& chunk, const Triangle<Square>& minus_l, const 
     Square to_outputs = DELTA ? Square() : p(down, across);
 #pragma unroll
     for (int middle = across; DELTA && middle <= down; ++middle) {
-      to_outputs.add_product<Score>(p(down, middle).rounded<Score>(),
-                                    inverse(middle, across).transposed.rounded<Score>());
+      mma<Score>(to_outputs, p(down, middle).rounded<Score>(),
+                 inverse(middle, across).transposed.rounded<Score>());
     }
     const Square to_writes = write[down] * inverse(down, across).plain;
-    chunk.mixing.put(TO_WRITES + down, across, (to_writes * beta[across]).rounded());
-    chunk.mixing.put(TO_OUTPUTS + down, across, (to_outputs * beta[across]).rounded());
+    chunk.mixing.put(TO_WRITES + down, across, (to_writes * beta[across]).rounded<T>());
+    chunk.mixing.put(TO_OUTPUTS + down, across, (to_outputs * beta[across]).rounded<T>());
   });
 }
 

@@ -4,7 +4,7 @@
 #include "recurrent/chunk.cuh"
 
 struct Products {
-  Triangle<Square> kk, qk;
+  Triangle<Square> kk = {}, qk = {};
 };
 
 // Whether an entry's column is in the first half of an aligned run of `2 * half` tokens, and its
@@ -20,8 +20,8 @@ __device__ float diagonal_by_lane(const Square& first, const Square& second) {
   float own = 0.0f;
 #pragma unroll
   for (int eighth = 0; eighth < CHUNK / 8; ++eighth) {
-    const float (&half)[4] = (eighth < 2 ? first : second).halves[eighth % 2];
-    const float held = lane / 4 % 2 ? half[eighth % 2 * 2 + 1] : half[eighth % 2 * 2];
+    const float* pair = (eighth < 2 ? first : second).entries + eighth % 2 * 6;
+    const float held = lane / 4 % 2 ? pair[1] : pair[0];
     const float entry = __shfl_sync(FULL_WARP, held, holder);
     if (lane / 8 == eighth) own = entry;
   }
@@ -30,11 +30,11 @@ __device__ float diagonal_by_lane(const Square& first, const Square& second) {
 
 // The sum of squares of the lane's token, among the KEYS or the QUERIES.
 __device__ float sum_of_squares(Chunk& chunk, int matrix) {
-  Square sums[TOKEN_SQUARES];
+  Square sums[TOKEN_SQUARES] = {};
 #pragma unroll
   for (int i = 0; i < KEY_SQUARES * TOKEN_SQUARES; ++i) {
     const int down = i % TOKEN_SQUARES, step = i / TOKEN_SQUARES;
-    sums[down].add_product(chunk.qk.left(matrix + down, step), chunk.qk.right(matrix + down, step));
+    mma<T>(sums[down], chunk.qk.left(matrix + down, step), chunk.qk.right(matrix + down, step));
   }
   return diagonal_by_lane(sums[0], sums[1]);
 }
@@ -44,15 +44,15 @@ __device__ Products plain_products(Chunk& chunk) {
   Products sums;
 #pragma unroll
   for (int step = 0; step < KEY_SQUARES; ++step) {
-    const RightOperand columns[] = {chunk.qk.right(KEYS, step), chunk.qk.right(KEYS + 1, step)};
+    const RightFragment columns[] = {chunk.qk.right(KEYS, step), chunk.qk.right(KEYS + 1, step)};
 #pragma unroll
     for (int down = 0; down < TOKEN_SQUARES; ++down) {
-      const Operand q = chunk.qk.left(QUERIES + down, step);
-      const Operand k = DELTA ? chunk.qk.left(KEYS + down, step) : Operand{};
+      const Fragment q = chunk.qk.left(QUERIES + down, step);
+      const Fragment k = DELTA ? chunk.qk.left(KEYS + down, step) : Fragment{};
 #pragma unroll
       for (int across = 0; across <= down; ++across) {
-        sums.qk(down, across).add_product(q, columns[across]);
-        if (DELTA) sums.kk(down, across).add_product(k, columns[across]);
+        mma<T>(sums.qk(down, across), q, columns[across]);
+        if (DELTA) mma<T>(sums.kk(down, across), k, columns[across]);
       }
     }
   }

@@ -5,8 +5,8 @@
 // A token has a position on each of AXES axes (time, height, width). Axis a takes SECTION_a of the
 // pairs, and the first takes the rest: one run after another, or in turns if INTERLEAVED_SECTIONS.
 //
-// Constants: those above, Angle (element type of the table or frequencies), HAS_TABLE,
-// HAS_TABLE_OFFSETS.
+// Constants: those above, SECTION_1, SECTION_2, SECTION_3, Angle (element type of the table or
+// frequencies), HAS_TABLE, HAS_TABLE_OFFSETS.
 #pragma once
 
 #include "common/arrays.cuh"

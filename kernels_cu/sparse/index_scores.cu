@@ -9,14 +9,12 @@
 #include "attention/scores.cuh"
 #include "attention/tiles.cuh"
 #include "common/ptx/sync.cuh"
-#include "common/warp.cuh"
 #include "sparse/index_turn.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int COLUMNS = ceil_div(HEAD_DIM, FRAGMENT) * FRAGMENT;
-constexpr int RUN_BLOCKS = WARP_SIZE / 8;
 
-using KeyRun = SharedTile<Cached, WARP_SIZE, COLUMNS>;
+using KeyRun = HeadTile<Cached, WARP_SIZE, COLUMNS>;
 
 struct Params {
   Turn turn;
@@ -24,7 +22,7 @@ struct Params {
 };
 
 struct Shared {
-  SharedTile<T, HEAD_ROWS, COLUMNS> q;
+  HeadTile<T, HEAD_ROWS, COLUMNS> q;
   KeyRun keys[WARPS];
   float weights[HEAD_ROWS];
   float sums[WARPS][WARP_SIZE];
@@ -37,9 +35,9 @@ __device__ void copy_query(const Params& params, const Request& request) {
   for (int head = threadIdx.x / LINE_CHUNKS; head < HEAD_ROWS; head += THREADS / LINE_CHUNKS) {
     const T* source = p.q.row(request.index, token, head);
     if constexpr (sizeof(Cached) == 1) {
-      shared.q.copy_row_as_widened<HEAD_DIM, Q_VECTOR>(head, source, head < heads);
+      copy_row_as_widened<HEAD_DIM, Q_VECTOR>(shared.q, head, source, head < heads);
     } else {
-      shared.q.copy_row<HEAD_DIM, Q_VECTOR>(head, source, head < heads);
+      copy_row<HEAD_DIM, Q_VECTOR>(shared.q, head, source, head < heads);
     }
   }
   for (int head = threadIdx.x; head < HEAD_ROWS; head += THREADS) {
@@ -57,7 +55,7 @@ __device__ void copy_keys(KeyRun& keys, const Cached* own) {
   for (int first = 0; first < WARP_SIZE; first += WARP_SIZE / LINE_CHUNKS) {
     const int row = first + lane_index() / LINE_CHUNKS;
     const uint64_t source = __shfl_sync(FULL_WARP, uint64_t(own), row);
-    keys.copy_row<HEAD_DIM, KV_VECTOR>(row, reinterpret_cast<const Cached*>(source), source != 0);
+    copy_row<HEAD_DIM, KV_VECTOR>(keys, row, reinterpret_cast<const Cached*>(source), source != 0);
   }
   cp_async_commit();
   cp_async_wait<0>();
@@ -68,34 +66,31 @@ __device__ void copy_keys(KeyRun& keys, const Cached* own) {
 __device__ float score_keys(KeyRun& keys) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / WARP_SIZE, lane = lane_index();
-  float products[HEAD_ROWS / FRAGMENT][RUN_BLOCKS][4] = {};
+  Accumulator<WARP_SIZE> products[HEAD_ROWS / FRAGMENT] = {};
 #pragma unroll
   for (int column = 0; column < COLUMNS; column += FRAGMENT) {
-    uint32_t q[4], k[RUN_BLOCKS / 2][4];
-#pragma unroll
-    for (int i = 0; i < RUN_BLOCKS / 2; ++i) keys.read<T, false>(k[i], i * FRAGMENT, column);
+    const Fragment k[] = {read_fragment<T>(keys, 0, column),
+                          read_fragment<T>(keys, FRAGMENT, column)};
 #pragma unroll
     for (int head = 0; head < HEAD_ROWS; head += FRAGMENT) {
-      shared.q.read<T, false>(q, head, column);
+      const Fragment q = read_fragment<T>(shared.q, head, column);
 #pragma unroll
-      for (int i = 0; i < RUN_BLOCKS; ++i) {
-        mma_m16n8k16<T>(products[head / FRAGMENT][i], q, k[i / 2][i % 2], k[i / 2][i % 2 + 2]);
-      }
+      for (int i = 0; i < 2; ++i) mma<T>(products[head / FRAGMENT].part(i), q, k[i]);
     }
   }
 #pragma unroll
-  for (int i = 0; i < 2 * RUN_BLOCKS; ++i) {
+  for (int i = 0; i < WARP_SIZE / ROW_LANES; ++i) {
     float sum = 0.0f;
 #pragma unroll
     for (int head = 0; head < HEAD_ROWS; head += 8) {
-      const float product = products[head / FRAGMENT][i / 2][head % FRAGMENT / 4 + i % 2];
+      const float product = products[head / FRAGMENT].in_row(head / 8 % 2, i);
       sum += shared.weights[head + lane / 4] * (product < 0.0f ? 0.0f : product);
     }
 #pragma unroll
     for (int distance = 4; distance < WARP_SIZE; distance *= 2) {
       sum += __shfl_xor_sync(FULL_WARP, sum, distance);
     }
-    if (lane < 4) shared.sums[warp][key_in_tile(i / 2, i)] = sum;
+    if (lane < 4) shared.sums[warp][products->column(i / 2 * 4 + i % 2)] = sum;
   }
   __syncwarp();
   return shared.sums[warp][lane];

@@ -76,8 +76,8 @@ FAULTS = {
         r"arrive_expecting\(PANELS ",
         "arrive_expecting((PANELS - 1) ",
     ),
-    "a descriptor's wrong swizzle": (linear_sm90, r"SWIZZLE == 128 \? 1", "SWIZZLE == 128 ? 2"),
-    "a wrong swizzle of stores": (attention_sm90, r"% \(SWIZZLE / 16\) \* 16", "% 4 * 16"),
+    "a descriptor's wrong swizzle": (linear_sm90, r"WIDTH == 128 \? 1", "WIDTH == 128 ? 2"),
+    "a wrong swizzle of stores": (attention_sm90, r"% \(WIDTH / CHUNK_BYTES\)", "% 4"),
     "too many registers": (attention_sm90, r"grow_registers<(\w+)>", r"grow_registers<\1 + 8>"),
 }
 

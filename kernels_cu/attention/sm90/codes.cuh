@@ -3,7 +3,6 @@
 
 #include "attention/sm90/layout.cuh"
 #include "common/codes.cuh"
-#include "common/ptx/mma.cuh"
 
 // Turns the FP8 values of a warp's keys from rows into columns.
 //
@@ -18,7 +17,7 @@ __device__ inline void transpose_values(ValueOperand& to, const ValuePanels* rin
   const int lane = lane_index(), column = lane % 8 * 2 + (lane / 4 + lane / 8) % 2;
   const uint32_t first_bytes = lane < 16 ? 0x6420 : 0x7531, second_bytes = first_bytes ^ 0x1111;
   // With the stage in it, the compiler does not keep an address for every chunk in a register.
-  const uint32_t row = stage * sizeof(ValuePanels) + swizzled_offset(first_key + lane, 0);
+  const uint32_t row = stage * sizeof(ValuePanels) + ring->swizzled(first_key + lane, 0);
   uint32_t pairs[COUNT][4];
 #pragma unroll
   for (int ahead = 0; ahead < COUNT + IN_FLIGHT; ++ahead) {
@@ -30,11 +29,11 @@ __device__ inline void transpose_values(ValueOperand& to, const ValuePanels* rin
         quads[m] = __byte_perm(halves[0], halves[1], m % 2 ? second_bytes : first_bytes);
       }
       const int key = first_key + i % RUNS * WARP_SIZE + lane / 16 * 16;
-      stmatrix(to.at(column, key) + i / RUNS * CHUNK_BYTES * PANEL_BYTES, quads);
+      stmatrix(to.at(column, key) + i / RUNS * CHUNK_BYTES * LINE_BYTES, quads);
     }
     if (ahead < COUNT) {
-      const uint8_t* chunk = ring->bytes + (row ^ ahead / RUNS * CHUNK_BYTES);
-      ldmatrix_transposed(pairs[ahead], chunk + ahead % RUNS * WARP_SIZE * PANEL_BYTES);
+      const uint8_t* chunk = ring->data + (row ^ ahead / RUNS * CHUNK_BYTES);
+      ldmatrix_transposed(pairs[ahead], chunk + ahead % RUNS * WARP_SIZE * LINE_BYTES);
     }
   }
 }
@@ -60,12 +59,12 @@ __device__ uint4 widen_words(uint32_t low, uint32_t high) {
 template <typename As, typename Code, typename Tile, typename CodeTile>
 __device__ void widen_rows(Tile& to, CodeTile& from, int first_key) {
   constexpr int IN_FLIGHT = 3;  // loads
-  constexpr int COUNT = VALUE_WARP_KEYS / 8 * Tile::COUNT;
+  constexpr int COUNT = VALUE_WARP_KEYS / 8 * Tile::PANELS;
   const int row = first_key + lane_index() % 8, chunk = lane_index() / 8;
   const auto channel = [&](int i) {
-    return i % Tile::COUNT * PANEL_BYTES / 2 + chunk * CHUNK_BYTES;
+    return i % Tile::PANELS * LINE_BYTES / 2 + chunk * CHUNK_BYTES;
   };
-  const auto rows_on = [](int i) { return i / Tile::COUNT * 8 * PANEL_BYTES; };
+  const auto rows_on = [](int i) { return i / Tile::PANELS * 8 * LINE_BYTES; };
   uint4 codes[COUNT];
 #pragma unroll
   for (int ahead = 0; ahead < COUNT + IN_FLIGHT; ++ahead) {

@@ -133,20 +133,15 @@ class Consumer {
   template <bool WITH_VALUES>
   __device__ void start_products() {
     shared.k_pipeline.wait_filled(k_slot);
-    const uint8_t* own_rows = shared.q[q_slot.stage].bytes + index * WGMMA_M * PANEL_BYTES;
-    const MatrixDescriptor q = k_major(own_rows), k = k_major(shared.k[k_slot.stage].bytes);
+    const TileOperand q(shared.q[q_slot.stage], index * WGMMA_M);
+    const TileOperand k(shared.k[k_slot.stage]);
     has_holes = shared.notes[note_slot.stage].holes.any();  // while there is time to spare
     await_turn();
     wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < KEY_STEPS; ++step) {
-      const int byte = step * WGMMA_K_BYTES;
-      const MatrixDescriptor columns = k + KeyPanels::offset(byte);
-      if constexpr (Q_IN_REGISTERS) {
-        wgmma<Key>(flat(scores), queries.fragments[step], columns, step > 0);
-      } else {
-        wgmma<Key>(flat(scores), q + QueryPanels::offset(byte), columns, step > 0);
-      }
+    if constexpr (Q_IN_REGISTERS) {
+      warpgroup_mma<KEY_STEPS, Key>(scores, queries.fragments, k);
+    } else {
+      warpgroup_mma<KEY_STEPS, Key>(scores, q, k);
     }
     wgmma_commit();
     if (WITH_VALUES) start_values();
@@ -157,7 +152,7 @@ class Consumer {
   __device__ void start_values() {
     shared.v_pipeline.wait_filled(v_slot);
     wgmma_fence();
-    values.start(shared.v[v_slot.stage].bytes);
+    values.start(shared.v[v_slot.stage]);
     wgmma_commit();
   }
 

@@ -13,8 +13,9 @@
 // ptxas would wait for shuffles one by one.
 template <int ROWS, int TILE, int ROW_BYTES>
 __device__ void gather_rows(Panels<TILE, ROW_BYTES>& tile, int first_row, const void* own_row) {
-  constexpr int LANES = PANEL_BYTES / CHUNK_BYTES, BATCH = 4, PASS_ROWS = WARP_SIZE / LANES * BATCH;
-  const int row = lane_index() / LANES * BATCH, byte = lane_index() % LANES * CHUNK_BYTES;
+  constexpr int BATCH = 4, PASS_ROWS = WARP_SIZE / LINE_CHUNKS * BATCH;
+  const int row = lane_index() / LINE_CHUNKS * BATCH,
+            byte = lane_index() % LINE_CHUNKS * CHUNK_BYTES;
   uint64_t* sources = shared_memory<Shared>().gathered_rows + threadIdx.x - lane_index();
   __syncwarp();
   sources[lane_index()] = uint64_t(own_row);
@@ -24,11 +25,11 @@ __device__ void gather_rows(Panels<TILE, ROW_BYTES>& tile, int first_row, const 
     const auto batch = load<BATCH>(sources + first + row);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      uint8_t* chunk = tile.at(row + i, byte) + (first_row + first) * PANEL_BYTES;
+      uint8_t* chunk = tile.at(row + i, byte) + (first_row + first) * LINE_BYTES;
 #pragma unroll
-      for (int start = 0; start < ROW_BYTES; start += PANEL_BYTES) {
+      for (int start = 0; start < ROW_BYTES; start += LINE_BYTES) {
         const bool is_read = batch[i] != 0 && start + byte < ROW_BYTES;
-        cp_async(chunk + tile.offset(start), reinterpret_cast<uint8_t*>(batch[i]) + start + byte,
+        cp_async(chunk + tile.along_row(start), reinterpret_cast<uint8_t*>(batch[i]) + start + byte,
                  is_read);
       }
     }
@@ -75,20 +76,20 @@ struct TileCopier {
   template <typename Tile>
   __device__ void copy_boxes(const KeyTile& keys, KeyPlace place, Tile& tile, Mbarrier& filled,
                              TileHoles* holes) const {
-    constexpr int PANEL_COLUMNS = PANEL_BYTES / sizeof(Cached);
+    constexpr int PANEL_COLUMNS = LINE_BYTES / sizeof(Cached);
     if (NOTES_HOLES && lane_index() < holes->WORDS) holes->words[lane_index()] = 0;
-    filled.arrive_expecting(KEYS * PANEL_BYTES * tile.COUNT / WARP_SIZE);
+    filled.arrive_expecting(KEYS * LINE_BYTES * tile.PANELS / WARP_SIZE);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
       // Packed requests all lie in the one page.
       const int page = __shfl_sync(FULL_WARP, array.strides[1] ? place.page : 0, box);
       const int slot = __shfl_sync(FULL_WARP, place.slot, box);
-      uint8_t* rows = tile.bytes + (first_row + box * BOX_KEYS) * PANEL_BYTES;
+      uint8_t* rows = tile.data + (first_row + box * BOX_KEYS) * LINE_BYTES;
       if (elect_one()) {
 #pragma unroll
-        for (int panel = 0; panel < tile.COUNT; ++panel) {
+        for (int panel = 0; panel < tile.PANELS; ++panel) {
           const int at[] = {int(keys.layer), page, slot, int(keys.kv_head), panel * PANEL_COLUMNS};
-          tma_load(rows + panel * tile.STRIDE, map, at, filled);
+          tma_load(rows + panel * tile.PANEL_BYTES, map, at, filled);
         }
       }
       __syncwarp();

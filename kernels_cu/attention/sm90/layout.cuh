@@ -5,8 +5,7 @@
 #include "attention/sm90/queues.cuh"
 #include "common/pipeline.cuh"
 #include "common/ptx/tma.cuh"
-#include "common/ptx/wgmma.cuh"
-#include "common/warp.cuh"
+#include "common/warpgroup_mma.cuh"
 
 constexpr int PRODUCER_WARPS = WARPGROUP_SIZE / WARP_SIZE;
 constexpr int CONSUMERS = 2;
@@ -17,15 +16,13 @@ constexpr int VALUE_WARP_KEYS = TILE_KEYS / VALUE_WARPS;
 constexpr int KV_STAGES = 2;  // a third was no faster on an H100
 static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP_SIZE && TILE_ROWS == CONSUMERS * WGMMA_M);
 
-constexpr int CHUNK_BYTES = 16;
-constexpr int PANEL_BYTES = 128;  // of a row
 constexpr int KEY_BYTES = HEAD_DIM * sizeof(Query);
 constexpr int VALUE_BYTES = VALUE_DIM * sizeof(Query);
-constexpr int VALUE_COLUMNS = ceil_div(VALUE_BYTES, PANEL_BYTES) * PANEL_BYTES / sizeof(Query);
+constexpr int VALUE_COLUMNS = ceil_div(VALUE_BYTES, LINE_BYTES) * LINE_BYTES / sizeof(Query);
 
 // wgmma takes an 8-bit operand only with its rows along the sum, so FP8 values are transposed.
 constexpr bool MULTIPLIES_FP8 = sizeof(Query) == 1;
-static_assert(!MULTIPLIES_FP8 || TILE_KEYS == PANEL_BYTES);
+static_assert(!MULTIPLIES_FP8 || TILE_KEYS == LINE_BYTES);
 constexpr int TRANSPOSED_ROWS = VALUE_COLUMNS + 8;  // the last ones hold 1
 
 // 8-bit keys and values for a 16-bit q are widened on their way to a stage. Codes become float16 in
@@ -53,23 +50,9 @@ struct Params {
   Splits splits;
 };
 
-// Rows in the swizzled panels that wgmma reads. Past ROW_BYTES they hold zeros.
+// Rows of bytes, since the types in them change on the way. Past ROW_BYTES they hold zeros.
 template <int ROWS, int ROW_BYTES>
-struct Panels {
-  static constexpr int COUNT = ceil_div(ROW_BYTES, PANEL_BYTES);
-  static constexpr int STRIDE = ROWS * PANEL_BYTES;
-
-  alignas(1024) uint8_t bytes[COUNT * STRIDE];
-
-  __device__ uint8_t* at(uint32_t row, uint32_t byte) {
-    return bytes + byte / PANEL_BYTES * STRIDE + swizzled_offset(row, byte % PANEL_BYTES);
-  }
-
-  // From the first byte of a row to this one, for a descriptor.
-  __device__ static constexpr int offset(int byte) {
-    return byte / PANEL_BYTES * STRIDE + byte % PANEL_BYTES;
-  }
-};
+using Panels = SharedTile<uint8_t, ROWS, ROW_BYTES, Swizzle::line_panels>;
 
 using QueryPanels = Panels<TILE_ROWS, KEY_BYTES>;
 using KeyPanels = Panels<TILE_KEYS, KEY_BYTES>;
@@ -136,5 +119,5 @@ __device__ inline Span uniform(Span span) { return {uniform(span.begin), uniform
 
 // Which row of the tile a consumer's thread has as its first or second.
 __device__ inline int thread_row(int warp, int i) {
-  return warp * WARP_ROWS + lane_index() / 4 + 8 * i;
+  return warp * WARP_ROWS + lane_index() / ROW_LANES + 8 * i;
 }

@@ -6,7 +6,6 @@
 
 #include "attention/sm90/layout.cuh"
 #include "attention/softmax.cuh"
-#include "common/ptx/mma.cuh"
 
 constexpr int KEY_STEPS = ceil_div(KEY_BYTES, WGMMA_K_BYTES);
 constexpr bool CONVERTS_QUERIES = !is_same<Query, Key>;
@@ -21,15 +20,16 @@ class Queries {
     if constexpr (CONVERTS_QUERIES || Q_IN_REGISTERS) {
 #pragma unroll
       for (int step = 0; step < KEY_STEPS; ++step) {
-        ldmatrix(fragments[step], own_row(tile, warp, step));
+        ldmatrix(fragments[step].elements, own_row(tile, warp, step));
         if constexpr (CONVERTS_QUERIES) convert(fragments[step]);
-        if constexpr (!Q_IN_REGISTERS) stmatrix(own_row(tile, warp, step), fragments[step]);
+        if constexpr (!Q_IN_REGISTERS)
+          stmatrix(own_row(tile, warp, step), fragments[step].elements);
       }
       if constexpr (!Q_IN_REGISTERS) fence_async_shared();
     }
   }
 
-  uint32_t fragments[KEY_STEPS][4];
+  Fragment fragments[KEY_STEPS];
 
  private:
   __device__ static uint8_t* own_row(QueryPanels& tile, int warp, int step) {
@@ -56,7 +56,7 @@ class Queries {
     }
   }
 
-  __device__ void convert(uint32_t (&pairs)[4]) const {
+  __device__ void convert(Fragment& pairs) const {
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
       const float2 pair = unpack_pair<bfloat16>(pairs[m]);

@@ -4,27 +4,27 @@
 #include "attention/result_row.cuh"
 #include "attention/sm90/layout.cuh"
 
-template <int BLOCKS>
-__device__ void write_part(const ResultRow<BLOCKS>& result, Mass mass, float* part_values,
+template <int WIDTH>
+__device__ void write_part(const ResultRow<WIDTH>& result, Mass mass, float* part_values,
                            float* part_mass) {
   result.template write_floats<VALUE_DIM>(part_values);
   store_word(part_mass, mass);
 }
 
 // By the whole warp.
-template <int BLOCKS>
-__device__ void write_row(const ResultRow<BLOCKS>& result, Mass mass, const Output& output,
+template <int WIDTH>
+__device__ void write_row(const ResultRow<WIDTH>& result, Mass mass, const Output& output,
                           RowPlace at, bool exists, uint8_t* staged) {
   constexpr int RUNS = ceil_div(VALUE_DIM, RUN_COLUMNS);
   const Pass pass;
   uint8_t *stored = staged + pass.stored, *loaded = staged + pass.loaded;
 #pragma unroll
-  for (int run = 0; run < RUNS; ++run) result.stage(stored + run * STAGED_BYTES, run);
+  for (int run = 0; run < RUNS; ++run) result.stage(stored + run * sizeof(StagedRun), run);
   __syncwarp();
   Vector<T, LANE_COLUMNS> vectors[RUNS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run)
-    vectors[run].words[0] = load_word<uint4>(loaded + run * STAGED_BYTES);
+    vectors[run].words[0] = load_word<uint4>(loaded + run * sizeof(StagedRun));
   if (!exists) return;
   Out* columns = at.in(output.out) + pass.column;
 #pragma unroll
@@ -36,9 +36,9 @@ __device__ void write_row(const ResultRow<BLOCKS>& result, Mass mass, const Outp
   if (pass.column == 0) output.write_mass(at, mass);
 }
 
-template <int BLOCKS>
+template <int WIDTH>
 __device__ void write_results(const Params& params, const HeadPiece& piece, int warp,
-                              const float (&sums)[BLOCKS][4], const Softmax& softmax) {
+                              const Accumulator<WIDTH>& sums, const Softmax& softmax) {
   const Problem& p = params.problem;
   const QueryTile tile = piece.tile;
   const int kv_head = piece.kv_head, slot = uniform(piece.slot);
@@ -46,7 +46,7 @@ __device__ void write_results(const Params& params, const HeadPiece& piece, int 
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int row = thread_row(warp, i);
-    const ResultRow<BLOCKS> result = {sums, i, factors[i]};
+    const ResultRow<WIDTH> result = {sums, i, factors[i]};
     if (slot == NOT_SPLIT) {
       const RowPlace at = p.output.place(tile, kv_head, row);
       if constexpr (!WRITES_PART) {

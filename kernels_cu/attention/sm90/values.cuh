@@ -11,10 +11,9 @@
 #include "attention/softmax.cuh"
 #include "common/ptx/narrow.cuh"
 
-using Scores = float[TILE_KEYS / 8][4];
+using Scores = Accumulator<TILE_KEYS>;
 
-constexpr int STEP_KEYS = WGMMA_K_BYTES / sizeof(Query);
-constexpr int VALUE_STEPS = TILE_KEYS / STEP_KEYS;
+constexpr int VALUE_STEPS = TILE_KEYS * sizeof(Query) / WGMMA_K_BYTES;
 
 // Weights may reach 2^8 before a row's peak moves, so the sums seldom need scaling: 4% on an H200.
 constexpr int PEAK_SLACK = 8;
@@ -22,9 +21,9 @@ constexpr int PEAK_SLACK = 8;
 template <typename Element, int BYTES = sizeof(Element)>
 class WeightedValues {
  public:
-  float sums[VALUE_COLUMNS / 8][4];
+  Accumulator<VALUE_COLUMNS> sums;
 
-  __device__ WeightedValues() { define_sums(flat(sums)); }
+  __device__ WeightedValues() { define_sums(sums); }
 
   __device__ void weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2],
                         const float* value_scales) {
@@ -33,19 +32,14 @@ class WeightedValues {
 
   __device__ void round(const Scores& scores) {
 #pragma unroll
-    for (int step = 0; step < VALUE_STEPS; ++step)
-      round_weights<Element>(weights[step], scores, step);
+    for (int step = 0; step < VALUE_STEPS; ++step) weights[step] = scores.rounded<Element>(step);
   }
 
   __device__ void shrink() { shrink_sums(sums, shrinkage); }
 
-  __device__ void start(const uint8_t* tile) {
-    const MatrixDescriptor v = mn_major(tile, ValuePanels::STRIDE);
-#pragma unroll
-    for (int step = 0; step < VALUE_STEPS; ++step) {
-      const MatrixDescriptor keys = v + step * STEP_KEYS * PANEL_BYTES;
-      wgmma<Element, Element, true>(flat(sums), weights[step], keys, step > 0 || has_sums);
-    }
+  __device__ void start(const ValueOperand& tile) {
+    warpgroup_mma<VALUE_STEPS, Element>(sums, weights, TileOperand<ValueOperand, true>(tile),
+                                        has_sums);
     has_sums = true;
   }
 
@@ -60,7 +54,7 @@ class WeightedValues {
   __device__ void clear() { has_sums = false; }
 
  private:
-  uint32_t weights[VALUE_STEPS][4];
+  Fragment weights[VALUE_STEPS];
   PerRow shrinkage;
   bool has_sums = false;
 };
@@ -74,7 +68,7 @@ class WeightedValues {
 template <typename Element>
 class WeightedValues<Element, 1> {
  public:
-  float sums[TRANSPOSED_ROWS / 8][4] = {};
+  Accumulator<TRANSPOSED_ROWS> sums = {};
 
   __device__ void weigh(Scores& scores, Softmax&, const QueryRow (&rows)[2], const float*) {
     // A NaN would round to a weight of 0. It reaches the sums through the tile's scale instead.
@@ -87,10 +81,8 @@ class WeightedValues<Element, 1> {
       const float slope = bounded_factor<22>(CODES_PER_DOUBLING * factor, greatest[row]);
       const float offset = __fmaf_rd(-slope, greatest[row], GREATEST_CODE);
 #pragma unroll
-      for (auto& block : scores) {
-#pragma unroll
-        for (int i = 2 * row; i < 2 * row + 2; ++i) block[i] = fmaf(block[i], slope, offset);
-      }
+      for (int i = 0; i < scores.ROW_ENTRIES; ++i)
+        scores.in_row(row, i) = fmaf(scores.in_row(row, i), slope, offset);
     }
   }
 
@@ -99,8 +91,7 @@ class WeightedValues<Element, 1> {
     for (int step = 0; step < VALUE_STEPS; ++step) {
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
-        const float* low = scores[4 * step + m / 2 * 2] + m % 2 * 2;
-        const float* high = scores[4 * step + m / 2 * 2 + 1] + m % 2 * 2;
+        const float *low = scores.entries + 16 * step + m / 2 * 8 + m % 2 * 2, *high = low + 4;
         weights[step][m] = cvt_uint8_quad(low[0], low[1], high[0], high[1]);
       }
     }
@@ -108,11 +99,8 @@ class WeightedValues<Element, 1> {
 
   __device__ void shrink() const {}
 
-  __device__ void start(const uint8_t* tile) {
-#pragma unroll
-    for (int step = 0; step < VALUE_STEPS; ++step) {
-      wgmma<Element>(flat(product), weights[step], k_major(tile) + step * WGMMA_K_BYTES, step > 0);
-    }
+  __device__ void start(const ValueOperand& tile) {
+    warpgroup_mma<VALUE_STEPS, Element>(product, weights, TileOperand(tile));
   }
 
   // These weights do not depend on the row's peak, so it can be kept while tensor cores work.
@@ -130,28 +118,24 @@ class WeightedValues<Element, 1> {
     pin_registers(product);
     pin_registers(weights);
 #pragma unroll
-    for (int i = 0; i < TRANSPOSED_ROWS / 2; ++i)
-      flat(sums)[i] += flat(product)[i] * scales[i / 2 % 2];
+    for (int i = 0; i < sums.ENTRIES; ++i) sums[i] += product[i] * scales[i / 2 % 2];
   }
 
   // Softmax itself has only counted the sinks.
   __device__ Softmax completed(Softmax softmax) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      softmax.sum[row] += sums[VALUE_COLUMNS / 8][2 * row] / ROW_LANES;
+      softmax.sum[row] += sums[VALUE_COLUMNS / 2 + 2 * row] / ROW_LANES;
     return softmax;
   }
 
-  __device__ void clear() {
-#pragma unroll
-    for (float& sum : flat(sums)) sum = 0.0f;
-  }
+  __device__ void clear() { sums = {}; }
 
  private:
   static constexpr float GREATEST_WEIGHT = 448, GREATEST_CODE = 126, CODES_PER_DOUBLING = 8;
 
-  uint32_t weights[VALUE_STEPS][4];
-  float product[TRANSPOSED_ROWS / 8][4];
+  Fragment weights[VALUE_STEPS];
+  Accumulator<TRANSPOSED_ROWS> product;
   PerRow greatest_logits;  // of the last tile weighed
   PerRow scales;           // of `product`
 };

@@ -3,7 +3,6 @@
 // tokens.
 #pragma once
 
-#include "common/ptx/mma.cuh"
 #include "linear/sm90/group_word.cuh"
 #include "linear/sm90/products.cuh"
 
@@ -14,24 +13,23 @@ struct StepCodes {
   uint32_t words[WEIGHT_IS_PREPARED ? 4 : 4 * STEP_PRODUCTS];
   uint32_t group_words[STEP_GROUPS][2];
 
-  __device__ void read(const Stage& stage, const GroupWords* groups, Fragment fragment) {
+  __device__ void read(const Stage& stage, const GroupWords* groups, Strip strip) {
     if constexpr (WEIGHT_IS_PREPARED) {
-      const uint32_t row = fragment.first_feature + lane_index() % 16;
+      const uint32_t row = strip.first_feature + lane_index() % 16;
       ldmatrix(reinterpret_cast<uint32_t (&)[4]>(words),
-               stage.weights + swizzled_offset<WEIGHT_STEP_BYTES>(row, lane_index() / 16 * 16));
+               stage.weights.data + stage.weights.swizzled(row, lane_index() / 16 * 16));
     } else {
       using Pair = WidestWord<BITS == 8 ? 2 : 1>::Type;
 #pragma unroll
       for (int i = 0; i < 4 * STEP_PRODUCTS; ++i) {
         const uint32_t bit = (8 * (i / 2) + 2 * (lane_index() % 4)) * BITS;
-        const uint32_t offset =
-            swizzled_offset<WEIGHT_STEP_BYTES>(fragment.feature(i % 2, 0), bit / 8);
-        words[i] = load_word<Pair>(stage.weights + offset) >> bit % 8;
+        const uint32_t offset = stage.weights.swizzled(strip.feature(i % 2, 0), bit / 8);
+        words[i] = load_word<Pair>(stage.weights.data + offset) >> bit % 8;
       }
     }
 #pragma unroll
     for (int i = 0; i < 2 * STEP_GROUPS; ++i) {
-      group_words[i / 2][i % 2] = HAS_CHUNKS ? groups[i / 2].rows[fragment.feature(i % 2, 0)] : 0;
+      group_words[i / 2][i % 2] = HAS_CHUNKS ? groups[i / 2].rows[strip.feature(i % 2, 0)] : 0;
     }
   }
 
@@ -62,9 +60,7 @@ struct Units {
   template <typename Sums>
   __device__ void change(Sums& sums, float first, float second) {
     if (!__any_sync(FULL_WARP, first != of_row[0] || second != of_row[1])) return;
-    const float ratios[] = {__fdividef(of_row[0], first), __fdividef(of_row[1], second)};
-#pragma unroll
-    for (int i = 0; i < THREAD_SUMS; ++i) sums[i] *= ratios[i / 2 % 2];
+    sums.scale_rows({__fdividef(of_row[0], first), __fdividef(of_row[1], second)});
     of_row[0] = first;
     of_row[1] = second;
   }
@@ -75,18 +71,17 @@ template <typename Sums>
 __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
   constexpr int HALF = STEP_PRODUCTS / 2;
   Units units;
-#pragma unroll
-  for (int i = 0; KEEPS_UNITS && i < THREAD_SUMS; ++i) sums[i] = 0;
+  if (KEEPS_UNITS) sums = {};
 #pragma unroll 1
   for (int index = 0; index < steps; ++index) {
-    const MatrixDescriptor b = b_rows(consumer.stage());
+    const auto b = operand<!WEIGHTS_ARE_A>(consumer.stage());
     const GroupWords* groups = consumer.wait_for_words(index);
     consumer.wait_for_stage();
     StepCodes codes;
-    codes.read(consumer.stage(), groups, Fragment(consumer.warp));
+    codes.read(consumer.stage(), groups, Strip(consumer.warp));
 #pragma unroll
     for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
-      uint32_t a[HALF][4];
+      Fragment a[HALF];
 #pragma unroll
       for (int i = 0; i < 4 * HALF; ++i) a[i / 4][i % 4] = codes.decode(first + i / 4, i % 4);
       pin_registers(a);
@@ -98,10 +93,7 @@ __device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
         pin_registers(sums);
       }
       wgmma_fence();
-#pragma unroll
-      for (int k = first; k < first + HALF; ++k) {
-        wgmma<OperandA, OperandB>(sums, a[k - first], b + k * WGMMA_K_BYTES, index > 0 || k > 0);
-      }
+      warpgroup_mma<HALF, OperandA, OperandB>(sums, a, b, index > 0 || first > 0, first);
       wgmma_commit();
       if (first > 0) consumer.release_words(index, steps);
       wgmma_wait<1>();

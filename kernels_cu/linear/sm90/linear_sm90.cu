@@ -37,7 +37,7 @@ __device__ inline void consume(const Params& p, int warp) {
   Consumer consumer = {warp};
   Writer writer = {p.problem, p.out, warp};
   p.schedule.for_each_tile([&](const Tile& tile) {
-    if (GROUPED && Fragment(warp / 4 * 4).first_token >= tile.group_tokens) {
+    if (GROUPED && Strip(warp / 4 * 4).first_token >= tile.group_tokens) {
       consumer.skip(tile.steps);
       return writer.skip();
     }

@@ -63,8 +63,9 @@ struct Producer {
   // Also announces the bytes of x that the step will bring.
   __device__ void load_weights(const Tile& tile, int step, int stage, Mbarrier& filled) const {
     filled.arrive_expecting(x_rows * X_STEP_BYTES + TILE_FEATURES * WEIGHT_STEP_BYTES);
-    load_operand<TOKEN_PEERS>(shared().stages[stage].weights, weights, weight_corner(tile, step),
-                              filled, streams_weights ? Evict::first : Evict::normal);
+    load_operand<TOKEN_PEERS>(shared().stages[stage].weights.data, weights,
+                              weight_corner(tile, step), filled,
+                              streams_weights ? Evict::first : Evict::normal);
   }
 
   // Weights that no kernel writes need not wait for the prior one, and go straight into the ring.
@@ -86,7 +87,7 @@ struct Producer {
         load_weights(tile, step, slot.stage, filled);
       }
       if (!GATHERS)
-        load_operand<FEATURE_PEERS>(stage.x, x, x_corner(tile, step), filled, Evict::normal);
+        load_operand<FEATURE_PEERS>(stage.x.data, x, x_corner(tile, step), filled, Evict::normal);
       slot.advance();
     }
   }

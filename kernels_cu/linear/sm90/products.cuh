@@ -9,35 +9,38 @@
 #include "common/ptx/tma.cuh"
 #include "linear/sm90/shared.cuh"
 
-__device__ inline MatrixDescriptor b_rows(const Stage& stage) {
-  return k_major(WEIGHTS_ARE_A ? stage.x : stage.weights);
+// A stage's x or weights, as wgmma's A and B.
+template <bool WEIGHTS>
+__device__ auto operand(const Stage& stage) {
+  if constexpr (WEIGHTS) {
+    return TileOperand(stage.weights);
+  } else {
+    return TileOperand(stage.x);
+  }
 }
 
 // A step's products, with both operands in shared memory.
 struct Products {
-  MatrixDescriptor a;  // of the warpgroup's rows
-  MatrixDescriptor b;
+  decltype(operand<WEIGHTS_ARE_A>({})) a;  // of the warpgroup's rows
+  decltype(operand<!WEIGHTS_ARE_A>({})) b;
 
   __device__ Products(const Stage& stage, int warp)
-      : a(k_major(WEIGHTS_ARE_A ? stage.weights : stage.x) + warp / 4 * WGMMA_M * X_STEP_BYTES),
-        b(b_rows(stage)) {}
+      : a(operand<WEIGHTS_ARE_A>(stage).from_row(warp / 4 * WGMMA_M)),
+        b(operand<!WEIGHTS_ARE_A>(stage)) {}
 
   // Goes on to the ring's next stage. New descriptors would be worked out as late as can be, while
   // the tensor cores wait.
   __device__ void advance(Slot<STAGES> next) {
     const int jump = (next.stage == 0 ? 1 - STAGES : 1) * int(sizeof(Stage) / 16);
-    a.low += jump;
-    b.low += jump;
+    a.first.low += jump;
+    b.first.low += jump;
   }
 
   template <typename SliceSums>
   __device__ void start(SliceSums& sums, int slice, bool accumulate) const {
     wgmma_fence();
-#pragma unroll
-    for (int byte = 0; byte < X_STEP_BYTES; byte += WGMMA_K_BYTES) {
-      wgmma<OperandA, OperandB>(sums, a + byte, b + (slice * SLICE_ROWS * X_STEP_BYTES + byte),
-                                accumulate || byte > 0);
-    }
+    warpgroup_mma<STEP_PRODUCTS, OperandA, OperandB>(sums, a, b.from_row(slice * SLICE_ROWS),
+                                                     accumulate);
     wgmma_commit();
   }
 };

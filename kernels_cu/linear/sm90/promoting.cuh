@@ -7,19 +7,19 @@
 
 #include "linear/sm90/products.cuh"
 
-constexpr int SLICE_SUMS = THREAD_SUMS / SLICES;
+using SliceSums = Accumulator<SLICE_ROWS, Partial>;
 static_assert(SLICES == 1 || !WEIGHTS_ARE_A);
 
 // What one step's sums are multiplied by, for each of this thread's tokens and the weight's scales.
 struct StepScales {
   float scales[TOKEN_GROUPS][2][WEIGHT_SCALES];
 
-  __device__ void read(const GroupWords& words, Fragment fragment) {
+  __device__ void read(const GroupWords& words, Strip strip) {
 #pragma unroll
     for (int i = 0; i < TOKEN_GROUPS * 2; ++i) {
       const int t = i / 2, j = i % 2;
       const float x_scale =
-          XFormat::GROUP > 0 ? __uint_as_float(words.rows[fragment.token(t, j)]) : 1.0f;
+          XFormat::GROUP > 0 ? __uint_as_float(words.rows[strip.token(t, j)]) : 1.0f;
 #pragma unroll
       for (int part = 0; part < WEIGHT_SCALES; ++part) {
         scales[t][j][part] = x_scale * (WeightFormat::GROUP > 0 ? words.weight_scales[part] : 1.0f);
@@ -27,20 +27,19 @@ struct StepScales {
     }
   }
 
-  __device__ void add(Sums& sums, int slice, const Partial (&partial)[SLICE_SUMS]) const {
+  __device__ void add(Sums& sums, int slice, const SliceSums& partial) const {
 #pragma unroll
-    for (int i = 0; i < SLICE_SUMS; ++i) {
+    for (int i = 0; i < partial.ENTRIES; ++i) {
       const int t = i / 2 % TOKEN_GROUPS, f = i / (2 * TOKEN_GROUPS), j = i % 2;
       const int at = sum_index(t, f, j);
-      sums[slice * SLICE_SUMS + at] += scales[t][j][GATED ? f % 2 : slice] * partial[at];
+      sums[slice * partial.ENTRIES + at] += scales[t][j][GATED ? f % 2 : slice] * partial[at];
     }
   }
 };
 
 template <typename Sums>
 __device__ void sum_promoting(Sums& sums, Consumer& consumer, int steps) {
-#pragma unroll
-  for (auto& sum : sums) sum = 0;
+  sums = {};
   Products products(consumer.stage(), consumer.warp);
   consumer.wait_for_stage();
 #pragma unroll 1
@@ -49,10 +48,10 @@ __device__ void sum_promoting(Sums& sums, Consumer& consumer, int steps) {
     StepScales scales;
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice) {
-      Partial partial[SLICE_SUMS];
+      SliceSums partial;
       products.start(partial, slice, false);
       if (slice == 0) {
-        scales.read(*consumer.wait_for_words(index), Fragment(consumer.warp));
+        scales.read(*consumer.wait_for_words(index), Strip(consumer.warp));
         consumer.move_on();
         consumer.release_words(index, steps);
       }

@@ -1,6 +1,6 @@
-// The Hopper GEMM's epilogue. Each warp finishes and stores its own fragment:
+// The Hopper GEMM's epilogue. Each warp finishes and stores its own strip:
 // 16-bit results in aligned rows through TMA, and the rest one by one. So too a
-// fragment with a result that overflows, where the product minds that.
+// strip with a result that overflows, where the product minds that.
 #pragma once
 
 #include "common/ptx/tma.cuh"
@@ -43,12 +43,12 @@ __device__ inline bool add_splits(Sums& sums, int warp) {
 // This thread's results.
 struct Results {
   const Sums& sums;
-  Fragment fragment;
+  Strip strip;
   int repeated_tokens;
 
   // Whether another tile adds this token's results. This one then adds -0, which changes nothing.
   __device__ bool is_taken(int token_group, int j) const {
-    return ACCUMULATES && fragment.token(token_group, j) < repeated_tokens;
+    return ACCUMULATES && strip.token(token_group, j) < repeated_tokens;
   }
 
   __device__ float operator()(int token_group, int output_group, int j) const {
@@ -62,9 +62,9 @@ struct Results {
     const float sum = sums[sum_index(token_group, feature_group, j)];
     if (!HAS_FACTORS) return sum;
     const TileFactors& factors = shared().factors;
-    const float token_factor = factors.tokens[fragment.token(token_group, j)];
+    const float token_factor = factors.tokens[strip.token(token_group, j)];
     if (!FEATURES_DIFFER) return sum * token_factor;
-    return finish(sum, token_factor, factors.features[fragment.feature(feature_group, j)]);
+    return finish(sum, token_factor, factors.features[strip.feature(feature_group, j)]);
   }
 };
 
@@ -83,7 +83,7 @@ __device__ inline bool any_overflows(const Results& results, int tokens) {
     float of_token = 0.0f;
 #pragma unroll
     for (int o = 0; o < OUTPUT_GROUPS; ++o) of_token = fmaxf(of_token, fabsf(results(t, o, j)));
-    if (results.fragment.token(t, j) < tokens) largest = fmaxf(largest, of_token);
+    if (results.strip.token(t, j) < tokens) largest = fmaxf(largest, of_token);
   }
   return __any_sync(FULL_WARP, overflows(largest));
 }
@@ -92,19 +92,19 @@ __device__ inline void store_each(const Results& results, const Tile& tile,
                                   const Problem& problem) {
 #pragma unroll
   for (int i = 0; i < 2 * TOKEN_GROUPS; ++i) {
-    const int t = i / 2, j = i % 2, token = results.fragment.token(t, j);
+    const int t = i / 2, j = i % 2, token = results.strip.token(t, j);
     Out* row = problem.out.row(tile.batch, tile.first_token + token) + tile.first_output;
     const bool is_own = token < tile.tokens(problem) && !results.is_taken(t, j);
     const int row_end = is_own ? problem.outputs - tile.first_output : 0;
 #pragma unroll
     for (int o = 0; o < OUTPUT_GROUPS; ++o) {
-      const int output = results.fragment.output(o, j);
+      const int output = results.strip.output(o, j);
       if (output < row_end) put_result(problem, row + output, results(t, o, j));
     }
   }
 }
 
-// A warp's panel of this number, and where in the fragment its first result belongs.
+// A warp's panel of this number, and where in the strip its first result belongs.
 struct PanelPlace {
   static constexpr int ACROSS = 8 * OUTPUT_GROUPS / PANEL_OUTPUTS;
   int token, output;
@@ -119,7 +119,7 @@ struct PanelPlace {
   }
 };
 
-// Puts the results from this token and output of the fragment on in a panel, as 8 x 8 matrices.
+// Puts the results from this token and output of the strip on in a panel, as 8 x 8 matrices.
 template <typename Half>
 __device__ void fill_panel(Panel& panel, const Results& results, int token, int output) {
   constexpr int ACROSS = PANEL_OUTPUTS / 8, MATRICES = PANEL_TOKENS / 8 * ACROSS;
@@ -133,8 +133,7 @@ __device__ void fill_panel(Panel& panel, const Results& results, int token, int 
 #pragma unroll
   for (int first = 0; first < MATRICES; first += 4) {
     const uint32_t m = first + lane_index() / 8, row = m / ACROSS * 8 + lane_index() % 8;
-    stmatrix<WEIGHTS_ARE_A>(panel.bytes + swizzled_offset<PANEL_ROW_BYTES>(row, m % ACROSS * 16),
-                            pairs[first / 4]);
+    stmatrix<WEIGHTS_ARE_A>(panel.at(row, m % ACROSS * 8), pairs[first / 4]);
   }
 }
 
@@ -145,12 +144,12 @@ __device__ inline void store_partial_panels(const Problem& problem, const Tile& 
 #pragma unroll 1
   for (int index = 0; index < WARP_PANELS; ++index) {
     const PanelPlace place(kept, warp, index);
-    const Fragment fragment(warp);
-    const int token = fragment.first_token + place.token, rows = tile.group_tokens - token;
+    const Strip strip(warp);
+    const int token = strip.first_token + place.token, rows = tile.group_tokens - token;
     for (int i = lane_index(); rows < PANEL_TOKENS && i < rows * ROW_VECTORS; i += WARP_SIZE) {
       const int row = i / ROW_VECTORS, column = i % ROW_VECTORS * VECTOR;
-      const int output = tile.first_output + fragment.first_output() + place.output + column;
-      const uint8_t* bytes = place.panel->bytes + swizzled_offset<PANEL_ROW_BYTES>(row, 2 * column);
+      const int output = tile.first_output + strip.first_output() + place.output + column;
+      const uint8_t* bytes = place.panel->data + Panel::swizzled(row, 2 * column);
       Out* out = problem.out.row(tile.batch, tile.first_token + token + row) + output;
       if (output < problem.outputs) store_word(out, load_word<uint4>(bytes));
     }
@@ -166,12 +165,12 @@ __device__ inline void sync_consumers() {
 
 // Hands a full panel to TMA, unless its group ends in it.
 __device__ inline void send_panel(const PanelPlace& place, const Tile& tile, const TensorMap& out,
-                                  Fragment fragment) {
+                                  Strip strip) {
   fence_async_shared();
   __syncwarp();
-  const int row = fragment.first_token + place.token;
+  const int row = strip.first_token + place.token;
   if (!elect_one() || (GROUPED && row + PANEL_TOKENS > tile.group_tokens)) return;
-  const int output = tile.first_output + fragment.first_output() + place.output;
+  const int output = tile.first_output + strip.first_output() + place.output;
   const int at[] = {tile.batch, tile.first_token + row, output};
   if constexpr (ACCUMULATES) {
     tma_add(out, at, place.panel);
@@ -185,16 +184,15 @@ __device__ inline void send_panel(const PanelPlace& place, const Tile& tile, con
 template <typename Half>
 __device__ void store_panels(const Sums& sums, const Problem& problem, const Tile& tile,
                              const TensorMap& out, Stage& kept, int warp) {
-  const Fragment fragment(warp);
+  const Strip strip(warp);
   tma_store_wait<0>();
   __syncwarp();
   if (STAGE_PANELS > 0 && SPLITS == 1) sync_consumers();
 #pragma unroll
   for (int i = WARP_PANELS - 1; i >= 0; --i) {
     const PanelPlace place(kept, warp, i);
-    fill_panel<Half>(*place.panel, {sums, fragment, tile.repeated_tokens}, place.token,
-                     place.output);
-    send_panel(place, tile, out, fragment);
+    fill_panel<Half>(*place.panel, {sums, strip, tile.repeated_tokens}, place.token, place.output);
+    send_panel(place, tile, out, strip);
     if (i == SPARE_PANELS || i == 0) tma_store_commit();
   }
   if (GROUPED && tile.group_tokens % PANEL_TOKENS) store_partial_panels(problem, tile, kept, warp);
@@ -209,7 +207,7 @@ struct Writer {
   __device__ void write(Sums& sums, const Tile& tile, Stage& kept) {
     if (SPLITS > 1 && !add_splits(sums, warp)) return;
     if (HAS_FACTORS) shared().factor_ring.wait_filled(factor_slot);
-    const Results results = {sums, Fragment(warp), tile.repeated_tokens};
+    const Results results = {sums, Strip(warp), tile.repeated_tokens};
     if constexpr (!STORES_PANELS) {
       store_each(results, tile, problem);
     } else if (MINDS_OVERFLOW && any_overflows(results, tile.tokens(problem))) {

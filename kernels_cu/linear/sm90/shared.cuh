@@ -11,15 +11,12 @@
 
 // One step's operands.
 struct Stage {
-  alignas(1024) uint8_t x[TILE_TOKENS * X_STEP_BYTES];
-  alignas(1024) uint8_t weights[TILE_FEATURES * WEIGHT_STEP_BYTES];
+  SharedTile<uint8_t, TILE_TOKENS, X_STEP_BYTES> x;
+  SharedTile<uint8_t, TILE_FEATURES, WEIGHT_STEP_BYTES> weights;
 };
 
 // Part of one warp's results, on its way to TMA.
-constexpr int PANEL_ROW_BYTES = 2 * PANEL_OUTPUTS;
-struct alignas(8 * PANEL_ROW_BYTES) Panel {
-  uint8_t bytes[PANEL_TOKENS * PANEL_ROW_BYTES];
-};
+using Panel = SharedTile<uint16_t, PANEL_TOKENS, PANEL_OUTPUTS>;
 
 // What the epilogue needs to know of each row of a tile. A scale that all features share is part of
 // the tokens' factors.
@@ -63,7 +60,7 @@ struct Chunk {
 // Each warp's sums are totalled in one of the blocks that split the depth. The others send theirs
 // to its first stages, which it no longer needs: a cluster that splits has a single tile.
 using Quad = Vector<Sum, 4>;
-constexpr int THREAD_QUADS = SPLITS > 1 ? THREAD_SUMS / 4 : 1;
+constexpr int THREAD_QUADS = SPLITS > 1 ? Sums::ENTRIES / 4 : 1;
 struct Inbox {
   Quad sums[SPLITS > 1 ? SPLITS - 1 : 1][THREAD_QUADS][WARP_SIZE];
 };

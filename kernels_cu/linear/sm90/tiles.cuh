@@ -13,8 +13,7 @@
 #pragma once
 
 #include "common/ptx/cluster.cuh"
-#include "common/ptx/wgmma.cuh"
-#include "common/warp.cuh"
+#include "common/warpgroup_mma.cuh"
 #include "linear/groups.cuh"
 #include "linear/problem.cuh"
 
@@ -28,7 +27,7 @@ constexpr int TILE_OUTPUTS = TILE_FEATURES / OUTPUT_FEATURES;
 static_assert(THREADS == (CONSUMERS + 1) * WARPGROUP_SIZE);
 
 // The bytes of each row that a step takes.
-constexpr int X_STEP_BYTES = 128;
+constexpr int X_STEP_BYTES = LINE_BYTES;
 constexpr int STEP_DEPTH = X_STEP_BYTES * 8 / XFormat::BITS;
 constexpr int WEIGHT_STEP_BYTES = STEP_DEPTH * WeightFormat::BITS / 8;
 constexpr int STEP_PRODUCTS = X_STEP_BYTES / WGMMA_K_BYTES;
@@ -70,27 +69,26 @@ struct Tile {
   }
 };
 
-// A warp sums a fragment: 16 rows of A by all of B. That is so many groups of eight tokens and of
+// A warp sums a strip: 16 rows of A by all of B. That is so many groups of eight tokens and of
 // eight features. Where two groups cross, each thread has two sums, j = 0 and 1, which are
 // neighbours along B.
 constexpr int TOKEN_GROUPS = WEIGHTS_ARE_A ? B_ROWS / 8 : 2;
 constexpr int FEATURE_GROUPS = WEIGHTS_ARE_A ? 2 : B_ROWS / 8;
 constexpr int OUTPUT_GROUPS = FEATURE_GROUPS / OUTPUT_FEATURES;
-constexpr int THREAD_SUMS = B_ROWS / 2;
 
-using Sums = Sum[THREAD_SUMS];
+using Sums = Accumulator<B_ROWS, Sum>;
 
 __device__ constexpr int sum_index(int token_group, int feature_group, int j) {
   return j + (WEIGHTS_ARE_A ? 4 * token_group + 2 * feature_group
                             : 4 * feature_group + 2 * token_group);
 }
 
-// Where in its tile a fragment lies, and this thread's sums within it.
-struct Fragment {
+// Where in its tile a strip lies, and this thread's sums within it.
+struct Strip {
   int first_token;
   int first_feature;
 
-  __device__ explicit Fragment(int warp)
+  __device__ explicit Strip(int warp)
       : first_token(WEIGHTS_ARE_A ? 0 : 16 * warp), first_feature(WEIGHTS_ARE_A ? 16 * warp : 0) {}
 
   __device__ int token(int group, int j) const {

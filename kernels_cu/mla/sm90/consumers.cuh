@@ -12,7 +12,7 @@ class Consumer {
   __device__ explicit Consumer(const Params& params) : params(params), p(params.problem) {}
 
  protected:
-  using Weights = Vector<uint32_t, 4>[STEPS];
+  using Weights = Fragment[STEPS];
 
   // Gathered rows need a fence. With boxes they are the queries, and keys at the two ends.
   __device__ void await_keys(const Piece& piece, int tile) {
@@ -24,17 +24,13 @@ class Consumer {
   // Ends a step, and gives the tile's buffer back.
   __device__ void add_weighted_values(Values& values, Weights& weights, PerRow shrink) {
     shrink_sums(values, shrink);
-    const MatrixDescriptor v =
-        mn_major(&shared.keys[key_slot.stage].panels[FIRST_COLUMN / TILE], sizeof(Panel));
+    const TileOperand<Panels::Tile, true> v(shared.keys[key_slot.stage].tile(), 0,
+                                            FIRST_COLUMN / TILE);
     pin_registers(values);
     // A move of the weights after the fence would need another, and NVRTC 13.3 then serializes.
-#pragma unroll
-    for (auto& step : weights) pin_registers(step.elements);
+    pin_registers(weights);
     wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-      wgmma<T, T, true>(flat(values), weights[step].elements, v + step * FRAGMENT * ROW_BYTES);
-    }
+    warpgroup_mma<STEPS, T>(values, weights, v, true);
     wgmma_commit();
     wgmma_wait<0>();
     pin_registers(values);
@@ -83,8 +79,7 @@ class Scorer : Consumer<0> {
       const PerRow shrink = softmax.weigh<SLACK>(scores, rows, shared.key_scales[key_slot.stage]);
       Weights weights;
 #pragma unroll
-      for (int step = 0; step < STEPS; ++step)
-        round_weights<T>(weights[step].elements, scores, step);
+      for (int step = 0; step < STEPS; ++step) weights[step] = scores.rounded<T>(step);
       hand_over(shrink, &weights);
       add_weighted_values(values, weights, shrink);
     }
@@ -95,16 +90,12 @@ class Scorer : Consumer<0> {
   }
 
  private:
-  using Scores = float[TILE / 8][4];
+  using Scores = Accumulator<TILE>;
 
   __device__ void start_keys(Scores& scores) {
-    const MatrixDescriptor q = k_major(&shared.queries), k = k_major(&shared.keys[key_slot.stage]);
+    const TileOperand q(shared.queries.tile()), k(shared.keys[key_slot.stage].tile());
     wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < PANELS * STEPS; ++step) {
-      const int byte = step / STEPS * sizeof(Panel) + step % STEPS * WGMMA_K_BYTES;
-      wgmma<T>(flat(scores), q + byte, k + byte, step > 0);
-    }
+    warpgroup_mma<PANELS * STEPS, T>(scores, q, k);
     wgmma_commit();
   }
 

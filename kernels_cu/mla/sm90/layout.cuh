@@ -7,8 +7,7 @@
 #include "attention/tiles.cuh"
 #include "common/pipeline.cuh"
 #include "common/ptx/tma.cuh"
-#include "common/ptx/wgmma.cuh"
-#include "common/warp.cuh"
+#include "common/warpgroup_mma.cuh"
 
 constexpr int TILE = 64;  // rows, keys, and columns of a panel
 constexpr int PIECE_ROWS = ROW_PEERS * TILE;
@@ -34,27 +33,18 @@ __device__ inline int thread_row(int i) {
          8 * i;
 }
 
-using Panel = SharedTile<T, TILE, TILE>;  // which is swizzled as wgmma wants it
-constexpr int ROW_BYTES = sizeof(Panel) / TILE;
-
-// The latent columns, then the rotary ones.
+// The latent columns, then the rotary ones. Each panel has the layout of a portable tile.
 struct Panels {
-  alignas(1024) Panel panels[PANELS];
+  using Tile = SharedTile<T, TILE, PANELS * TILE>;
 
-  // By LINE_CHUNKS adjacent threads.
-  template <typename Element>
-  __device__ void copy_row(int row, const Element* latent, const Element* rotary, bool is_wanted) {
-#pragma unroll
-    for (int i = 0; i < PANELS; ++i) {
-      const Element* source = i < LATENT_PANELS ? latent + i * TILE : rotary;
-      panels[i].copy_row<TILE, Panel::CHUNK>(row, source, is_wanted);
-    }
-  }
+  alignas(Tile) HeadTile<T, TILE, TILE> panels[PANELS];
+
+  __device__ const Tile& tile() const { return reinterpret_cast<const Tile&>(panels); }
 };
 
 // From each thread of the scorer to the follower's thread with the same rows.
 struct Handover {
-  Vector<uint32_t, 4> weights[STEPS][WARPGROUP_SIZE];
+  Fragment weights[STEPS][WARPGROUP_SIZE];
   PerRow factors[WARPGROUP_SIZE];  // of the sums so far
 
   // A piece's last handover has no weights. Each warp then has two stretches of their room.

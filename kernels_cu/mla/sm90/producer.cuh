@@ -27,6 +27,17 @@ class Producer {
  protected:
   __device__ int row_of(int pass) const { return pass * PASS_ROWS + lane / LINE_CHUNKS; }
 
+  // By LINE_CHUNKS adjacent lanes.
+  template <typename Element>
+  __device__ static void copy_parts(Panels& to, int row, const Element* latent,
+                                    const Element* rotary, bool is_wanted) {
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) {
+      const Element* source = i < LATENT_PANELS ? latent + i * TILE : rotary;
+      copy_row<TILE, Panels::Tile::CHUNK>(to.panels[i], row, source, is_wanted);
+    }
+  }
+
   __device__ void copy_queries(const QueryTile& tile) {
     Mbarrier& filled = shared.query_pipeline.acquire(query_slot);
 #pragma unroll 1
@@ -34,7 +45,7 @@ class Producer {
       const int row = first_row + row_of(pass);
       const RowPlace at = p.output.place(tile, 0, first_block_row() + row);
       const bool exists = first_block_row() + row < tile.num_rows;
-      shared.queries.copy_row(row, at.in(p.latent_q), at.in(p.q), exists);
+      copy_parts(shared.queries, row, at.in(p.latent_q), at.in(p.q), exists);
     }
     filled.arrive_after_cp_async();
     query_slot.advance();
@@ -83,12 +94,12 @@ class Copier : Producer {
     Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
     if (!elect_one()) return filled.arrive();
     note_holes(at.exists() ? 0 : FULL_WARP);
-    filled.arrive_expecting(PANELS * WARP_KEYS * ROW_BYTES);
+    filled.arrive_expecting(PANELS * WARP_KEYS * LINE_BYTES);
     if ((first_row / WARP_KEYS + blockIdx.x) % ROW_PEERS != 0) return;
     // Keys that no other piece will read leave L2 first, which is 2 to 5% faster on an H100.
     const Evict evict = p.num_query_tiles<PIECE_ROWS>(request) == 1 ? Evict::first : Evict::normal;
     for_each_box(params, layer, at, [&](int panel, const TensorMap& map, const auto& corner) {
-      void* rows = shared.keys[key_slot.stage].panels[panel].rows[first_row];
+      void* rows = shared.keys[key_slot.stage].panels[panel].data[first_row];
       if constexpr (ROW_PEERS > 1) {
         tma_multicast(rows, map, corner, filled, (1 << ROW_PEERS) - 1, evict);
       } else {
@@ -109,8 +120,8 @@ class Copier : Producer {
       const KeyPlace at = p.place(request, key, __shfl_sync(FULL_WARP, own_entry, row));
       const Element *latent = p.v.row(layer, at.page, at.slot),
                     *rotary = p.k.row(layer, at.page, at.slot);
-      shared.keys[key_slot.stage].copy_row(first_row + row, latent, rotary,
-                                           readable.has(key) && at.exists());
+      copy_parts(shared.keys[key_slot.stage], first_row + row, latent, rotary,
+                 readable.has(key) && at.exists());
     }
     filled.hold_for_cp_async();
     filled.arrive();  // publishes the holes
@@ -192,7 +203,7 @@ class Widener : Producer {
     }
   }
 
-  __device__ int column() const { return lane % LINE_CHUNKS * Panel::CHUNK; }
+  __device__ int column() const { return lane % LINE_CHUNKS * Panels::Tile::CHUNK; }
 
   Vector<uint32_t, 2> codes[PASSES_IN_FLIGHT][PANELS];
 };

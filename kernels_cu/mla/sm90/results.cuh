@@ -8,12 +8,12 @@
 constexpr int CONSUMERS_BARRIER = 1;
 
 // A thread's sums over its group's half of the columns.
-using Values = float[HALF / 8][4];
+using Values = Accumulator<HALF>;
 
 // A row of such a half. Only the scorer, whose half is the first, knows the mass.
 template <int FIRST_COLUMN>
 struct HalfRow {
-  ResultRow<HALF / 8> result;
+  ResultRow<HALF> result;
   Mass mass;
 
   __device__ void write_part(float* part_values, void* part_mass) const {

@@ -52,7 +52,7 @@ def _issue(form: Form, *, a_in_registers: bool) -> str:
     inputs = ['"l"(b.bits())', '"r"(int(accumulate))', '"n"(int(TRANSPOSED_B))']
     b, accumulate, transposed_b = (f"%{sums + i}" for i in range(3))
     if a_in_registers:
-        a_parameter, a = "const uint32_t (&a)[4]", _register_list(sums + 3, 4)
+        a_parameter, a = "const Fragment& a", _register_list(sums + 3, 4)
         inputs += [f'"r"(a[{i}])' for i in range(4)]
     else:
         a_parameter, a = "MatrixDescriptor a", f"%{sums + 3}"

@@ -28,7 +28,7 @@ MAX_SCRATCH_SCORES = 2**26  # 256 MB; more tokens than fit take turns
 SCORE_THREADS, SELECT_THREADS = 128, 1024
 BLOCK_KEYS = 256  # at least, so that copying the query pays
 BLOCKS_PER_SM = 8
-FRAGMENT = 16  # as in attention/tiles.cuh
+FRAGMENT = 16  # as in common/accumulator.cuh
 
 
 def indexer_select(

@@ -1,6 +1,7 @@
 // Host versions of kernels_cu/common/ptx/wgmma.cuh. A product runs when it is waited for.
 #pragma once
 
+#include "common/accumulator.cuh"
 #include "common/matrix_descriptor.cuh"
 #include "common/ptx/warpgroup.cuh"
 
@@ -21,20 +22,19 @@ constexpr Element ELEMENT = is_same<T, float16>         ? Element::float16
 
 }  // namespace simulator
 
-template <typename A, typename B = A, bool TRANSPOSED_B = false, typename Sum, int SUMS,
-          typename OperandA>
-void wgmma(Sum (&d)[SUMS], const OperandA& a, MatrixDescriptor b, bool accumulate = true,
+template <typename A, typename B, bool TRANSPOSED_B, int N, typename Value, typename OperandA>
+void wgmma(Accumulator<N, Value>& d, const OperandA& a, MatrixDescriptor b, bool accumulate,
            CALL_SITE) {
   using simulator::ELEMENT;
   static_assert(!TRANSPOSED_B || sizeof(B) == 2);
-  static_assert(sizeof(WgmmaForm<2 * SUMS, A, B>) > 0);  // which a GPU would need
-  simulator::Wgmma product = {ELEMENT<A>, ELEMENT<B>, 2 * SUMS, TRANSPOSED_B, accumulate};
+  static_assert(sizeof(WgmmaForm<N, A, B>) > 0);  // which a GPU would need
+  simulator::Wgmma product = {ELEMENT<A>, ELEMENT<B>, N, TRANSPOSED_B, accumulate};
   product.b_descriptor = b.bits();
   if constexpr (is_same<OperandA, MatrixDescriptor>) {
     product.a_descriptor = a.bits();
-    simulator::start_wgmma(product, d, nullptr, site);
+    simulator::start_wgmma(product, d.entries, nullptr, site);
   } else {
-    simulator::start_wgmma(product, d, a, site);
+    simulator::start_wgmma(product, d.entries, a.elements, site);
   }
 }
 
@@ -47,8 +47,8 @@ void wgmma_wait(CALL_SITE) {
   simulator::wait_for_wgmmas(PENDING, site);
 }
 
-template <typename Value, int COUNT>
-void pin_registers(Value (&)[COUNT]) {}
+template <typename Registers>
+void pin_registers(Registers&) {}
 
-template <typename Sum, int SUMS>
-void define_sums(Sum (&)[SUMS]) {}
+template <typename Sums>
+void define_sums(Sums&) {}
