@@ -51,7 +51,8 @@ def test_a_tools_folder(name):
         if parameter.endswith("_proj.weight"):
             linear = model.get_submodule(parameter.removesuffix(".weight"))
             x = expected[f"x{linear.in_features}"].to(model.dtype)
-            assert_near(linear(x).float() - linear(0 * x), products, 0.04)
+            y, bias = linear(torch.cat([x, 0 * x])).float().chunk(2)
+            assert_near(y - bias, products, 0.04)
     down = [
         p for key, p in model.named_parameters() if key.endswith(("down_proj", "down_proj.weight"))
     ]
