@@ -111,11 +111,14 @@ class Decoder:
         return graph.replay
 
     def tokens(self, count: int, step: Callable[[], None]) -> Iterator[int]:
-        """Each step is launched before the last one's token is waited for."""
+        """After the first token, each step is launched before the last one's is waited for."""
+        yield int(self.token)
+        if count > 1:
+            step()
         is_cuda = self.token.is_cuda
         host = torch.empty((1, 1), dtype=self.token.dtype, device="cpu", pin_memory=is_cuda)
         copied = torch.cuda.Event() if is_cuda else None
-        for left in reversed(range(count)):
+        for left in reversed(range(count - 1)):
             host.copy_(self.token, non_blocking=True)
             if copied is not None:
                 copied.record()

@@ -77,6 +77,17 @@ def test_a_step_is_the_same_launches_at_every_length(family):
     assert "_local_scalar_dense" not in first
 
 
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_every_step_lies_between_the_first_token_and_the_last(count):
+    """Else the speed, which is taken between them, would be too high."""
+    model, events = rk.transformers.patch(halved(tiny_model("llama"))), []
+    decoder = Decoder(model, PROMPT, COUNT, transformers.GenerationConfig(), seed=0)
+    for _ in decoder.tokens(count, lambda: events.append("step")):
+        events.append("token")
+    assert events[0] == events[-1] == "token"
+    assert (events.count("token"), events.count("step")) == (count, count - 1)
+
+
 def test_bad_input_gets_a_message(capsys, tmp_path):
     saved("llama", tmp_path)
     for arguments, message in [
