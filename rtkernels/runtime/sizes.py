@@ -161,6 +161,9 @@ class Size:
         self.is_pinned = True
         return self.value
 
+    def __float__(self) -> float:
+        return float(int(self))
+
     def __hash__(self) -> int:
         return hash(int(self))
 

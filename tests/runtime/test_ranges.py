@@ -236,3 +236,17 @@ def test_a_users_op_sees_plain_integers(backend):
     for rows in (3, 4, 5):
         Noting.call(empty(rows))
     assert seen == [int] * 3
+
+
+@pytest.mark.parametrize("option", ["scale", "mask_hook"])
+def test_an_int_that_varies_is_still_a_number(backend, option):
+    q = empty(3, 1, 64)
+
+    def launches(count):
+        value = count if option == "scale" else rk.Hook("return key <= last;", last=count)
+        return backend.launches_of(lambda: rk.attention(q, q, q, **{option: value}))
+
+    found = [launches(count) for count in (1, 2, 3)]
+    with planning_afresh():
+        assert found == [launches(count) for count in (1, 2, 3)]
+    assert found[1] != found[2]
