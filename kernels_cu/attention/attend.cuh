@@ -368,8 +368,8 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p, const
       Scores scores;
       multiply(scores, base, inputs, stage, warp, first_key);
       modify_scores(scores, p, piece.request, rows, first_key);
-      if (!seen_by_all.covers(keys)) mask_outside_window(scores, rows, first_key);
-      if (has_holes) holes.hide(scores);
+      if (has_holes || !seen_by_all.covers(keys))
+        mask_outside_window(scores, rows, first_key, has_holes ? holes.of_thread() : 0);
       shrink_sums(values, softmax.weigh(scores, rows, inputs.v_scales[stage] + warp.key));
       add_weighted_values(values, scores, inputs.stages[stage], warp);
     }

@@ -16,11 +16,14 @@ struct Holes {
     return IS_PAGED && __any_sync(FULL_WARP, words[lane_index() % WORDS] != 0);
   }
 
-  __device__ void hide(Accumulator<KEYS>& scores) const {
-#pragma unroll
-    for (int i = 0; i < scores.ENTRIES; ++i) {
-      const uint32_t key = scores.column(i);
-      if (words[key / WORD_KEYS] >> key % WORD_KEYS & 1) scores[i] = -infinity();
+  // A bit for each of the thread's scores in a row. Unrolled, it would make the callers spill.
+  __device__ uint32_t of_thread() const {
+    uint32_t bits = 0;
+#pragma unroll 1
+    for (uint32_t entry = 0; entry < Accumulator<KEYS>::ENTRIES; entry += 4) {
+      const uint32_t key = Accumulator<KEYS>::column(entry);
+      bits |= (words[key / WORD_KEYS] >> key % WORD_KEYS & 3) << entry / 2;
     }
+    return bits;
   }
 };

@@ -123,11 +123,12 @@ __device__ void modify_scores(Accumulator<KEYS>& scores, const Problem& p, const
   }
 }
 
-// Needed only for a tile that `Problem::keys_of_all` does not cover. A bit for each of the thread's
-// keys takes a third of the instructions of comparing each key with both edges.
+// Needed only for a tile that `Problem::keys_of_all` does not cover, or that has `holes`. A bit
+// for each of the thread's keys takes a third of the instructions of comparing each with both
+// edges.
 template <int KEYS>
 __device__ void mask_outside_window(Accumulator<KEYS>& scores, const QueryRow (&rows)[2],
-                                    int first_key) {
+                                    int first_key, uint32_t holes) {
   static_assert(Accumulator<KEYS>::ROW_ENTRIES <= 32);
   const auto keys_before = [&](int key) {
     const uint32_t distance = min(max(key - first_key - scores.column(0), 0), KEYS);
@@ -135,7 +136,8 @@ __device__ void mask_outside_window(Accumulator<KEYS>& scores, const QueryRow (&
   };
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const uint32_t hidden = ~keys_before(rows[row].keys.end) | keys_before(rows[row].keys.begin);
+    const uint32_t hidden =
+        ~keys_before(rows[row].keys.end) | keys_before(rows[row].keys.begin) | holes;
 #pragma unroll
     for (int i = 0; i < scores.ROW_ENTRIES; ++i) {
       if (hidden & 1u << i) scores.in_row(row, i) = -infinity();

@@ -168,8 +168,7 @@ class Consumer {
     if (HAS_KEY_SCALES) scale_keys(scores, notes.k_scales);
     modify_scores(scores, p, piece.request, rows, first_key);
     if (has_holes || !seen_by_all.covers({first_key, first_key + TILE_KEYS})) {
-      mask_outside_window(scores, rows, first_key);
-      if (has_holes) notes.holes.hide(scores);
+      mask_outside_window(scores, rows, first_key, has_holes ? notes.holes.of_thread() : 0);
     }
     values.weigh(scores, softmax, rows, notes.v_scales);
     pin_registers(scores);

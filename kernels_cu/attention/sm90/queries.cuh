@@ -16,6 +16,7 @@ class Queries {
 
   // Before a piece's first product. With Q_IN_REGISTERS the tile is then free.
   __device__ void read(QueryPanels& tile, int warp) {
+    lane = computed_once(uint32_t(lane_index()));  // or its addresses are kept, and spill
     if constexpr (CONVERTS_QUERIES) find_units(tile, warp);
     if constexpr (CONVERTS_QUERIES || Q_IN_REGISTERS) {
 #pragma unroll
@@ -32,9 +33,11 @@ class Queries {
   Fragment fragments[KEY_STEPS];
 
  private:
-  __device__ static uint8_t* own_row(QueryPanels& tile, int warp, int step) {
-    const int row = warp * WARP_ROWS + lane_index() % WARP_ROWS;
-    return tile.at(row, step * WGMMA_K_BYTES + lane_index() / WARP_ROWS * CHUNK_BYTES);
+  uint32_t lane;
+
+  __device__ uint8_t* own_row(QueryPanels& tile, int warp, int step) const {
+    const int row = warp * WARP_ROWS + lane % WARP_ROWS;
+    return tile.at(row, step * WGMMA_K_BYTES + lane / WARP_ROWS * CHUNK_BYTES);
   }
 
   __device__ void find_units(QueryPanels& tile, int warp) {

@@ -73,8 +73,7 @@ class Scorer : Consumer<0> {
       if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage]);
       modify_scores(scores, p, piece.request, rows, keys.begin);
       if (has_holes || !seen_by_all.covers(keys)) {
-        mask_outside_window(scores, rows, keys.begin);
-        if (has_holes) holes.hide(scores);
+        mask_outside_window(scores, rows, keys.begin, has_holes ? holes.of_thread() : 0);
       }
       const PerRow shrink = softmax.weigh<SLACK>(scores, rows, shared.key_scales[key_slot.stage]);
       Weights weights;
