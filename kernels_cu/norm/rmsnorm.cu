@@ -20,11 +20,18 @@
 #include "norm/statistics.cuh"
 
 constexpr bool MAY_LEAVE_RANGE = !is_same<T, float16> || !is_same<Residual, float16>;
+constexpr bool IS_HELD_AS_READ = !HAS_MANY_TILES && GATING == Gating::none;
 
-// A layer norm of 16-bit rows wants 66 registers unless it is held to 64. 0 sets no bound.
-constexpr bool IS_PLAIN_LAYER_NORM = CENTERS && !ADD_RESIDUAL && GATING == Gating::none &&
-                                     !HAS_MANY_TILES && sizeof(T) == 2 && sizeof(Weight) == 2;
-constexpr int MIN_BLOCKS = IS_PLAIN_LAYER_NORM && THREAD_VECTORS == 4 ? 1024 / THREADS : 0;
+// The norm between a model's layers, for which latency counts.
+constexpr bool IS_PLAIN_RMS_NORM = IS_HELD_AS_READ && !CENTERS && HAS_WEIGHT && !HAS_BIAS &&
+                                   !HAS_INPUT_BIAS && THREAD_VECTORS == 2 && ROW_THREADS >= 128 &&
+                                   sizeof(Output) == sizeof(Rows<T>);
+
+// Unless they are held to 40 and 64 registers, these take a few more, and an SM has a block less.
+constexpr bool IS_LEAN = IS_HELD_AS_READ && !ADD_RESIDUAL && sizeof(T) == 2 && sizeof(Weight) == 2;
+constexpr int MIN_BLOCKS = IS_LEAN && IS_PLAIN_RMS_NORM                ? 1536 / THREADS
+                           : IS_LEAN && CENTERS && THREAD_VECTORS == 4 ? 1024 / THREADS
+                                                                       : 0;
 
 struct Params {
   Input input;
@@ -57,6 +64,14 @@ struct Held {
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) u.vectors[v][i] -= columns.has(v) ? mean : 0.0f;
     }
+  }
+
+  // ptxas would ask for the weight only once x has come, unless the row's sum seems to need it.
+  __device__ float zero_after_weight(uint32_t width) const {
+    uint32_t zero = width >> 31;
+#pragma unroll
+    for (const auto& vector : weight.vectors) zero &= vector.pairs[0];
+    return __uint_as_float(zero);
   }
 
   __device__ Tile<float> gated(const Tile<float>& values) const {
@@ -133,10 +148,15 @@ __device__ __forceinline__ Moments measure(const Params& p, const Row& row, Held
                                            Columns& columns) {
   float sum = 0.0f, mean = 0.0f;
   for (columns.start = 0;; columns.start += TILE) {
-    held = row.read<IS_FIRST_PASS>(columns);
+    if (IS_FIRST_PASS || CENTERS || !IS_HELD_AS_READ) {
+      held = row.read<IS_FIRST_PASS>(columns);
+    } else {
+      held.u = in_unit(held.u, row.unit);
+    }
     sum += CENTERS ? sum_over(held.u, [](float u) { return u; }) : sum_of_squares(held.u);
     if (!HAS_MANY_TILES || columns.start + TILE >= p.grid.width) break;
   }
+  if (IS_FIRST_PASS && IS_PLAIN_RMS_NORM) sum += held.zero_after_weight(p.grid.width);
   if (CENTERS) {  // a second pass, since E[u^2] - E[u]^2 cancels where the mean is large
     mean = row_mean(sum, p.count, 1);
     held.center(mean, columns);

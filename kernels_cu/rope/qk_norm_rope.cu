@@ -84,7 +84,7 @@ __device__ bool transform(const Params& p, Tile<T> (&heads)[THREAD_HEADS],
 #pragma unroll
     for (int turn = 0; turn < ROTATIONS; ++turn) {
       if (!PairedColumns::rotates(turn)) break;
-      rotations[turn].apply(x.vectors[2 * turn], x.vectors[2 * turn + 1]);
+      rotations[turn].apply(x.vectors[2 * turn], x.vectors[2 * turn + 1], p.angles.magnitude);
     }
     heads[h] = convert_tile<T>(x);
   }

@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope(const __grid_constant
     if (head >= HEADS) break;
     T* target = head_of(p.q_out, p.k_out, token, head);
     auto first = to_floats(channels[h][0]), second = to_floats(channels[h][1]);
-    rotation.apply(first, second);
+    rotation.apply(first, second, p.angles.magnitude);
     store(target + channel, from_floats<T>(first));
     store(target + channel + SECOND_VECTOR, from_floats<T>(second));
     if (HEAD_DIM > ROTARY_DIM) copy_unturned(target, head_of(p.q, p.k, token, head), pair);

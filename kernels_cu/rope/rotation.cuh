@@ -43,7 +43,8 @@ struct Position {
 struct Rotation {
   Vector<float, VECTOR> cos, sin;
 
-  __device__ void apply(Vector<float, VECTOR>& first, Vector<float, VECTOR>& second) const {
+  __device__ void apply(Vector<float, VECTOR>& first, Vector<float, VECTOR>& second,
+                        float magnitude) const {
     const auto channel = [&](int i) -> float& {
       return i < VECTOR ? first[i] : second[i - VECTOR];
     };
@@ -51,8 +52,9 @@ struct Rotation {
     for (int i = 0; i < VECTOR; ++i) {
       float& a = channel(INTERLEAVED ? 2 * i : i);
       float& b = channel(INTERLEAVED ? 2 * i + 1 : i + VECTOR);
-      const float turned_a = fmaf(a, cos[i], -b * sin[i]);
-      b = fmaf(b, cos[i], a * sin[i]);
+      const float cosine = cos[i] * magnitude, sine = sin[i] * magnitude;
+      const float turned_a = fmaf(a, cosine, -b * sine);
+      b = fmaf(b, cosine, a * sine);
       a = turned_a;
     }
   }
@@ -67,15 +69,16 @@ __device__ Rotation look_up(const Rows<const Element>& table, int64_t rows, Posi
 #pragma unroll
   for (int start = 0; start < VECTOR; start += RUN) {
     const int64_t row = position.of_pair(pair + start);
-    const bool exists = row >= 0 && row < rows;
-    Vector<Element, RUN> cos = {}, sin = {};
-    if (exists) {
+    Vector<Element, RUN> cos, sin = {};
+#pragma unroll
+    for (Element& one : cos.elements) one = from_float<Element>(1.0f);
+    if (row >= 0 && row < rows) {
       cos = load<RUN>(table.row(row) + pair + start);
       sin = load<RUN>(table.row(row) + pair + start + PAIRS);
     }
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-      rotation.cos[start + i] = exists ? to_float(cos[i]) : 1.0f;
+      rotation.cos[start + i] = to_float(cos[i]);
       rotation.sin[start + i] = to_float(sin[i]);
     }
   }
@@ -118,18 +121,12 @@ struct Angles {
     return position;
   }
 
+  // Without the magnitude, so that it need not wait for the table.
   __device__ Rotation at(Position position, int pair) const {
-    Rotation rotation;
     if constexpr (HAS_TABLE) {
-      rotation = look_up(source, table_rows, position, pair);
+      return look_up(source, table_rows, position, pair);
     } else {
-      rotation = compute(source.data, position, pair);
+      return compute(source.data, position, pair);
     }
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) {
-      rotation.cos[i] *= magnitude;
-      rotation.sin[i] *= magnitude;
-    }
-    return rotation;
   }
 };
