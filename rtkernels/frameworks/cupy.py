@@ -37,17 +37,19 @@ class CuPy(EagerFramework):
         return Layout(array.shape, element_strides(array), array.dtype, data.device_id, data.ptr)
 
     def allocator(self, spec: Spec, device: int) -> Allocator:
-        dtype = _storage_dtype(spec)
-        new_array, current_device = cupy.ndarray, cupy.cuda.runtime.getDevice
-        is_only_gpu = cupy.cuda.runtime.getDeviceCount() == 1
+        arguments = cupy.ndarray, spec.shape, _storage_dtype(spec)
+        new_array = cupy.ndarray.__new__  # which does it all; calling the class adds a tenth
+        if cupy.cuda.runtime.getDeviceCount() == 1:
+            return new_array, arguments
+        current_device = cupy.cuda.runtime.getDevice
 
-        def allocate(shape: tuple[int, ...]) -> Array:
-            if is_only_gpu or current_device() == device:
-                return new_array(shape, dtype)
+        def allocate(*arguments: Any) -> Array:
+            if current_device() == device:
+                return new_array(*arguments)
             with cupy.cuda.Device(device):
-                return new_array(shape, dtype)
+                return new_array(*arguments)
 
-        return allocate, (spec.shape,)
+        return allocate, arguments
 
     def zeros(self, spec: Spec, device: int) -> Array:
         with cupy.cuda.Device(device):
