@@ -4,10 +4,12 @@
 
 Run it where that tool is installed. Without a source it takes a tiny random model. Beside the
 tool's files goes expected.safetensors: the logits of a float32 model that holds the tool's own
-dequantization, and each of its linear layers times two random vectors.
+dequantization, and each of its linear layers times two random vectors. GGUF needs llama.cpp's
+llama-quantize on the PATH, and for a source its convert_hf_to_gguf.py too.
 """
 
 import argparse
+import os
 import re
 import shutil
 import subprocess
@@ -69,6 +71,7 @@ def llm_compressor(source, out, scheme, **changes):
 
 
 def gptqmodel(source, out, **options):
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # with two cores it takes one, and fails
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     if not (source / "tokenizer.json").exists():
