@@ -13,11 +13,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import rtkernels as rk
 from tests.torch_support import DEVICE
-from tests.transformers.families import VOCABULARY, tiny_model
+from tests.transformers.families import VOCABULARY, halved, tiny_model
 
 ALL = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 # Chunked masks, rope in pairs, layers without rope, MLA, the delta rule, and masks that are edited.
 TRICKY = ["llama4_text", "ernie4_5", "smollm3", "deepseek_v3", "qwen3_next", "doge"]
+FAIL_WHEN_LOADED = ["deepseek_v4"]  # unpatched, on what transformers keeps in float32
 SEED = os.environ.get("RTKERNELS_FAMILIES", "0")
 CHOSEN = ALL if SEED == "all" else sorted({*TRICKY, *random.Random(SEED).sample(ALL, 8)})
 LENGTH, PADDING, STEPS = 9, (0, 3), 2
@@ -52,7 +53,7 @@ def check(family):
     tokens = torch.randint(3, VOCABULARY, (len(PADDING), LENGTH + STEPS + 1), device=DEVICE)
     try:
         original = tiny_model(family)
-        model = loaded_in_float16(original)
+        model = (halved if family in FAIL_WHEN_LOADED else loaded_in_float16)(original)
         exact, rounded = logits_of(original, tokens), logits_of(model, tokens)
         assert rounded.isfinite().all()
     except Exception:

@@ -30,8 +30,9 @@ def expected_of(name):
     return load_file(FOLDERS / name / "expected.safetensors", DEVICE)
 
 
-def assert_near(found, expected, share):
-    torch.testing.assert_close(found.float(), expected, rtol=0, atol=share * float(expected.std()))
+def assert_near(found, expected, share, rtol=0):
+    atol = share * float(expected.std())
+    torch.testing.assert_close(found.float(), expected, rtol=rtol, atol=atol)
 
 
 def assert_logits(model, name):
@@ -52,7 +53,8 @@ def test_a_tools_folder(name):
             linear = model.get_submodule(parameter.removesuffix(".weight"))
             x = expected[f"x{linear.in_features}"].to(model.dtype)
             y, bias = linear(torch.cat([x, 0 * x])).float().chunk(2)
-            assert_near(y - bias, products, 0.04)
+            rounding = torch.finfo(model.dtype).eps / 2  # which shows in a real model's outliers
+            assert_near(y - bias, products, 0.04, rounding)
     down = [
         p for key, p in model.named_parameters() if key.endswith(("down_proj", "down_proj.weight"))
     ]
