@@ -34,7 +34,10 @@ def logits_of(model, tokens):
         **dict(max_new_tokens=STEPS + 1, do_sample=False, eos_token_id=None, pad_token_id=0),
         **dict(forced_eos_token_id=None, output_logits=True, return_dict_in_generate=True),
     )
-    whole = model(input_ids=tokens[:1, :LENGTH]).logits[0]
+    inputs = dict(input_ids=tokens[:1, :LENGTH])
+    if model.config.model_type == "moshi":  # in 5.17 its eager attention is causal only with a mask
+        inputs["attention_mask"] = mask[:1].long()
+    whole = model(**inputs).logits[0]
     return torch.cat([*output.logits, whole]).float()
 
 
