@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.engines.rehearsal import Rehearsal
 
 HALVES = (torch.float16, torch.bfloat16)
 Operand: TypeAlias = Tensor | rk.Quantized
@@ -89,14 +90,12 @@ class GatedMlp:
 
 
 @dataclasses.dataclass(eq=False)
-class Projection:
-    """From a layer's input to its queries, with the keys and values written to the cache.
+class Rotation:
+    """From a projection's heads to the queries, with the keys and values written to the cache.
 
     `rope` holds the options of `rk.qk_norm_rope` that give the angles.
     """
 
-    qkv: Linear
-    head_dim: int
     rope: dict[str, Any]
     q_norm: Norm | None = None
     k_norm: Norm | None = None
@@ -109,11 +108,17 @@ class Projection:
                 weights, eps=self.q_norm.eps, weight_offset=self.q_norm.weight_offset
             )
 
-    def project(self, x: Tensor, norm: Norm | None = None, addend: Tensor | None = None) -> Tensor:
-        return self.qkv(x, norm, addend).view(len(x), -1, self.head_dim)
-
-    def rotate(self, qkv: Tensor, positions: Tensor, cache: KvCache, slots: Tensor) -> Tensor:
+    def __call__(self, qkv: Tensor, positions: Tensor, cache: KvCache, slots: Tensor) -> Tensor:
         return rk.qk_norm_rope(qkv, positions, *cache, slots, **self._options)[0]
+
+    def rehearse(self, plan: Rehearsal, most: int, row: Tensor, cache: KvCache) -> None:
+        """`row` is like one token of `qkv`."""
+
+        def run(tokens: int) -> None:
+            indices = plan.empty(tokens, dtype=torch.int64)
+            self(row.new_empty(tokens, *row.shape), indices, cache, indices)
+
+        plan.add_by_tokens(run, most, self, row, cache)
 
 
 @dataclasses.dataclass(eq=False)

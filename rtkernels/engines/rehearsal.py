@@ -1,6 +1,8 @@
 """Builds, at start-up, every kernel that a model can reach, so that no request waits for one."""
 
 import functools
+import logging
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -64,10 +66,14 @@ class Rehearsal:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     @torch.inference_mode()
-    def run(self) -> int:
-        """Gives the number of kernels."""
-        calls, self._calls = self._calls.values(), {}
-        return rk.precompile(lambda: [call() for call in calls])
+    def run(self, logger: logging.Logger, what: str) -> None:
+        logger.info("rtkernels: building the kernels for %s", what)
+        calls, self._calls, start = self._calls.values(), {}, time.monotonic()
+        count = rk.precompile(lambda: [call() for call in calls])
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # our products may read weights before earlier work ends
+            torch.cuda.empty_cache()
+        logger.info("rtkernels: %d kernels are ready after %.1f s", count, time.monotonic() - start)
 
 
 @functools.singledispatch

@@ -32,6 +32,11 @@ def class_path(instance: Any) -> str:
     return f"{type(instance).__module__}.{type(instance).__name__}"
 
 
+def first(*reasons: tuple[Any, str]) -> str | None:
+    """The first reason that holds for leaving a layer to the engine."""
+    return next((reason for holds, reason in reasons if holds), None)
+
+
 class Report:
     """Counts the layers of each kind that are ours, and those that stay the engine's, by reason."""
 
@@ -39,9 +44,10 @@ class Report:
         self._engine = engine
         self._counts: collections.Counter[tuple[str, str | None]] = collections.Counter()
 
-    def add(self, kind: str, reason: str | None) -> None:
-        """A layer without a reason is ours."""
+    def add(self, kind: str, reason: str | None) -> bool:
+        """Gives whether the layer is ours, as it is without a reason."""
         self._counts[kind, reason] += 1
+        return reason is None
 
     def rows(self) -> list[tuple[str, int, str | None]]:
         return [(kind, count, reason) for (kind, reason), count in self._counts.items()]

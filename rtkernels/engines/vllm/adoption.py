@@ -14,10 +14,10 @@ from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as MAX_PROMPT_LO
 
 from rtkernels.engines.layers import GatedMlp
 from rtkernels.engines.rehearsal import Rehearsal
-from rtkernels.engines.takeover import Report, layer_over
+from rtkernels.engines.takeover import Report, first, layer_over
 from rtkernels.engines.vllm import attention, decoder, delta_rule, experts, mla, modules, standalone
 from rtkernels.engines.vllm.platform import declined_attention
-from rtkernels.engines.vllm.scope import first, why_not_weights
+from rtkernels.engines.vllm.scope import why_not_weights
 
 
 class Adoption:
@@ -91,13 +91,9 @@ class Adoption:
         for child in module.children():
             self._visit(child, parent if isinstance(module, torch.nn.ModuleList) else module, fused)
 
-    def _is_ours(self, kind: str, reason: str | None) -> bool:
-        self.report.add(kind, reason)
-        return reason is None
-
     def _is_known(self, kind: str, found: Any, module: Any) -> bool:
         unknown = first((not found, f"no kernel for this {type(module).__name__}"))
-        return self._is_ours(kind, self.refusal or unknown)
+        return self.report.add(kind, self.refusal or unknown)
 
     def _rows(self, tokens: int, *shape: int) -> Tensor:
         return self.plan.empty(tokens, *shape, dtype=self.config.model_config.dtype)
@@ -113,7 +109,7 @@ class Adoption:
 
     def _decoder_layer(self, layer: Any, model: Any) -> bool:
         is_first = model is not self._fused_model
-        if not self._is_ours("fused layer", self.refusal or decoder.fuse(layer, model, is_first)):
+        if not self.report.add("fused layer", self.refusal or decoder.fuse(layer, model, is_first)):
             return False
         self._fused_layers.append(layer)
         self._fused_model = model
@@ -181,7 +177,7 @@ class Adoption:
 
     def _experts(self, runner: Any) -> None:
         layer, router = runner.routed_experts, runner.router
-        if not self._is_ours("experts", layer.rtkernels_reason):
+        if not self.report.add("experts", layer.rtkernels_reason):
             self.report.add("routing", "it goes with the experts")
             return
         layer.rtkernels_experts = ours = layer.quant_method.experts(layer)
@@ -211,5 +207,5 @@ class Adoption:
             if kind == delta_rule.LAYER
             else f"no kernel for {kind}"
         )
-        if self._is_ours("linear attention", reason):
+        if self.report.add("linear attention", reason):
             layer_over(layer, delta_rule.Layer)

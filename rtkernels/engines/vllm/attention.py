@@ -1,6 +1,5 @@
 """An attention backend that reads vLLM's own page tables and cache."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -9,34 +8,10 @@ from vllm.v1.attention import backend as interface
 
 import rtkernels as rk
 from rtkernels.engines import rehearsal
+from rtkernels.engines.batch import Batch
 from rtkernels.engines.layers import KvCache, plain, scaled_cache
 
 CACHE_ELEMENTS = {"fp8": "e4m3", "fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"}
-
-
-@dataclasses.dataclass
-class Batch:
-    """A step's requests, as views of the buffers that vLLM fills for its graphs."""
-
-    block_table: Tensor
-    seq_lens: Tensor
-    cu_seqlens_q: Tensor | None  # None if each request has one token
-    tokens: int
-    query_hint: int
-    causal: bool | Tensor = True
-
-    @classmethod
-    def of(
-        cls, table: Tensor, seq_lens: Tensor, starts: Tensor, tokens: int, longest: int
-    ) -> "Batch":
-        is_decode = longest == 1 and tokens == len(seq_lens)
-        hint = rehearsal.query_hint(longest)
-        return cls(table, seq_lens, None if is_decode else starts, tokens, hint)
-
-    @classmethod
-    def stand_in(cls, table: Tensor, requests: int, tokens: int, longest: int) -> "Batch":
-        starts = table.new_empty(requests + 1)
-        return cls.of(table[:requests], starts[:requests], starts, tokens, longest)
 
 
 class Builder(interface.AttentionMetadataBuilder):

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from rtkernels.engines import rehearsal
-from rtkernels.engines.layers import GatedMlp, Linear, Norm, Projection
+from rtkernels.engines.layers import GatedMlp, Linear, Norm, Rotation
 from rtkernels.engines.takeover import class_path, layer_over
 from rtkernels.engines.vllm import attention, modules
 from rtkernels.engines.vllm.steps import Step
@@ -56,20 +56,22 @@ class Block:
     layer_name: str
     query_width: int
     attention_norm: Norm
-    projection: Projection
+    qkv: Linear
+    rotation: Rotation
     output: Linear
     mlp_norm: Norm
     mlp: GatedMlp | None
 
     def queries(self, stream: Tensor, addend: Tensor | None, positions: Tensor) -> Tensor:
-        qkv = self.projection.project(stream, self.attention_norm, addend)
+        qkv = self.qkv(stream, self.attention_norm, addend)
         _, layer, cache, slots = get_attention_context(self.layer_name)
         if slots is None or not cache.numel():  # vLLM is measuring its memory
             return qkv.new_zeros(len(qkv), self.query_width)
         if len(slots) < len(qkv):  # the rows that pad a batch have none
             slots = torch.nn.functional.pad(slots, (0, len(qkv) - len(slots)), value=-1)
         caches = layer.impl.caches(layer, cache)
-        return self.projection.rotate(qkv, positions.view(-1), caches, slots[: len(qkv)]).flatten(1)
+        heads = qkv.view(len(qkv), -1, layer.head_size)
+        return self.rotation(heads, positions.view(-1), caches, slots[: len(qkv)]).flatten(1)
 
     def add_output(self, stream: Tensor, attended: Tensor, _: None) -> None:
         self.output(attended, residual=stream)
@@ -124,9 +126,9 @@ class Layer:
                 return plan.empty(tokens, width, dtype=block.output.dtype)
 
             stream, addend = rows(block.output.out_features), rows(block.output.out_features)
-            block.projection.project(stream, block.attention_norm)
+            block.qkv(stream, block.attention_norm)
             if self.carries_addend:
-                block.projection.project(stream, block.attention_norm, addend)
+                block.qkv(stream, block.attention_norm, addend)
             if self.is_sharded:
                 block.output(rows(block.query_width))
             else:
@@ -139,16 +141,9 @@ class Layer:
         plan.add_by_tokens(run, most, traits)
 
     def rehearse_with_cache(self: Any, plan: rehearsal.Rehearsal, most: int) -> None:
-        projection, layer = self.block.projection, self.self_attn.attn
-        caches, head_dim = layer.impl.caches(layer, layer.kv_cache), projection.head_dim
-
-        def run(tokens: int) -> None:
-            heads = projection.qkv.out_features // head_dim
-            qkv = plan.empty(tokens, heads, head_dim, dtype=projection.qkv.dtype)
-            indices = plan.empty(tokens, dtype=torch.int64)
-            projection.rotate(qkv, indices, caches, indices)
-
-        plan.add_by_tokens(run, most, projection, caches)
+        qkv, layer = self.block.qkv, self.self_attn.attn
+        row = plan.empty(qkv.out_features // layer.head_size, layer.head_size, dtype=qkv.dtype)
+        self.block.rotation.rehearse(plan, most, row, layer.impl.caches(layer, layer.kv_cache))
 
 
 class NativeLayer(Layer):
@@ -218,12 +213,12 @@ def _block(layer: Any, decoder: Any) -> Block:
     )
     has_head_norms = hasattr(parts, "q_norm") and getattr(parts, "qk_norm", True)
     head_norms = [norm(parts.q_norm), norm(parts.k_norm)] if has_head_norms else []
-    qkv = linear(getattr(parts, "qkv_proj", None))
     return Block(
         attn.layer_name,
         attn.num_heads * attn.head_size,
         norm(layer.input_layernorm),
-        Projection(qkv, attn.head_size, _rope(layer, decoder), *head_norms),
+        linear(getattr(parts, "qkv_proj", None)),
+        Rotation(_rope(layer, decoder), *head_norms),
         linear(parts.o_proj),
         norm(layer.post_attention_layernorm),
         None if hasattr(mlp, "experts") else _required(modules.mlp_of(mlp), "the MLP is not ours"),

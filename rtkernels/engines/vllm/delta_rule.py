@@ -10,6 +10,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 import rtkernels as rk
 from rtkernels.engines import rehearsal
 from rtkernels.engines.layers import HALVES, plain
+from rtkernels.engines.takeover import first
 from rtkernels.engines.vllm import scope
 
 LAYER = "QwenGatedDeltaNetAttention"
@@ -17,7 +18,7 @@ LAYER = "QwenGatedDeltaNetAttention"
 
 def why_not(layer: Any, config: Any) -> str | None:
     conv_dtype, state_dtype = layer.get_state_dtype()[:2]
-    return scope.why_not_weights(config) or scope.first(
+    return scope.why_not_weights(config) or first(
         (config.speculative_config, "speculation is enabled"),
         (config.kv_transfer_config, "a connector reads the states, which ours keep transposed"),
         (layer.use_replayssm, "ReplaySSM is enabled"),

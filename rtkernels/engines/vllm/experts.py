@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 
 import rtkernels as rk
 from rtkernels.engines.layers import Experts, Operand, plain
-from rtkernels.engines.takeover import layer_over
+from rtkernels.engines.takeover import first, layer_over
 from rtkernels.engines.vllm import scope
 from rtkernels.engines.vllm.linear import keep_prepared, release
 
@@ -94,7 +94,7 @@ def why_not(runner: Any, layer: Any, config: Any) -> str | None:
     is_spread = parallel.dp_size > 1 or parallel.pcp_size > 1 or moe.is_sequence_parallel
     swiglu = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
     is_interleaved = layer.activation.value == "swigluoai"
-    return scope.why_not_weights(config) or scope.first(
+    return scope.why_not_weights(config) or first(
         (converter is None, f"no kernel for {method.method_name}"),
         (moe.moe_backend != "auto", "this backend was asked for"),
         (is_spread or parallel.enable_eplb, "tokens or experts move between ranks"),

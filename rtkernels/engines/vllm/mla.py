@@ -10,9 +10,10 @@ from vllm.v1.attention import backend as interface
 
 import rtkernels as rk
 from rtkernels.engines import latent, rehearsal
+from rtkernels.engines.batch import Batch
 from rtkernels.engines.layers import Operand, scaled_cache
 from rtkernels.engines.vllm import attention
-from rtkernels.engines.vllm.attention import CACHE_ELEMENTS, Batch
+from rtkernels.engines.vllm.attention import CACHE_ELEMENTS
 
 MAX_ABSORBED_TOKENS = rehearsal.LONG_QUERY  # expanding a key costs what about 170 queries save
 

@@ -10,11 +10,12 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler as StockSampler
 
 import rtkernels as rk
 from rtkernels.engines import rehearsal
+from rtkernels.engines.takeover import first
 from rtkernels.engines.vllm import scope
 
 
 def why_not(sampler: Any, config: Any) -> str | None:
-    return scope.why_nothing(config) or scope.first(
+    return scope.why_nothing(config) or first(
         (type(sampler) is not StockSampler, f"it is a {type(sampler).__name__}"),
         (getattr(sampler, "use_fp64_gumbel", False), "float64 noise was asked for"),
     )

@@ -5,12 +5,9 @@ from typing import Any
 from vllm import envs
 
 from rtkernels.engines.layers import HALVES
+from rtkernels.engines.takeover import first
 
 Config = Any  # a VllmConfig
-
-
-def first(*reasons: tuple[Any, str]) -> str | None:
-    return next((reason for holds, reason in reasons if holds), None)
 
 
 def why_nothing(config: Config) -> str | None:

@@ -1,9 +1,7 @@
 """vLLM's GPU worker, which takes the model over as it loads it."""
 
-import time
 from typing import Any
 
-import torch
 from vllm.logger import init_logger
 from vllm.v1.worker import gpu_worker
 
@@ -31,7 +29,7 @@ class Worker(gpu_worker.Worker):
             self._adopt_sampler(runner.sampler)
         if self.rank == 0:
             logger.info("%s", self.rtkernels_report)
-        self._compile("the weights")
+        self._plan.run(logger, "the weights")
 
     def _adopt_sampler(self, stock: Any) -> None:
         reason = sampler.why_not(stock, self.vllm_config)
@@ -44,13 +42,5 @@ class Worker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self) -> Any:
         self._adoption.rehearse_rest(self.model_runner)
-        self._compile("attention and the rest")
+        self._plan.run(logger, "attention and the rest")
         return super().compile_or_warm_up_model()
-
-    def _compile(self, what: str) -> None:
-        logger.info("rtkernels: building the kernels for %s", what)
-        start = time.monotonic()
-        count = self._plan.run()
-        torch.accelerator.synchronize()  # our products may read weights before earlier work ends
-        torch.accelerator.empty_cache()
-        logger.info("rtkernels: %d kernels are ready after %.1f s", count, time.monotonic() - start)
