@@ -65,8 +65,9 @@ $(BIN)/python:
 		'nvidia-cuda-nvrtc==13.*' 'cuda-bindings==13.*'
 	touch $@
 
-# Apart from the other packages, which must not see vLLM's pins or its Triton.
-.venv/has-engines: tests/engines/requirements.txt | $(BIN)/python
+# Apart from the other packages and from each other, since each adapts to what it finds installed.
+.venv/has-engines: $(wildcard tests/engines/requirements/*.txt) | $(BIN)/python
 	rm -rf .venv/engines
-	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv/engines --requirement $<
+	for list in $^; do $(BIN)/pip install --quiet --no-deps --no-compile --requirement $$list \
+		--target .venv/engines/$$(basename $$list .txt) || exit; done
 	touch $@

@@ -1,7 +1,7 @@
-"""The plug-in by which vLLM serves on our kernels. docs/engines.md is its manual.
+"""The plug-ins by which vLLM and SGLang serve on our kernels. docs/engines.md is their manual.
 
-vLLM calls `register_vllm` in every process, through an entry point. Nothing more is imported, and
-nothing changes, unless the switch is on.
+An engine calls its `register_` function in every process, through an entry point. Nothing more is
+imported, and nothing changes, unless the switch is on.
 """
 
 import importlib
@@ -9,11 +9,15 @@ import importlib.metadata
 import os
 
 SWITCH = "RTKERNELS_ENABLE"
-TESTED_SERIES = {"vllm": "0.36"}
+TESTED_SERIES = {"vllm": "0.36", "sglang": "1.0"}
 
 
 def register_vllm() -> None:
     _register("vllm")
+
+
+def register_sglang() -> None:
+    _register("sglang")
 
 
 def _register(engine: str) -> None:

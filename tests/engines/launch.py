@@ -22,43 +22,41 @@ JOB_SECONDS = 900
 SCAFFOLDING = {
     "vllm.platform_plugins": "tests.engines.inside.entry_points:vllm_platform",
     "vllm.general_plugins": "tests.engines.inside.entry_points:vllm_worker",
+    "sglang.srt.platforms": "tests.engines.inside.entry_points:sglang_platform",
 }
 
 
-def environment(folder, **variables):
+def environment(engine, folder):
     """With the switch on, no usage statistics, and every socket on loopback."""
     entry_points.declare(folder, SCAFFOLDING)
-    return (
-        os.environ
-        | dict(
-            PYTHONPATH=os.pathsep.join(map(str, (folder, ROOT, PACKAGES))),
-            RTKERNELS_ENABLE="1",
-            RTKERNELS_SIMULATE="1",
-            TRITON_INTERPRET="1",
-            CUDA_VISIBLE_DEVICES="",
-            OMP_NUM_THREADS="1",
-            PYTHONDONTWRITEBYTECODE="",
-            HF_HUB_OFFLINE="1",
-            DO_NOT_TRACK="1",
-            GLOO_SOCKET_IFNAME="lo",
-            VLLM_NO_USAGE_STATS="1",
-            VLLM_HOST_IP="127.0.0.1",
-            VLLM_CACHE_ROOT=str(folder / "cache"),
-            VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        )
-        | variables
+    packages = PACKAGES / engine, PACKAGES / "common"
+    return os.environ | dict(
+        PYTHONPATH=os.pathsep.join(map(str, (folder, ROOT, *packages))),
+        RTKERNELS_ENABLE="1",
+        RTKERNELS_SIMULATE="1",
+        TRITON_INTERPRET="1",
+        CUDA_VISIBLE_DEVICES="",
+        OMP_NUM_THREADS="1",
+        PYTHONDONTWRITEBYTECODE="",
+        HF_HUB_OFFLINE="1",
+        DO_NOT_TRACK="1",
+        GLOO_SOCKET_IFNAME="lo",
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_HOST_IP="127.0.0.1",
+        VLLM_CACHE_ROOT=str(folder / "cache"),
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
     )
 
 
 class Session:
     """One process that starts an engine for each job, since importing one takes long."""
 
-    def __init__(self, engine, folder, **variables):
+    def __init__(self, engine, folder):
         self._pipe, theirs = multiprocessing.Pipe()
         module, handle = f"tests.engines.inside.{engine}_session", theirs.fileno()
         self._process = subprocess.Popen(
             [sys.executable, "-m", module, str(handle)],
-            env=environment(folder, **variables),
+            env=environment(engine, folder),
             pass_fds=[handle],
             start_new_session=True,
         )

@@ -44,11 +44,14 @@ CONFIGS = dict(
     qwen2=dict(),
     qwen3=dict(),
     mistral=dict(sliding_window=24),
+    mixtral=dict(num_local_experts=4, num_experts_per_tok=3),
     qwen3_moe=dict(EXPERTS, norm_topk_prob=True),
     gemma2=dict(
         tie_word_embeddings=True,
+        hidden_act="gelu_pytorch_tanh",
         sliding_window=24,
         attn_logit_softcapping=2.0,
+        final_logit_softcapping=None,  # Triton's interpreter has no tanh
         query_pre_attn_scalar=32,
     ),
     gpt_oss=dict(sliding_window=24, num_local_experts=4, num_experts_per_tok=4),
@@ -108,6 +111,12 @@ def prompts(*lengths, seed=0):
 
 def greedy(prompts, tokens=3):
     return [dict(prompt=p, max_tokens=tokens, temperature=0.0, logprobs=8) for p in prompts]
+
+
+def mixed_rounds():
+    """Chunks of a long prompt beside a decode, and then a prompt that begins as that one does."""
+    short, long, ending = prompts(5, 45, 4)
+    return [greedy([short, long]), greedy([long[:36] + ending], tokens=2)]
 
 
 @torch.inference_mode()

@@ -6,10 +6,19 @@ import pytest
 
 from tests.engines import models, quantizers
 from tests.engines.launch import Session, needs_engines
-from tests.engines.models import EIGHT_BITS, ROUNDING, check_logprobs, greedy, prompts, tiny
+from tests.engines.models import (
+    EIGHT_BITS,
+    ROUNDING,
+    check_logprobs,
+    greedy,
+    mixed_rounds,
+    prompts,
+    tiny,
+)
 
 pytestmark = needs_engines
 
+ENGINE = "vllm"
 SMALL = dict(
     dtype="bfloat16",
     enforce_eager=True,
@@ -19,27 +28,6 @@ SMALL = dict(
     max_num_seqs=4,
     kv_cache_memory_bytes=2**20,
 )
-
-
-@pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    with contextlib.closing(Session("vllm", tmp_path_factory.mktemp("vllm"))) as started:
-        yield started
-
-
-@pytest.fixture
-def serve(session, tmp_path):
-    def serve(model, rounds, **options):
-        folder = model if isinstance(model, str) else models.save(model, tmp_path)
-        return session.serve(rounds, model=folder, **(SMALL | options))
-
-    return serve
-
-
-def mixed_rounds():
-    """Chunks of a long prompt beside a decode, and then a prompt that begins as that one does."""
-    short, long, ending = prompts(5, 45, 4)
-    return [greedy([short, long]), greedy([long[:36] + ending], tokens=2)]
 
 
 def not_ours(result):

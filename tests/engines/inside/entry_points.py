@@ -9,3 +9,7 @@ def vllm_worker():
     from tests.engines.inside import vllm_platform
 
     vllm_platform.adapt_worker()
+
+
+def sglang_platform():
+    return "tests.engines.inside.sglang_platform:Simulator"

@@ -6,7 +6,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 
-def answer_jobs(serve, clean_up):
+def answer_jobs(serve, clean_up=lambda: None):
     pipe = Connection(int(sys.argv[1]))
     with contextlib.suppress(EOFError):
         while job := pipe.recv():

@@ -1,0 +1,92 @@
+"""Serves jobs with SGLang. Its processes are forked, so that it is imported only once."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from tests.engines.inside import watch
+from tests.engines.inside.jobs import answer_jobs
+
+if torch.version.cuda is None:  # then torchvision's library, which defines these, cannot load
+    for name in "nms", "qnms":
+        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers import scheduler
+from sglang.srt.model_executor.model_runner import ModelRunner
+
+
+def observations_file():
+    return Path(os.environ["OBSERVATIONS"])
+
+
+def watch_runner():
+    """The scheduler's process notes what it has seen after each step."""
+    init_graphs, sample = ModelRunner.init_cuda_graphs, ModelRunner.sample
+
+    def init_cuda_graphs(self, *args, **options):
+        init_graphs(self, *args, **options)
+        watch.start()
+
+    def sample_and_note(self, *args, **options):
+        tokens = sample(self, *args, **options)
+        seen = dict(watch.seen(), table=self.rtkernels_report.rows())
+        seen.update(has_window_pool=getattr(self.attn_backend, "has_window_pool", None))
+        Path(f"{observations_file()}.{os.getpid()}").write_bytes(pickle.dumps(seen))
+        os.replace(f"{observations_file()}.{os.getpid()}", observations_file())
+        return tokens
+
+    watch.install()
+    ModelRunner.init_cuda_graphs, ModelRunner.sample = init_cuda_graphs, sample_and_note
+
+
+def describe(prompt, output):
+    info = output["meta_info"]
+    return dict(
+        prompt=prompt,
+        tokens=output["output_ids"],
+        logprobs=[{token: x for x, token, _ in step} for step in info["output_top_logprobs"]],
+        cached=info["cached_tokens"],
+        preemptions=info["num_retractions"],
+    )
+
+
+def answer(engine, requests):
+    prompts = [request.pop("prompt") for request in requests]
+    counts = [request.pop("logprobs") for request in requests]
+    settings = [dict(max_new_tokens=r.pop("max_tokens"), ignore_eos=True, **r) for r in requests]
+    outputs = engine.generate(
+        input_ids=prompts, sampling_params=settings, return_logprob=True, top_logprobs_num=counts
+    )
+    return list(map(describe, prompts, outputs))
+
+
+def serve(rounds, model, builds_ahead=False, preempts=False, **options):
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = preempts, 1
+    watch.builds_ahead = builds_ahead
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(
+            SGLANG_CPU_OMP_THREADS_BIND="0|1",
+            OBSERVATIONS=f"{folder}/observations",
+            SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{folder}/ranks",
+        )
+        with Engine(model_path=model, skip_tokenizer_init=True, **options) as engine:
+            results = [answer(engine, requests) for requests in rounds]
+        return dict(pickle.loads(observations_file().read_bytes()), rounds=results)
+
+
+def serve_in_child(**job):
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(serve, **job).result()
+
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *_, **__: None
+    watch_runner()
+    answer_jobs(serve_in_child)
