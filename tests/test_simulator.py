@@ -58,10 +58,12 @@ def test_an_asynchronous_copy_arrives_only_when_waited_for(probe):
 
 
 INIT = "if (t == 0) barrier.init(1); cluster_sync();"
-PRODUCT = """for (int j = t; j < 512; j += THREADS) shared[j] = 0x3F803F80;  // ones
+START = """using Tile = SharedTile<bfloat16, WGMMA_M, FRAGMENT>; Accumulator<8> sums = {{}}; \
+           const TileOperand rows(*reinterpret_cast<Tile*>(shared)); \
+           wgmma<bfloat16, bfloat16, false>(sums, rows[0], rows[0] + {offset}, true);"""
+PRODUCT = f"""for (int j = t; j < 512; j += THREADS) shared[j] = 0x3F803F80;  // ones
              __syncthreads();
-             float sums[4] = {};
-             wgmma<bfloat16>(sums, k_major<32>(shared), k_major<32>(shared));
+             {START.format(offset=0)}
              wgmma_commit();"""
 
 
@@ -77,8 +79,8 @@ PRODUCT = """for (int j = t; j < 512; j += THREADS) shared[j] = 0x3F803F80;  // 
         ("cluster_pointer(shared, 2);", "no block of this rank"),
         ("cluster_wait();", "without an arrival"),
         ("cp_async(p.out, p.in);", "outside shared memory"),
-        ("float d[4]; wgmma<T>(d, k_major(shared), k_major(shared + 1024));", "outside shared"),
-        ("float d[4]; wgmma<T>(d, k_major<32>(shared), k_major(shared));", "without waiting"),
+        (START.format(offset=65536), "outside shared"),
+        (START.format(offset=0), "without waiting"),
     ],
 )
 def test_hoppers_faults_are_reported_with_their_line(probe, simulate, body, message):
