@@ -34,6 +34,7 @@ class QuantizationSFLayout(enum.IntEnum):
 
 
 SCALE_LAYOUTS = TILED, "swizzled_8x4", "plain"
+PATTERNS = tuple(AllReduceFusionPattern)
 FP8_PATTERNS, FP4_PATTERNS = (2, 4), (3, 5)
 
 
@@ -100,7 +101,7 @@ def allreduce_fusion(
     communicator = _allreduce.find(workspace.handle)
     if pattern == AllReduceFusionPattern.kAllReduce:
         return communicator.all_reduce(input, out=output)
-    if not 0 <= pattern < len(AllReduceFusionPattern):
+    if pattern not in PATTERNS:
         refuse("flashinfer.comm.allreduce_fusion", "patterns above 5", "quantize its norm_out")
     if residual_in is None:
         raise ValueError(f"residual_in is None; pattern {pattern} adds it")
