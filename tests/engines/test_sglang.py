@@ -39,6 +39,7 @@ def not_ours(result):
     ("kind", "ops"),
     [
         ("llama", {"linear(gated)", "add_rmsnorm"}),
+        ("mistral", {"linear(gated)"}),
         ("qwen2", {"linear(bias)"}),
         ("qwen3", {"qk_norm_rope(q_weight)"}),
         ("mixtral", {"moe_route", "fused_moe"}),
@@ -47,7 +48,7 @@ def not_ours(result):
     ],
 )
 def test_chunks_and_cached_prefixes(serve, kind, ops):
-    model = tiny(kind)
+    model = tiny(kind, sliding_window=None) if kind == "mistral" else tiny(kind)  # SGLang has none
     result = serve(model, mixed_rounds())
     check_logprobs(model, result, ROUNDING)
     assert result["rounds"][1][0]["cached"] == 32

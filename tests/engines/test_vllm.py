@@ -135,7 +135,17 @@ def test_no_kernel_is_built_while_serving(tmp_path):
     assert result["late_builds"] == []
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v2"])
+def test_a_second_start_reads_the_compiled_graph(tmp_path, capfd):
+    """The graph finds our layers by addresses, which differ from process to process."""
+    model = tiny("qwen3_moe")
+    options = SMALL | dict(model=models.save(model, tmp_path / "model"), enforce_eager=False)
+    for is_cached in False, True:
+        with contextlib.closing(Session("vllm", tmp_path)) as session:
+            check_logprobs(model, session.serve(mixed_rounds(), **options), ROUNDING)
+        assert ("Directly load AOT compilation" in capfd.readouterr().out) == is_cached
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v2"])
 def test_under_torch_compile(serve, kind):
     model = tiny(kind)
     check_logprobs(model, serve(model, mixed_rounds(), enforce_eager=False), ROUNDING)
