@@ -69,6 +69,15 @@ class Linear:
             operand, self.weight, out_dtype=self.dtype, constant_weight=True, **options
         )
 
+    def rehearse(self, plan: Rehearsal, most: int, dtype: torch.dtype, bias: Tensor | None) -> None:
+        """For inputs of `dtype`, with the bias and without: an engine may add it later."""
+
+        def run(tokens: int) -> None:
+            for added in {None, bias}:
+                self(plan.empty(tokens, self.in_features, dtype=dtype), bias=added)
+
+        plan.add_by_tokens(run, most, self, bias)
+
     def _encoded(self, x: Tensor) -> Operand:
         if self.input_format is None:
             return x

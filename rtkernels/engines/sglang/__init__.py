@@ -16,7 +16,7 @@ from rtkernels.engines.sglang import scope
 
 logger = logging.getLogger("sglang.rtkernels")
 
-PAGE_SIZE = 16  # the smallest that goes through Hopper's copy engine; SGLang's default is 1
+PAGE_SIZE = 16  # the smallest that goes through Hopper's TMA; SGLang's default is 1
 
 
 def install() -> None:

@@ -88,15 +88,10 @@ class Adoption:
         layer_over(module.quant_method, modules.LinearMethod)
         module.rtkernels_linear = Linear(plain(module.weight), module.weight.dtype)
         if not fused:
-            self._rehearse_linear(module.rtkernels_linear, module.bias, self.max_tokens)
+            module.rtkernels_linear.rehearse(
+                self.plan, self.max_tokens, self.runner.dtype, module.bias
+            )
         return True
-
-    def _rehearse_linear(self, linear: Linear, bias: Tensor | None, most: int) -> None:
-        def run(tokens: int) -> None:
-            for added in {None, bias}:
-                linear(self._rows(tokens, linear.in_features), bias=added)
-
-        self.plan.add_by_tokens(run, most, linear, bias)
 
     def _attention(self, module: Any) -> None:
         self._linear(module.qkv_proj)
@@ -161,7 +156,7 @@ class Adoption:
             layer_over(processor, modules.LogitsProcessor)
             processor.head = Linear(plain(head.weight), head.weight.dtype)
             most = min(max(self.max_requests, MAX_PROMPT_LOGITS), self.max_tokens)
-            self._rehearse_linear(processor.head, None, most)
+            processor.head.rehearse(self.plan, most, self.runner.dtype, None)
 
     def _sampler(self, stock: Any) -> None:
         self.report.add("greedy choice", "like penalties and logprobs, it is within its sampler")

@@ -29,6 +29,7 @@ class Adoption:
     def __init__(self, config: Any, report: Report, plan: Rehearsal) -> None:
         self.config, self.report, self.plan = config, report, plan
         self.max_tokens = config.scheduler_config.max_num_batched_tokens
+        self.dtype = config.model_config.dtype
         self.refusal = why_not_weights(config)
         self._fused_layers: list[Any] = []
         self._fused_model: Any = None  # the one whose layers were fused last
@@ -96,7 +97,7 @@ class Adoption:
         return self.report.add(kind, self.refusal or unknown)
 
     def _rows(self, tokens: int, *shape: int) -> Tensor:
-        return self.plan.empty(tokens, *shape, dtype=self.config.model_config.dtype)
+        return self.plan.empty(tokens, *shape, dtype=self.dtype)
 
     def _attention(self, layer: Any) -> None:
         is_ours = isinstance(layer.impl, attention.Impl | mla.Impl)
@@ -124,7 +125,7 @@ class Adoption:
         if self._is_known("linear", product, method) and product:
             linear = standalone.take_linear(module, product, self.plan.device)
             if not fused:
-                self._rehearse_linear(linear, module.bias, self.max_tokens)
+                linear.rehearse(self.plan, self.max_tokens, self.dtype, module.bias)
 
     def _head(self, head: Any) -> None:
         product = modules.product_of(head)
@@ -135,14 +136,8 @@ class Adoption:
             per_request = 1 + self.config.num_speculative_tokens
             rows = max(self.config.scheduler_config.max_num_seqs * per_request, MAX_PROMPT_LOGITS)
             linear = standalone.take_linear(head, product, self.plan.device)
-            self._rehearse_linear(linear, getattr(head, "bias", None), min(rows, self.max_tokens))
-
-    def _rehearse_linear(self, linear: Any, bias: Tensor | None, most: int) -> None:
-        def run(tokens: int) -> None:
-            for added in {None, bias}:
-                linear(self._rows(tokens, linear.in_features), bias=added)
-
-        self.plan.add_by_tokens(run, most, linear, bias)
+            bias = getattr(head, "bias", None)
+            linear.rehearse(self.plan, min(rows, self.max_tokens), self.dtype, bias)
 
     def _mlp(self, module: Any, mlp: GatedMlp) -> bool:
         layer_over(module, standalone.Mlp)

@@ -156,7 +156,7 @@ class Backend(interface.AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        """Any size works. These go through Hopper's copy engine, and are what vLLM's own take."""
+        """Any size works. These go through Hopper's TMA, and are what vLLM's own take."""
         return [interface.MultipleOf(16)]
 
     @classmethod

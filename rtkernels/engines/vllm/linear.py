@@ -27,7 +27,7 @@ from rtkernels.engines.vllm import scope
 from rtkernels.engines.vllm.steps import Step
 
 Verdict = tuple[bool, str | None]
-# Hopper's copy engine loads a group's scales when those of all tokens lie side by side.
+# Hopper's TMA loads a group's scales when those of all tokens lie side by side.
 FP8_GROUP = dataclasses.replace(rk.FP8_GROUP, scale_layout="transposed")
 
 
