@@ -89,10 +89,12 @@ def test_a_backend_that_was_asked_for_stays(serve):
 
 def test_draws_keep_to_the_filter_and_no_kernel_is_built_while_serving(serve):
     model, (prompt,) = tiny("qwen3_moe"), prompts(6)
-    drawn = [dict(prompt=prompt, max_tokens=4, temperature=2.0, top_k=3, logprobs=3) for _ in "abc"]
+    drawn = [dict(prompt=prompt, max_tokens=4, temperature=2.0, top_k=3, logprobs=8) for _ in "abc"]
     result = serve(model, [*mixed_rounds(), drawn], builds_ahead=True)
     answers = result["rounds"][-1]
-    assert all(t in top for a in answers for t, top in zip(a["tokens"], a["logprobs"], strict=True))
+    for answer in answers:
+        for token, top in zip(answer["tokens"], answer["logprobs"], strict=True):
+            assert top[token] >= sorted(top.values())[-3]  # bfloat16 logits may tie at the cut
     assert len({tuple(answer["tokens"]) for answer in answers}) > 1
     assert "sample(top_k)" in result["calls"]
     assert result["late_builds"] == []
