@@ -36,6 +36,8 @@ else:
         os.environ["RTKERNELS_SIMULATE"] = "1"
 if launch_log.PATH:
     launch_log.start()
+_TUNING = tempfile.TemporaryDirectory(prefix="rtkernels-tuning-")  # not the developer's own winners
+os.environ["RTKERNELS_TUNING_DIR"] = _TUNING.name
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # else each worker starts a pool
 
 ROOT = Path(__file__).parents[1]

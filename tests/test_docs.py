@@ -25,7 +25,7 @@ OUTCOMES = {
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
 )
-def test_code_blocks_run_in_a_fresh_process(page):
+def test_code_blocks_run_in_a_fresh_process(page, tmp_path):
     """In order, with only the two imports that docs/conventions.md names."""
     code = "".join(CODE.findall(page.read_text()))
     lines = [
@@ -35,7 +35,8 @@ def test_code_blocks_run_in_a_fresh_process(page):
         f"print({OUTCOMES.get(page.name, True)})",
     ]
     with contextlib.chdir(ROOT):
-        assert run_python("\n".join(lines)).splitlines()[-1] == "True"
+        output = run_python("\n".join(lines), RTKERNELS_TUNING_DIR=str(tmp_path))
+    assert output.splitlines()[-1] == "True"
 
 
 @functools.cache

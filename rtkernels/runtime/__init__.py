@@ -1,6 +1,7 @@
 """Everything between an op's declaration and a launch. Knows no op and no framework."""
 
 from rtkernels.runtime.array_types import A, A_co, CacheOrA, Updated
+from rtkernels.runtime.choosing import choose
 from rtkernels.runtime.device import HOPPER, Device, Feature
 from rtkernels.runtime.dtypes import ALL_FLOATS, FLOATS, HALVES, INDICES, DType
 from rtkernels.runtime.implementations import Implementation, Ranking, Slower
@@ -33,6 +34,7 @@ __all__ = [
     "Spec",
     "TensorMap",
     "Updated",
+    "choose",
     "gcd",
     "of_sizes",
 ]

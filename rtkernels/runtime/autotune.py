@@ -1,16 +1,16 @@
 """Times the ways to compute a call that an op offers, and remembers the quickest."""
 
 import contextlib
-import contextvars
 import functools
 import logging
 import os
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from rtkernels.runtime import cache_folders, plan
+from rtkernels.runtime.choosing import CHOOSER, Choice, following, setting
 from rtkernels.runtime.dispatch import INTERCEPTOR, describe_call, read_arguments
 from rtkernels.runtime.dtypes import DType
 from rtkernels.runtime.eager import EagerFramework
@@ -19,30 +19,14 @@ from rtkernels.runtime.interfaces import Runner
 from rtkernels.runtime.op import Op
 from rtkernels.runtime.plan_cache import PlanCache
 from rtkernels.runtime.spec import Array, Spec
-from rtkernels.runtime.tuning_file import TuningFile, entry_name
+from rtkernels.runtime.tuning_file import TuningFile, stored_winners
 
 ROUNDS = 7
 MIN_GAIN = 1.03  # over the default, below which the difference may be noise
 
 logger = logging.getLogger("rtkernels")
 
-Config = TypeVar("Config")
-_Chooser: TypeAlias = Callable[[Sequence[Any], Callable[[], object]], Any]
-_CHOOSER: contextvars.ContextVar[_Chooser | None] = contextvars.ContextVar("chooser", default=None)
-
-
-def choose(configs: Iterable[Config], describe: Callable[[], object]) -> Config:
-    """For `Op.plan`: the first of its ways to compute a call, or under `autotune` the quickest.
-
-    The call is then run many times, so it must not read what it writes. The `repr` of a config,
-    and of what `describe` gives, must be the same in every process. Calls whose configs and
-    descriptions are equal share a winner.
-    """
-    chooser = _CHOOSER.get()
-    if chooser is None:
-        return next(iter(configs))
-    listed = list(configs)
-    return chooser(listed, describe) if len(listed) > 1 else listed[0]
+Key = TypeVar("Key")
 
 
 @contextlib.contextmanager
@@ -50,14 +34,16 @@ def autotune(folder: str | os.PathLike[str] | None = None) -> Iterator[None]:
     """Within this block, matrix products use the tiles that are quickest on this GPU.
 
     The first call of each shape compiles and times the alternatives, which synchronises. Winners
-    are kept on disk, so later blocks and processes only look them up. A graph captured in the
-    block keeps them, but a shape that is first seen during a capture is not timed.
+    are kept on disk. Later blocks only look them up, and later processes use those of the default
+    folder without a block. Other tiles may round differently.
 
-    Outside the block, in other threads, under JAX, and with `batch_invariant=True` or `residual=`,
-    calls use the default tiles. Other tiles may round differently.
+    Nothing is timed during a graph capture, under JAX, or with `residual=`. Calls with
+    `batch_invariant=True` keep the default tiles. Only `rtkernels tune` tries the kernels that need
+    a trial.
 
     Args:
-        folder: For the winners, a file per GPU model. By default `~/.cache/rtkernels/tuning`.
+        folder: For the winners, a file per GPU model. By default `RTKERNELS_TUNING_DIR`, or else
+            `~/.cache/rtkernels/tuning`.
 
     Example:
         >>> x, weight = xp.ones((1, 64), "float16"), xp.ones((2, 64), "float16")
@@ -68,19 +54,8 @@ def autotune(folder: str | os.PathLike[str] | None = None) -> Iterator[None]:
     # Under precompile nothing may run.
     current = INTERCEPTOR.get()
     tuner = _Tuner(cache_folders.tuning() if folder is None else Path(folder).expanduser())
-    with _setting(
-        INTERCEPTOR, tuner if current is None or isinstance(current, _Tuner) else current
-    ):
+    with setting(INTERCEPTOR, tuner if current is None or isinstance(current, _Tuner) else current):
         yield
-
-
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 class _Tuner:
@@ -107,64 +82,84 @@ class _Tuner:
         framework, call, arrays = describe_call(op, arguments)
         is_final = True
 
-        def quickest(configs: Sequence[Config], describe: Callable[[], object]) -> Config:
+        def quickest(choice: Choice) -> str:
             nonlocal is_final
-            if not isinstance(framework, EagerFramework):
-                return configs[0]
-            file = self._file_for(framework.backend_for(call.device).device)
-            entry = entry_name(op._name, describe(), configs)
-            by_name = {repr(config): config for config in configs}
-            if file.winners.get(entry) not in by_name:
-                winner = _race(framework, call, arrays, addresses, configs)
+            device = framework.backend_for(call.device).device
+            file = self._file_for(device)
+            known = {**stored_winners(device), **file.winners}
+            if choice.is_risky or not isinstance(framework, EagerFramework):
+                return choice.follow(known)
+            if file.winners.get(choice.entry) not in choice.options:
+                winner = _race(Stopwatch(framework, call, arrays, addresses), choice, known)
                 if winner is None:
                     is_final = False
-                    return configs[0]
-                file.add(entry, repr(winner))
-            return by_name[file.winners[entry]]
+                    return choice.options[0]
+                file.add({choice.entry: winner})
+            return file.winners[choice.entry]
 
-        with _setting(_CHOOSER, quickest):
+        with setting(CHOOSER, quickest):
             runner = framework.bind(call, arrays)
         if is_final:
             self._plans.add(key, runner)
         return runner
 
 
-def _race(
-    framework: EagerFramework,
-    call: plan.Call,
-    arrays: list[Array],
-    addresses: list[int],
-    configs: Sequence[Config],
-) -> Config | None:
-    """The quickest config on the caller's arrays, from a cold L2. None during a graph capture."""
-    backend, stream = framework.backend_for(call.device), framework.stream_getter(call.device)()
-    if backend.is_capturing(stream):
-        return None
-    runners: dict[int, Runner] = {}
-    for index, config in enumerate(configs):
-        try:
-            with _setting(_CHOOSER, lambda *_, config=config: config):
-                runners[index] = framework.bind(call, arrays)
-        except DeviceError as error:  # such as too little shared memory
-            if index == 0:
-                raise
-            logger.info("cannot tune with %s: %s", config, error)
+class Stopwatch:
+    """Runs and times plans of one call, on the caller's arrays."""
 
-    size = 2 * backend.device.l2_bytes
-    ballast = framework.empty(Spec((2 * size,), DType.uint8), call.device)
+    def __init__(
+        self, framework: EagerFramework, call: plan.Call, arrays: list[Array], addresses: list[int]
+    ) -> None:
+        self.framework, self.call, self.arrays, self.addresses = framework, call, arrays, addresses
+        self.backend = framework.backend_for(call.device)
+        self.stream = framework.stream_getter(call.device)()
 
-    def time_us(runner: Runner) -> float:
-        # The copy also lasts long enough for the host to queue the call behind it.
-        start = framework.address(ballast)
-        backend.copy_bytes(start, start + size, size, stream)
+    def bind(self, winners: Mapping[str, str]) -> Runner:
+        with following(winners):
+            return self.framework.bind(self.call, self.arrays)
+
+    def run(self, runner: Runner) -> Any:
         run, sizes = runner
-        return backend.time_us(lambda: run(list(arrays), list(addresses), sizes), stream)
+        return run(list(self.arrays), list(self.addresses), sizes)
 
-    rounds = [[time_us(runner) for runner in runners.values()] for _ in range(ROUNDS)]
-    times = dict(zip(runners, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    best = min(times, key=times.__getitem__)
-    best = best if times[0] > MIN_GAIN * times[best] else 0
-    shapes = ", ".join(map(repr, call.inputs))
-    message = "tuned %s(%s): %.1f us with %s, and %.1f us by default"
-    logger.info(message, call.op._name, shapes, times[best], configs[best], times[0])
-    return configs[best]
+    def times_us(
+        self, runners: Mapping[Key, Runner], announce: Callable[[Key], object] = lambda key: None
+    ) -> dict[Key, float]:
+        """The median of each, from a cold L2. They take turns, so that clocks drift for all."""
+        size = 2 * self.backend.device.l2_bytes
+        ballast = self.framework.empty(Spec((2 * size,), DType.uint8), self.call.device)
+        start = self.framework.address(ballast)
+
+        def time_us(key: Key) -> float:
+            announce(key)
+            # The copy also lasts long enough for the host to queue the call behind it.
+            self.backend.copy_bytes(start, start + size, size, self.stream)
+            return self.backend.time_us(lambda: self.run(runners[key]), self.stream)
+
+        rounds = [[time_us(key) for key in runners] for _ in range(ROUNDS)]
+        return dict(zip(runners, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def winner_of(times: Mapping[Key, float]) -> Key:
+    """The first is the default, which stays unless another is clearly quicker."""
+    default, best = next(iter(times)), min(times, key=times.__getitem__)
+    return best if times[default] > MIN_GAIN * times[best] else default
+
+
+def _race(stopwatch: Stopwatch, choice: Choice, known: Mapping[str, str]) -> str | None:
+    """The quickest option. None during a graph capture."""
+    if stopwatch.backend.is_capturing(stopwatch.stream):
+        return None
+    default, runners = choice.options[0], {}
+    for option in choice.options:
+        try:
+            runners[option] = stopwatch.bind({**known, choice.entry: option})
+        except DeviceError as error:  # such as too little shared memory
+            if option == default:
+                raise
+            logger.info("cannot tune with %s: %s", option, error)
+    times = stopwatch.times_us(runners)
+    best = winner_of(times)
+    message = "tuned %s: %.1f us with %s, and %.1f us by default"
+    logger.info(message, stopwatch.call, times[best], best, times[default])
+    return best

@@ -17,11 +17,12 @@ def gpu_cache() -> Path:
 
 
 def simulator_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rtkernels"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "rtkernels"
 
 
 def tuning() -> Path:
-    return simulator_cache() / "tuning"
+    chosen = os.environ.get("RTKERNELS_TUNING_DIR")
+    return Path(os.path.expanduser(chosen)) if chosen else simulator_cache() / "tuning"
 
 
 def obstacle(folder: Path) -> str | None:

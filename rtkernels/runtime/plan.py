@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rtkernels.runtime import tree
+from rtkernels.runtime.choosing import PLANNED_OP, setting
 from rtkernels.runtime.device import Device
 from rtkernels.runtime.interfaces import (
     DEFAULT_DEVICE,
@@ -93,6 +94,9 @@ class Call:
         self.result_slots = [spec and self.arrays.index(spec) for spec in returned]
         self.written_slots = [self.arrays.index(spec) for spec in inputs if spec in returned]
 
+    def __repr__(self) -> str:
+        return f"{self.op._name}({', '.join(map(repr, self.inputs))})"
+
     def pick_results(self, arrays: Sequence[Array]) -> Any:
         """What the op returns, given the array in each slot."""
         results = tuple([None if slot is None else arrays[slot] for slot in self.result_slots])
@@ -109,8 +113,10 @@ class Call:
                 arrays.append(spec)
             return arrays.index(spec)
 
+        with setting(PLANNED_OP, self.op._name):
+            planned = list(self.op.plan(self.results, device))
         steps: list[Step | HostStep] = []
-        for work in list(self.op.plan(self.results, device)):
+        for work in planned:
             if isinstance(work, HostWork):
                 places = [locate(require_dense(spec)) for spec in work.arrays]
                 steps.append(HostStep(work, tuple((slot_of(base), at) for base, at in places)))

@@ -18,7 +18,7 @@ def simulate_reversed() -> bool:
 
 
 def portable() -> bool:
-    """Whether Hopper cards get the portable kernels."""
+    """Whether Hopper cards get the portable kernels, and no card one that needs a trial."""
     return _is_set("RTKERNELS_PORTABLE")
 
 

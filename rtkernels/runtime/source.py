@@ -7,6 +7,7 @@ Headers are pasted in, so a compile cache that hashes the text notices an edited
 import dataclasses
 import enum
 import functools
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -104,6 +105,13 @@ def _read(file: str, headers: tuple[tuple[str, str], ...], ptx_wrappers: Path) -
 def read(kernel: Kernel, ptx_wrappers: Path = PTX_WRAPPERS) -> Source:
     """A kernel's files, read once per process. The simulator brings its own PTX wrappers."""
     return _read(kernel.file, kernel.headers, ptx_wrappers)
+
+
+@functools.cache
+def digest() -> str:
+    """Changes with any of our kernel files."""
+    texts = (path.read_bytes() for path in sorted(KERNELS.rglob("*.cu*")))
+    return hashlib.sha256(b"".join(texts)).hexdigest()[:12]
 
 
 def _declare_constants(kernel: Kernel) -> Iterator[str]:

@@ -1,14 +1,17 @@
-"""The file in which `autotune` keeps one GPU model's winners."""
+"""The file in which `autotune` and `rtkernels tune` keep one GPU model's winners."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import logging
 import os
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rtkernels.runtime import cache_folders
 from rtkernels.runtime.device import Device
 
 VERSION = 1  # of the layout
@@ -16,10 +19,10 @@ VERSION = 1  # of the layout
 logger = logging.getLogger("rtkernels")
 
 
-def entry_name(op_name: str, problem: object, configs: Sequence[object]) -> str:
+def entry_name(subject: str, problem: object, configs: Sequence[object]) -> str:
     """Users' files hold these, so a problem's `repr` must last from one release to the next."""
     digest = hashlib.sha256(repr((problem, configs)).encode()).hexdigest()[:32]
-    return f"{op_name} {digest}"
+    return f"{subject} {digest}"
 
 
 class TuningFile:
@@ -27,16 +30,16 @@ class TuningFile:
 
     def __init__(self, folder: Path, device: Device) -> None:
         name = re.sub(r"[^A-Za-z0-9]+", "-", f"{device.name} {device.multiprocessors} SMs")
-        self._path = folder / f"{name}.json"
+        self.path = folder / f"{name}.json"
         self.winners: dict[str, str] = {}
         try:
             self.winners = self._read()
         except ValueError as error:
-            logger.warning("ignoring the tuning file %s: %s", self._path, error)
+            logger.warning("ignoring the tuning file %s: %s", self.path, error)
 
     def _read(self) -> dict[str, str]:
         try:
-            content = json.loads(self._path.read_bytes())
+            content = json.loads(self.path.read_bytes())
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, RecursionError) as error:
@@ -49,16 +52,30 @@ class TuningFile:
             raise ValueError("its winners are damaged")
         return winners
 
-    def add(self, entry: str, winner: str) -> None:
-        """Keeps what other processes have added meanwhile. Readers never see half a file."""
+    def add(self, winners: Mapping[str, str]) -> bool:
+        """Keeps what other processes have added meanwhile. Readers never see half a file.
+
+        Tells whether the file could be written.
+        """
+        self.winners.update(winners)
+        with contextlib.suppress(ValueError):
+            self.winners = self.winners | self._read() | dict(winners)
+        draft = self.path.with_suffix(f".{uuid.uuid4().hex}")
         try:
-            self.winners = self._read() | self.winners | {entry: winner}
-        except ValueError:
-            self.winners[entry] = winner
-        draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps({"version": VERSION, "winners": self.winners}, indent=1))
-            os.replace(draft, self._path)
+            os.replace(draft, self.path)
         except OSError as error:
-            logger.warning("cannot keep tuning results in %s: %s", self._path, error)
+            logger.warning("cannot keep tuning results in %s: %s", self.path, error)
+            return False
+        return True
+
+
+@functools.cache
+def _read_once(folder: Path, device: Device) -> Mapping[str, str]:
+    return TuningFile(folder, device).winners
+
+
+def stored_winners(device: Device) -> Mapping[str, str]:
+    """The default folder's, as the process first found them, so that all its plans agree."""
+    return _read_once(cache_folders.tuning(), device)

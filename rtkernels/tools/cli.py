@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rtkernels import __version__
 from rtkernels.runtime.device import TYPICAL_DEVICES
 from rtkernels.runtime.errors import CompileError, DeviceError
-from rtkernels.tools import doctor, generation, inspection
+from rtkernels.tools import bench, doctor, generation, inspection, tuning
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,6 +18,10 @@ def _parser() -> argparse.ArgumentParser:
     generation.add_arguments(
         commands.add_parser("generate", help="stream a Hugging Face model's answer to a prompt")
     )
+    tuning.add_arguments(
+        commands.add_parser("tune", help="check and time the kernels for a model on this GPU")
+    )
+    bench.add_arguments(commands.add_parser("bench", help="print a table of times on this GPU"))
     inspect = commands.add_parser(
         "inspect",
         help="show the registers, spills and shared memory of a call's kernels; needs no GPU",
@@ -29,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument("--target", choices=TYPICAL_DEVICES, default="sm_90a")
     inspect.add_argument("--ptx", action="store_true", help="also print the PTX")
+    inspect.add_argument("--trials", action="store_true", help="as if every trial had been won")
     return parser
 
 
@@ -39,8 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "doctor":
         return 0 if doctor.examine() else 1
     try:
-        inspection.show(arguments.call, TYPICAL_DEVICES[arguments.target], arguments.ptx)
-    except (ValueError, TypeError, CompileError, DeviceError) as error:
-        print(f"rtkernels inspect: {error}", file=sys.stderr)
+        if arguments.command == "inspect":
+            device = TYPICAL_DEVICES[arguments.target]
+            inspection.show(arguments.call, device, arguments.ptx, arguments.trials)
+        else:
+            {"tune": tuning, "bench": bench}[arguments.command].run(arguments)
+    except (OSError, ValueError, TypeError, CompileError, DeviceError) as error:
+        print(f"rtkernels {arguments.command}: {error}", file=sys.stderr)
         return 1
     return 0

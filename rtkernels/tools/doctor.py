@@ -11,6 +11,8 @@ import numpy as np
 import rtkernels
 from rtkernels.backends.cuda.nvrtc import bindings
 from rtkernels.runtime import cache_folders, settings
+from rtkernels.runtime.implementations import RANKINGS
+from rtkernels.runtime.tuning_file import TuningFile
 
 
 def _driver_cuda_version() -> tuple[int, int]:
@@ -80,6 +82,23 @@ def _kernel() -> str:
     return "rmsnorm compiled, ran and gave the right result"
 
 
+def _tuning() -> str:
+    device = rtkernels.device_info()
+    file = TuningFile(cache_folders.tuning(), device)
+    trials = {
+        ranking.trial_subject(each, device): each.name
+        for ranking in RANKINGS
+        for each in ranking.implementations
+        if each.trial and each.needs in device.features and not device.hopper
+    }
+    tried = {name for start, name in trials.items() for e in file.winners if e.startswith(start)}
+    if untried := sorted(set(trials.values()) - tried):
+        raise RuntimeWarning(f"these kernels are unused until they are tried: {', '.join(untried)}")
+    if not (file.winners or device.hopper):
+        raise RuntimeWarning("the default tiles were measured on Hopper, and others may be quicker")
+    return f"{len(file.winners)} winners in {file.path}"
+
+
 def _report(subject: str, check: Callable[[], str], remedy: str) -> bool:
     try:
         print(f"{subject:<10}ok      {check()}")
@@ -107,4 +126,5 @@ def examine() -> bool:
         all(passed)
         and _report("GPU", _device, "check nvidia-smi, CUDA_VISIBLE_DEVICES and RTKERNELS_TARGET")
         and _report("kernel", _kernel, "report this output as a bug")
+        and _report("tuning", _tuning, "optional: rtkernels tune MODEL")
     )

@@ -171,6 +171,19 @@ def print_answer(
     return Speed(len(times), speed, f"no CUDA graph: {reason}" if reason else "in a CUDA graph")
 
 
+@torch.no_grad()
+def exercise(model: Any, tokens: int) -> None:
+    """For `rtkernels tune`: the calls of a prompt of so many tokens, and of the step after it."""
+    text, settings = model.config.get_text_config(decoder=True), model.generation_config
+    tokens = min(tokens, getattr(text, "max_position_embeddings", tokens + 2) - 2)
+    prompt = torch.randint(text.vocab_size, (1, tokens), generator=torch.Generator().manual_seed(0))
+    if why_no_graph(model, settings):
+        prompt = prompt.to(model.device)
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2)
+    else:
+        Decoder(model, prompt[0].tolist(), 2, settings, seed=0).step()
+
+
 def run(
     name: str,
     prompt: str,

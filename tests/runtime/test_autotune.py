@@ -6,7 +6,7 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.backends import backend_for
-from rtkernels.runtime import autotune
+from rtkernels.runtime import autotune, choose
 from rtkernels.runtime.interfaces import DEFAULT_DEVICE
 from tests.support import assert_close, device, fetch, host, normal, xp
 
@@ -21,7 +21,7 @@ class Pick(rk.Op):
         return rk.Spec((1,), "int32")
 
     def plan(self, result, device):
-        config = autotune.choose(self.configs, lambda: self.seq_lens.shape)
+        config = choose(self.configs, lambda: self.seq_lens.shape, device)
         params = dict(page_indptr=self.seq_lens, last_page_len=config, seq_lens=result)
         kernel = rk.Kernel("kv_cache/paged_seq_lens.cu", THREADS=32)
         return [

@@ -63,7 +63,7 @@ def test_a_stand_in_keeps_its_size_and_has_its_own_tuning_file(monkeypatch, tmp_
     device = as_requested(H200)
     assert device == rk.Device("NVIDIA H200 as sm_89", 89, 132, 99 * 1024, H200.l2_bytes)
     for each in (H200, device):
-        TuningFile(tmp_path, each).add("entry", "winner")
+        TuningFile(tmp_path, each).add({"entry": "winner"})
     files = {path.name for path in tmp_path.iterdir()}
     assert files == {"NVIDIA-H200-132-SMs.json", "NVIDIA-H200-as-sm-89-132-SMs.json"}
 

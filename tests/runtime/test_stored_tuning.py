@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import rtkernels as rk
-from rtkernels.runtime import autotune
+from rtkernels.runtime.choosing import CHOOSER, setting
 from rtkernels.runtime.device import TYPICAL_DEVICES
 from rtkernels.runtime.recording import record
-from rtkernels.runtime.tuning_file import TuningFile, entry_name
+from rtkernels.runtime.tuning_file import TuningFile
 
 STORED = Path(__file__).parent / "stored_tuning"  # each winner is the last of its configs
 FEATURES, DEPTH = 6144, 4096
@@ -31,11 +31,10 @@ def products(tokens):
 def last_configs(device):
     found = {}
 
-    def note(configs, describe):
-        found[entry_name("linear", describe(), configs)] = repr(configs[-1])
-        return configs[-1]
+    def note(choice):
+        return found.setdefault(choice.entry, choice.options[-1])
 
-    with autotune._setting(autotune._CHOOSER, note):
+    with setting(CHOOSER, note):
         for tokens in (1, 64, 2048):
             record(products, (tokens,), device=device)
     return found

@@ -98,3 +98,12 @@ def test_bad_input_gets_a_message(capsys, tmp_path):
     ]:
         assert cli.main(["generate", *map(str, arguments)]) == 1
         assert message in capsys.readouterr().err
+
+
+def test_tune_takes_a_model(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("RTKERNELS_TUNING_DIR", str(tmp_path / "tuning"))
+    saved("llama", tmp_path / "model")
+    assert cli.main(["tune", str(tmp_path / "model"), "--max-tokens=1"]) == 0
+    *calls, last = capsys.readouterr().out.splitlines()
+    assert {line.partition("(")[0] for line in calls} == {"linear"}
+    assert last.startswith(f"The winners are in {tmp_path / 'tuning'}")

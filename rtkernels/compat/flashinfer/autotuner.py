@@ -20,7 +20,7 @@ def autotune(
     round_up: bool | None = None,
     skip_ops: Collection[str] | None = None,
 ) -> Iterator[None]:
-    """`rk.autotune`, or with False a pause in it. Calls outside the block use the default tiles.
+    """`rk.autotune`, or with False a pause in it.
 
     The keywords steer FlashInfer's search among its own kernels, and have no bearing on ours.
     """

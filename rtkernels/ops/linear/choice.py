@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rtkernels.ops.common.tiling import VECTOR_BYTES, next_power_of_2
 from rtkernels.ops.linear import portable_choice, sm90
 from rtkernels.ops.linear.problem import Config, Operand, Problem
-from rtkernels.runtime import Device, DType, Implementation, Ranking, Spec, autotune
+from rtkernels.runtime import Device, DType, Implementation, Ranking, Spec, choose
 
 # H100, a Llama-3.1-8B layer: norms within the products save 1.3 us at one token and 1.0 at 16. They
 # cost 7 us at 64 tokens in the Hopper GEMM, and 2 with int4 weights at one.
@@ -54,7 +54,7 @@ def takes_norm(problem: Problem, norm_weight: Spec, device: Device) -> bool:
 
 
 def chosen(problem: Problem, device: Device) -> Config:
-    """The first config, or under `autotune` the quickest for about this many tokens."""
+    """The first config, or once it is tuned the quickest for about this many tokens."""
 
     def describe() -> object:
         sizes = problem.batches, next_power_of_2(problem.tokens), problem.features, problem.depth
@@ -62,6 +62,6 @@ def chosen(problem: Problem, device: Device) -> Config:
         return sizes, dict(item for item in constants if item not in _IMPLIED_CONSTANTS)
 
     legal = configs(problem, device)
-    if problem.batch_invariant or problem.accumulates:  # timing would add the result many times
+    if problem.batch_invariant:
         return next(iter(legal))
-    return autotune.choose(legal, describe)
+    return choose(legal, describe, device, reads_result=problem.accumulates)
