@@ -37,3 +37,9 @@ def assert_identical(q, expected):
 def poisoned_like(q):
     arrays = {field: getattr(q, field) for field in FIELDS if getattr(q, field) is not None}
     return dataclasses.replace(q, **{f: poisoned(a.shape, a.dtype) for f, a in arrays.items()})
+
+
+def trained_like(rng, shape):
+    """Weights with heavy tails. One in 400 is far above or below all the others of its row."""
+    weights = rng.standard_t(5, shape) * shape[-1] ** -0.5
+    return weights * rng.choice([1, 1e-7, 300], shape, p=[0.9975, 0.002, 0.0005])

@@ -24,6 +24,7 @@ template <> constexpr CodeType CODE_TYPE<int8_t> = {8, 127.0f};
 template <> constexpr CodeType CODE_TYPE<int4_t> = {4, 7.0f};
 template <> constexpr CodeType CODE_TYPE<int2_t> = {2, 1.0f};
 template <> constexpr CodeType CODE_TYPE<int32_t> = {32};  // for decode and decode_one only
+template <> constexpr CodeType CODE_TYPE<float12_e4m7> = {12};  // see quant/lossless/format.cuh
 
 template <typename Code> constexpr int CODE_BITS = CODE_TYPE<Code>.bits;
 template <typename Code> constexpr int CODES_PER_BYTE = 8 / CODE_BITS<Code>;

@@ -14,6 +14,7 @@ enum class Swizzle {
   rows,
   // Unpadded rows, keyed by their numbers with the three bits reversed. Then none of these meet in
   // a bank: one chunk from each of eight rows, two from each of four, or four from each of two.
+  // Rows of three times a power of two make three panels.
   reversed_rows,
 };
 
@@ -23,7 +24,7 @@ struct SharedTile {
   static constexpr int ROW_BYTES = COLUMNS * sizeof(Element);
   static constexpr int WIDTH =  // of a panel, in bytes
       SWIZZLE == Swizzle::rows            ? ceil_div(ROW_BYTES, LINE_BYTES) * LINE_BYTES
-      : SWIZZLE == Swizzle::reversed_rows ? ROW_BYTES
+      : SWIZZLE == Swizzle::reversed_rows ? ROW_BYTES & -ROW_BYTES
       : SWIZZLE == Swizzle::line_panels || ROW_BYTES % LINE_BYTES == 0 ? LINE_BYTES
                                                                        : ROW_BYTES & -ROW_BYTES;
   static constexpr int PANELS = ceil_div(ROW_BYTES, WIDTH), PANEL_BYTES = ROWS * WIDTH;

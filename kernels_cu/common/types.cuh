@@ -37,6 +37,7 @@ struct float8_e8m0fnu {
 struct float4_e2m1 {};
 struct int4_t {};
 struct int2_t {};
+struct float12_e4m7 {};
 
 constexpr int WARP_SIZE = 32;
 constexpr uint32_t FULL_WARP = 0xFFFFFFFF;

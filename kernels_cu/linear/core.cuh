@@ -116,6 +116,10 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
     xs.groups.publish(ring.groups[step & 1].xs);
   };
 
+  Decoders decoders = {problem.escapes};
+  if constexpr (WeightFormat::IS_LOSSLESS) {
+    decoders.read_headers(problem, tile.weight_batch(), tile.first_output);
+  }
   fetch_groups(tile.first_step);
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_codes(stage, tile.first_step + stage);
@@ -135,8 +139,9 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
     __syncthreads();  // this step's operands are there, and no warp still reads the last step's
     if (RELEASE_STEPS > 0 && step == tile.end_step - RELEASE_STEPS) release_next_kernel();
     copy_codes(free_stage, step + STAGES - 1);
-    multiply_step(sums, ring.tiles[stage], ring.groups[step & 1], problem.depth - step * STEP_DEPTH,
-                  weigh);
+    decoders.step_k = step * STEP_DEPTH;
+    multiply_step(sums, ring.tiles[stage], ring.groups[step & 1], decoders,
+                  problem.depth - step * STEP_DEPTH, weigh);
     publish_groups(step + 1);
     fetch_groups(step + 2);  // ahead of the barrier, or the compiler would put the loads off
     free_stage = stage;

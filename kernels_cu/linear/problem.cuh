@@ -16,6 +16,7 @@
 
 #include "common/arrays.cuh"
 #include "common/codes.cuh"
+#include "quant/lossless/format.cuh"
 
 constexpr int OUTPUT_FEATURES = GATED ? 2 : 1;
 
@@ -33,6 +34,8 @@ struct OperandFormat {
   static constexpr bool HAS_ZEROS = WITH_ZEROS;
   static constexpr bool HAS_GLOBAL_PER_ROW = GLOBAL_PER_ROW;
   static constexpr bool IS_QUANTIZED = !is_same<Code, T>;
+  static constexpr bool IS_LOSSLESS = is_same<Code, float12_e4m7>;
+  static constexpr bool HAS_ROW_SCALES = IS_QUANTIZED && !IS_LOSSLESS && GROUP == 0;
   static constexpr int BITS = IS_QUANTIZED ? CODE_BITS<Code> : 16;
   using Stored = typename WidestWord<IS_QUANTIZED ? 1 : 2>::Type;
 };
@@ -73,13 +76,13 @@ struct Operand {
   }
 
   __device__ float row_scale(int batch, int row) const {
-    if (!Format::IS_QUANTIZED || Format::GROUP > 0) return global_scale(batch, row);
+    if (!Format::HAS_ROW_SCALES) return global_scale(batch, row);
     return global_scale(batch, row) * to_float(load<1>(scale_address(batch, row, 0))[0]);
   }
 
   __device__ float global_scale(int batch, int row) const {
     if (Format::HAS_GLOBAL_PER_ROW) return to_float(load<1>(global_scales.row(batch, row))[0]);
-    if (!Format::IS_QUANTIZED) return 1.0f;
+    if (!Format::IS_QUANTIZED || Format::IS_LOSSLESS) return 1.0f;
     return global_scales ? to_float(load<1>(global_scales.row(batch))[0]) : global_number;
   }
 };
@@ -96,5 +99,6 @@ struct Problem {
   Rows<const float> offsets;  // likewise
   const T* norm_weight;       // [depth], only for norm.cuh
   float norm_eps;             // likewise
-  float* overflow;  // laid out as `out`, only if the product KEEPS_OVERFLOW (epilogue.cuh)
+  float* overflow;     // laid out as `out`, only if the product KEEPS_OVERFLOW (epilogue.cuh)
+  EscapeList escapes;  // only for lossless.cuh, whose scales are the rows' headers
 };

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "linear/group_table.cuh"
+#include "linear/lossless.cuh"
 #include "linear/tile_copy.cuh"
 #include "linear/wint2.cuh"
 
@@ -22,7 +23,7 @@ enum class Order {
 
 template <typename Format>
 constexpr bool HALVES_RUNS = SCALES_SUMS<Format> && Format::GROUP % RUN != 0;
-constexpr bool NEEDS_MMA_ORDER = !WeightFormat::IS_QUANTIZED || WEIGHT_IS_PREPARED ||
+constexpr bool NEEDS_MMA_ORDER = WeightFormat::BITS > 8 || WEIGHT_IS_PREPARED ||
                                  HALVES_RUNS<WeightFormat> || HALVES_RUNS<XFormat>;
 constexpr Order ORDER = NEEDS_MMA_ORDER           ? Order::mma
                         : WeightFormat::BITS == 4 ? Order::nibbles
@@ -123,7 +124,35 @@ struct RunReader {
   }
 };
 
-using WeightReader = RunReader<WeightFormat, BLOCK_FEATURES>;
+// What a thread keeps from step to step, if the weight is lossless.
+struct Decoders {
+  const EscapeList& escapes;
+  uint32_t step_k;
+  StripDecoder strips[FEATURE_MMAS];
+
+  __device__ void read_headers(const Problem& problem, int batch, int first_output) {
+#pragma unroll
+    for (int i = 0; i < 2 * FEATURE_MMAS; ++i) {
+      const int feature = weight_row(problem, first_output, Place().feature_of(i / 2, i % 2 * 2));
+      strips[i / 2].rows[i % 2] = lossless::RowDecoder::from(header_of(problem, batch, feature));
+    }
+  }
+};
+
+struct WeightReader : RunReader<WeightFormat, BLOCK_FEATURES> {
+  Decoders& decoders;
+
+  __device__ void read_lossless(Fragment (&operands)[2], int rows, int k) const {
+    const auto locate = [&](int lower, uint32_t byte) {
+      const uint32_t in_panel = Codes::swizzled(first_row + place.group, byte % Codes::WIDTH);
+      const uint32_t panel = byte / Codes::WIDTH * Codes::PANEL_BYTES;
+      return codes.data + panel + in_panel + (rows + 8 * lower) * Codes::WIDTH;
+    };
+    StripDecoder& strip = decoders.strips[rows / MMA_FEATURES];
+    strip.read(operands, decoders.escapes, locate, decoders.step_k, slice_k() + k);
+  }
+};
+
 using XReader = RunReader<XFormat, BLOCK_TOKENS, X_ROWS>;
 
 // The A operands of a run's two mmas, for 16 features.
@@ -136,6 +165,8 @@ __device__ void read_weights(Fragment (&operands)[2], const Reader& reader, int 
       ldmatrix(operands[half].elements,
                reader.address(rows, k + 16 * half, lane % 16, lane / 16 * 8));
     }
+  } else if constexpr (WeightFormat::IS_LOSSLESS) {
+    reader.read_lossless(operands, rows, k);
   } else {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {

@@ -22,10 +22,11 @@ __device__ void copy_piece(uint8_t* piece, const uint8_t* source, bool in_bounds
 template <int ROWS, int ROW_BYTES, int ALIGNMENT, bool IS_FULL>
 class TileCopier {
   using Tile = CodeTile<ROWS, ROW_BYTES>;
-  static constexpr int ROW_THREADS = ROW_BYTES / CHUNK_BYTES;
+  static constexpr int WIDTH = Tile::WIDTH;
+  static constexpr int ROW_THREADS = WIDTH / CHUNK_BYTES;
   static constexpr int PASS_ROWS = THREADS / ROW_THREADS;
   static constexpr int PASSES = ceil_div(ROWS, PASS_ROWS);
-  static_assert(THREADS % ROW_THREADS == 0 && (ROW_BYTES & (ROW_BYTES - 1)) == 0);
+  static_assert(THREADS % ROW_THREADS == 0);
 
   const uint8_t* sources[PASSES];  // of the thread's chunks of the first tile
   uint32_t places[PASSES];
@@ -39,25 +40,25 @@ class TileCopier {
   }
 
   template <bool IS_READ_ONCE>
-  __device__ void copy_asynchronously(Tile& tile, int step) const {
+  __device__ void copy_asynchronously(uint8_t* panel, int number) const {
 #pragma unroll 1
     for (uint32_t byte = 0; byte < CHUNK_BYTES; byte += ALIGNMENT) {
-      const uint32_t start = computed_once(step * ROW_BYTES + byte);
+      const uint32_t start = computed_once(number * WIDTH + byte);
       const bool in_bounds = int(start) < bytes_left;
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         if (has_row(pass)) {
-          copy_piece<ALIGNMENT, IS_READ_ONCE>(tile.data + places[pass] + byte,
-                                              sources[pass] + start, in_bounds);
+          copy_piece<ALIGNMENT, IS_READ_ONCE>(panel + places[pass] + byte, sources[pass] + start,
+                                              in_bounds);
         }
       }
     }
   }
 
   // For pieces too small for cp.async. All loads come first, so that they wait together.
-  __device__ void copy_through_registers(Tile& tile, int step) const {
+  __device__ void copy_through_registers(uint8_t* panel, int number) const {
     using Piece = typename WidestWord<ALIGNMENT>::Type;
-    const int start = step * ROW_BYTES;
+    const int start = number * WIDTH;
     Vector<uint32_t, CHUNK_BYTES / 4> chunks[PASSES] = {};
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
@@ -70,7 +71,7 @@ class TileCopier {
     }
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      if (has_row(pass)) store_word(tile.data + places[pass], chunks[pass].words[0]);
+      if (has_row(pass)) store_word(panel + places[pass], chunks[pass].words[0]);
     }
   }
 
@@ -84,18 +85,21 @@ class TileCopier {
       const int eights = pass * PASS_ROWS / 8 * 8, rest = pass * PASS_ROWS % 8;
       const void* row = locate(min(own_row() + pass * PASS_ROWS, rows - 1));
       sources[pass] = computed_once(static_cast<const uint8_t*>(row) + own_byte());
-      places[pass] =
-          computed_once(Tile::swizzled(own_row() + rest, own_byte())) + eights * ROW_BYTES;
+      places[pass] = computed_once(Tile::swizzled(own_row() + rest, own_byte())) + eights * WIDTH;
     }
   }
 
   // Starts to copy the rows' tile number `step`. Bytes past their end become zeros.
   template <bool IS_READ_ONCE = false>
   __device__ void copy(Tile& tile, int step) const {
-    if constexpr (ALIGNMENT >= 4) {
-      copy_asynchronously<IS_READ_ONCE>(tile, step);
-    } else {
-      copy_through_registers(tile, step);
+#pragma unroll
+    for (int i = 0; i < Tile::PANELS; ++i) {
+      uint8_t* panel = tile.data + i * Tile::PANEL_BYTES;
+      if constexpr (ALIGNMENT >= 4) {
+        copy_asynchronously<IS_READ_ONCE>(panel, step * Tile::PANELS + i);
+      } else {
+        copy_through_registers(panel, step * Tile::PANELS + i);
+      }
     }
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/ptx/tma.cuh"
+#include "linear/lossless.cuh"
 #include "linear/sm90/gather.cuh"
 #include "linear/sm90/group_word.cuh"
 
@@ -101,6 +102,11 @@ struct Helper {
       if (share.first == part)
         weight_scale = problem.weight.group_scale(tile.weight_batch, feature, k);
       if (XFormat::GROUP > 0 && !has_runs) read_x_scales(share, problem, tile, k);
+    } else if constexpr (WeightFormat::IS_LOSSLESS) {
+      share.read([&](int row) {
+        const int* header = header_of(problem, tile.weight_batch, tile.feature(problem, row));
+        return load_word<uint32_t>(header + group % (sizeof(lossless::RowDecoder) / sizeof(int)));
+      });
     } else {
       share.read([&](int row) {
         return GroupWord::of(problem, tile.weight_batch, tile.feature(problem, row), k).bits;

@@ -18,6 +18,7 @@
 #include "linear/sm90/promoting.cuh"
 #include "linear/sm90/results.cuh"
 #include "linear/sm90/schedule.cuh"
+#include "linear/sm90/unpacking.cuh"
 
 // Together they are the 168 a thread that a block of three warpgroups starts with.
 constexpr int PRODUCER_REGISTERS = 56;
@@ -45,7 +46,11 @@ __device__ inline void consume(const Params& p, int warp) {
     define_sums(sums);
     if constexpr (METHOD == Method::direct) sum_directly(sums, consumer, tile.steps);
     if constexpr (METHOD == Method::promoted) sum_promoting(sums, consumer, tile.steps);
-    if constexpr (METHOD == Method::decoded) sum_decoding(sums, consumer, tile.steps);
+    if constexpr (WeightFormat::IS_LOSSLESS) {
+      sum_unpacking(sums, consumer, tile, p.problem.escapes);
+    } else if constexpr (METHOD == Method::decoded) {
+      sum_decoding(sums, consumer, tile.steps);
+    }
     writer.write(sums, tile, shared().stages[SPLITS > 1 ? STAGES - 1 : consumer.held]);
   });
   consumer.release_held();

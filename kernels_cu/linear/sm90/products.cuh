@@ -1,7 +1,7 @@
 // The Hopper GEMM's consumers. A warpgroup runs one main loop per tile, by METHOD:
 //   direct     16-bit operands, or int8 without groups: the tensor cores do it all
 //   promoted   FP8, or int8 in groups: see promoting.cuh
-//   decoded    quantized weights for a 16-bit x: see decoding.cuh
+//   decoded    quantized weights for a 16-bit x: see decoding.cuh, and unpacking.cuh
 //
 // Constants: OperandA, OperandB, Partial (the types that the tensor cores take and give).
 #pragma once

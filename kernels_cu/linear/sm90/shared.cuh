@@ -21,8 +21,8 @@ using Panel = SharedTile<uint16_t, PANEL_TOKENS, PANEL_OUTPUTS>;
 // What the epilogue needs to know of each row of a tile. A scale that all features share is part of
 // the tokens' factors.
 constexpr bool HAS_FACTORS = HAS_BIAS || WeightFormat::IS_QUANTIZED || X_HAS_GLOBAL_PER_ROW;
-constexpr bool FEATURES_DIFFER = HAS_BIAS || WEIGHT_HAS_GLOBAL_PER_ROW ||
-                                 (WeightFormat::IS_QUANTIZED && WeightFormat::GROUP == 0);
+constexpr bool FEATURES_DIFFER =
+    HAS_BIAS || WEIGHT_HAS_GLOBAL_PER_ROW || WeightFormat::HAS_ROW_SCALES;
 struct TileFactors {
   alignas(16) float tokens[HAS_FACTORS ? TILE_TOKENS : 1];
   alignas(16) FeatureFactors features[FEATURES_DIFFER ? TILE_FEATURES : 1];
@@ -30,13 +30,14 @@ struct TileFactors {
 
 // Scales that change along the depth come in chunks of several steps, so that helpers read runs of
 // adjacent ones. Scattered reads would take cycles of shared memory from the tensor cores.
-constexpr bool HAS_CHUNKS =
-    XFormat::GROUP > 0 || WeightFormat::GROUP > 0 || WeightFormat::HAS_ZEROS;
+// A lossless weight has one chunk for all steps, with a word of its rows' headers in each group.
+constexpr bool HAS_CHUNKS = XFormat::GROUP > 0 || WeightFormat::GROUP > 0 ||
+                            WeightFormat::HAS_ZEROS || WeightFormat::IS_LOSSLESS;
 constexpr int STEP_GROUPS = WeightFormat::GROUP % STEP_DEPTH == 0 ? 1
                             : WeightFormat::GROUP == 16           ? 4
                                                                   : 2;
 constexpr int CHUNK_GROUPS = 8;
-constexpr int CHUNK_STEPS = CHUNK_GROUPS / STEP_GROUPS;
+constexpr int CHUNK_STEPS = WeightFormat::IS_LOSSLESS ? 1 << 16 : CHUNK_GROUPS / STEP_GROUPS;
 constexpr int CHUNKS = 2;
 
 // Promoted products take B in slices, to leave registers for the sums. A slice has a scale of the

@@ -34,6 +34,7 @@ class Element(enum.StrEnum):
     int4 = "int4", 4, DType.uint8, "int4_t"
     int2 = "int2", 2, DType.uint8, "int2_t"
     int32 = "int32", 32, DType.int32
+    e4m7 = "e4m7", 12, DType.uint8, "float12_e4m7"
 
 
 class ScaleLayout(enum.StrEnum):
@@ -70,7 +71,7 @@ class Format(Bundle):
 
     Attributes:
         element: "e4m3", "e5m2", "e2m1", "int8", "int4" or "int2". Integers are signed. "int32", for
-            the sums of an integer product, can only be dequantized.
+            the sums of an integer product, can only be dequantized. "e4m7" is for `rk.LOSSLESS`.
         block: How many elements share a scale along each of the last axes; -1 is the whole axis,
             and axes further in front have a scale per index. A bare -1 is the whole array.
         scale_dtype: "float32", "float16", "bfloat16", "e4m3" or "e8m0" (powers of two).
@@ -195,3 +196,4 @@ INT4_GROUP = Format("int4", (1, 128), "float16")
 NVFP4 = Format("e2m1", (1, 16), "e4m3")
 MXFP4 = Format("e2m1", (1, 32), "e8m0")
 MXFP8 = Format("e4m3", (1, 32), "e8m0")
+LOSSLESS = Format("e4m7", (1, WHOLE), "bfloat16")

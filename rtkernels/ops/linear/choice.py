@@ -46,7 +46,7 @@ def takes_norm(problem: Problem, norm_weight: Spec, device: Device) -> bool:
         problem.depth > 0
         and problem.tokens <= MAX_NORM_TOKENS
         and not problem.batch_invariant
-        and problem.weight.element is None
+        and problem.weight.is_exact
         and problem.mma_dtype == norm_weight.dtype == DType.bfloat16
         and Operand(norm_weight).alignment == VECTOR_BYTES
         and portable_choice.configs(problem, device)[0].splits == 1

@@ -14,7 +14,7 @@ from rtkernels.ops.common.quantized_argument import (
 )
 from rtkernels.ops.common.views import by_first_axes, elements_as_rows, with_leading_axes
 from rtkernels.ops.linear.problem import Operand
-from rtkernels.ops.quant import ReorderedWeight
+from rtkernels.ops.quant import LosslessWeight, ReorderedWeight, check_lossless
 from rtkernels.runtime import HALVES, Array, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
 
@@ -83,6 +83,8 @@ def check_weight(
     """Raise unless the kernels can read the weight; give its shape."""
     if isinstance(weight, Spec):
         found = weight.require(HALVES, shape).shape
+    elif isinstance(weight, LosslessWeight):
+        found = check_lossless(weight, name, shape)
     elif isinstance(weight, ReorderedWeight):
         *stack, _, columns = check_weight(weight.stored(), (*shape[:-1], "columns"), name)
         weight.order.require(DType.int32, (*stack, columns))
@@ -107,6 +109,9 @@ def check_pair(
     is_reordered: bool = False,
 ) -> None:
     """Raise unless the two types go together. Only a plain x can still be reordered."""
+    if isinstance(weight, LosslessWeight):
+        dtype = DType.bfloat16 if weight.is_packed else weight.values.dtype
+        weight = Spec(weight.shape, dtype, name=name)
     if isinstance(x, Spec):
         if isinstance(weight, Spec):
             weight.require(x.dtype)
@@ -164,6 +169,11 @@ def weight_operand(weight: Spec | Quantized) -> Operand:
         return Operand(with_leading_axes(weight, 3))
     if isinstance(weight, ReorderedWeight):
         return weight_operand(weight.stored())
+    if isinstance(weight, LosslessWeight):
+        if not weight.is_packed:
+            return weight_operand(weight.values)
+        values, headers = (with_leading_axes(array, 3) for array in (weight.values, weight.scales))
+        return Operand(values, Element.e4m7, headers, DType.int32, escapes=weight.escapes)
     arrays = [array and with_leading_axes(array, 3) for array in _arrays(_as_plain(weight))]
     lines = [elements_as_rows(with_leading_axes(array, 2)) for array in _lines(weight)]
     return dataclasses.replace(

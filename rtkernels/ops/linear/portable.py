@@ -106,7 +106,7 @@ class Tiles:
         partials = split.partial_sums(problem, self.splits) if self.splits > 1 else None
         early_blocks = EARLY_BLOCKS_PER_SM * device.multiprocessors
         constants = problem.constants() | self.constants(problem)
-        if problem.weight.element is None:
+        if problem.weight.is_exact:
             constants.update(RELEASE_STEPS=RELEASE_STEPS)
         elif problem.weight.bits <= 4 and problem.tokens == 1:
             constants.update(X_ROWS=1)  # or rows that do not exist would take most of each stage

@@ -29,6 +29,8 @@ _CANDIDATES = {
     (16, 32): {Tiles(1, 1, 4, 32, 32, 64, 3): 86, Tiles(1, 1, 4, 16, 32, 64, 4): 87},
     (16, 64): {Tiles(2, 1, 2, 32, 64, 64, 3): 79, Tiles(4, 1, 1, 32, 64, 64, 4): 84},
     (16, 128): {Tiles(2, 2, 1, 64, 64, 64, 3): 73},
+    # Lossless weights take the tiles and times above, but 64 features' decoders would spill.
+    (12, 128): {Tiles(4, 2, 1, 32, 64, 64, 3): 73},
     (8, 8): {Tiles(1, 1, 4, 32, 8, 128, 2): 41, Tiles(1, 1, 4, 16, 8, 128, 3): 43},
     (8, 16): {Tiles(1, 1, 4, 32, 16, 128, 2): 41, Tiles(1, 1, 4, 16, 16, 128, 3): 44},
     (8, 32): {Tiles(4, 1, 1, 32, 32, 128, 3): 41, Tiles(1, 1, 4, 32, 32, 128, 2): 52},
@@ -64,7 +66,8 @@ def configs(problem: Problem, device: Device, *, may_split: bool = True) -> list
     """The legal tiles, the one that is expected to be fastest first."""
     block_tokens = min(max(next_power_of_2(problem.tokens), MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
     times = {}
-    for candidate, element_ps in _CANDIDATES[max(problem.weight.bits, 4), block_tokens].items():
+    key = max(problem.weight.bits, 4), block_tokens
+    for candidate, element_ps in _CANDIDATES.get(key, _CANDIDATES[16, block_tokens]).items():
         whole = fitted(_undivided(candidate) if problem.batch_invariant else candidate, problem)
         for tiles in _with_splits(whole, problem, device) if may_split else [whole]:
             times[tiles] = _picoseconds(tiles, element_ps, problem, device)
@@ -106,7 +109,7 @@ def _picoseconds(tiles: Tiles, element_ps: int, problem: Problem, device: Device
     blocks = tiles.count(problem) * problem.batches * tiles.splits
     sm_blocks = max(ceil_div(blocks, device.multiprocessors), BUSY_BLOCKS)
     resident = device.shared_bytes // tiles.shared_bytes(problem)
-    if problem.weight.element is None and sm_blocks == resident + 1:
+    if problem.weight.is_exact and sm_blocks == resident + 1:
         sm_blocks = resident + BUSY_BLOCKS  # a second wave, too thin to keep the SMs busy
     steps = ceil_div(ceil_div(problem.depth, tiles.step_depth), tiles.splits)
     time = sm_blocks * tiles.block_features * steps * tiles.step_depth * element_ps

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from rtkernels.ops.activation import Activation
 from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.quantized_argument import global_scale_dtype, zero_dtype
+from rtkernels.ops.quant import list_params
 from rtkernels.runtime import Device, DType, Launch, Spec
 
 MAX_INT32_DEPTH = 2**17 - 1  # so many products of int8 codes fit an int32
@@ -28,6 +29,7 @@ class Operand:
         group: How many elements along the depth share a scale; 0 is all of them.
         is_prepared: Whether the codes are in the order of linear/prepare_weight.cu.
         lines: The slopes and offsets of linear/wint2.cuh, each `[batch, rows, 1]`.
+        escapes: The list of a lossless weight, whose `scales` are its rows' headers.
     """
 
     values: Spec
@@ -40,10 +42,16 @@ class Operand:
     block_rows: int = 1
     is_prepared: bool = False
     lines: tuple[Spec, Spec] | None = None
+    escapes: Spec | None = None
 
     @property
     def bits(self) -> int:
         return self.element.bits if self.element else 16
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the tensor cores get plain 16-bit values, with nothing left to scale."""
+        return self.element in (None, Element.e4m7)
 
     @property
     def row_bytes(self) -> int:
@@ -167,6 +175,7 @@ class Problem:
             norm_weight=self.norm_weight,
             norm_eps=self.norm_eps,
             overflow=self.overflow,
+            escapes=list_params(self.weight.escapes),
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from rtkernels.ops.common.formats import Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.common.quantized_argument import (
     ANY_SCALES,
+    NARROW_ELEMENTS,
     check_quantized,
     global_scale_dtype,
     grid_shape,
@@ -19,6 +20,7 @@ from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.common.tiling import vector_size
 from rtkernels.ops.quant.act_order import PermuteColumns, ReorderedWeight
 from rtkernels.ops.quant.blocks import Blocks, check_block
+from rtkernels.ops.quant.lossless import LosslessWeight, check_lossless, unpack_launch
 from rtkernels.ops.quant.output import clear_padding
 from rtkernels.runtime import FLOATS, A, Array, Device, DType, Launch, Op, Spec
 from rtkernels.runtime.spec import one_of
@@ -27,7 +29,7 @@ THREAD_VECTORS = 2  # 87 us for 16384 x 7168 on an H200, against 91 with one and
 
 
 def dequantize(q: Quantized[A], *, dtype: Any, out: Array | None = None) -> A:
-    """`(code - zero) * scale * global_scale`, computed in float32.
+    """`(code - zero) * scale * global_scale`, computed in float32. `LOSSLESS` gives every bit back.
 
     Args:
         q: In any format and scale layout, but not from `prepare_weight`.
@@ -67,9 +69,8 @@ def _with_layout(format: Format, layout: str) -> Format:
 
 
 def _check_any_format(q: Quantized) -> tuple[int, ...]:
-    shape = check_quantized(
-        q, "q", elements=tuple(Element), layouts=tuple(ScaleLayout), **ANY_SCALES
-    )
+    elements = (*NARROW_ELEMENTS, Element.int32)
+    shape = check_quantized(q, "q", elements=elements, layouts=tuple(ScaleLayout), **ANY_SCALES)
     check_block(q.format, shape, "q")
     check_width("q", shape[-1])
     return shape
@@ -85,10 +86,15 @@ class Dequantize(Op):
     def check(self) -> Spec:
         if self.dtype not in FLOATS:
             raise TypeError(f"dtype is {self.dtype}; expected {one_of(FLOATS)}")
+        if isinstance(self.q, LosslessWeight):
+            return Spec.result(check_lossless(self.q, "q", (..., "width")), self.dtype, self.out)
         return Spec.result(_check_any_format(self.q), self.dtype, self.out)
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
         q, shape, format = self.q, y.shape, self.q.format
+        if isinstance(q, LosslessWeight):
+            yield unpack_launch(q, y)
+            return
         element, blocks = Element(format.element), Blocks.of(format, shape)
         aligned_codes = q.values.row_alignment * 8 // element.bits
         aligned_vector = min(vector_size(shape[-1], y), aligned_codes)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rtkernels.ops.common.formats import Format, Quantized
+from rtkernels.ops.common.formats import LOSSLESS, Format, Quantized
 from rtkernels.ops.common.row_output import RowOutput, check_valid_tokens, valid_tokens_params
 from rtkernels.ops.common.row_tiles import (
     MAX_THREAD_VECTORS,
@@ -17,6 +17,7 @@ from rtkernels.ops.common.row_tiles import (
 )
 from rtkernels.ops.common.rows import ByRow
 from rtkernels.ops.common.tiling import VECTOR_BYTES
+from rtkernels.ops.quant import lossless
 from rtkernels.ops.quant.output import QuantizingOutput, clear_empty
 from rtkernels.ops.quant.request import Request, Results, as_quantized
 from rtkernels.runtime import FLOATS, INDICES, A, Array, Device, Launch, Op, Spec
@@ -45,7 +46,8 @@ def quantize(
 
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
-        format: The codes and blocks to make.
+        format: The codes and blocks to make. `LOSSLESS` takes no other option, and waits for the
+            device, so it cannot be traced or captured.
         scale: A static scale: a number, a device scalar, or one per block. For a format with e4m3
             scales, such as NVFP4, it is the global scale instead: one, or one per matrix.
         zeros: int8 or float32, one per block: the zero points that go with a static `scale`.
@@ -69,6 +71,11 @@ def quantize(
         ([[127, -2, 2]], [[2.0]])
     """
     arguments = scale, zeros, min_abs, max_abs, smoothing, valid_tokens, offsets, rows, out
+    if isinstance(format, Format) and format == LOSSLESS:
+        for name, argument in zip(list(Quantize._fields)[2:], arguments, strict=True):
+            if argument is not None:
+                raise ValueError(f"{name} is given, but LOSSLESS takes no options")
+        return lossless.compress(x)
     return as_quantized(Quantize.call(x, format, *arguments), format, out)
 
 

@@ -46,6 +46,10 @@ class Request(NamedTuple):
         element = Element(self.format.element)
         if element is Element.int32:
             raise ValueError("int32 codes are sums of products; they can only be dequantized")
+        if element is Element.e4m7:
+            raise ValueError(
+                "e4m7 codes are for weights: expected rk.quantize(weight, rk.LOSSLESS)"
+            )
         check_block(self.format, self.shape, "the array to quantize")
         *leading, width = self.shape
         if width % (8 // element.bits):

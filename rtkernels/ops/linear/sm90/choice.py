@@ -99,7 +99,7 @@ def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> st
     if method_for(problem) is None:
         return "it has no main loop for these formats, or for a gate of this width"
     # Without split-K, 16-bit sums have the bits of the portable GEMM, which takes few tokens.
-    if problem.batch_invariant and problem.weight.element:
+    if problem.batch_invariant and not problem.weight.is_exact:
         return "it is batch invariant only with 16-bit weights"
     if not any(configs(problem, device, is_grouped=is_grouped)):
         return "no tile lies within one block of the weight's scales"

@@ -213,7 +213,7 @@ class Tiles:
 
 def _swizzled(array: Spec, box: tuple[int, ...]) -> TensorMap:
     row_bytes = box[-1] * array.dtype.itemsize
-    return TensorMap(array, box, row_bytes if row_bytes > 16 else 0)
+    return TensorMap(array, box, row_bytes if row_bytes in (32, 64, 128) else 0)
 
 
 def _step_depth(problem: Problem) -> int:
