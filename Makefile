@@ -17,16 +17,18 @@ demo: .venv/has-examples
 	$(if $(DRIVER),,RTKERNELS_SIMULATE=1) $(BIN)/python examples/generate.py
 
 PYTEST := $(BIN)/python -m pytest
+PADDLE_TESTS := tests/conformance/test_paddle.py tests/frameworks/test_paddle.py
 
 # Without a GPU: everything as an A100, the ops again as an H100, and then a check that between
 # them they ran every kernel file.
-test: .venv/has-test .venv/has-compilers $(if $(DRIVER),,.venv/has-engines)
+test: .venv/has-test .venv/has-compilers $(if $(DRIVER),,.venv/has-engines .venv/has-paddle)
 ifdef DRIVER
 	$(PYTEST) -n auto
 else
 	rm -f $(LAUNCH_LOG)
 	RTKERNELS_TARGET=sm_80 $(PYTEST) -n auto
 	RTKERNELS_TARGET=sm_90 $(PYTEST) -n auto tests/ops tests/kernels tests/runtime/test_device.py
+	PYTHONPATH=.venv/paddle RTKERNELS_TARGET=sm_80 $(PYTEST) -n auto $(PADDLE_TESTS)
 	$(PYTEST) -m after_the_rest tests/test_every_kernel_runs.py
 
 test: export LAUNCH_LOG := $(CURDIR)/.venv/launches
@@ -70,4 +72,11 @@ $(BIN)/python:
 	rm -rf .venv/engines
 	for list in $^; do $(BIN)/pip install --quiet --no-deps --no-compile --requirement $$list \
 		--target .venv/engines/$$(basename $$list .txt) || exit; done
+	touch $@
+
+# Paddle's CPU build, apart for the reasons in tests/paddle_support.py, with what .venv lacks.
+.venv/has-paddle: Makefile | $(BIN)/python
+	rm -rf .venv/paddle
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv/paddle \
+		paddlepaddle==3.3.1 httpx pillow protobuf
 	touch $@

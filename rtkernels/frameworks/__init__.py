@@ -17,6 +17,7 @@ _ARRAY_CLASSES = {
     "torch": ("Tensor",),
     "cupy": ("ndarray",),
     "jax": ("Array", "core.Tracer"),
+    "paddle": ("Tensor",),
     "numpy": ("ndarray",),
 }
 
