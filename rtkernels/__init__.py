@@ -45,7 +45,14 @@ from rtkernels.ops.linear import (
     scatter_rows,
 )
 from rtkernels.ops.mla import concat_heads, mla_attention, write_mla_cache
-from rtkernels.ops.moe import fused_moe, grouped_linear, moe_combine, moe_route, moe_sort
+from rtkernels.ops.moe import (
+    fused_moe,
+    grouped_linear,
+    moe_combine,
+    moe_route,
+    moe_sort,
+    router_logits,
+)
 from rtkernels.ops.norm import (
     add_layernorm,
     add_rmsnorm,
@@ -162,6 +169,7 @@ __all__ = [
     "rope",
     "rope_frequencies",
     "rope_magnitude",
+    "router_logits",
     "sample",
     "scaled_add",
     "scatter_rows",

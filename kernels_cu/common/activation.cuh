@@ -29,6 +29,12 @@ __device__ inline float normal_cdf(float x) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
+// These two keep a NaN.
+__device__ inline float at_most(float x, float limit) { return x > limit ? limit : x; }
+__device__ inline float clipped(float x, float limit) {
+  return fabsf(x) > limit ? copysignf(limit, x) : x;
+}
+
 // KIND is a member of the Python enum Activation (ops/activation.py), passed as a constant.
 template <auto KIND>
 __device__ float activate(float x, Swiglu swiglu = {}) {
@@ -41,6 +47,8 @@ __device__ float activate(float x, Swiglu swiglu = {}) {
     return sigmoid(x);
   } else if constexpr (KIND == Kind::relu) {
     return x < 0.0f ? 0.0f : x;
+  } else if constexpr (KIND == Kind::relu2) {
+    return x < 0.0f ? 0.0f : x * x;
   } else if constexpr (KIND == Kind::leaky_relu) {
     return x < 0.0f ? LEAKY_SLOPE * x : x;
   } else if constexpr (KIND == Kind::tanh) {
@@ -48,7 +56,7 @@ __device__ float activate(float x, Swiglu swiglu = {}) {
   } else if constexpr (KIND == Kind::quick_gelu) {
     return x * sigmoid(QUICK_GELU_ALPHA * x);
   } else if constexpr (KIND == Kind::clamped_swiglu) {
-    x = x > swiglu.limit ? swiglu.limit : x;
+    x = at_most(x, swiglu.limit);
     return x * sigmoid(swiglu.alpha * x);
   } else {
     static_assert(KIND == Kind::gelu_tanh);
@@ -61,7 +69,14 @@ __device__ float activate(float x, Swiglu swiglu = {}) {
 template <auto KIND>
 __device__ float apply_gate(float gate, float up, Swiglu swiglu = {}) {
   if constexpr (KIND == decltype(KIND)::clamped_swiglu) {
-    up = (fabsf(up) > swiglu.limit ? copysignf(swiglu.limit, up) : up) + swiglu.beta;
+    up = clipped(up, swiglu.limit) + swiglu.beta;
   }
   return activate<KIND>(gate, swiglu) * up;
+}
+
+template <auto KIND>
+__device__ float apply_limited_gate(float gate, float up, float limit) {
+  Swiglu swiglu;
+  swiglu.limit = limit;
+  return apply_gate<KIND>(at_most(gate, limit), clipped(up, limit), swiglu);
 }

@@ -30,8 +30,10 @@ __device__ inline float activated(float value) {
   return HAS_ACTIVATION ? activate<ACTIVATION>(value) : value;
 }
 
-__device__ inline float gated(float first, float second) {
-  return UP_FIRST ? apply_gate<ACTIVATION>(second, first) : apply_gate<ACTIVATION>(first, second);
+__device__ inline float gated(const Problem& problem, float first, float second) {
+  const float gate = UP_FIRST ? second : first, up = UP_FIRST ? first : second;
+  if constexpr (HAS_GATE_LIMIT) return apply_limited_gate<ACTIVATION>(gate, up, problem.gate_limit);
+  return apply_gate<ACTIVATION>(gate, up);
 }
 
 // A result that float16 cannot hold may still end in one that it can: once a residual is added, or
@@ -96,7 +98,7 @@ struct OutputSums {
         return finish(parts[part][i], token_factor, feature_factors(problem, batch, feature));
       };
       if constexpr (GATED) {
-        values[i] = gated(finished(0), finished(1));
+        values[i] = gated(problem, finished(0), finished(1));
       } else {
         values[i] = activated(finished(0));
       }

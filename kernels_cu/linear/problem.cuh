@@ -7,8 +7,8 @@
 // the other way round. If it ACCUMULATES, results are rounded to Out and then added to `out`.
 //
 // Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
-// ACTIVATION, GATED, UP_FIRST, ACCUMULATES, NORMALIZES, KEEPS_OVERFLOW, WEIGHT_IS_WINT2,
-// WEIGHT_IS_PREPARED, and each operand's OperandFormat:
+// ACTIVATION, GATED, HAS_GATE_LIMIT, UP_FIRST, ACCUMULATES, NORMALIZES, KEEPS_OVERFLOW,
+// WEIGHT_IS_WINT2, WEIGHT_IS_PREPARED, and each operand's OperandFormat:
 //   XCode, XScale, XZero, XGlobal, X_GROUP, X_HAS_ZEROS, X_HAS_GLOBAL_PER_ROW
 //   WeightCode, WeightScale, WeightZero, WeightGlobal, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS,
 //   WEIGHT_HAS_ZEROS, WEIGHT_HAS_GLOBAL_PER_ROW
@@ -99,6 +99,7 @@ struct Problem {
   Rows<const float> offsets;  // likewise
   const T* norm_weight;       // [depth], only for norm.cuh
   float norm_eps;             // likewise
+  float gate_limit;           // only if HAS_GATE_LIMIT
   float* overflow;     // laid out as `out`, only if the product KEEPS_OVERFLOW (epilogue.cuh)
   EscapeList escapes;  // only for lossless.cuh, whose scales are the rows' headers
 };

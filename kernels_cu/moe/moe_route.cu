@@ -1,12 +1,13 @@
 // Picks each token's top_k experts and their weights, from the router's logits.
 //
-//   score    softmax or sigmoid of the logit, or the logit itself
+//   score    softmax, sigmoid or sqrt(softplus) of the logit, or the logit itself
 //   merit    score + bias, by which groups and then experts are ranked; ties go to the lower index
 //   weight   scale * score, over the sum of the picked scores if renormalized
 //
 // A warp takes a token, and a lane every 32nd expert. Latency bounds the speed.
 //
-// Constants: T, Bias, Index (of the replicas), SLOTS (experts per lane), SCORING.
+// Constants: T, Bias, Index (of the replicas), SLOTS (experts per lane), SCORING, PICKS_ARE_GIVEN,
+// Pick (their type), SHARED_EXPERTS (how many every token gets besides).
 
 #include "common/arrays.cuh"
 #include "common/divisor.cuh"
@@ -37,6 +38,9 @@ struct Params {
   bool sums_top_two;
   bool renormalize;
   float scale;
+  Rows<const Pick> picks;  // [token, top_k], only if PICKS_ARE_GIVEN
+  int first_shared_id;
+  Floats shared_weight;
 };
 
 struct WarpMemory {
@@ -67,6 +71,9 @@ __device__ void to_scores(const float (&logits)[SLOTS], float (&scores)[SLOTS]) 
     float score = logits[slot];
     if constexpr (SCORING == Scoring::softmax) score = score == top ? 1.0f : expf(score - top);
     if constexpr (SCORING == Scoring::sigmoid) score = 1.0f / (1.0f + expf(-score));
+    if constexpr (SCORING == Scoring::sqrt_softplus) {
+      score = sqrtf((score < 0.0f ? 0.0f : score) + log1pf(expf(-fabsf(score))));
+    }
     total += scores[slot] = isnan(score) ? 0.0f : score;
   }
   if constexpr (SCORING == Scoring::softmax) {
@@ -147,6 +154,12 @@ __device__ int pick_expert(uint32_t (&keys)[SLOTS]) {
   return expert;
 }
 
+// Or -1, if that is no expert.
+__device__ int given_expert(const Params& p, int token, int j) {
+  const uint64_t expert = int64_t(load_word<Pick>(p.picks.row(token) + j));
+  return expert < p.experts ? int(expert) : -1;
+}
+
 // Tokens take an expert's replicas in turn.
 __device__ int pick_replica(const Params& p, int token, int expert) {
   const Index* replicas = p.replicas.row(expert);
@@ -167,7 +180,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_route(const __grid_con
   wait_for_prior_kernel();
   if (token >= p.tokens) return;
   if (token >= p.valid_tokens[0]) {
-    for (int j = lane_index(); j < p.top_k; j += WARP_SIZE) write_choice(p, token, j, -1, 0.0f);
+    for (int j = lane_index(); j < p.top_k + SHARED_EXPERTS; j += WARP_SIZE) {
+      write_choice(p, token, j, -1, 0.0f);
+    }
     return;
   }
 
@@ -175,15 +190,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) moe_route(const __grid_con
   rate_experts(p, token, memory, keys);
   float total = 0.0f;
   for (int j = 0; j < p.top_k; ++j) {
-    const int expert = pick_expert(keys);
-    total += memory.scores[expert];
+    const int expert = PICKS_ARE_GIVEN ? given_expert(p, token, j) : pick_expert(keys);
+    if (!PICKS_ARE_GIVEN || expert >= 0) total += memory.scores[expert];
     if (j % WARP_SIZE == lane_index()) memory.picks[j] = expert;
   }
   const float divisor = p.renormalize && total != 0.0f ? total : 1.0f;
   for (int j = lane_index(); j < p.top_k; j += WARP_SIZE) {
     const int expert = memory.picks[j];
+    if (PICKS_ARE_GIVEN && expert < 0) {
+      write_choice(p, token, j, -1, 0.0f);
+      continue;
+    }
     if (p.loads) atomicAdd(p.loads + expert, 1);
     write_choice(p, token, j, p.replicas ? pick_replica(p, token, expert) : expert,
                  memory.scores[expert] / divisor * p.scale);
+  }
+  if (const int j = lane_index(); j < SHARED_EXPERTS) {
+    write_choice(p, token, p.top_k + j, p.first_shared_id + j, p.shared_weight[token]);
   }
 }

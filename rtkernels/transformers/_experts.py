@@ -11,9 +11,10 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 import rtkernels as rk
 from rtkernels.transformers import _probe
 from rtkernels.transformers._masks import may_synchronize
+from rtkernels.transformers._probe import Epilogue
 from rtkernels.transformers._replacement import HALVES, is_plain
 
-_ACTIVATIONS: weakref.WeakKeyDictionary[Module, str | None] = weakref.WeakKeyDictionary()
+_EPILOGUES: weakref.WeakKeyDictionary[Module, Epilogue | None] = weakref.WeakKeyDictionary()
 
 
 def is_on_interface(module: Module) -> bool:
@@ -44,8 +45,8 @@ def run_experts(experts: Module, hidden_states: Any, *args: Any, **kwargs: Any) 
     if experts.is_transposed and may_synchronize(hidden_states):
         store_transposed(experts, True)
     first, down = (matrix(experts, name) for name in matrix_names(experts))
-    activation = gate_activation(experts) if experts.has_gate else None
-    y = compute(experts, hidden_states.to(down.dtype), first, down, ids, weights, activation)
+    epilogue = _known_epilogue(experts)
+    y = compute(experts, hidden_states.to(down.dtype), first, down, ids, weights, epilogue)
     return y.to(hidden_states.dtype)
 
 
@@ -59,20 +60,21 @@ def why_not_ours(experts: Module) -> str | None:
 
 
 def compute(
-    experts: Module, x: Any, first: Any, down: Any, ids: Any, weights: Any, activation: str | None
+    experts: Module, x: Any, first: Any, down: Any, ids: Any, weights: Any, epilogue: Any
 ) -> torch.Tensor:
-    """`activation` is that of a `[gate | up]` matrix. With None, the module's own code gates."""
+    """`epilogue` has the fields of an `Epilogue`. With None, the module's own code runs."""
     first_bias, down_bias = (
         getattr(experts, f"{name}_bias") if experts.has_bias else None
         for name in matrix_names(experts)
     )
     x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
-    if activation is not None:
+    if epilogue is not None:
         biases: Any = dict(gate_up_bias=first_bias, down_bias=down_bias)
-        return rk.fused_moe(x, first, down, weights, ids, activation=activation, **biases)
+        options = dict(zip(Epilogue._fields, epilogue, strict=True))
+        return rk.fused_moe(x, first, down, weights, ids, **options, **biases)
     order = rk.moe_sort(ids, num_experts=down.shape[0])
     rows = rk.grouped_linear(rk.gather_rows(x, order.tokens), first, order.offsets, bias=first_bias)
-    rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+    rows = _activate(experts, rows)
     rows = rk.grouped_linear(rows.to(x.dtype).contiguous(), down, order.offsets, bias=down_bias)
     return rk.moe_combine(rows, weights, order.rows)
 
@@ -89,22 +91,24 @@ def store_transposed(experts: Module, transposed: bool) -> None:
 
 
 @torch.compiler.assume_constant_result
-def gate_activation(experts: Module) -> str | None:
-    """The activation, if the gate is `activation(first half) * second half`."""
-    if experts not in _ACTIVATIONS:
-        _ACTIVATIONS[experts] = probe_gate(experts, interleaved=False)
-    return _ACTIVATIONS[experts]
+def _known_epilogue(experts: Module) -> tuple[Any, ...] | None:
+    if experts not in _EPILOGUES:
+        _EPILOGUES[experts] = probe_gate(experts, interleaved=False)
+    found = _EPILOGUES[experts]
+    return found and tuple(found)
 
 
-def probe_gate(experts: Module, interleaved: bool) -> str | None:
+def probe_gate(experts: Module, interleaved: bool) -> Epilogue | None:
+    """What lies between the two products, if our kernels can compute it."""
     with _probe.probing():
-        gate, up = _probe.spread(6, 64), _probe.spread(6, 64)
-        both = torch.stack([gate, up], -1 if interleaved else -2).flatten(-2)
+        x = _probe.spread(6, 128)
+        given = torch.stack(x.chunk(2, -1), -1).flatten(-2) if interleaved else x.clone()
         try:
-            product = _probe.twin_of(experts, with_own_tensors=False)._apply_gate(both)
+            result = _activate(_probe.twin_of(experts, with_own_tensors=False), given)
         except Exception:  # it needs more than its argument
             return None
-        clamped = gate.clamp(max=7)
-        if _probe.same(product, clamped * torch.sigmoid(1.702 * clamped) * (up.clamp(-7, 7) + 1)):
-            return "clamped_swiglu"
-        return _probe.gate_activation(gate, up, product)
+        return _probe.epilogue_between(x, result, experts)
+
+
+def _activate(experts: Module, rows: torch.Tensor) -> torch.Tensor:
+    return experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)

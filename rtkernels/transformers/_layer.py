@@ -20,7 +20,7 @@ from rtkernels.transformers._attention import NAME, attend
 from rtkernels.transformers._cache import arrays_to_write
 from rtkernels.transformers._functions import rebound
 from rtkernels.transformers._linear import Projection, Stacking
-from rtkernels.transformers._mlp import GatedMlp
+from rtkernels.transformers._mlp import Mlp
 from rtkernels.transformers._norms import Norm
 from rtkernels.transformers._probe import TOKENS, Tap, same, spread, twin_of
 from rtkernels.transformers._replacement import (
@@ -244,7 +244,7 @@ class DecoderLayer(Stacking):
 
     def _add_mlp(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         mlp = self._modules["mlp"]
-        if isinstance(mlp, GatedMlp) and may_skip_calling(mlp):
+        if isinstance(mlp, Mlp) and may_skip_calling(mlp):
             gate_up, down = mlp._gate_up(x.dtype), mlp._modules[mlp._facts.down]
             if gate_up and _is_unwatched(down) and (weight := down._operand(x.dtype)) is not None:
                 return rk.linear(mlp._inner(x, gate_up), weight, bias=down.bias, residual=residual)

@@ -1,5 +1,6 @@
-"""`down(activation(gate(x)) * up(x))`, with the first three steps in one kernel."""
+"""`down(activation(gate(x)) * up(x))`, or without a gate, with all but `down` in one kernel."""
 
+import contextlib
 import itertools
 from typing import Any, NamedTuple
 
@@ -13,17 +14,17 @@ from rtkernels.transformers._replacement import HALVES, Context, has_dense_rows,
 
 
 class MlpFacts(NamedTuple):
-    gate_up: tuple[str, ...]  # the names of two children, or of one that holds both
+    gate_up: tuple[str, ...]  # the names of two children, or of one that holds all rows
     down: str
-    activation: str
+    epilogue: _probe.Epilogue
     others: dict[str, type[Module]]  # the activation's module, and any dropout
 
 
-class GatedMlp(Stacking):
+class Mlp(Stacking):
     _facts: MlpFacts
 
     def _description(self) -> str:
-        return "linear with a gated activation"
+        return f"linear with {'a gated' if self._facts.epilogue.gated else 'an'} activation"
 
     @classmethod
     def recognise(cls, module: Module, context: Context) -> MlpFacts | None:
@@ -35,9 +36,10 @@ class GatedMlp(Stacking):
             return None
         others = {name: type(child) for name, child in children.items() if name not in linears}
         for *gate_up, down in itertools.permutations(linears):
-            fits = sum(children[n].out_features for n in gate_up) == 2 * children[down].in_features
-            if fits and (activation := _activation_between(module, gate_up, down)):
-                return MlpFacts(tuple(gate_up), down, activation, others)
+            rows, inner = sum(children[n].out_features for n in gate_up), children[down].in_features
+            with contextlib.suppress(RuntimeError):  # in another order, the shapes may not fit
+                if rows in (inner, 2 * inner) and (found := _epilogue(module, gate_up, down)):
+                    return MlpFacts(tuple(gate_up), down, found, others)
         return None
 
     def _parts(self) -> list[Any]:
@@ -52,8 +54,7 @@ class GatedMlp(Stacking):
         return self._stacked(dtype) if may_skip_calling(*skipped) else None
 
     def _inner(self, x: torch.Tensor, gate_up: Stacked) -> torch.Tensor:
-        activation = self._facts.activation
-        return rk.linear(x, gate_up.weight, bias=gate_up.bias, activation=activation, gated=True)
+        return rk.linear(x, gate_up.weight, bias=gate_up.bias, **self._facts.epilogue._asdict())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
@@ -63,7 +64,7 @@ class GatedMlp(Stacking):
         return super().forward(*args, **kwargs)
 
 
-def _activation_between(module: Module, gate_up: list[str], down: str) -> str | None:
+def _epilogue(module: Module, gate_up: list[str], down: str) -> _probe.Epilogue | None:
     children = module._modules
     taps = {n: _probe.Tap(*_probe.TOKENS, children[n].out_features) for n in (*gate_up, down)}
     x = _probe.spread(*_probe.TOKENS, children[gate_up[0]].in_features)
@@ -72,5 +73,5 @@ def _activation_between(module: Module, gate_up: list[str], down: str) -> str | 
         return None
     if not all(_probe.same(taps[name].given, x) for name in gate_up):
         return None
-    gate, up = torch.cat([taps[name].result for name in gate_up], -1).chunk(2, -1)
-    return _probe.gate_activation(gate, up, taps[down].given)
+    rows = torch.cat([taps[name].result for name in gate_up], -1)
+    return _probe.epilogue_between(rows, taps[down].given, module)

@@ -18,7 +18,7 @@ from rtkernels.transformers._functions import FunctionCaller, global_names
 from rtkernels.transformers._latent import LatentAttention
 from rtkernels.transformers._layer import DecoderLayer
 from rtkernels.transformers._linear import Linear
-from rtkernels.transformers._mlp import GatedMlp
+from rtkernels.transformers._mlp import Mlp
 from rtkernels.transformers._norms import GatedNorm, Norm
 from rtkernels.transformers._probe import probing
 from rtkernels.transformers._replacement import (
@@ -36,7 +36,7 @@ from rtkernels.transformers._router import Router
 
 # In the order in which they are applied: the later ones build on the earlier.
 KINDS = (
-    *(RotaryEmbedding, Linear, GatedNorm, Norm, Router, GatedMlp),
+    *(RotaryEmbedding, Linear, GatedNorm, Norm, Router, Mlp),
     *(LatentAttention, FunctionCaller, DecoderLayer),
 )
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"

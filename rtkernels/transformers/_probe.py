@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module, functional
@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "sigmoid": torch.sigmoid,
 }
 _NOT_INHERITED = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
@@ -108,6 +109,30 @@ def holds_weights_besides(module: Module, *names: str) -> bool:
     return any(next(child.parameters(), None) is not None for child in others)
 
 
-def gate_activation(gate: torch.Tensor, up: torch.Tensor, product: Any) -> str | None:
-    """The activation for which `product` is `activation(gate) * up`."""
-    return next((name for name, act in ACTIVATIONS.items() if same(product, act(gate) * up)), None)
+class Epilogue(NamedTuple):
+    """What follows a product, by the keywords of `rk.linear`."""
+
+    activation: str
+    gated: bool = True
+    gate_limit: float | None = None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.gated:
+            return ACTIVATIONS[self.activation](x)
+        gate, up = x.chunk(2, -1)
+        is_gpt_oss = self.activation == "clamped_swiglu"
+        limit = self.gate_limit or (7 if is_gpt_oss else torch.inf)
+        activate = ACTIVATIONS["quick_gelu" if is_gpt_oss else self.activation]
+        return activate(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + is_gpt_oss)
+
+
+def epilogue_between(x: torch.Tensor, result: Any, module: Module) -> Epilogue | None:
+    """That which makes `result` of `x`. Any limit is one of the module's numbers."""
+    if result.shape == x.shape:
+        candidates = [Epilogue(name, gated=False) for name in ACTIVATIONS]
+    else:
+        numbers = [value for name, value in vars(module).items() if "limit" in name]
+        limits = [None, *(float(n) for n in numbers if isinstance(n, int | float) and n > 0)]
+        names = "clamped_swiglu", *ACTIVATIONS
+        candidates = [Epilogue(name, True, limit) for limit in limits for name in names]
+    return next((each for each in candidates if same(result, each(x))), None)

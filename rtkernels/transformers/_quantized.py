@@ -11,6 +11,7 @@ import rtkernels as rk
 from rtkernels.checkpoints import arrays_of, gates_then_ups
 from rtkernels.transformers import _experts
 from rtkernels.transformers._linear import Projection, as_integers, stack_in_place
+from rtkernels.transformers._probe import Epilogue
 from rtkernels.transformers._replacement import HALVES, Replacement, replace
 
 
@@ -117,7 +118,7 @@ class QuantizedLinear(HoldsQuantized, Projection):
 
 
 class QuantizedExperts(HoldsQuantized):
-    _activation: str | None = None
+    _activation: Epilogue | None = None
     _was_interleaved = False
 
     def _hold(self, name: str, weight: rk.Quantized, is_split: bool = False) -> None:

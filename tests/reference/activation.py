@@ -5,6 +5,7 @@ ACTIVATIONS = {
     "silu": lambda x: x * expit(x),
     "sigmoid": expit,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
     "tanh": np.tanh,
     "quick_gelu": lambda x: x * expit(1.702 * x),

@@ -3,7 +3,12 @@ from scipy.special import expit, softmax
 
 from tests.reference.linear import linear
 
-SCORINGS = {"softmax": lambda x: softmax(x, axis=-1), "sigmoid": expit, "none": lambda x: x}
+SCORINGS = {
+    "softmax": lambda x: softmax(x, axis=-1),
+    "sigmoid": expit,
+    "none": lambda x: x,
+    "sqrt_softplus": lambda x: np.sqrt(np.logaddexp(0, x)),
+}
 
 
 def _best(merits, count):
@@ -73,16 +78,20 @@ def fused_moe(
     gate_up_bias=None,
     down_bias=None,
     up_first=False,
+    gated=True,
+    gate_limit=None,
+    residual=0,
 ):
     """The result, and the root of the sum of the squares of the terms in each element."""
     out, squares = np.zeros((2, *x.shape))
     order = np.roll(np.arange(gate_up.shape[1]), down.shape[2] if up_first else 0)
+    gate = dict(activation=activation, gated=gated, gate_limit=gate_limit)
     for expert in range(len(down)):
         tokens, j = np.nonzero(expert_ids == expert_offset + expert)
         bias = None if gate_up_bias is None else gate_up_bias[expert, order]
-        h = linear(x[tokens], gate_up[expert, order], bias=bias, activation=activation, gated=True)
+        h = linear(x[tokens], gate_up[expert, order], bias=bias, **gate)
         y = linear(h, down[expert], bias=None if down_bias is None else down_bias[expert])
         weight = weights[tokens, j, None]
         np.add.at(out, tokens, weight * y)
         np.add.at(squares, tokens, weight**2 * (y**2 + h**2 @ down[expert].T ** 2))
-    return out, np.sqrt(squares)
+    return out + residual, np.sqrt(squares)

@@ -248,7 +248,7 @@ def test_a_layer_that_differs_a_little_is_not_fused(family, change):
 
 
 def test_the_report_says_what_is_left_and_why():
-    model = halved(random_model("llama", hidden_act="relu2"))
+    model = halved(random_model("llama", hidden_act="mish"))
     model.model.norm.forward = abs
     report = rk.transformers.report(rk.transformers.patch(model))
     assert report.left["model.norm"] == "it has been given another forward"

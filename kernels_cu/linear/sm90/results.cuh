@@ -42,6 +42,7 @@ __device__ inline bool add_splits(Sums& sums, int warp) {
 
 // This thread's results.
 struct Results {
+  const Problem& problem;
   const Sums& sums;
   Strip strip;
   int repeated_tokens;
@@ -54,7 +55,8 @@ struct Results {
   __device__ float operator()(int token_group, int output_group, int j) const {
     if (is_taken(token_group, j)) return -0.0f;
     const float first = finished(token_group, output_group * OUTPUT_FEATURES, j);
-    if constexpr (GATED) return gated(first, finished(token_group, 2 * output_group + 1, j));
+    if constexpr (GATED)
+      return gated(problem, first, finished(token_group, 2 * output_group + 1, j));
     return activated(first);
   }
 
@@ -191,7 +193,8 @@ __device__ void store_panels(const Sums& sums, const Problem& problem, const Til
 #pragma unroll
   for (int i = WARP_PANELS - 1; i >= 0; --i) {
     const PanelPlace place(kept, warp, i);
-    fill_panel<Half>(*place.panel, {sums, strip, tile.repeated_tokens}, place.token, place.output);
+    fill_panel<Half>(*place.panel, {problem, sums, strip, tile.repeated_tokens}, place.token,
+                     place.output);
     send_panel(place, tile, out, strip);
     if (i == SPARE_PANELS || i == 0) tma_store_commit();
   }
@@ -207,7 +210,7 @@ struct Writer {
   __device__ void write(Sums& sums, const Tile& tile, Stage& kept) {
     if (SPLITS > 1 && !add_splits(sums, warp)) return;
     if (HAS_FACTORS) shared().factor_ring.wait_filled(factor_slot);
-    const Results results = {sums, Strip(warp), tile.repeated_tokens};
+    const Results results = {problem, sums, Strip(warp), tile.repeated_tokens};
     if constexpr (!STORES_PANELS) {
       store_each(results, tile, problem);
     } else if (MINDS_OVERFLOW && any_overflows(results, tile.tokens(problem))) {

@@ -27,11 +27,22 @@ class Activation(enum.StrEnum):
     relu = "relu"
     leaky_relu = "leaky_relu"
     tanh = "tanh"
+    relu2 = "relu2"
 
 
 def check_ungated(activation: Activation | None) -> None:
     if activation is Activation.clamped_swiglu:
         raise ValueError("activation is 'clamped_swiglu', which only a [gate | up] pair can take")
+
+
+def check_gate(activation: Activation | None, gated: bool, gate_limit: float | None) -> None:
+    """The options of a product's epilogue."""
+    if gated and activation is None:
+        raise ValueError("gated is True, but there is no activation for the gate")
+    if activation is Activation.clamped_swiglu and not gated:
+        raise ValueError("activation is 'clamped_swiglu', which needs gated=True")
+    if gate_limit is not None and not (gated and gate_limit > 0):
+        raise ValueError(f"gate_limit is {gate_limit}; expected a positive number, and gated=True")
 
 
 class _Keywords(TypedDict, total=False):
@@ -113,8 +124,9 @@ def activation(
 
     Args:
         x: `[..., width]`; float16, bfloat16 or float32.
-        activation: "silu", "gelu" (exact, by erf), "gelu_tanh", "relu", "leaky_relu" (whose slope
-            below 0 is 0.01), "sigmoid", "tanh", or "quick_gelu", which is `x * sigmoid(1.702 * x)`.
+        activation: "silu", "gelu" (exact, by erf), "gelu_tanh", "relu", "relu2" (its square),
+            "leaky_relu" (whose slope below 0 is 0.01), "sigmoid", "tanh", or "quick_gelu", which is
+            `x * sigmoid(1.702 * x)`.
         bias: `[width]` in the dtype of `x`, or with `offsets` `[experts, width]`.
         offsets: `[experts + 1]`, int32 or int64, for an `x` of `[rows, width]` that is sorted by
             expert: where each expert's rows start. Rows past the last entry take the last bias.

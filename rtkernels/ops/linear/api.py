@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from rtkernels.ops.activation import Activation
+from rtkernels.ops.activation import Activation, check_gate
 from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.common.rows import row_grid
 from rtkernels.ops.common.views import with_leading_axes
@@ -22,6 +22,7 @@ def linear(
     bias: Array | None = None,
     activation: str | None = None,
     gated: bool = False,
+    gate_limit: float | None = None,
     norm_weight: Array | None = None,
     norm_eps: float = 1e-6,
     residual: Array | None = None,
@@ -42,6 +43,8 @@ def linear(
         activation: None, one of those of `activation`, or if gated "clamped_swiglu".
         gated: The weight's rows are `[gate | up]`, and the result is `activation(gate) * up`,
             half as wide.
+        gate_limit: First clamp `gate` to at most this, and `up` to within it on both sides, as
+            DeepSeek V4 does. It takes the place of the 7 of "clamped_swiglu".
         norm_weight: `[in_features]`: multiply `rmsnorm(x, norm_weight, eps=norm_eps)` in place of
             `x`, which is then not a `Quantized`. With few rows that takes no kernel of its own.
         norm_eps: For that norm.
@@ -62,7 +65,7 @@ def linear(
     """
     options = activation, gated, out_dtype, batch_invariant
     return Linear.call(
-        x, weight, bias, *options, out, constant_weight, residual, norm_weight, norm_eps
+        x, weight, bias, *options, out, constant_weight, residual, norm_weight, norm_eps, gate_limit
     )
 
 
@@ -108,6 +111,8 @@ class ProductOp(Protocol):
     @property
     def gated(self) -> bool: ...
     @property
+    def gate_limit(self) -> float | None: ...
+    @property
     def out_dtype(self) -> DType | None: ...
     @property
     def out(self) -> Spec | None: ...
@@ -125,10 +130,7 @@ def check_product(
     *heads, features, _ = operands.check_weight(weight, weight_shape, name)
     if op.bias is not None:
         op.bias.require(FLOATS, (*heads, features))
-    if op.gated and op.activation is None:
-        raise ValueError("gated is True, but there is no activation for the gate")
-    if op.activation is Activation.clamped_swiglu and not op.gated:
-        raise ValueError("activation is 'clamped_swiglu', which needs gated=True")
+    check_gate(op.activation, op.gated, op.gate_limit)
     if op.gated and features % 2:
         raise ValueError(f"{name} has {features} rows; [gate | up] needs an even number")
     outputs = features // 2 if op.gated else features
@@ -155,6 +157,7 @@ class Linear(Op):
     residual: Spec | None = None
     norm_weight: Spec | None = None
     norm_eps: float = 1e-6
+    gate_limit: float | None = None
 
     def check(self) -> Spec:
         if self.residual is not None and self.out is not None:
@@ -198,6 +201,7 @@ class Linear(Op):
             self.batch_invariant,
             constant_weight=self.constant_weight,
             accumulates=self.residual is not None,
+            gate_limit=self.gate_limit,
         )
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:

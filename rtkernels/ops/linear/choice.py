@@ -23,6 +23,7 @@ _IMPLIED_CONSTANTS = dict(
     ACCUMULATES=False,
     NORMALIZES=False,
     KEEPS_OVERFLOW=False,
+    HAS_GATE_LIMIT=False,
 ).items()
 
 

@@ -102,6 +102,7 @@ class Problem:
     norm_weight: Spec | None = None  # [depth], for an RMS norm of x (linear/norm.cuh)
     norm_eps: float = 0.0
     overflow: Spec | None = None  # float32, laid out as `out`: the results that float16 cannot hold
+    gate_limit: float | None = None
 
     @property
     def batches(self) -> int:
@@ -154,6 +155,7 @@ class Problem:
             HAS_ACTIVATION=self.activation is not None,
             ACTIVATION=self.activation or Activation.silu,
             GATED=self.gated,
+            HAS_GATE_LIMIT=self.gate_limit is not None,
             UP_FIRST=self.up_first,
             ACCUMULATES=self.accumulates,
             NORMALIZES=self.norm_weight is not None,
@@ -174,6 +176,7 @@ class Problem:
             offsets=offsets,
             norm_weight=self.norm_weight,
             norm_eps=self.norm_eps,
+            gate_limit=self.gate_limit or 0.0,
             overflow=self.overflow,
             escapes=list_params(self.weight.escapes),
         )

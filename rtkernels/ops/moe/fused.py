@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from rtkernels.ops.activation import Activation
+from rtkernels.ops.activation import Activation, check_gate
 from rtkernels.ops.common.formats import Format, Quantized
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.row_tiles import check_width
@@ -34,6 +34,8 @@ def fused_moe(
     expert_ids: Array,
     *,
     activation: str = "silu",
+    gated: bool = True,
+    gate_limit: float | None = None,
     input_quant: Format | None = None,
     input_scales: tuple[Array | float | None, Array | float | None] = (None, None),
     expert_offset: int = 0,
@@ -41,6 +43,7 @@ def fused_moe(
     gate_up_bias: Array | None = None,
     down_bias: Array | None = None,
     up_first: bool = False,
+    residual: Array | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
 ) -> A:
@@ -57,6 +60,9 @@ def fused_moe(
         weights: `[tokens, top_k]`; float16, bfloat16 or float32, or None for ones.
         expert_ids: `[tokens, top_k]`, int32 or int64.
         activation: As for `gated_activation`.
+        gated: With False an expert is `down[e] @ activation(up[e] @ x)`, and `gate_up` and its bias
+            have only the `inner` rows of `up`.
+        gate_limit: As for `linear`.
         input_quant: A format to quantize each product's input to, unless it is quantized already.
         input_scales: For each of the two, a static `scale` as in `quantize`: a number or a device
             scalar. None measures the scales, over the tokens that have an expert here.
@@ -65,8 +71,10 @@ def fused_moe(
         gate_up_bias: `[experts, 2 * inner]`.
         down_bias: `[experts, hidden]`; it is weighted with the rest.
         up_first: `gate_up` and its bias are `[up | gate]`.
+        residual: `[tokens, hidden]` in any float dtype, such as a shared expert's result. The sum
+            starts from it.
         batch_invariant: A token's bits do not depend on the other tokens.
-        out: Where to write the result; it may be `x`.
+        out: Where to write the result; it may be `x` or `residual`.
 
     Returns:
         `[tokens, hidden]`, in the dtype of `x`; if that is quantized, of `out` or else bfloat16.
@@ -80,7 +88,8 @@ def fused_moe(
     """
     arrays = x, gate_up, down, weights, expert_ids
     options = activation, input_quant, input_scales, expert_offset, gate_up_bias, down_bias
-    return FusedMoe.call(*arrays, *options, up_first, batch_invariant, out, expert_map)
+    more = up_first, batch_invariant, out, expert_map, gated, gate_limit, residual
+    return FusedMoe.call(*arrays, *options, *more)
 
 
 class FusedMoe(Op):
@@ -99,22 +108,30 @@ class FusedMoe(Op):
     batch_invariant: bool
     out: Spec | None
     expert_map: Spec | None = None
+    gated: bool = True
+    gate_limit: float | None = None
+    residual: Spec | None = None
 
-    in_place = {"out": "x"}
+    in_place = {"x": "out", "residual": "out"}
 
     def check(self) -> Spec:
         tokens, hidden = operands.check_x(self.x, ("tokens", "hidden"))
         experts, _, inner = operands.check_weight(self.down, ("experts", hidden, "inner"), "down")
         check_width("x", hidden)
         check_width("down", inner)
-        operands.check_weight(self.gate_up, (experts, 2 * inner, hidden), "gate_up")
+        check_gate(self.activation, self.gated, self.gate_limit)
+        if self.up_first and not self.gated:
+            raise ValueError("up_first is True, but the experts have no gates")
+        features = 2 * inner if self.gated else inner
+        operands.check_weight(self.gate_up, (experts, features, hidden), "gate_up")
         check_range("the number of experts in down", experts, 1, MAX_EXPERTS)
         check_local_experts(self.expert_offset, self.expert_map)
         _, top_k = check_choices(self.expert_ids, tokens)
         for array, shape in [
             (self.weights, (tokens, top_k)),
-            (self.gate_up_bias, (experts, 2 * inner)),
+            (self.gate_up_bias, (experts, features)),
             (self.down_bias, (experts, hidden)),
+            (self.residual, (tokens, hidden)),
         ]:
             if array is not None:
                 array.require(FLOATS, shape)
@@ -151,9 +168,10 @@ class FusedMoe(Op):
             with_leading_axes(inner_rows.array, 3),
             self.gate_up_bias,
             self.activation,
-            gated=True,
+            gated=self.gated,
             batch_invariant=self.batch_invariant,
             up_first=self.up_first,
+            gate_limit=self.gate_limit,
         )
         second = Problem(
             inner_rows.operand(),
@@ -174,7 +192,9 @@ class FusedMoe(Op):
         x, inner_rows = self._inputs()
         y = Spec((load.rows, out.shape[1]), out.dtype)
         first, second = self._problems(x, inner_rows, y)
-        combine = functools.partial(combine_launch, y, self.weights, overflow=second.overflow)
+        combine = functools.partial(
+            combine_launch, y, self.weights, residual=self.residual, overflow=second.overflow
+        )
         if x.order is None:
             yield from x.token_launches(experts)
 

@@ -25,6 +25,7 @@ def grouped_linear(
     bias: Array | None = None,
     activation: str | None = None,
     gated: bool = False,
+    gate_limit: float | None = None,
     out_dtype: object = None,
     batch_invariant: bool = False,
     out: Array | None = None,
@@ -42,7 +43,7 @@ def grouped_linear(
         weight_indices: `[groups]`: each group's matrix, such as its LoRA adapter; by default the
             group's own number. A group whose index is negative or past the end counts as empty.
         bias: `[matrices, out_features]`.
-        activation, gated, out_dtype: As for `linear`.
+        activation, gated, gate_limit, out_dtype: As for `linear`.
         batch_invariant: A row's bits depend only on that row and its matrix.
 
     Returns:
@@ -53,7 +54,7 @@ def grouped_linear(
         >>> rk.grouped_linear(x, weights, xp.asarray([0, 1, 3])).T.tolist()
         [[3.0, 7.0, 7.0]]
     """
-    epilogue = bias, activation, gated, out_dtype, batch_invariant, out
+    epilogue = bias, activation, gated, out_dtype, batch_invariant, out, gate_limit
     return GroupedLinear.call(x, weights, offsets, valid_tokens, weight_indices, *epilogue)
 
 
@@ -69,6 +70,7 @@ class GroupedLinear(Op):
     out_dtype: DType | None
     batch_invariant: bool
     out: Spec | None
+    gate_limit: float | None = None
 
     def check(self) -> Spec:
         if self.offsets is not None and self.valid_tokens is None:
@@ -107,6 +109,7 @@ class GroupedLinear(Op):
             self.activation,
             self.gated,
             self.batch_invariant,
+            gate_limit=self.gate_limit,
         )
         rows = problem.batches * problem.tokens
         check_rows(rows, "x")

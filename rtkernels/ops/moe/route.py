@@ -6,11 +6,24 @@ from collections.abc import Iterator
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.row_output import check_valid_tokens
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, divisor, next_power_of_2
-from rtkernels.ops.moe.choices import check_rows
-from rtkernels.runtime import FLOATS, INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.ops.moe.choices import MAX_ROWS, check_rows
+from rtkernels.runtime import (
+    ALL_FLOATS,
+    FLOATS,
+    INDICES,
+    A,
+    Array,
+    Device,
+    DType,
+    Kernel,
+    Launch,
+    Op,
+    Spec,
+)
 
 MAX_EXPERTS = 2048
 MAX_GROUPS = WARP_SIZE
+MAX_SHARED_EXPERTS = WARP_SIZE
 WARPS = 4
 
 
@@ -18,6 +31,7 @@ class Scoring(enum.StrEnum):
     softmax = "softmax"
     sigmoid = "sigmoid"
     none = "none"
+    sqrt_softplus = "sqrt_softplus"
 
 
 class GroupScore(enum.StrEnum):
@@ -36,6 +50,10 @@ def moe_route(
     group_score: str = "top2",
     renormalize: bool = True,
     scale: float = 1.0,
+    picks: Array | None = None,
+    shared_experts: int = 0,
+    first_shared_id: int | None = None,
+    shared_weight: Array | float = 1.0,
     valid_tokens: Array | int | None = None,
     replicas: Array | None = None,
     loads: Array | None = None,
@@ -49,7 +67,8 @@ def moe_route(
     Args:
         logits: `[tokens, experts]`, with up to 2,048 experts; float16, bfloat16 or float32.
         top_k: How many experts a token gets.
-        scoring: "softmax" over all experts, "sigmoid", or "none" if the logits are the scores.
+        scoring: "softmax" over all experts, "sigmoid", "sqrt_softplus", or "none" if the logits
+            are the scores.
         bias: `[experts]`. Added to the scores for ranking, but not to the weights.
         num_groups: The experts form so many equal groups, at most 32.
         top_groups: A token's experts come only from this many groups, its best.
@@ -57,6 +76,12 @@ def moe_route(
         renormalize: Divide a token's weights by their sum, unless that is 0. With "softmax" this
             equals a softmax over the picked logits alone.
         scale: Multiplies the weights last.
+        picks: `[tokens, top_k]`, int32 or int64: each token's experts, which are then only weighed.
+            One that is negative or past the end gives an id of -1 and a weight of 0.
+        shared_experts: Every token also gets so many experts, at most 32, in more columns of the
+            results. They take no part in any of the above.
+        first_shared_id: Their ids count up from this; by default from the number of experts.
+        shared_weight: Their weight: a number, or a float for each token.
         valid_tokens: An int or device scalar. Rows from there on get ids of -1 and weights of 0.
         replicas: `[experts, max_replicas]`: the ids of each expert's copies, then -1s. The ids
             that come back are these: token `t` takes copy `t % copies`.
@@ -64,7 +89,8 @@ def moe_route(
         out: Where to write the weights and the ids.
 
     Returns:
-        float32 weights and int32 expert ids, both `[tokens, top_k]`; then `loads` if it is given.
+        float32 weights and int32 expert ids, both `[tokens, top_k + shared_experts]`; then `loads`
+        if it is given.
 
     Example:
         >>> weights, ids = rk.moe_route(xp.asarray([[0, 3, 1, 3]], "float32"), top_k=2)
@@ -72,7 +98,8 @@ def moe_route(
         ([[0.5, 0.5]], [[1, 3]])
     """
     ranking = top_k, scoring, bias, num_groups, top_groups, group_score
-    return MoeRoute.call(logits, *ranking, renormalize, scale, valid_tokens, replicas, loads, out)
+    options = renormalize, scale, valid_tokens, replicas, loads, out, picks
+    return MoeRoute.call(logits, *ranking, *options, shared_experts, first_shared_id, shared_weight)
 
 
 class MoeRoute(Op):
@@ -89,6 +116,10 @@ class MoeRoute(Op):
     replicas: Spec | None
     loads: Spec | None
     out: tuple[Spec, Spec] | None
+    picks: Spec | None = None
+    shared_experts: int = 0
+    first_shared_id: int | None = None
+    shared_weight: Spec | float = 1.0
 
     def check(self) -> tuple[Spec, ...]:
         tokens, experts = self.logits.require(FLOATS, ("tokens", "experts")).shape
@@ -103,12 +134,29 @@ class MoeRoute(Op):
             self.bias.require(FLOATS, (experts,))
         if self.replicas is not None:
             self.replicas.require(INDICES, (experts, "max_replicas"))
+        if self.picks is not None:
+            self.picks.require(INDICES, (tokens, self.top_k))
+        self._check_shared_experts(tokens)
         weights, ids = self.out or (None, None)
+        shape = tokens, self.top_k + self.shared_experts
         results = (
-            Spec.result((tokens, self.top_k), DType.float32, weights),
-            Spec.result((tokens, self.top_k), DType.int32, ids),
+            Spec.result(shape, DType.float32, weights),
+            Spec.result(shape, DType.int32, ids),
         )
         return (*results, self.loads.require(DType.int32, (experts,))) if self.loads else results
+
+    def _check_shared_experts(self, tokens: int) -> None:
+        check_range("shared_experts", self.shared_experts, 0, MAX_SHARED_EXPERTS)
+        if self.first_shared_id is not None:
+            check_range("first_shared_id", self.first_shared_id, 0, MAX_ROWS)
+        elif self.shared_experts and self.replicas is not None:
+            raise ValueError("first_shared_id is None; with replicas, expected an id past theirs")
+        if isinstance(self.shared_weight, Spec):
+            self.shared_weight.require(ALL_FLOATS, (tokens,))
+
+    def index_ranges(self) -> Iterator[tuple[Spec, None, int]]:
+        if self.picks is not None:
+            yield self.picks, None, self.logits.shape[1] - 1
 
     def plan(self, results: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
         tokens, experts = self.logits.shape
@@ -122,6 +170,9 @@ class MoeRoute(Op):
             Index=self.replicas.dtype if self.replicas else DType.int32,
             SLOTS=next_power_of_2(ceil_div(experts, WARP_SIZE)),
             SCORING=self.scoring,
+            PICKS_ARE_GIVEN=self.picks is not None,
+            Pick=self.picks.dtype if self.picks else DType.int32,
+            SHARED_EXPERTS=self.shared_experts,
         )
         params = dict(
             logits=self.logits,
@@ -141,5 +192,8 @@ class MoeRoute(Op):
             sums_top_two=self.group_score is GroupScore.top2 and group_size > 1,
             renormalize=self.renormalize,
             scale=self.scale,
+            picks=self.picks,
+            first_shared_id=experts if self.first_shared_id is None else self.first_shared_id,
+            shared_weight=self.shared_weight,
         )
         yield Launch(kernel, grid=ceil_div(tokens, WARPS), params=params)

@@ -12,6 +12,15 @@ def moe_route(rng, tokens):
     return Example(rk.moe_route, random(rng, (tokens, 8)), top_k=2, loads=np.zeros(8, "int32"))
 
 
+def moe_route_of_picks(rng, tokens):
+    options = dict(scoring="sqrt_softplus", picks=_indices(rng, tokens, 8), shared_experts=1)
+    return Example(rk.moe_route, random(rng, (tokens, 8)), top_k=2, **options)
+
+
+def router_logits(rng, tokens):
+    return Example(rk.router_logits, random(rng, (tokens, 64)), random(rng, (8, 64), "float32"))
+
+
 def moe_sort(rng, tokens):
     return Example(rk.moe_sort, _indices(rng, tokens, 4), num_experts=4, block_size=2)
 
@@ -32,7 +41,15 @@ def fused_moe(rng, tokens):
     return Example(rk.fused_moe, random(rng, (tokens, 64)), *matrices, *routing)
 
 
-EXAMPLES = [moe_route, moe_sort, moe_combine, grouped_linear, fused_moe]
+EXAMPLES = [
+    router_logits,
+    moe_route,
+    moe_route_of_picks,
+    moe_sort,
+    moe_combine,
+    grouped_linear,
+    fused_moe,
+]
 
 
 def _halves(*shape):
@@ -75,6 +92,7 @@ def _float16_layer(tokens):
 
 FULL_SIZE = [
     _float16_layer(1024),
+    Example(rk.router_logits, _halves(64, 4096), rk.Spec((512, 4096), "float32")),
     _layer(64, _fp8, 256, 7168, 256, input_quant=rk.FP8_TENSOR),
     Example(rk.moe_route, _halves(64, 1024), top_k=8, num_groups=8, top_groups=4),
     Example(

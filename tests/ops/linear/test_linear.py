@@ -150,6 +150,13 @@ def test_many_bands_of_tokens(rng):
     assert_is_product(rk.linear(x, weight), x, weight)
 
 
+def test_a_gate_limit_keeps_nan(rng):
+    x, weight = operands(rng, 3, 48, 64)
+    assign(x[1, :1], np.nan)
+    options = dict(activation="silu", gated=True, gate_limit=0.25)
+    assert_is_product(rk.linear(x, weight, **options), x, weight, **options)
+
+
 def test_rows_do_not_affect_each_other(rng):
     x, weight = operands(rng, 5, 40, 72)
     assign(x[1], np.nan)

@@ -32,10 +32,12 @@ TOKENS = [1, 9, gpu(150), gpu(1100)]  # by choice, sorted, and with ever taller 
 class Layer:
     """Random arguments, and their exact values."""
 
-    def __init__(self, rng, tokens, dtype="bfloat16", format=None, hidden=256, inner=128):
+    def __init__(
+        self, rng, tokens, dtype="bfloat16", format=None, hidden=256, inner=128, gated=True
+    ):
         self.x = normal(rng, (tokens, hidden), dtype)
         self.matrices, self.exact = [], []
-        for shape in [(EXPERTS, 2 * inner, hidden), (EXPERTS, hidden, inner)]:
+        for shape in [(EXPERTS, (1 + gated) * inner, hidden), (EXPERTS, hidden, inner)]:
             values = rng.standard_normal(shape) * rng.uniform(0.5, 2, (EXPERTS, 1, 1))
             values = (values / np.sqrt(shape[-1])).astype(dtype)
             q = format and quant.quantize(values, format)
@@ -84,6 +86,25 @@ def test_options_and_views(rng, tokens, activation, up_first, shift):
         gate_up_bias=normal(rng, (EXPERTS, 2 * inner), "float16"),
         down_bias=normal(rng, (EXPERTS, hidden), "float32"),
     )
+
+
+@pytest.mark.parametrize("tokens", [1, 330])
+def test_ungated_experts_on_a_residual(rng, tokens):
+    layer = Layer(rng, tokens, hidden=136, inner=72, gated=False)
+    residual = normal(rng, (tokens, 136), "bfloat16")
+    options = dict(activation="relu2", gated=False, residual=residual)
+    y = layer.run(**options)
+    layer.assert_gives(y, **options)
+    assert_same_bits(layer.run(**options, out=residual), y)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "activation", "limit"), [(330, "silu", 0.5), (9, "clamped_swiglu", 9.0)]
+)
+def test_a_limit_on_gates_and_ups(rng, tokens, activation, limit):
+    layer = Layer(rng, tokens, hidden=136, inner=72)
+    assign(layer.x, limit * host(layer.x))
+    layer.check(activation=activation, gate_limit=limit)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -294,6 +315,11 @@ def test_a_graph_replays_under_new_routing(rng, tokens):
             ValueError,
             "both given",
         ),
+        (lambda: {"gated": False}, ValueError, "gate_up has shape"),
+        (lambda: {"gated": False, "up_first": True}, ValueError, "no gates"),
+        (lambda: {"gated": False, "gate_limit": 1.0}, ValueError, "gate_limit is 1.0"),
+        (lambda: {"gate_limit": 0.0}, ValueError, "gate_limit is 0.0"),
+        (lambda: {"residual": poisoned((3, 8), "float32")}, ValueError, "residual has shape"),
         (lambda: {"input_scales": (1.0, None)}, ValueError, "nothing to quantize"),
         (lambda: {"input_quant": rk.NVFP4, "batch_invariant": True}, ValueError, "all tokens"),
     ],

@@ -28,6 +28,7 @@ def assert_routes(logits, bias=None, out=None, **options):
         (160, "float32", None, dict(top_k=6, num_groups=8, top_groups=3, group_score="max")),
         (32, "float32", None, dict(top_k=3, num_groups=32, top_groups=3)),
         (1024, "bfloat16", None, dict(top_k=40, scoring="none", renormalize=False)),
+        (256, "float32", "float32", dict(top_k=6, scoring="sqrt_softplus", scale=1.5)),
         (2048, "float32", None, dict(top_k=10)),
     ],
 )
@@ -44,6 +45,30 @@ def test_matches_reference(rng, experts, dtype, bias_dtype, options):
 def test_ties_go_to_the_lower_index(rng, options):
     logits = rng.integers(0, 2, (9, 256)) * rng.integers(0, 2, (9, 1)) * rng.choice([-1.0, 1], 256)
     assert_routes(device(logits, "float32"), **options)
+
+
+def test_given_picks_are_only_weighed(rng):
+    logits, picks = normal(rng, (5, 40), "float32", 30), rng.integers(0, 40, (5, 3))
+    picks[1, 0], picks[2, 2], picks[3] = -1, 40, 2**40
+    options = dict(top_k=3, scoring="sqrt_softplus", scale=1.5)
+    weights, ids = rk.moe_route(logits, picks=device(picks), **options)
+    exists = (picks >= 0) & (picks < 40)
+    scores = np.take_along_axis(reference.SCORINGS["sqrt_softplus"](host(logits)), picks % 40, 1)
+    totals = (scores * exists).sum(1, keepdims=True)
+    np.testing.assert_array_equal(host(ids), np.where(exists, picks, -1))
+    assert_close(weights, 1.5 * scores * exists / np.maximum(totals, 1e-99), rtol=4e-6, atol=1e-18)
+
+
+@pytest.mark.parametrize(("first_id", "shared_ids"), [(None, [8, 9]), (0, [0, 1])])
+def test_shared_experts_follow_the_picked_ones(rng, first_id, shared_ids):
+    logits, gates = normal(rng, (5, 8), "float32"), normal(rng, 5, "bfloat16")
+    options = dict(top_k=3, scale=2.0, valid_tokens=4)
+    shared = dict(shared_experts=2, first_shared_id=first_id, shared_weight=gates)
+    weights, ids = map(host, rk.moe_route(logits, **options, **shared))
+    for found, plain in zip((weights, ids), rk.moe_route(logits, **options), strict=True):
+        np.testing.assert_array_equal(found[:, :3], host(plain))
+    assert ids[:, 3:].tolist() == 4 * [shared_ids] + [[-1, -1]]
+    assert weights[:, 3:].T.tolist() == 2 * [[*host(gates)[:4], 0]]
 
 
 def test_saturated_scores_keep_the_order_of_their_logits():

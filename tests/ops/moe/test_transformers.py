@@ -23,8 +23,8 @@ def upload(tensor, dtype="float16"):
     return device(tensor.detach().numpy(), dtype)
 
 
-def route(x, router, bias=None, **options):
-    logits = rk.linear(x, upload(router.weight), bias=bias, out_dtype="float32")
+def route(x, router, logit_bias=None, **options):
+    logits = rk.linear(x, upload(router.weight), bias=logit_bias, out_dtype="float32")
     return rk.moe_route(logits, top_k=router.top_k, **options)
 
 
@@ -72,6 +72,35 @@ def gpt_oss(block, x):
     )
 
 
+def deepseek_v4(block, x):
+    """Its shared expert runs as one more routed one."""
+    router, experts, shared = block.gate, block.experts, block.shared_experts
+    bias = upload(router.e_score_correction_bias, "float32")
+    routing = route(x, router, scoring="sqrt_softplus", scale=1.5, shared_experts=1, bias=bias)
+    gate_up = torch.cat([shared.gate_proj.weight, shared.up_proj.weight])
+    return rk.fused_moe(
+        x,
+        upload(torch.cat([experts.gate_up_proj, gate_up[None]])),
+        upload(torch.cat([experts.down_proj, shared.down_proj.weight[None]])),
+        *routing,
+        gate_limit=experts.limit,
+    )
+
+
+def nemotron_h(block, x):
+    router, experts, shared = block.gate, block.experts, block.shared_experts
+    logits = rk.router_logits(x, upload(router.weight, "float32"))
+    bias = upload(router.e_score_correction_bias, "float32")
+    routing = rk.moe_route(logits, top_k=router.top_k, scoring="sigmoid", bias=bias)
+    inner_rows = rk.linear(x, upload(shared.up_proj.weight), activation="relu2")
+    return rk.fused_moe(
+        *(x, upload(experts.up_proj), upload(experts.down_proj), *routing),
+        activation="relu2",
+        gated=False,
+        residual=rk.linear(inner_rows, upload(shared.down_proj.weight)),
+    )
+
+
 SPARSE = dict(moe_intermediate_size=INNER, num_experts_per_tok=4)
 DEEPSEEK = dict(n_routed_experts=16, n_group=4, topk_group=2, first_k_dense_replace=0)
 
@@ -84,6 +113,8 @@ DEEPSEEK = dict(n_routed_experts=16, n_group=4, topk_group=2, first_k_dense_repl
         (qwen3_moe, dict(SPARSE, num_experts=16, norm_topk_prob=False)),
         (deepseek_v3, SPARSE | DEEPSEEK),
         (gpt_oss, dict(num_local_experts=8)),
+        (deepseek_v4, dict(SPARSE, n_routed_experts=8, swiglu_limit=1.0, mlp_layer_types=["moe"])),
+        (nemotron_h, dict(SPARSE, n_routed_experts=8, layers_block_type=["moe"])),
     ],
 )
 @torch.no_grad()
@@ -91,7 +122,7 @@ def test_block_agrees(ours, options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(ours.__name__, **SMALL, **options)
     model = transformers.AutoModel.from_config(config, experts_implementation="eager")
-    block = model.layers[0].mlp
+    block = getattr(model.layers[0], "mixer" if ours is nemotron_h else "mlp")
     for name, tensor in block.state_dict().items():
         reaches_clamp = "gate_up" in name
         tensor.copy_((torch.randn_like(tensor) * (0.5 if reaches_clamp else 0.1)).half())
