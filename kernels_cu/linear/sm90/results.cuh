@@ -8,8 +8,31 @@
 
 static_assert(!(GROUPED && ACCUMULATES));
 
-// Adds up a warp's sums for split-K, in a fixed order, in one of its blocks. Says whether
-// that is this block.
+// Totals the splits from the first to the last, of which `sums` are number OWN.
+template <int OWN>
+__device__ void add_in_order(Sums& sums, const Inbox& inbox) {
+#pragma unroll
+  for (int q = 0; q < THREAD_QUADS; ++q) {
+    Quad quads[SPLITS];
+#pragma unroll
+    for (int split = 0; split < SPLITS; ++split) {
+      if (split == OWN) continue;
+      quads[split] = load<4>(inbox.sums[split - (split > OWN)][q][lane_index()].elements);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Sum total = OWN == 0 ? sums[4 * q + i] : quads[0][i];
+#pragma unroll
+      for (int split = 1; split < SPLITS; ++split) {
+        total += split == OWN ? sums[4 * q + i] : quads[split][i];
+      }
+      sums[4 * q + i] = total;
+    }
+  }
+}
+
+// Adds up a warp's sums for split-K in one of its blocks, and says whether that is this block. The
+// order is the same in all, so that the bits do not depend on the shape of the tile.
 __device__ inline bool add_splits(Sums& sums, int warp) {
   Inbox& inbox = reinterpret_cast<Inbox*>(shared().stages)[warp / SPLITS];
   Mbarrier& filled = shared().inbox_filled[warp / SPLITS];
@@ -28,14 +51,13 @@ __device__ inline bool add_splits(Sums& sums, int warp) {
   }
   if (elect_one()) filled.arrive_expecting(sizeof(inbox.sums));
   filled.wait(0);
-#pragma unroll
-  for (int other = 0; other < SPLITS - 1; ++other) {
-#pragma unroll
-    for (int q = 0; q < THREAD_QUADS; ++q) {
-      const Quad quad = load<4>(inbox.sums[other][q][lane_index()].elements);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[4 * q + i] += quad[i];
-    }
+  static_assert(SPLITS <= 4);
+  if (SPLITS <= 2 || owner < 2) {
+    add_in_order<0>(sums, inbox);  // the first two may change places
+  } else if (SPLITS == 3 || owner == 2) {
+    add_in_order<2>(sums, inbox);
+  } else {
+    add_in_order<3>(sums, inbox);
   }
   return true;
 }

@@ -83,7 +83,7 @@ class Tiles:
             span = math.gcd(operand.group, self._max_span(problem))
             tables = bool(operand.group) + bool(operand.zeros)
             table_bytes = (rows + 2) * (self.step_depth // span) * 4  # see group_table.cuh
-            total += self.stages * rows * self.step_depth * operand.bits // 8
+            total += self.stages * rows * self.step_depth * operand.plain_bits // 8
             total += 2 * tables * table_bytes + PADDING_BYTES
         return total
 

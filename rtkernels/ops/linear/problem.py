@@ -54,6 +54,11 @@ class Operand:
         return self.element in (None, Element.e4m7)
 
     @property
+    def plain_bits(self) -> int:
+        """Tiles go by these, so that a lossless weight is summed in the plain weight's order."""
+        return 16 if self.is_exact else self.bits
+
+    @property
     def row_bytes(self) -> int:
         return self.values.shape[-1] * self.values.dtype.itemsize
 

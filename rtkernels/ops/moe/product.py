@@ -91,8 +91,7 @@ def portable_tiles(batched: Batched, device: Device) -> portable.Tiles:
     problem = batched.problem
     if problem.tokens > FEW_ROWS or problem.batch_invariant:
         return portable_choice.configs(problem, device, may_split=False)[0]
-    bits = 16 if problem.weight.is_exact else problem.weight.bits
-    depth_warps = 2 if problem.depth >= LONG_DEPTH else 1
+    bits, depth_warps = problem.weight.plain_bits, 2 if problem.depth >= LONG_DEPTH else 1
     tiles = portable.Tiles(
         feature_warps=4 // depth_warps,
         token_warps=1,

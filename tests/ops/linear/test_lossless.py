@@ -5,6 +5,9 @@ import pytest
 
 import rtkernels as rk
 from rtkernels.ops.linear.sm90.core import Tiles
+from rtkernels.ops.quant import LosslessWeight
+from rtkernels.runtime.device import TYPICAL_DEVICES
+from rtkernels.runtime.recording import record
 from tests.ops.linear.test_sm90 import force  # noqa: F401
 from tests.quant_support import trained_like
 from tests.reference import linear as reference
@@ -49,10 +52,50 @@ def test_every_weight_reaches_the_tensor_cores_exactly(rng):
     np.testing.assert_array_equal(host(y).T, host(plain))
 
 
-@pytest.mark.parametrize("tokens", [2, 40])
-def test_batch_invariant_gives_the_plain_weights_bits(rng, tokens):
-    x, (plain, packed) = normal(rng, (tokens, 640), "bfloat16"), weights(rng, 64, 640)
-    assert_same_bits(*(rk.linear(x, weight, batch_invariant=True) for weight in (packed, plain)))
+@pytest.mark.parametrize(
+    ("tokens", "features", "depth", "invariant"),
+    [
+        (2, 64, 640, True),
+        (40, 64, 640, True),
+        (3, 16, 8256, False),
+        (60, 64, 4096, False),
+        (150, 136, 832, False),
+    ],
+)
+def test_gives_the_plain_weights_bits(rng, tokens, features, depth, invariant):
+    x, pair = normal(rng, (tokens, depth), "bfloat16"), weights(rng, features, depth)
+    options = dict(out_dtype="float32", batch_invariant=invariant)
+    assert_same_bits(*(rk.linear(x, weight, **options) for weight in pair))
+
+
+def order_of_sums(x, weight, card):
+    """All in the plan that decides in which order a result's terms are added."""
+    call = rk.linear, (x, weight), dict(norm_weight=rk.Spec(x.shape[-1:], x.dtype))
+    names = "DEPTH_WARPS", "WARP_DEPTH", "IS_SPLIT", "SPLITS", "NORMALIZES"
+    return [(k.file, *map(k.constants.get, names)) for _, k in record(*call, device=card)]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a"])
+@pytest.mark.parametrize(
+    ("features", "depth"), [(576, 1536), (960, 576), (4096, 14336), (6144, 4096)]
+)
+def test_real_cards_sum_in_the_plain_weights_order(target, features, depth):
+    plain = rk.Spec((features, depth), "bfloat16")
+    codes, headers = rk.Spec((features, depth // 2 * 3), "uint8"), rk.Spec((features, 4), "int32")
+    packed = LosslessWeight(codes, headers, rk.LOSSLESS, escapes=rk.Spec((9,), "int32"))
+    for tokens in 1, 9, 17, 40, 75, 200, 700, 4096:
+        x, card = rk.Spec((tokens, depth), "bfloat16"), TYPICAL_DEVICES[target]
+        assert order_of_sums(x, packed, card) == order_of_sums(x, plain, card)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("splits", [3, 4])
+def test_hoppers_splits_are_added_alike_in_any_tile(rng, force, splits):  # noqa: F811
+    x, (plain, packed) = normal(rng, (70, 1024), "bfloat16"), weights(rng, 72, 1024)
+    force(Tiles(64, 32, splits=splits))
+    expected = rk.linear(x, plain, out_dtype="float32")
+    force(Tiles(64, 64, True, splits=splits))
+    assert_same_bits(rk.linear(x, packed, out_dtype="float32"), expected)
 
 
 def test_with_a_norm_and_a_residual(rng):
@@ -85,7 +128,7 @@ def test_experts_give_the_plain_weights_bits(rng, tokens):
     x, routing = normal(rng, (tokens, 256), "bfloat16"), normal(rng, (tokens, 2), "float32")
     ids = device(np.argsort(rng.random((tokens, 4)))[:, :2] - 1, "int32")
     stacks = zip(weights(rng, 3, 384, 256), weights(rng, 3, 256, 192), strict=True)
-    plain, packed = (rk.fused_moe(x, *pair, routing, ids, batch_invariant=True) for pair in stacks)
+    plain, packed = (rk.fused_moe(x, *pair, routing, ids) for pair in stacks)
     assert_same_bits(packed, plain)
 
 

@@ -83,6 +83,7 @@ class _Limits(NamedTuple):
     may_split: bool
     gated: bool
     scale_rows: int  # of the weight that share a scale, where a tile's must; else 0
+    splits: int = 0  # or any
 
 
 # Under a trace of sizes, the same object lets a question that is asked twice be replayed once.
@@ -122,6 +123,11 @@ def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> It
         gated=problem.gated,
         scale_rows=problem.weight.block_rows if has_scale_rows else 0,
     )
+    if problem.weight.escapes:  # the split alone decides the order of the sums, and so their bits
+        plain_size = size._replace(weight_bytes=weight_bytes // 3 * 4)
+        plain = _at_rank(0, Method.direct, plain_size, limits, device.multiprocessors)
+        assert plain is not None
+        limits = _same_limits(*limits[:-1], splits=plain.splits)
     for rank in range(MAX_CONFIGS):
         if (tiles := _at_rank(rank, method, size, limits, device.multiprocessors)) is None:
             return
@@ -138,7 +144,7 @@ def _at_rank(rank: int, method: Method, size: _Size, limits: _Limits, sms: int) 
 
 
 def _is_legal(tiles: Tiles, size: _Size, limits: _Limits) -> bool:
-    if tiles.splits > 1 and not limits.may_split:
+    if (tiles.splits > 1 and not limits.may_split) or limits.splits not in (0, tiles.splits):
         return False
     # An odd height pays off only where it fits the tokens, which in groups vary.
     if limits.is_grouped and tiles.tokens.bit_count() > 1 and tiles.tokens < size.tokens:
