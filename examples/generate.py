@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     add("prompts", nargs="*", default=PROMPTS, metavar="PROMPT", help="answered all at once")
     add("--model", help=f"a hub name or a folder (default: {MODEL})")
     add("--random-weights", action="store_true", help="read only --model's config, or a tiny one")
-    add("--quantize", choices=checkpoint.FORMATS, help="round the layers' weights to this format")
+    add("--quantize", choices=checkpoint.FORMATS, help="keep the layers' weights in this format")
     add("--raw", action="store_true", help="continue the prompts, without the chat template")
     add("--max-tokens", type=int, default=10 if SIMULATED else 200, help="(default: %(default)s)")
     add("--temperature", type=float, default=0.0, help="(default: 0, the most likely token)")

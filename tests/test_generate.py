@@ -122,6 +122,16 @@ def test_quantized_weights_change_the_logits_a_little(rng, format, error):
     assert error / 5 < (rounded - exact).std() / exact.std() < error
 
 
+def test_lossless_weights_give_the_same_logits(rng):
+    config = checkpoint.read_config(ROOT / "examples" / "llm" / "tiny")
+    sequences = [rng.integers(1024, size=5).tolist()]
+    plain, packed = (
+        checkpoint.load(config, checkpoint.random_reader(), each) for each in (None, "lossless")
+    )
+    assert packed.head.is_packed and packed.layers[0].down.is_packed
+    np.testing.assert_array_equal(our_logits(packed, sequences), our_logits(plain, sequences))
+
+
 def run(*arguments):
     command = [sys.executable, "-X", "importtime", ROOT / "examples" / "generate.py", *arguments]
     return subprocess.run(

@@ -19,6 +19,7 @@ __all__ = ["FORMATS", "TINY", "file_reader", "find", "load", "random_reader", "r
 TINY = Path(__file__).parent / "tiny"
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 FORMATS = {
+    "lossless": rk.LOSSLESS,
     "fp8": rk.FP8_ROW,
     "int4": rk.Format("int4", (1, 64), "float16", zero_point=True),
     "nvfp4": rk.NVFP4,
@@ -180,7 +181,7 @@ def load(config: Config, read: Reader, quantize: str | None = None) -> Model:
         embedding=embedding,
         layers=[load_layer(i) for i in range(config["num_hidden_layers"])],
         final_norm=tensor("model.norm", hidden),
-        head=head,
+        head=rounded(head) if quantize == "lossless" else head,
         inv_freq=upload(inv_freq, "float64"),
         heads=heads,
         kv_heads=kv_heads,

@@ -18,6 +18,8 @@ def arrays_of(weight: rk.Quantized) -> dict[str, torch.Tensor]:
 
 def concatenate(weights: Sequence[rk.Quantized]) -> rk.Quantized:
     """Matrices, or stacks of them, one above the other, such as gate and up."""
+    if all(weight.format == rk.LOSSLESS for weight in weights):
+        return _concatenate_lossless(weights)
     if any(weight.shape[-2] % _block_rows(weight) for weight in weights):
         weights = list(map(_with_scales_per_row, weights))
     fields: dict[str, Any] = {}
@@ -29,6 +31,20 @@ def concatenate(weights: Sequence[rk.Quantized]) -> rk.Quantized:
     if len({weight.global_scale for weight in weights}) > 1:
         fields["global_scale"] = torch.cat(list(map(_global_scale_per_row, weights)))
     return dataclasses.replace(weights[0], **fields)
+
+
+def _concatenate_lossless(weights: Sequence[Any]) -> rk.Quantized:
+    """The last word of a row's header is its place in the list of escapes."""
+    headers, listed = [], 0
+    for weight in weights:
+        headers.append(weight.scales + weight.scales.new_tensor([0, 0, 0, listed]))
+        listed += len(weight.escapes)
+    return dataclasses.replace(
+        weights[0],
+        values=torch.cat([weight.values for weight in weights], -2),
+        scales=torch.cat(headers, -2),
+        escapes=torch.cat([weight.escapes for weight in weights]),
+    )
 
 
 def stack(weights: Sequence[rk.Quantized]) -> rk.Quantized:

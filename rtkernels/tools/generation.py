@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt")
     add("--max-tokens", type=int, default=256, help="(default: %(default)s)")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--quantize", metavar="FORMAT", help="for a 16-bit model: fp8, int8, int4, nvfp4 or mxfp4")
+    add("--quantize", metavar="FORMAT", help="lossless, fp8, int8, int4, nvfp4 or mxfp4")
     add("--gguf-file", metavar="FILE", help="the file to take from a repository on the hub")
     for name, kind in SAMPLING.items():
         add(f"--{name.replace('_', '-')}", type=kind, help="(default: the model's own)")

@@ -21,7 +21,7 @@ def load(name: Any, *, quantize: Any = None, **options: Any) -> Any:
     Args:
         name: A name on the Hugging Face hub, a folder, or a GGUF file.
         quantize: For a 16-bit model, a `Format` to round its layers' matrices to, or "fp8", "int8",
-            "int4", "nvfp4" or "mxfp4".
+            "int4", "nvfp4" or "mxfp4". "lossless" keeps every bit of bfloat16 in less memory.
         options: For `from_pretrained`, such as `dtype`, `device_map`, `revision` and `gguf_file`.
     """
     return _load("_loading").load(name, quantize, options)

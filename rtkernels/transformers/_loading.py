@@ -16,6 +16,7 @@ from rtkernels.transformers._quantizer import Settings, Source
 from rtkernels.transformers._replacement import HALVES
 
 FORMATS = {
+    "lossless": rk.LOSSLESS,
     "fp8": rk.FP8_ROW,
     "int8": rk.INT8_ROW,
     "int4": rk.Format("int4", (1, 64), "float16", zero_point=True),

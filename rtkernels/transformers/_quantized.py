@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module, Parameter
 
 import rtkernels as rk
-from rtkernels.checkpoints import arrays_of, gates_then_ups
+from rtkernels.checkpoints import arrays_of, concatenate, gates_then_ups
 from rtkernels.transformers import _experts
 from rtkernels.transformers._linear import Projection, as_integers, stack_in_place
 from rtkernels.transformers._probe import Epilogue
@@ -95,6 +95,8 @@ class QuantizedLinear(HoldsQuantized, Projection):
         block = held.plain_fields["format"].block
         if any(part._facts["weight"] != held for part in parts) or block == -1 or block[0] == -1:
             return None
+        if held.plain_fields["format"] == rk.LOSSLESS:
+            return cls._stack_lossless(parts)
         if held.dtypes.keys() - {"values", "scales", "zeros"}:  # an act-order or a global scale
             return None
         if len(block) != 2 or any(part.out_features % block[0] for part in parts):
@@ -110,6 +112,17 @@ class QuantizedLinear(HoldsQuantized, Projection):
             part._attach()
         is_whole = all(array is not None for array in arrays.values())
         return parts[0]._assembled("weight", arrays) if is_whole else None
+
+    @staticmethod
+    def _stack_lossless(parts: Sequence[Any]) -> rk.Quantized | None:
+        """The parts share its codes, and keep their own headers and escapes."""
+        codes = stack_in_place([part._parameters["weight"] for part in parts])
+        if codes is None:
+            return None
+        for part in parts:
+            part._attach()
+        whole = concatenate([part._weight("weight") for part in parts])
+        return dataclasses.replace(whole, values=codes.view(torch.uint8))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input.bfloat16() if input.dtype == torch.float32 else input

@@ -37,6 +37,7 @@ _ROLES = dict(w1="gate_proj", w3="up_proj", w2="down_proj")
 _CACHE_SCALES = r"\.([kvq]|kv|prob)_(scale|zero_point)$"  # the cache keeps 16 bits
 _ROUTERS = ("gate", "router")
 _GROUP = 32
+_ELEMENT_BYTES = dict(e4m7=1.5, e4m3=1, e5m2=1, int8=1)
 
 
 class Source(NamedTuple):
@@ -94,14 +95,14 @@ class Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if param_name not in self._to_quantize:
             return param.element_size()
-        return 1 if self.quantization_config.format.element in ("e4m3", "e5m2", "int8") else 0.5
+        return _ELEMENT_BYTES.get(self.quantization_config.format.element, 0.5)
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self._to_quantize, self.quantization_config.format)
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         if self.quantization_config.open_source is None:
-            self._to_quantize = set(_worth_quantizing(model))
+            self._to_quantize = set(_worth_quantizing(model, self.quantization_config.format))
             return
         self._source = self.quantization_config.open_source(options["checkpoint_files"])
         locate = _Locator(model)
@@ -153,9 +154,10 @@ def _source_code(kind: Any) -> str:
         return ""
 
 
-def _worth_quantizing(model: Any) -> list[str]:
-    """All matrices but the head, routers, tied ones and those that the model keeps in float32."""
-    head, tied = model.get_output_embeddings(), model.all_tied_weights_keys
+def _worth_quantizing(model: Any, format: rk.Format) -> list[str]:
+    """All matrices but routers, tied ones and those in float32. The head is never rounded."""
+    head = None if format == rk.LOSSLESS else model.get_output_embeddings()
+    tied = model.all_tied_weights_keys
     kept = {*(model._keep_in_fp32_modules or ()), *_ROUTERS}
     return [
         name
@@ -181,11 +183,13 @@ class _Quantize(ConversionOps):
 
     def convert(self, tensors: Any, model: Any, missing_keys: Any, **_: Any) -> dict[str, Any]:
         for parameter in self.names & tensors.keys():
-            (module, name), value = _owner(model, parameter), tensors.pop(parameter)
-            matrix = _as_rows(module, value[0] if isinstance(value, list) else value)
-            weight = rk.quantize(matrix.contiguous(), self.format)
-            install(module, name, weight)
-            missing_keys.discard(parameter)
+            (module, name), value = _owner(model, parameter), tensors[parameter]
+            matrix = _as_rows(module, value[0] if isinstance(value, list) else value).contiguous()
+            weight = rk.quantize(matrix, self.format)
+            if weight.values is not matrix:  # a lossless one may stay as it is
+                install(module, name, weight)
+                missing_keys.discard(parameter)
+                del tensors[parameter]
         return tensors
 
 

@@ -102,6 +102,31 @@ def test_quantizing_a_16_bit_folder(tmp_path, family, quantize, error):
     assert rounded.lm_head.weight.equal(exact.lm_head.weight)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_lossless_loading_changes_no_weight(tmp_path, family):
+    sizes = dict(hidden_size=256, intermediate_size=256, head_dim=64)
+    model = tiny_model(family, tie_word_embeddings=False, **sizes).bfloat16()
+    attention = model.model.layers[0].self_attn
+    for projection in attention.k_proj, attention.v_proj:
+        projection.weight.data[::8, 3:9] *= 1e-9  # so that the stack needs their lists
+    attention.o_proj.weight.data[:, ::2] *= 1e-9  # it will not shrink
+    if family == "gpt_oss":
+        model.model.layers[0].mlp.experts.gate_up_proj.data[:, ::2] *= 1e-9
+    model.save_pretrained(tmp_path)
+    exact, packed = (rk.transformers.load(tmp_path, quantize=each) for each in (None, "lossless"))
+    tokens = torch.arange(6, device=DEVICE)[None]
+    assert_near(
+        packed(tokens).logits, exact(tokens).logits.float(), 0.03 if family == "gpt_oss" else 0
+    )
+    assert packed.get_memory_footprint() < 0.87 * exact.get_memory_footprint()
+    assert "e4m7" in rk.transformers.report(packed).replaced["lm_head"]
+    layer, plain_layer = packed.model.layers[0], exact.model.layers[0]
+    assert layer.self_attn.o_proj.weight.equal(attention.o_proj.weight)
+    if family == "llama":
+        stacked, plain = (each._stacked(torch.bfloat16).weight for each in (layer, plain_layer))
+        assert rk.dequantize(stacked, dtype="bfloat16").equal(plain)
+
+
 def edited(name, tmp_path, **changes):
     folder = shutil.copytree(FOLDERS / name, tmp_path / name)
     config = json.loads((folder / "config.json").read_text())
