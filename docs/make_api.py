@@ -26,7 +26,7 @@ SECTIONS = {
     "Rope": ["ops.rope"],
     "Attention": ["ops.attention", "ops.mla", "ops.sparse"],
     "KV cache": ["ops.kv_cache"],
-    "Linear attention": ["ops.recurrent"],
+    "Linear attention and Mamba-2": ["ops.recurrent"],
     "Matrix products (GEMM)": ["ops.linear"],
     "Quantization": ["ops.quant", "ops.common"],
     "Mixtures of experts": ["ops.moe"],

@@ -67,6 +67,7 @@ from rtkernels.ops.recurrent import (
     gated_delta_gates,
     gated_delta_rule,
     linear_attention,
+    mamba2_scan,
     split_gated_projection,
 )
 from rtkernels.ops.rope import qk_norm_rope, rope, rope_frequencies, rope_magnitude
@@ -153,6 +154,7 @@ __all__ = [
     "layernorm",
     "linear",
     "linear_attention",
+    "mamba2_scan",
     "merge_states",
     "mla_attention",
     "moe_combine",

@@ -73,10 +73,12 @@ struct Strip {
 
   // Calls `visit(entry in registers, entry in memory)`.
   template <typename Element, typename Function>
-  __device__ void pair_up(Element* strip, int64_t key_stride, Function visit) {
+  __device__ void pair_up(Element* head, int64_t stride, int first_column, Function visit) {
+    Element* strip = head + (VALUE_MAJOR ? first_column * stride : first_column);
 #pragma unroll
     for (int e = 0; e < state.ENTRIES; ++e) {
-      visit(state[e], strip + state.column(e) * key_stride + state.row(e));
+      const int key = state.column(e), column = state.row(e);
+      visit(state[e], VALUE_MAJOR ? strip + column * stride + key : strip + key * stride + column);
     }
   }
 
@@ -97,8 +99,12 @@ __device__ void publish_chunk();
 __device__ void prefetch_state(const Params& p, int slot, Place place) {
   const int64_t layer = p.layer[0];
 #pragma unroll 1
-  for (int key = lane_index(); key < KEY_DIM; key += WARP_SIZE) {
-    prefetch_row<BLOCK_COLUMNS>(p.states.row(layer, slot, place.head, key) + place.first_column);
+  for (int row = lane_index(); row < (VALUE_MAJOR ? BLOCK_COLUMNS : KEY_DIM); row += WARP_SIZE) {
+    if constexpr (VALUE_MAJOR) {
+      prefetch_row<KEY_DIM>(p.states.row(layer, slot, place.head, place.first_column + row));
+    } else {
+      prefetch_row<BLOCK_COLUMNS>(p.states.row(layer, slot, place.head, row) + place.first_column);
+    }
   }
 }
 
@@ -141,7 +147,7 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
   for_own_requests(p, [&](int index, Request request) {
     Strip strip;
     if (!p.starts_from_zero(index)) {
-      strip.pair_up(p.states.row(p.layer[0], request.slot, head) + column, p.states.strides[3],
+      strip.pair_up(p.states.row(p.layer[0], request.slot, head), p.states.strides[3], column,
                     [](float& held, const State* stored) { held = load_float(stored); });
     }
     for (int left = request.tokens; left > 0; left -= CHUNK, stage = (stage + 1) % STAGES) {
@@ -152,8 +158,7 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
     const bool has_failed = !strip.is_finite();
     if (lane_index() == 0) store_word(p.failure(index, head, column), uint8_t(has_failed));
     if (has_failed) return;
-    strip.pair_up(p.new_states.row(p.layer[0], request.slot, head) + column,
-                  p.new_states.strides[3],
+    strip.pair_up(p.new_states.row(p.layer[0], request.slot, head), p.new_states.strides[3], column,
                   [](float held, State* stored) { store_word(stored, from_float<State>(held)); });
   });
 }

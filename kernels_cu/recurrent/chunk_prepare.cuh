@@ -90,13 +90,15 @@ struct TokenFactors {
   float beta = 0.0f;
   float q = 1.0f;
   float k = 1.0f;
+  float skip = 0.0f;
 
   __device__ TokenFactors(const Params& p, Place place, TokenGates gates) {
     if (lane_index() < place.tokens_left) {
       const float log = PER_CHANNEL ? 0.0f : log_decays(p, gates.g, place.head, 0)[0];
       log2_decay = log2_decay_of(log);
-      beta = DELTA ? strength(gates.beta) : 1.0f;
+      beta = DELTA ? strength(gates.beta) : SELECTIVE ? time_step(p, gates.g[0], place.head) : 1.0f;
     }
+    if (SELECTIVE) skip = p.skips[place.head];
     if (!PER_CHANNEL) log2_decay = scan_lanes(log2_decay);
   }
 
@@ -143,7 +145,9 @@ __device__ void put_mixing(Chunk& chunk, const Triangle<Square>& minus_l, const 
     }
     const Square to_writes = write[down] * inverse(down, across).plain;
     chunk.mixing.put(TO_WRITES + down, across, (to_writes * beta[across]).rounded<T>());
-    chunk.mixing.put(TO_OUTPUTS + down, across, (to_outputs * beta[across]).rounded<T>());
+    to_outputs = to_outputs * beta[across];
+    if (SELECTIVE && down == across) to_outputs = to_outputs + Inverse::identity().plain * own.skip;
+    chunk.mixing.put(TO_OUTPUTS + down, across, to_outputs.rounded<T>());
   });
 }
 

@@ -5,13 +5,14 @@
 // form GROUPS groups, which share out the rows; a thread holds VECTOR columns of its group's rows
 // in registers. Since the output is also S^T q + (k.q) u for the state before the write, all of a
 // token's sums over rows cross one barrier together. Reading and writing the state bounds the
-// speed.
+// speed. So adjacent lanes hold what is adjacent in memory: columns, or with VALUE_MAJOR rows.
 //
 // Constants: those of problem.cuh, GROUPS, KEY_VECTOR (adjacent rows that a thread holds), VECTOR,
 // KEEPS_EACH (the state after every token is stored), AHEAD and MIN_SHARED_BYTES (see
 // prefetch_ahead).
 
 #include "common/ptx/sync.cuh"
+#include "common/reduce.cuh"
 #include "recurrent/problem.cuh"
 
 constexpr int GROUP_THREADS = THREADS / GROUPS;
@@ -101,7 +102,22 @@ struct Shared {
   };
 };
 
+// With VALUE_MAJOR, the groups are adjacent lanes.
+__device__ Sums sum_over_lanes(Sums sums) {
+  const auto total = [](float& sum) { sum = reduce_lanes<GROUPS>(sum, Sum()); };
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    if (DELTA) total(sums.known[i]);
+    total(sums.recalled[i]);
+  }
+  total(sums.kq);
+  if (NORMALIZES) total(sums.kk);
+  if (NORMALIZES) total(sums.qq);
+  return sums;
+}
+
 __device__ Sums sum_over_groups(const Sums& own, Part part, int step) {
+  if constexpr (VALUE_MAJOR) return sum_over_lanes(own);
   auto& sums = shared_memory<Shared>().sums[step % 2];
   sums[part.group][threadIdx.x % GROUP_THREADS] = own;
   __syncthreads();
@@ -115,8 +131,29 @@ struct Strip {
   Part part;
   Columns rows[ROWS] = {};
 
+  // With VALUE_MAJOR, calls `visit(address, first row, column)` for each run of rows in memory.
+  template <typename Element, typename Function>
+  __device__ void for_runs(const Rows<Element>& states, int64_t layer, int slot,
+                           Function visit) const {
+#pragma unroll
+    for (int row = 0; row < ROWS; row += KEY_VECTOR) {
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) {
+        Element* run = states.row(layer, slot, part.head, part.column + i) + part.key(row);
+        if (part.has_row(row) && part.has_columns()) visit(run, row, i);
+      }
+    }
+  }
+
   __device__ void load_from(const Params& p, int slot) {
     const int64_t layer = p.layer[0];
+    if constexpr (VALUE_MAJOR) {
+      return for_runs(p.states, layer, slot, [&](const State* source, int first, int i) {
+        const auto run = to_floats(load<KEY_VECTOR>(source));
+#pragma unroll
+        for (int row = 0; row < KEY_VECTOR; ++row) rows[first + row][i] = run[row];
+      });
+    }
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       const State* source = p.states.row(layer, slot, part.head, part.key(row)) + part.column;
@@ -126,6 +163,14 @@ struct Strip {
 
   __device__ void store_to(const Params& p, int slot) const {
     const int64_t layer = p.layer[0];
+    if constexpr (VALUE_MAJOR) {
+      return for_runs(p.new_states, layer, slot, [&](State* target, int first, int i) {
+        Vector<float, KEY_VECTOR> run;
+#pragma unroll
+        for (int row = 0; row < KEY_VECTOR; ++row) run[row] = rows[first + row][i];
+        store(target, from_floats<State>(run));
+      });
+    }
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       State* target = p.new_states.row(layer, slot, part.head, part.key(row)) + part.column;
@@ -164,14 +209,16 @@ struct Strip {
   }
 
   // Gives the token's output.
-  __device__ Columns write(const Token& token, const Sums& sums, float scale) {
-    const float k_factor = norm_factor(sums.kk), q_factor = norm_factor(sums.qq) * scale;
-    const float weight = DELTA ? strength(token.beta) * k_factor : k_factor;
+  __device__ Columns write(const Params& p, const Token& token, const Sums& sums) {
+    const float k_factor = norm_factor(sums.kk), q_factor = norm_factor(sums.qq) * p.scale;
+    const float step = SELECTIVE ? time_step(p, token.g[0][0], part.head) : 1.0f;
+    const float weight = (DELTA ? strength(token.beta) : step) * k_factor;
     Columns output;
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const float change = weight * (to_floats(token.v)[i] - k_factor * sums.known[i]);
       output[i] = q_factor * (sums.recalled[i] + sums.kq * change);
+      if (SELECTIVE) output[i] += p.skips[part.head] * to_floats(token.v)[i];
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) rows[row][i] += token.key(row) * change;
     }
@@ -216,8 +263,10 @@ __device__ void prefetch_ahead(const Params& p) {
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     delta_recurrent(const __grid_constant__ Params p) {
   const int index = blockIdx.x / (HEADS * STRIPS), head = blockIdx.x / STRIPS % HEADS;
-  const int column = blockIdx.x % STRIPS * STRIP + threadIdx.x % GROUP_THREADS * VECTOR;
-  const Part part{head, int(threadIdx.x / GROUP_THREADS), column};
+  const uint32_t place = VALUE_MAJOR ? threadIdx.x / GROUPS : threadIdx.x % GROUP_THREADS;
+  const int column = blockIdx.x % STRIPS * STRIP + place * VECTOR;
+  const Part part{head, int(VALUE_MAJOR ? threadIdx.x % GROUPS : threadIdx.x / GROUP_THREADS),
+                  column};
   release_next_kernel();
   wait_for_prior_kernel();
 
@@ -253,7 +302,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
       __syncthreads();
       sums = sum_over_groups(strip.look_up(token), part, step);
     }
-    const Columns output = strip.write(token, sums, p.scale);
+    const Columns output = strip.write(p, token, sums);
     if (part.group == 0 && is_own) store_output(p, part, request.first_token + step, output);
     if (KEEPS_EACH && step < p.num_kept) {
       if (const int slot = p.slot(index, step); slot >= 0) strip.store_to(p, slot);

@@ -2,11 +2,13 @@
 //
 // For each head and token, with a state S of [KEY_DIM, VALUE_DIM]:
 //   S = exp(g) S;   u = beta (v - S^T k);   S += k u^T;   out = scale S^T q
-// Without DELTA, u is v and g is minus the head's slope: plain linear attention.
+// Without DELTA, u is v and g is minus the head's slope: plain linear attention. Or if
+// SELECTIVE, it is Mamba-2: g gives a time step, which scales both u and the head's rate of decay,
+// and the output gains skip v. With VALUE_MAJOR, a state lies in memory as S^T.
 //
 // Constants: T, State, Decay, Beta, ALog, Bias (element types), HEADS, KEY_HEADS, KEY_DIM,
 // VALUE_DIM, DELTA, PER_CHANNEL (g has an entry per key channel), GATED (g and beta come before
-// their gates), NORMALIZES (q and k).
+// their gates), NORMALIZES (q and k), SELECTIVE, VALUE_MAJOR.
 #pragma once
 
 #include "common/offsets.cuh"
@@ -47,6 +49,10 @@ struct Params {
   int max_recurrent_tokens;  // longer requests are left to the chunked kernel
   float scale;
   bool are_all_fresh;  // stands in for a null has_initial_state
+  Floats rates;        // [HEADS], only if SELECTIVE
+  Floats skips;        // likewise
+  float min_step;
+  float max_step;
 
   __device__ int slot(int request, int kept) const {
     return state_indices ? state_indices.index_below(num_slots, request, kept) : request;
@@ -77,12 +83,20 @@ struct Params {
 
 __device__ inline int key_head_of(int head) { return head / (HEADS / KEY_HEADS); }
 
+// A NaN stays one.
+__device__ inline float time_step(const Params& p, Decay g, int head) {
+  const float step = GATED ? softplus(to_float(g) + load_float(p.dt_bias.row(head))) : to_float(g);
+  return step < p.min_step ? p.min_step : at_most(step, p.max_step);
+}
+
 // The logarithms of decay that N entries of g stand for, from this key channel on.
 template <int N>
 __device__ Vector<float, N> log_decays(const Params& p, const Vector<Decay, N>& g, int head,
                                        int channel) {
   Vector<float, N> logs = to_floats(g);
-  if constexpr (GATED) {
+  if constexpr (SELECTIVE) {
+    logs[0] = p.rates[head] * time_step(p, g[0], head);
+  } else if constexpr (GATED) {
     const float a_log = load_float(p.a_log.row(head));
     const auto dt_bias = to_floats(load<N>(p.dt_bias.row(head) + channel));
 #pragma unroll

@@ -27,13 +27,17 @@ class NormFacts(NamedTuple):
     weight_offset: float
     gate_activation: str | None = None
     norm_before_gate: bool = True
+    is_grouped: bool = False  # by the module's `group_size`
 
 
 def _formula(twin: Module, facts: NormFacts, x: torch.Tensor, gate: Any = None) -> torch.Tensor:
     factor = 1 if gate is None else ACTIVATIONS[str(facts.gate_activation)](gate)
     x = x if facts.norm_before_gate else x * factor
     x = x - x.mean(-1, keepdim=True) if facts.is_centred else x
-    y = functional.rms_norm(x, x.shape[-1:], eps=getattr(twin, facts.eps_name))
+    groups = x.unflatten(-1, (-1, twin.group_size if facts.is_grouped else x.shape[-1]))
+    y = functional.rms_norm(groups, groups.shape[-1:], eps=getattr(twin, facts.eps_name)).flatten(
+        -2
+    )
     weight, bias = _weight_and_bias(twin)
     y = y if weight is None else y * (weight + facts.weight_offset)
     y = y if bias is None else y + bias
@@ -113,7 +117,8 @@ class GatedNorm(Replacement):
         name = _epsilon_name(module)
         if name is None or "gate" not in inspect.signature(module.forward).parameters:
             return None
-        options = itertools.product(("silu", "sigmoid"), (True, False))
+        groupings = (False, True) if vars(module).get("group_size") else (False,)
+        options = itertools.product(("silu", "sigmoid"), (True, False), groupings)
         candidates = [NormFacts(name, False, 0.0, *each) for each in options]
         return _first_that_fits(module, candidates, inputs=2)
 
@@ -129,4 +134,5 @@ class GatedNorm(Replacement):
             eps=getattr(self, facts.eps_name),
             activation=str(facts.gate_activation),
             norm_before_gate=facts.norm_before_gate,
+            group_size=self.group_size if facts.is_grouped else None,
         )

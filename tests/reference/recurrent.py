@@ -41,7 +41,10 @@ def gated_delta_rule(
     dt_bias=None,
     normalize_qk=False,
     scale=None,
+    layout="KV",
 ):
+    if layout == "VK":
+        states = states.swapaxes(-1, -2)
     if a_log is not None:
         g, beta = gated_delta_gates(g, beta, a_log, dt_bias)
     if normalize_qk:
@@ -63,12 +66,28 @@ def gated_delta_rule(
             slot = slots if indices.ndim == 1 else slots[t] if t < len(slots) else -1
             if slot >= 0:
                 pool[slot] = after
-    return out, pool
+    return out, pool.swapaxes(-1, -2) if layout == "VK" else pool
 
 
 def linear_attention(q, k, v, slopes, states, **options):
     g = np.broadcast_to(-slopes, v.shape[:2])
     return gated_delta_rule(q, k, v, g, None, states, **options)
+
+
+@np.errstate(invalid="ignore")
+def mamba2_scan(x, dt, a, b, c, states, *, d=None, dt_bias=None, dt_limit=None, **options):
+    steps = dt if dt_bias is None else np.logaddexp(0, dt + dt_bias)
+    steps = steps.clip(*dt_limit or (0, np.inf))
+    options = dict(layout="VK", scale=1) | options
+    out, pool = gated_delta_rule(c, b, x * steps[..., None], a * steps, None, states, **options)
+    if d is not None:  # a scan of ones shows which rows are no padding
+        ones = np.ones_like(c)
+        is_real, _ = gated_delta_rule(
+            *(ones, ones, np.ones_like(x), np.zeros_like(dt), None, np.zeros_like(states)),
+            **options,
+        )
+        out += np.where(is_real > 0, d[:, None] * x, 0)
+    return out, pool
 
 
 def split_gated_projection(qkvz, ba, key_heads, key_dim):

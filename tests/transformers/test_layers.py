@@ -1,5 +1,7 @@
 """Layers that few families have: they run on our ops, and give the same logits."""
 
+import copy
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from tests.transformers.test_patch import ops_of
 
 pytestmark = pytest.mark.usefixtures("inference")
 OPS = {
-    "nemotron_h": "router_logits moe_route fused_moe",
+    "nemotron_h": "mamba2_scan causal_conv1d normalize router_logits moe_route fused_moe",
     "deepseek_v4": "moe_route fused_moe",
 }
 
@@ -22,6 +24,22 @@ def test_a_family_runs_on_our_ops(family):
     assert check(family)
     load = halved if family in FAIL_WHEN_LOADED else loaded_in_float16
     assert set(ops_of(rk.transformers.patch(load(tiny_model(family))))) >= set(OPS[family].split())
+
+
+@pytest.mark.filterwarnings("ignore:.past_key_values. is deprecated")
+@pytest.mark.parametrize("family", ["nemotron_h", "falcon_h1", "granitemoehybrid"])
+def test_mamba_scans_prompts_and_steps(family):
+    original = tiny_model(family, n_groups=2) if family == "nemotron_h" else tiny_model(family)
+    model = rk.transformers.patch(halved(original))
+    tokens = torch.randint(VOCABULARY, (2, 13), device=DEVICE)
+    expected, cache = original(tokens).logits, None
+    for span in slice(0, 11), slice(11, 12), slice(12, 13):
+        called = ops_of(model, input_ids=tokens[:, span], past_key_values=copy.deepcopy(cache))
+        assert called["mamba2_scan"] > 0
+        output = model(tokens[:, span], past_key_values=cache, use_cache=True)
+        torch.testing.assert_close(output.logits.float(), expected[:, span], rtol=0, atol=0.03)
+        cache = output.past_key_values
+    assert not [name for name in rk.transformers.report(model).left if "norm" in name]
 
 
 def test_deepseek_v4s_routers_and_clamps():

@@ -2,6 +2,7 @@
 
 from rtkernels.ops.recurrent.convolution import causal_conv1d
 from rtkernels.ops.recurrent.gates import gated_delta_gates
+from rtkernels.ops.recurrent.mamba import mamba2_scan
 from rtkernels.ops.recurrent.projection import split_gated_projection
 from rtkernels.ops.recurrent.rules import gated_delta_rule, linear_attention
 
@@ -10,5 +11,6 @@ __all__ = [
     "gated_delta_gates",
     "gated_delta_rule",
     "linear_attention",
+    "mamba2_scan",
     "split_gated_projection",
 ]

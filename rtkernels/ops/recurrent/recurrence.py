@@ -1,6 +1,7 @@
-"""What the gated delta rule and plain linear attention share: their checks and their launches."""
+"""What the gated delta rule, plain linear attention and Mamba-2 share: checks and launches."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -24,9 +25,19 @@ RECURRENT = Ranking("recurrent rule", prefetching.IMPLEMENTATION, tiles.NO_PREFE
 CHUNKED = Ranking("chunked rule", chunked_sm90.WGMMA, chunked_sm90.MORE_STAGES, chunked.PORTABLE)
 
 
+class StateLayout(enum.StrEnum):
+    """The order of a state's two axes, of keys and of values."""
+
+    KV = "KV"
+    VK = "VK"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recurrence:
-    """One call of either op. Without `beta` it is plain linear attention, and `g` has slopes."""
+    """One call of the delta rule if it has `beta`, or of Mamba-2 if it has `rates`.
+
+    With neither it is plain linear attention, and `g` has slopes.
+    """
 
     q: Spec
     k: Spec
@@ -46,6 +57,10 @@ class Recurrence:
     normalize_qk: bool = False
     num_accepted: Spec | None = None
     new_states: Spec | None = None
+    layout: StateLayout = StateLayout.KV
+    rates: Spec | None = None
+    skips: Spec | None = None
+    step_limits: tuple[float, float] = (0.0, math.inf)
 
     @property
     def requests(self) -> int:
@@ -58,6 +73,10 @@ class Recurrence:
     @property
     def per_channel(self) -> bool:
         return self.g.ndim == 3
+
+    @property
+    def is_value_major(self) -> bool:
+        return self.layout is StateLayout.VK
 
     @property
     def slots(self) -> int:
@@ -75,17 +94,24 @@ class Recurrence:
         self.k.require(q.dtype, q.shape)
         _, heads, value_dim = v.require(q.dtype, (tokens, "heads", "value_dim")).shape
         if key_heads == 0 or heads % key_heads:
-            raise ValueError(f"v has {heads} heads; expected a multiple of q's {key_heads}")
+            raise ValueError(
+                f"{v.name} has {heads} heads; expected a multiple of {q.name}'s {key_heads}"
+            )
         if not 0 < key_dim <= MAX_KEY_DIM:
-            raise ValueError(f"q has heads of {key_dim}; expected 1 to {MAX_KEY_DIM}")
+            raise ValueError(f"{q.name} has heads of {key_dim}; expected 1 to {MAX_KEY_DIM}")
         self._check_requests()
         layers = () if self.layer is None else ("layers",)
         slots = self.requests if self.state_indices is None else "slots"
-        self.states.require(FLOATS, (*layers, slots, heads, key_dim, value_dim))
+        state = (value_dim, key_dim) if self.is_value_major else (key_dim, value_dim)
+        self.states.require(FLOATS, (*layers, slots, heads, *state))
         check_layer(self.states, self.layer)
         if self.new_states is not None:
             self.new_states.require(self.states.dtype, self.states.shape)
-        if self.beta is None:
+        if self.rates is not None:
+            self.g.require(FLOATS, (tokens, heads))
+            for per_head in filter(None, (self.rates, self.skips, self.dt_bias)):
+                per_head.require(FLOATS, (heads,))
+        elif self.beta is None:
             self.g.require(FLOATS, (heads,))
         else:
             self.g.require(FLOATS, (tokens, heads, *((key_dim,) if self.per_channel else ())))
@@ -138,7 +164,7 @@ class Recurrence:
             and tokens > tiles.MAX_RECURRENT_TOKENS
             and not (self.keeps_each or self.batch_invariant)
             and self.q.dtype in HALVES
-            and chunked.takes(key_dim, out.shape[2])
+            and chunked.takes(key_dim, out.shape[2], is_selective=self.rates is not None)
             and all(
                 array.row_alignment == VECTOR_BYTES
                 for array in (*self._by_key_channel, self.v, out)
@@ -148,7 +174,10 @@ class Recurrence:
     def _recurrent(self, out: Spec, params: dict[str, Any], device: Device) -> Launch:
         key_dim, (tokens, heads, value_dim) = self.q.shape[2], out.shape
         key_run = math.gcd(key_dim, tiles.KEY_VECTOR)
-        vector = vector_size(math.gcd(value_dim, 4), self.states, self.new_states, self.v, out)
+        states = [self.states, self.new_states or self.states]
+        by_key = [*(states if self.is_value_major else ()), *self._by_key_channel]
+        by_value = [*(() if self.is_value_major else states), self.v, out]
+        vector = vector_size(math.gcd(value_dim, 4), *by_value)
         groups, group_threads = tiles.choose_groups(key_dim, value_dim // vector)
         strips = ceil_div(value_dim, group_threads * vector)
         requests = self.requests + (self.cu_seqlens is not None)  # one for the padding
@@ -156,7 +185,7 @@ class Recurrence:
         is_plain_decode = (
             tokens <= self.requests
             and not (self.per_channel or self.keeps_each or self.new_states)
-            and self.states.strides[-2] == value_dim
+            and self.states.strides[-2] == self.states.shape[-1]
             and self.states.row_alignment == VECTOR_BYTES
         )
         block_bytes = key_dim * value_dim // strips * self.states.dtype.itemsize
@@ -165,7 +194,7 @@ class Recurrence:
             "recurrent/delta_recurrent.cu",
             THREADS=groups * group_threads,
             GROUPS=groups,
-            KEY_VECTOR=vector_size(key_run, *self._by_key_channel),
+            KEY_VECTOR=vector_size(key_run, *by_key),
             VECTOR=vector,
             KEEPS_EACH=self.keeps_each,
             AHEAD=ahead,
@@ -195,8 +224,10 @@ class Recurrence:
             VALUE_DIM=self.v.shape[2],
             DELTA=self.beta is not None,
             PER_CHANNEL=self.per_channel,
-            GATED=self.a_log is not None,
+            GATED=self.dt_bias is not None,
             NORMALIZES=self.normalize_qk,
+            SELECTIVE=self.rates is not None,
+            VALUE_MAJOR=self.is_value_major,
         )
 
     def _params(self, out: Spec) -> dict[str, Any]:
@@ -207,7 +238,7 @@ class Recurrence:
             k=self.k,
             v=self.v,
             out=out,
-            g=with_trailing_axes(self.g if self.beta else with_leading_axes(self.g, 2), 3),
+            g=with_trailing_axes(with_leading_axes(self.g, max(self.g.ndim, 2)), 3),
             beta=self.beta and with_trailing_axes(self.beta, 3),
             a_log=self.a_log and with_trailing_axes(self.a_log, 2),
             dt_bias=self.dt_bias and with_trailing_axes(self.dt_bias, 2),
@@ -224,4 +255,8 @@ class Recurrence:
             num_slots=self.slots,
             num_layers=states.shape[0],
             scale=self.q.shape[2] ** -0.5 if self.scale is None else self.scale,
+            rates=self.rates or 0.0,
+            skips=self.skips or 0.0,
+            min_step=self.step_limits[0],
+            max_step=self.step_limits[1],
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rtkernels.ops.recurrent.recurrence import Recurrence
+from rtkernels.ops.recurrent.recurrence import Recurrence, StateLayout
 from rtkernels.runtime import A, Array, Device, Launch, Op, Spec
 from rtkernels.runtime.index_check import IndexRange
 
@@ -23,6 +23,7 @@ def gated_delta_rule(
     dt_bias: Array | None = None,
     normalize_qk: bool = False,
     scale: float | None = None,
+    layout: str = "KV",
     layer: Array | int | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
@@ -57,6 +58,7 @@ def gated_delta_rule(
         dt_bias: Goes with `a_log`, and is shaped like one token of `g`.
         normalize_qk: Divide each head of `q` and `k` by `sqrt(sum(x**2) + 1e-6)` first.
         scale: By default `key_dim ** -0.5`.
+        layout: "VK" says that `states` is `[slots, heads, value_dim, key_dim]`.
         layer: An int or a device scalar that indexes one more leading axis of `states`.
         batch_invariant: Run all requests token by token, so that with float32 states the bits do
             not depend on how a request is cut into calls. They never depend on other requests.
@@ -90,6 +92,7 @@ def gated_delta_rule(
         layer,
         batch_invariant,
         out,
+        layout,
     )
 
 
@@ -105,6 +108,7 @@ def linear_attention(
     has_initial_state: Array | bool = True,
     num_accepted: Array | None = None,
     scale: float | None = None,
+    layout: str = "KV",
     layer: Array | int | None = None,
     batch_invariant: bool = False,
     new_states: Array | None = None,
@@ -121,7 +125,7 @@ def linear_attention(
         v: `[tokens, heads, value_dim]`.
         slopes: `[heads]`; float16, bfloat16 or float32.
         states: `[slots, heads, key_dim, value_dim]`, updated in place.
-        state_indices, cu_seqlens, has_initial_state, num_accepted, layer, batch_invariant:
+        state_indices, cu_seqlens, has_initial_state, num_accepted, layout, layer, batch_invariant:
             As for `gated_delta_rule`.
         scale: By default `key_dim ** -0.5`. Lightning attention has 1.
         new_states: Like `states`. If given, it is written instead, and `states` is only read.
@@ -151,6 +155,7 @@ def linear_attention(
         batch_invariant,
         new_states,
         out,
+        layout,
     )
 
 
@@ -172,6 +177,7 @@ class GatedDeltaRule(Op):
     layer: Spec | int | None
     batch_invariant: bool
     out: Spec | None
+    layout: StateLayout = StateLayout.KV
 
     def check(self) -> tuple[Spec, Spec]:
         return Recurrence(**vars(self)).check()
@@ -198,6 +204,7 @@ class LinearAttention(Op):
     batch_invariant: bool
     new_states: Spec | None
     out: Spec | None
+    layout: StateLayout = StateLayout.KV
 
     in_place = {"new_states": "states"}
 

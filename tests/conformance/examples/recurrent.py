@@ -32,6 +32,20 @@ def linear_attention(rng, tokens):
     )
 
 
+def mamba2_scan(rng, tokens):
+    x, dt = random(rng, (tokens, 2, 16)), random(rng, (tokens, 2))
+    b, c = random(rng, (tokens, 1, 16)), random(rng, (tokens, 1, 16))
+    states, slots = random(rng, (4, 2, 16, 16)), np.array([3, 0, 2], "int32")
+    return Example(
+        rk.mamba2_scan,
+        *(x, dt, -rng.random(2, "float32"), b, c, states, slots),
+        d=random(rng, 2),
+        dt_bias=random(rng, 2),
+        dt_limit=(0.1, np.inf),
+        cu_seqlens=np.array([0, tokens // 8, tokens, tokens], "int32"),
+    )
+
+
 def gated_delta_gates(rng, tokens):
     a, b = random(rng, (tokens, 4)), random(rng, (tokens, 4))
     return Example(rk.gated_delta_gates, a, b, random(rng, 4, "float32"), random(rng, 4))
@@ -42,11 +56,29 @@ def split_gated_projection(rng, tokens):
     return Example(rk.split_gated_projection, qkvz, ba, key_heads=2, key_dim=8)
 
 
-EXAMPLES = [gated_delta_rule, linear_attention, gated_delta_gates, split_gated_projection]
+EXAMPLES = [
+    gated_delta_rule,
+    linear_attention,
+    mamba2_scan,
+    gated_delta_gates,
+    split_gated_projection,
+]
 
 _QK, _V = rk.Spec((4096, 16, 128), "bfloat16"), rk.Spec((4096, 32, 128), "bfloat16")
 _GATE, _PER_HEAD = rk.Spec((4096, 32), "bfloat16"), rk.Spec((32,), "float32")
+
+
+def _mamba2(heads, groups, state_size):
+    x, dt = rk.Spec((4096, heads, 64), "bfloat16"), rk.Spec((4096, heads), "bfloat16")
+    per_head, b = rk.Spec((heads,), "float32"), rk.Spec((4096, groups, state_size), "bfloat16")
+    states = rk.Spec((4, heads, 64, state_size), "float32")
+    options = dict(d=per_head, dt_bias=per_head, cu_seqlens=rk.Spec((5,), "int32"))
+    return Example(rk.mamba2_scan, x, dt, per_head, b, b, states, **options)
+
+
 FULL_SIZE = [
+    _mamba2(128, 8, 128),
+    _mamba2(48, 1, 256),
     Example(
         rk.gated_delta_rule,
         *(_QK, _QK, _V, _GATE, _GATE, rk.Spec((4, 32, 128, 128), "float32")),

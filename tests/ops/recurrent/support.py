@@ -1,4 +1,4 @@
-"""Random calls of the two recurrences, and their comparison with the reference."""
+"""Random calls of the recurrences, and their comparison with the reference."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ import rtkernels as rk
 from tests.reference import recurrent as reference
 from tests.support import assert_close, device, host, normal, poisoned, rounding_error, xp
 
-PER_TOKEN = ("q", "k", "v", "g", "beta")
+PER_TOKEN = ("q", "k", "v", "g", "beta", "x", "dt", "b", "c")
 
 
 def starts_of(lengths):
@@ -53,8 +53,14 @@ def tokens_of(call, rows, **changes):
     return {name: x[rows] if name in PER_TOKEN else x for name, x in call.items()} | changes
 
 
+def op_name(call):
+    if "dt" in call:
+        return "mamba2_scan"
+    return "linear_attention" if "slopes" in call else "gated_delta_rule"
+
+
 def expected_of(call):
-    function = reference.linear_attention if "slopes" in call else reference.gated_delta_rule
+    function = getattr(reference, op_name(call))
     return function(**{n: host(x) if isinstance(x, xp.ndarray) else x for n, x in call.items()})
 
 
@@ -70,11 +76,11 @@ def assert_near(actual, expected, precision, roundings=8):
 def check(call, precision=None, **options):
     """Runs a call and compares it. `precision` is that of its products: by default q's dtype."""
     expected = expected_of(call)
-    function = rk.linear_attention if "slopes" in call else rk.gated_delta_rule
-    options.setdefault("out", poisoned(call["v"].shape, call["v"].dtype))
+    function, values = getattr(rk, op_name(call)), call["x" if "dt" in call else "v"]
+    options.setdefault("out", poisoned(values.shape, values.dtype))
     results = function(**call, **options)
     assert results[0] is options["out"]
     assert results[1] is options.get("new_states", call["states"])
     for result, wanted in zip(results, expected, strict=True):
-        assert_near(result, wanted, precision or call["q"].dtype)
+        assert_near(result, wanted, precision or values.dtype)
     return results

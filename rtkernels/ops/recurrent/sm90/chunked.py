@@ -10,6 +10,8 @@ WARPGROUP_WARPS = 4
 def refusal(problem: Problem, device: Device) -> str | None:
     if problem.value_dim % (WARPGROUP_WARPS * SIDE):
         return "value_dim is no multiple of 64"
+    if problem.is_deep:
+        return "the state and its rounded copy do not fit the registers"
     if problem.per_channel:
         return "with a decay per channel, preparing the chunks is the bound"
     return None
