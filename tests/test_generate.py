@@ -128,7 +128,8 @@ def test_lossless_weights_give_the_same_logits(rng):
     plain, packed = (
         checkpoint.load(config, checkpoint.random_reader(), each) for each in (None, "lossless")
     )
-    assert packed.head.is_packed and packed.layers[0].down.is_packed
+    assert packed.head.is_packed
+    assert packed.layers[0].down.is_packed
     np.testing.assert_array_equal(our_logits(packed, sequences), our_logits(plain, sequences))
 
 
