@@ -21,6 +21,7 @@ HEADER = "| Row | µs | Baseline µs | Speedup | Of ceiling |\n|---|--:|--:|--:|
 CLEAR_LOSS = 0.95
 
 NOT_AGAINST_A_PEER = (
+    *("mla/fp8-h128", "slow/int4-cache", "slow/channel-cache"),
     "prefill/fp8",
     "sparse/",
     "qk_norm_rope/",

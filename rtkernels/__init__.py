@@ -81,7 +81,12 @@ from rtkernels.ops.sampling import (
     token_logprobs,
     top_k,
 )
-from rtkernels.ops.sparse import indexer_select, sparse_attention
+from rtkernels.ops.sparse import (
+    compress_kv,
+    indexer_select,
+    indexer_select_blocks,
+    sparse_attention,
+)
 from rtkernels.ops.speculative import (
     build_draft_tree,
     verify_draft,
@@ -133,6 +138,7 @@ __all__ = [
     "cascade_attention",
     "causal_conv1d",
     "comm",
+    "compress_kv",
     "concat_heads",
     "dequantize",
     "device_info",
@@ -149,6 +155,7 @@ __all__ = [
     "hadamard_transform",
     "import_weight",
     "indexer_select",
+    "indexer_select_blocks",
     "kv_slots",
     "l2_normalize",
     "layernorm",

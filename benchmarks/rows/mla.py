@@ -1,5 +1,6 @@
 import dataclasses
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -60,7 +61,34 @@ def fp8_mla(heads: int, batch: int, keys: int) -> Case:
     return with_fp8_caches(dataclasses.replace(split, make_inputs=make_inputs, ours=ours), 1)
 
 
+def fp8_queries(heads: int, batch: int = 64, keys: int = 4096) -> Case:
+    """And an e4m3 cache, against our own kernel on their 16-bit values in a split cache."""
+    table, seq_lens = _mla_pages(batch, keys)
+    attend = partial(rk.mla_attention, block_table=table, seq_lens=seq_lens, scale=MLA_SCALE)
+    scale, widths = torch.ones(1, device="cuda"), [LATENT_DIM, PE_DIM]
+
+    def make_inputs() -> tuple[list[Any], list[Any]]:
+        q, cache = (
+            randn(*leading, sum(widths)).to(torch.float8_e4m3fn)
+            for leading in ((batch, heads), (table.numel(), MLA_PAGE_SIZE))
+        )
+        q_nope, q_pe = q.split(widths, -1)
+        codes = [rk.Quantized(q_nope, scale, rk.FP8_TENSOR), q_pe]
+        plain = [part.bfloat16().contiguous() for x in (q, cache) for part in x.split(widths, -1)]
+        return [*codes, rk.Quantized(cache, scale, rk.FP8_TENSOR)], plain
+
+    return Case(
+        make_inputs=make_inputs,
+        ours=lambda quantized, _: attend(*quantized),
+        baselines=[lambda _, plain: attend(*plain[:3], pe_cache=plain[3])],
+        read_bytes=batch * (keys + heads) * sum(widths),
+        flops=batch * heads * keys * (2 * LATENT_DIM + PE_DIM),
+        tolerance=0.04,
+    )
+
+
 ROWS = [
     Row("mla/h16", 1.05, partial(mla, 16)),
     Row("mla/h128", 1.03, partial(mla, 128)),
+    Row("mla/fp8-h128", 1.3, partial(fp8_queries, 128)),
 ]

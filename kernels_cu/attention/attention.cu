@@ -11,6 +11,7 @@
 struct Params {
   Problem problem;
   Splits splits;
+  KeyAndValueGroups groups;
 };
 
 struct Shared {
@@ -22,7 +23,7 @@ __device__ __forceinline__ void attend_and_write(const Params& params, const Pie
                                                  int kv_head) {
   const Output& output = params.problem.output;
   Buffers& buffers = shared_memory<Shared>().buffers;
-  attend(buffers, params.problem, piece, kv_head);
+  attend(buffers, params.problem, params.groups, piece, kv_head);
   for_each_run(piece.tile.num_rows, [&](int row, int column) {
     const auto state = merge_key_warps(buffers.results, row, column);
     if (piece.slot == NOT_SPLIT) {

@@ -6,9 +6,13 @@
 // layer leave a request empty, its keys are cut to its storage, and a bad page leaves holes
 // (holes.cuh).
 //
+// In a compressed cache, a key stands for KEY_TOKENS tokens, and is seen from the last of them on.
+// Lengths and positions then count tokens.
+//
 // Constants: Query and Cached (element types of q, and of k and v), HEAD_DIM, IS_PAGED, PageNumber,
 // MaskElement, Frequency, HAS_LATENT (scores are q . k + latent_q . v), HAS_RUNS (see
-// `find_in_runs`), HAS_CAUSAL_FLAGS and CausalFlag.
+// `find_in_runs`), HAS_HEAD_TABLES (each KV head has a row of the table), HAS_CAUSAL_FLAGS,
+// CausalFlag and KEY_TOKENS.
 #pragma once
 
 #include "attention/hooks.cuh"
@@ -18,6 +22,7 @@
 #include "kv_cache/zero_points.cuh"
 
 constexpr int MAX_LENGTH = 1 << 29;  // so that a position plus an unbounded window fits an int
+constexpr bool IS_NVFP4 = is_same<Cached, float4_e2m1>;
 
 // For an index that is clamped anyway, the low word of an int64 is enough.
 __device__ inline int low_word(const Integers& integers, uint32_t index) {
@@ -87,7 +92,7 @@ struct Problem {
   bool writes_padding;      // see padding.cuh
   bool keeps_padding;       // of `out`, which is the caller's
 
-  Rows<const PageNumber> table;    // [request, entry]
+  Rows<const PageNumber> table;    // [request, entry], or [request, kv_head, entry]
   Rows<const int32_t> run_starts;  // [request, run], or null
   int num_runs;
   int num_pages;
@@ -115,7 +120,8 @@ struct Problem {
     const Span wanted = keys.of(index);
     Span queries = tokens.span(index);
     const Span entries = storage.span(index);
-    const int capacity = min(entries.size(), max_request_entries) * page_size.value;
+    const int slots = min(entries.size(), max_request_entries) * page_size.value;
+    const int capacity = slots * KEY_TOKENS + (KEY_TOKENS - 1);
     const Span used = clamped(wanted, uint64_t(layer.get()) < uint64_t(num_layers) ? capacity : 0);
     if (!served.has(queries.size())) queries.end = queries.begin;
     return {index, queries, entries.begin, used.begin, used.size()};
@@ -156,8 +162,8 @@ struct Problem {
   __device__ Span window(const Request& request, int left_token, int right_token) const {
     const bool is_causal = HAS_CAUSAL_FLAGS && load_word<CausalFlag>(causal.row(request.index));
     const int right = is_causal ? 0 : window_right;
-    return {max(request.position(left_token) - window_left, 0),
-            min(request.position(right_token) + right + 1, request.num_keys)};
+    return {max(request.position(left_token) - window_left, 0) / KEY_TOKENS,
+            min(request.position(right_token) + right + 1, request.num_keys) / KEY_TOKENS};
   }
 
   // Brings what `request` and `table_entry` will read into L2, which is safe while the prior kernel
@@ -172,11 +178,12 @@ struct Problem {
   }
 
   // The one read from memory in finding a key, apart so that it can be made ahead of `place`.
-  __device__ PageNumber table_entry(const Request& request, int key) const {
+  __device__ PageNumber table_entry(const Request& request, int key, uint32_t kv_head = 0) const {
     if (!IS_PAGED) return request.index;
     if (HAS_RUNS) return find_in_runs(request.index, key);
     const uint32_t entry = request.first_entry + page_size.quotient(key);
-    return load_word<PageNumber>(table.row(uint32_t(request.index)) + entry);
+    return load_word<PageNumber>(table.row(uint32_t(request.index), HAS_HEAD_TABLES ? kv_head : 0) +
+                                 entry);
   }
 
   // Pages hold one key each, and a request's lie in runs of consecutive ones. The table has an

@@ -14,9 +14,9 @@ constexpr bool MODIFIES_SCORES = HAS_SOFTCAP || HAS_ALIBI || HAS_MASK || HAS_HOO
 constexpr bool SCALES_EACH_KEY = HAS_KEY_SCALES && !K_BY_CHANNEL;
 constexpr bool SCALES_EACH_VALUE = HAS_KEY_SCALES && !V_BY_CHANNEL;
 
-// The one scale of all of a KV head's keys or values; 1 if there is none, or one for each key.
+// The one scale of all of a KV head's keys or values; 1 if there is none, or there are more.
 __device__ inline float head_scale(const Rows<const float>& scales, int layer, int kv_head) {
-  if (sizeof(Cached) > 1 || HAS_KEY_SCALES) return 1.0f;
+  if (sizeof(Cached) > 1 || HAS_KEY_SCALES || IS_NVFP4) return 1.0f;
   return load_word<float>(scales.row(layer, 0, 0, kv_head));
 }
 

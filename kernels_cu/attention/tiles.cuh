@@ -11,7 +11,7 @@
 
 // ldmatrix moves units of 16 bits, and a chunk has eight.
 template <typename Element>
-constexpr int PACKING = is_same<Element, int4_t> ? 2 : 1;
+constexpr int PACKING = is_same<Element, int4_t> || is_same<Element, float4_e2m1> ? 2 : 1;
 constexpr int UNIT_CODES = 2 * PACKING<Cached>;
 constexpr int CHUNK_CODES = 8 * UNIT_CODES;
 
@@ -71,17 +71,18 @@ __device__ auto one_of_each_unit(const Vector<Source, 8>& run, int first) {
   return picked;
 }
 
-// An Element of int4_t is a byte with two columns.
+// An Element of four bits is a byte with two columns.
 template <typename Element, int ROWS, int COLUMNS>
 using HeadTile = SharedTile<Element, ROWS, COLUMNS / PACKING<Element>, Swizzle::rows>;
 
-// The 16 x 16 elements from here: matrix m is at row 8 * (m % 2) and column 8 * (m / 2).
+// The 16 x 16 elements from here: matrix m is at row 8 * (m % 2) and column 8 * (m / 2). Codes that
+// are read as they are come in twice the columns.
 template <typename As, bool TRANSPOSED = false, typename Tile>
 __device__ Fragment read_fragment(Tile& tile, uint32_t first_row, uint32_t first_column) {
   using Element = typename Tile::Element;
   const uint32_t lane = threadIdx.x % WARP_SIZE, row = first_row + lane % FRAGMENT;
   Fragment matrices;
-  if constexpr (sizeof(Element) == 2) {
+  if constexpr (sizeof(Element) == sizeof(As)) {
     const Element* start = tile.at(row, first_column + lane / FRAGMENT * Tile::CHUNK);
     TRANSPOSED ? ldmatrix_transposed(matrices.elements, start) : ldmatrix(matrices.elements, start);
   } else {
@@ -93,6 +94,16 @@ __device__ Fragment read_fragment(Tile& tile, uint32_t first_row, uint32_t first
     for (int m = 0; m < 4; ++m) matrices[m] = widen<As, Element>(bytes[m % 2], first_code + m / 2);
   }
   return matrices;
+}
+
+// Asynchronously, if there are enough bytes for that. What is not read becomes zeros.
+template <int N, typename Element>
+__device__ void copy_vector(Element* to, const Element* from, bool is_read) {
+  if constexpr (N * sizeof(Element) >= 4) {
+    cp_async<N * sizeof(Element)>(to, from, is_read);
+  } else {
+    store(to, is_read ? load<N>(from) : Vector<Element, N>{});
+  }
 }
 
 // LINE_CHUNKS adjacent threads copy a row of WIDTH columns, VECTOR elements at a time, as
@@ -111,10 +122,8 @@ __device__ void copy_row(Tile& tile, int row, const Element* source, bool is_wan
     const Element* from = source + Place::element(column);
     if constexpr (IS_READ_ONCE && BYTES == CHUNK_BYTES) {
       cp_async_streaming(tile.at(row, column), from, is_read);
-    } else if constexpr (BYTES >= 4) {
-      cp_async<BYTES>(tile.at(row, column), from, is_read);
     } else {
-      store(tile.at(row, column), is_read ? load<VECTOR>(from) : Vector<Element, VECTOR>{});
+      copy_vector<VECTOR>(tile.at(row, column), from, is_read);
     }
   }
 }

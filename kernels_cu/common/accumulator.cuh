@@ -80,7 +80,7 @@ struct Accumulator {
 // sums += a b^T by one warp, for 8 rows of b. Sums of int are of int8 codes.
 template <typename As, typename Value>
 __device__ void mma(Accumulator<8, Value>& sums, const Fragment& a, uint32_t low, uint32_t high) {
-  if constexpr (is_same<Value, int>) {
+  if constexpr (is_same<Value, int> || is_same<As, float8_e4m3fn>) {
     mma_m16n8k32(sums.entries, a.elements, low, high);
   } else {
     mma_m16n8k16<As>(sums.entries, a.elements, low, high);

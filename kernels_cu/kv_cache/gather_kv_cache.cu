@@ -7,7 +7,7 @@
 #include "kv_cache/heads.cuh"
 
 template <typename Stored>
-__device__ Tile<T> load_head(CacheHead<Stored> head, Columns columns) {
+__device__ Tile<T> load_head(CacheHead<Stored> head, HeadGroups groups, Columns columns) {
   if constexpr (is_same<Stored, T>) {
     return load_tile(head.elements, columns);
   } else {
@@ -26,7 +26,12 @@ __device__ Tile<T> load_head(CacheHead<Stored> head, Columns columns) {
       for (int i = 0; i < VECTOR; ++i) {
         const int index = scale_index<SCALING>(columns[v] + i);
         if constexpr (MAY_HAVE_ZEROS<Stored, SCALING>) values[i] -= head.zeros[index];
-        values[i] *= head.scale(index);
+        if constexpr (SCALING == Scaling::per_group) {
+          values[i] *= to_float(load<1>(groups.scales + columns[v] / GROUP_CHANNELS)[0]);
+          values[i] *= groups.global_scale;
+        } else {
+          values[i] *= head.scale(index);
+        }
       }
       tile.vectors[v] = from_floats<T>(values);
     }
@@ -41,6 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_prior_kernel();
 
   const CacheHead<Code> head = p.in_cache(own);
-  const Tile<T> tile = head.exists ? load_head(head, own.columns) : Tile<T>{};
+  const HeadGroups groups = SCALING == Scaling::per_group ? p.groups_of(own) : HeadGroups{};
+  const Tile<T> tile = head.exists ? load_head(head, groups, own.columns) : Tile<T>{};
   store_tile<IS_ALIGNED>(p.side().tokens.row(own.token, own.head), own.columns, tile);
 }

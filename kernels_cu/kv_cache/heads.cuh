@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kv_cache/cache_head.cuh"
+#include "kv_cache/groups.cuh"
 
 struct Side {
   Rows<T> tokens;  // [tokens, kv_heads, head_dim]
@@ -19,11 +20,17 @@ struct TokenHead {
   Columns columns;  // none in the lanes past the last token
 };
 
+struct HeadGroups {
+  float8_e4m3fn* scales;
+  float global_scale;
+};
+
 struct Params {
   Side sides[2];
   Slots slots;
   int num_tokens;
   int kv_heads;
+  Groups groups[2];
 
   __device__ const Side& side() const { return sides[blockIdx.y]; }
 
@@ -33,8 +40,17 @@ struct Params {
     return {token, row % kv_heads, {0, token < num_tokens ? side().head_dim : 0}};
   }
 
+  __device__ Slot slot_of(TokenHead own) const {
+    return slots.locate(own.token < num_tokens ? slots.of_token[own.token] : -1);
+  }
+
   __device__ CacheHead<Code> in_cache(TokenHead own) const {
-    const int64_t slot = own.token < num_tokens ? slots.of_token[own.token] : -1;
-    return side().cache.head(slots.locate(slot), own.head);
+    return side().cache.head(slot_of(own), own.head);
+  }
+
+  __device__ HeadGroups groups_of(TokenHead own) const {
+    const auto& [scales, global_scale] = groups[blockIdx.y];
+    const Slot slot = slot_of(own);
+    return {scales.row(slot.layer, slot.page, slot.position, own.head), global_scale[0]};
   }
 };

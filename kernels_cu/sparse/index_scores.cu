@@ -3,16 +3,19 @@
 // A token's heads are the rows of the product, and stay in shared memory. The warps of its blocks,
 // along the grid's second axis, take turns at runs of WARP_SIZE keys. Memory bounds a decode step.
 //
-// Further constants: Weight (element type), HEAD_ROWS (the heads, in whole fragments), Q_VECTOR and
-// KV_VECTOR (elements per load).
+// Further constants: HEAD_ROWS (the heads, in whole fragments), MULTIPLIES_CODES (q and k stay
+// e4m3, for FP8 tensor cores), Q_VECTOR and KV_VECTOR (elements per load).
 
 #include "attention/scores.cuh"
 #include "attention/tiles.cuh"
 #include "common/ptx/sync.cuh"
+#include "sparse/head_weights.cuh"
 #include "sparse/index_turn.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
-constexpr int COLUMNS = ceil_div(HEAD_DIM, FRAGMENT) * FRAGMENT;
+using Operand = TypeIf<MULTIPLIES_CODES, Cached, T>;
+constexpr int STEP = 2 * CHUNK_BYTES / sizeof(Operand);  // the columns of one product
+constexpr int COLUMNS = ceil_div(HEAD_DIM, STEP) * STEP;
 
 using KeyRun = HeadTile<Cached, WARP_SIZE, COLUMNS>;
 
@@ -22,7 +25,7 @@ struct Params {
 };
 
 struct Shared {
-  HeadTile<T, HEAD_ROWS, COLUMNS> q;
+  HeadTile<Operand, HEAD_ROWS, COLUMNS> q;
   KeyRun keys[WARPS];
   float weights[HEAD_ROWS];
   float sums[WARPS][WARP_SIZE];
@@ -33,16 +36,15 @@ __device__ void copy_query(const Params& params, const Request& request) {
   Shared& shared = shared_memory<Shared>();
   const int token = params.turn.token(), heads = p.output.group.value;
   for (int head = threadIdx.x / LINE_CHUNKS; head < HEAD_ROWS; head += THREADS / LINE_CHUNKS) {
-    const T* source = p.q.row(request.index, token, head);
-    if constexpr (sizeof(Cached) == 1) {
+    const Query* source = p.q.row(request.index, token, head);
+    if constexpr (sizeof(Cached) < sizeof(Operand)) {
       copy_row_as_widened<HEAD_DIM, Q_VECTOR>(shared.q, head, source, head < heads);
     } else {
       copy_row<HEAD_DIM, Q_VECTOR>(shared.q, head, source, head < heads);
     }
   }
   for (int head = threadIdx.x; head < HEAD_ROWS; head += THREADS) {
-    shared.weights[head] =
-        head < heads ? to_float(load<1>(params.weights.row(token, head))[0]) : 0.0f;
+    shared.weights[head] = head < heads ? head_weight(p, params.weights, token, head) : 0.0f;
   }
   cp_async_commit();
   cp_async_wait<0>();
@@ -68,14 +70,14 @@ __device__ float score_keys(KeyRun& keys) {
   const int warp = threadIdx.x / WARP_SIZE, lane = lane_index();
   Accumulator<WARP_SIZE> products[HEAD_ROWS / FRAGMENT] = {};
 #pragma unroll
-  for (int column = 0; column < COLUMNS; column += FRAGMENT) {
-    const Fragment k[] = {read_fragment<T>(keys, 0, column),
-                          read_fragment<T>(keys, FRAGMENT, column)};
+  for (int column = 0; column < COLUMNS; column += STEP) {
+    const Fragment k[] = {read_fragment<Operand>(keys, 0, column),
+                          read_fragment<Operand>(keys, FRAGMENT, column)};
 #pragma unroll
     for (int head = 0; head < HEAD_ROWS; head += FRAGMENT) {
-      const Fragment q = read_fragment<T>(shared.q, head, column);
+      const Fragment q = read_fragment<Operand>(shared.q, head, column);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) mma<T>(products[head / FRAGMENT].part(i), q, k[i]);
+      for (int i = 0; i < 2; ++i) mma<Operand>(products[head / FRAGMENT].part(i), q, k[i]);
     }
   }
 #pragma unroll

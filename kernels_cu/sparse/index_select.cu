@@ -1,4 +1,7 @@
 // Lists the slots of each token's top_k keys, in the order of their positions. A block to a token.
+//
+// Constants: WITH_TAIL (the unfinished key of a compressed cache is listed last, and the counts are
+// of tokens).
 
 #include "common/ptx/sync.cuh"
 #include "sampling/list.cuh"
@@ -6,7 +9,7 @@
 
 struct Params {
   Turn turn;
-  Rows<int32_t> slots;  // [token, top_k]
+  Rows<int32_t> slots;  // [token, top_k + WITH_TAIL]
   int32_t* counts;
 };
 
@@ -27,6 +30,20 @@ __device__ void list_best(int32_t* positions, const float* scores, int count, in
   shared_memory<Shared>().lister.list(positions, top_k, -infinity(), ceil_div(count, RUN), run_at);
 }
 
+// By one thread, after the block has listed so many keys.
+__device__ void list_tail(const Params& params, const Request& request, int listed) {
+  const Turn& turn = params.turn;
+  const Problem& p = turn.problem;
+  const int own = p.tokens ? turn.token() : 0;
+  const int tokens = request.tokens.has(own) ? max(request.position(own) + 1, 0) : 0;
+  const int key = tokens / KEY_TOKENS, rest = tokens % KEY_TOKENS;
+  const bool exists = rest > 0 && p.page_size.quotient(key) < p.storage.span(request.index).size();
+  int32_t* slots = params.slots.row(turn.token());
+  store_word(slots + turn.top_k, -1);
+  if (exists) store_word(slots + listed, turn.slot(request, key));
+  store_word(params.counts + turn.token(), listed * KEY_TOKENS + (exists ? rest : 0));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     index_select(const __grid_constant__ Params params) {
   const Turn& turn = params.turn;
@@ -45,5 +62,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     store_word(slots + i, slot);
   }
-  if (threadIdx.x == 0) store_word(params.counts + turn.token(), min(count, turn.top_k));
+  if constexpr (WITH_TAIL) {
+    __syncthreads();
+    if (threadIdx.x == 0) list_tail(params, request, min(count, turn.top_k));
+  } else if (threadIdx.x == 0) {
+    store_word(params.counts + turn.token(), min(count, turn.top_k));
+  }
 }

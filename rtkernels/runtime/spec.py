@@ -113,6 +113,14 @@ class Spec:
         view._offset_bytes = self._offset_bytes + offset_bytes
         return view
 
+    def bytes_as(self, dtype: DType | str) -> "Spec":
+        """An array of bytes as wider elements, to which its rows must be aligned."""
+        size = as_dtype(dtype).itemsize
+        strides = [stride // size for stride in self.strides[:-1]]
+        view = self.view((*self.shape[:-1], self.shape[-1] // size), (*strides, 1))
+        view.dtype = as_dtype(dtype)
+        return view
+
     def select(self, index: int) -> "Spec":
         """The same memory as `array[index]`."""
         return self.view(self.shape[1:], self.strides[1:], index % self.shape[0] * self.strides[0])

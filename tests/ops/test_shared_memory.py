@@ -103,8 +103,9 @@ def test_chunked_delta_rule(shared_bytes, dims, per_channel):
     assert shared_bytes(chunked) <= PORTABLE_SHARED_BYTES
 
 
-def test_the_largest_indexer(shared_bytes):
-    q, weights = rk.Spec((1, 128, 128), "bfloat16"), rk.Spec((1, 128), "float32")
-    lists = cache((9, 16, 128), None), rk.Spec((1, 999), "int32"), rk.Spec((1,), "int32")
+@pytest.mark.parametrize(("heads", "head_dim"), [(128, 128), (32, 256)])
+def test_the_largest_indexer(shared_bytes, heads, head_dim):
+    q, weights = rk.Spec((1, heads, head_dim), "bfloat16"), rk.Spec((1, heads), "float32")
+    lists = cache((9, 16, head_dim), None), rk.Spec((1, 999), "int32"), rk.Spec((1,), "int32")
     kernel = first_kernel(rk.indexer_select, q, weights, *lists, top_k=8)
     assert shared_bytes(kernel) <= PORTABLE_SHARED_BYTES

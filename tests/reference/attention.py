@@ -47,3 +47,20 @@ def merge_states(outs, lses):
     lse = np.logaddexp.reduce(lses, axis=0, initial=-np.inf)
     weights = np.exp(lses - np.where(np.isfinite(lse), lse, 0))[..., None]
     return (weights * np.where(np.isinf(lses)[..., None], 0, outs)).sum(axis=0), lse
+
+
+def compress_kv(kv, gate, bias, *, overlap):
+    """The entries of one request's whole groups, from `[tokens, width]` and `[ratio, width]`."""
+    ratio, width = bias.shape
+    kv, gate = (x[: len(x) // ratio * ratio].reshape(-1, ratio, width) for x in (kv, gate))
+    gate = gate + bias
+    if overlap:
+
+        def with_previous(x, first):
+            early, late = np.split(x, 2, axis=-1)
+            previous = np.concatenate([np.full_like(early[:1], first), early[:-1]])
+            return np.concatenate([previous, late], axis=1)
+
+        kv, gate = with_previous(kv, 0), with_previous(gate, -np.inf)
+    weights = np.exp(gate - gate.max(1, keepdims=True))
+    return (weights * kv).sum(1) / weights.sum(1)

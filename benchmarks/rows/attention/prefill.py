@@ -136,7 +136,7 @@ def _flashinfer_prefill(
     return lambda q, k, v, out=None: wrapper.run(q, (k, v), out=out)
 
 
-def _paged_case(pages: Pages, queries: list[int], causal: bool, baselines: list[Attend]) -> Case:
+def paged_case(pages: Pages, queries: list[int], causal: bool, baselines: list[Attend]) -> Case:
     offsets = _offsets(queries)
     return Case(
         make_inputs=lambda: (
@@ -156,7 +156,7 @@ def _paged_case(pages: Pages, queries: list[int], causal: bool, baselines: list[
 def paged(batch: int, length: int, causal: bool = True) -> Case:
     lengths = [length] * batch
     pages = Pages(lengths)
-    return _paged_case(pages, lengths, causal, [_flashinfer_prefill(pages, lengths, causal, "fa3")])
+    return paged_case(pages, lengths, causal, [_flashinfer_prefill(pages, lengths, causal, "fa3")])
 
 
 def appended(
@@ -165,7 +165,7 @@ def appended(
     """Each request's last `queries` tokens, of `keys`."""
     pages, counts = Pages([keys] * batch, heads), [queries] * batch
     baselines = [_flashinfer_prefill(pages, counts, True, backend) for backend in backends]
-    return _paged_case(pages, counts, True, baselines)
+    return paged_case(pages, counts, True, baselines)
 
 
 def appended_over_fp8(batch: int, queries: int, keys: int) -> Case:
@@ -177,7 +177,7 @@ def appended_over_fp8(batch: int, queries: int, keys: int) -> Case:
         q, k, v = quantized
         return flashinfer(q, k.values, v.values)
 
-    case = with_fp8_caches(_paged_case(pages, counts, True, []), 2)
+    case = with_fp8_caches(paged_case(pages, counts, True, []), 2)
     return dataclasses.replace(case, baselines=[on_codes])
 
 
@@ -196,7 +196,7 @@ def mixed(chunk: int, chunk_keys: int, decodes: int, decode_keys: int) -> Case:
         return out
 
     one_call = [_flashinfer_prefill(pages, queries, True, backend) for backend in BACKENDS]
-    return _paged_case(pages, queries, True, [two_calls, *one_call])
+    return paged_case(pages, queries, True, [two_calls, *one_call])
 
 
 SHAPES = {

@@ -71,3 +71,13 @@ __device__ inline void mma_m16n8k32(int (&c)[4], const uint32_t (&a)[4], uint32_
       : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
+
+// The same in e4m3, from sm_89 on.
+__device__ inline void mma_m16n8k32(float (&c)[4], const uint32_t (&a)[4], uint32_t b_low,
+                                    uint32_t b_high) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/holes.cuh"
+#include "attention/packed_rows.cuh"
 #include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tiles.cuh"
@@ -13,15 +14,16 @@ constexpr int TILE = 64;  // rows, keys, and columns of a panel
 constexpr int PIECE_ROWS = ROW_PEERS * TILE;
 constexpr int STAGES = 2;
 constexpr int LATENT_PANELS = VALUE_DIM / TILE;
-constexpr int PANELS = LATENT_PANELS + 1;
+constexpr int PANELS = LATENT_PANELS + HEAD_DIM / TILE;
 constexpr int GROUP_WARPS = WARPGROUP_SIZE / WARP_SIZE;
 constexpr int WARP_KEYS = TILE / GROUP_WARPS;
 constexpr int HALF = VALUE_DIM / 2;
 constexpr int STEPS = TILE / FRAGMENT;  // products that a panel's rows or columns take
-constexpr bool WIDENS = sizeof(Cached) == 1;
+constexpr bool WIDENS = sizeof(Cached) == 1 || HAS_PACKED_ROWS;
 // Of a warp, that give a buffer of keys back to one block. Each has read scales for itself.
 constexpr int RELEASING_LANES = HAS_KEY_SCALES ? WARP_SIZE : 1;
-static_assert(HEAD_DIM == TILE && THREADS == 3 * WARPGROUP_SIZE);
+static_assert((HEAD_DIM == TILE || HEAD_DIM == 0) && HALF % TILE == 0);
+static_assert(THREADS == 3 * WARPGROUP_SIZE);
 
 __device__ inline int group_thread() { return threadIdx.x % WARPGROUP_SIZE; }
 
@@ -33,7 +35,7 @@ __device__ inline int thread_row(int i) {
          8 * i;
 }
 
-// The latent columns, then the rotary ones. Each panel has the layout of a portable tile.
+// The latent columns, then any rotary ones. Each panel has the layout of a portable tile.
 struct Panels {
   using Tile = SharedTile<T, TILE, PANELS * TILE>;
 

@@ -1,8 +1,8 @@
-// out = softmax(scores(q k^T + latent_q v^T)) v on wgmma, where k is a token's 64 rotary channels
-// and v its 512 latent ones. The pieces are those that schedule.cuh deals out.
+// out = softmax(scores(q k^T + latent_q v^T)) v on wgmma, where k is a token's 64 rotary channels,
+// or none, and v its 256 or 512 latent ones. The pieces are those that schedule.cuh deals out.
 //
 // 64 rows of results would fill a warpgroup's registers twice, hence this warp specialization:
-//   producer  copies queries, and tiles of keys through two buffers. It widens 8-bit keys.
+//   producer  copies queries, and tiles of keys through two buffers. It widens 8-bit codes.
 //   scorer    computes the weights, hands them over, and sums the first half of the columns.
 //   follower  sums the second half.
 // Memory bounds it up to 64 rows a request, and beyond that the scorer's chain of products.
@@ -58,7 +58,7 @@ __device__ void prefetch_keys(const Params& params) {
   if (offset >= PREFETCHED_TILES * TILE || first_block_row() > 0) return;
   visit_own_tile(p, [&](const Piece& piece) {
     const int key = piece.key_tiles.begin * TILE + offset;
-    if (key >= min(piece.key_tiles.end * TILE, piece.request.num_keys)) return;
+    if (key >= min(piece.key_tiles.end * TILE, piece.request.num_keys / KEY_TOKENS)) return;
     const KeyPlace at = p.place(piece.request, key, p.table_entry(piece.request, key));
     if (!at.exists() || !elect_one()) return;
     for_each_box(params, p.layer(), at,
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     shared.handover_pipeline.init(WARPGROUP_SIZE, WARPGROUP_SIZE);
   }
   if (HAS_BOXES && threadIdx.x == WARP_SIZE) {
-    prefetch_tensor_map(params.k_map);
+    if (HEAD_DIM > 0) prefetch_tensor_map(params.k_map);
     prefetch_tensor_map(params.v_map);
   }
   __syncthreads();
@@ -93,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                                          params.tile_parts);
   if (warpgroup_index() == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
-    const SplitTile record = play<TypeIf<WIDENS, Widener<Cached>, Copier<Cached>>>(params, share);
+    const SplitTile record =
+        play<TypeIf<WIDENS, Widener<WidenedRow>, Copier<Cached>>>(params, share);
     if (SPLITS_KEYS && threadIdx.x == 0 && first_block_row() == 0)
       params.splits.records[worker] = record;
   } else if (warpgroup_index() == 1) {

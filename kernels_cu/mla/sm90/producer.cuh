@@ -26,15 +26,22 @@ class Producer {
 
  protected:
   __device__ int row_of(int pass) const { return pass * PASS_ROWS + lane / LINE_CHUNKS; }
+  __device__ int column() const { return lane % LINE_CHUNKS * Panels::Tile::CHUNK; }
 
   // By LINE_CHUNKS adjacent lanes.
   template <typename Element>
-  __device__ static void copy_parts(Panels& to, int row, const Element* latent,
-                                    const Element* rotary, bool is_wanted) {
+  __device__ void copy_parts(Panels& to, int row, const Element* latent, const Element* rotary,
+                             bool is_wanted) const {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i) {
       const Element* source = i < LATENT_PANELS ? latent + i * TILE : rotary;
-      copy_row<TILE, Panels::Tile::CHUNK>(to.panels[i], row, source, is_wanted);
+      if constexpr (sizeof(Element) == 2) {
+        copy_row<TILE, Panels::Tile::CHUNK>(to.panels[i], row, source, is_wanted);
+      } else {
+        Vector<uint32_t, 2> codes = {};
+        if (is_wanted) codes.words[0] = load_word<uint2>(source + column());
+        store_word(to.panels[i].at(row, column()), widen_eight<T, Element>(codes));
+      }
     }
   }
 
@@ -47,7 +54,7 @@ class Producer {
       const bool exists = first_block_row() + row < tile.num_rows;
       copy_parts(shared.queries, row, at.in(p.latent_q), at.in(p.q), exists);
     }
-    filled.arrive_after_cp_async();
+    sizeof(Query) == 2 ? filled.arrive_after_cp_async() : filled.arrive();
     query_slot.advance();
   }
 
@@ -128,9 +135,53 @@ class Copier : Producer {
   }
 };
 
-// For 8-bit keys, whose rotary codes follow the latent ones. They widen in registers. Those hold
-// too few to cover memory's latency, but enough for L2's, so later tiles are prefetched.
+// A lane's eight channels of each panel, of a row in which the rotary codes follow the latent ones.
 template <typename Code>
+struct CodeRow {
+  static constexpr int BYTES = PANELS * TILE;
+
+  Vector<uint32_t, 2> codes[PANELS];
+
+  // A null row gives zeros.
+  __device__ void read(const uint8_t* row, int column) {
+    const uint8_t* first = computed_once(row + column);
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i)
+      codes[i].words[0] = row ? load_word<uint2>(first + i * TILE) : uint2{};
+  }
+
+  __device__ uint4 widened(int panel) const { return widen_eight<T, Code>(codes[panel]); }
+};
+
+// The same of a row of packed_rows.cuh.
+struct PackedRow {
+  static constexpr int ROTARY_START = VALUE_DIM + sizeof(uint4);
+  static constexpr int BYTES = ROTARY_START + HEAD_DIM * sizeof(T);
+
+  uint2 codes[LATENT_PANELS];
+  Vector<float, 4> scales;
+  uint4 rotary;
+
+  __device__ void read(const uint8_t* row, int column) {
+#pragma unroll
+    for (int i = 0; i < LATENT_PANELS; ++i)
+      codes[i] = row ? load_word<uint2>(row + column + i * TILE) : uint2{};
+    scales.words[0] = row ? load_word<uint4>(row + VALUE_DIM) : uint4{};
+    if (HEAD_DIM > 0)
+      rotary = row ? load_word<uint4>(row + ROTARY_START + column * sizeof(T)) : uint4{};
+  }
+
+  __device__ uint4 widened(int panel) const {
+    if (panel == LATENT_PANELS) return rotary;
+    return dequantize_eight(codes[panel], scales[panel * TILE / PACKED_GROUP]);
+  }
+};
+
+using WidenedRow = TypeIf<HAS_PACKED_ROWS, PackedRow, CodeRow<Cached>>;
+
+// For 8-bit keys, which widen in registers. Those hold too few to cover memory's latency, but
+// enough for L2's, so later tiles are prefetched.
+template <typename Row>
 class Widener : Producer {
  public:
   using Producer::Producer;
@@ -167,7 +218,7 @@ class Widener : Producer {
   static constexpr int PASSES_IN_FLIGHT = 2;
 
   struct Key {
-    const Code* codes;  // null if it is missing
+    const uint8_t* codes;  // null if it is missing
     float scale;
   };
 
@@ -177,33 +228,26 @@ class Widener : Producer {
     if (!readable.has(key)) return {};
     const KeyPlace at = p.place(request, key, p.table_entry(request, key));
     if (!at.exists()) return {};
-    return {p.v.row(layer, at.page, at.slot),
+    return {reinterpret_cast<const uint8_t*>(p.v.row(layer, at.page, at.slot)),
             HAS_KEY_SCALES ? load_word<float>(p.v_scales.row(layer, at.page, at.slot)) : 1.0f};
   }
 
   __device__ static void prefetch(const Key& key) {
-    prefetch_row<PANELS * TILE>(key.codes, key.codes != nullptr);
+    prefetch_row<Row::BYTES>(key.codes, key.codes != nullptr);
   }
 
   __device__ void read(const Key& key, int pass) {
     const uint64_t row = __shfl_sync(FULL_WARP, uint64_t(key.codes), row_of(pass));
-    const Code* first = computed_once(reinterpret_cast<const Code*>(row) + column());
-#pragma unroll
-    for (int i = 0; i < PANELS; ++i) {
-      codes[pass % PASSES_IN_FLIGHT][i].words[0] =
-          row ? load_word<uint2>(first + i * TILE) : uint2{};
-    }
+    rows[pass % PASSES_IN_FLIGHT].read(reinterpret_cast<const uint8_t*>(row), column());
   }
 
   __device__ void write(int pass) const {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i) {
       store_word(shared.keys[key_slot.stage].panels[i].at(first_row + row_of(pass), column()),
-                 widen_eight<T, Code>(codes[pass % PASSES_IN_FLIGHT][i]));
+                 rows[pass % PASSES_IN_FLIGHT].widened(i));
     }
   }
 
-  __device__ int column() const { return lane % LINE_CHUNKS * Panels::Tile::CHUNK; }
-
-  Vector<uint32_t, 2> codes[PASSES_IN_FLIGHT][PANELS];
+  Row rows[PASSES_IN_FLIGHT];
 };

@@ -5,7 +5,7 @@ which `dispatch` gives to the best kernel that takes it.
 """
 
 from rtkernels.ops.attention import dispatch, portable
-from rtkernels.ops.attention.calls import as_one_head, cache_as_one_head, declare
+from rtkernels.ops.attention.calls import as_one_head, cache_as_one_head, declare, without_channels
 from rtkernels.ops.attention.cascade import cascade_attention
 from rtkernels.ops.attention.declarations import Attention, PagedAttention
 from rtkernels.ops.attention.functions import attention, paged_attention
@@ -14,11 +14,12 @@ from rtkernels.ops.attention.keywords import MaskKeywords, SoftmaxKeywords
 from rtkernels.ops.attention.masks import pack_bits
 from rtkernels.ops.attention.merge import merge_states
 from rtkernels.ops.attention.operands import Operand, check_operand
-from rtkernels.ops.attention.options import MAX_HEAD_DIM, MAX_LENGTH, Results
+from rtkernels.ops.attention.options import MAX_COMPRESS_RATIO, MAX_HEAD_DIM, MAX_LENGTH, Results
 from rtkernels.ops.attention.problem import Keys, Problem, Spans
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
 
 __all__ = [
+    "MAX_COMPRESS_RATIO",
     "MAX_HEAD_DIM",
     "MAX_LENGTH",
     "NO_SPLITS",
@@ -44,4 +45,5 @@ __all__ = [
     "pack_bits",
     "paged_attention",
     "portable",
+    "without_channels",
 ]

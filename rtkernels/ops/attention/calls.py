@@ -25,6 +25,13 @@ def as_one_head(array: Spec, start: int = 0, stop: int | None = None) -> Spec:
     return array.view(shape, (*strides, 0, step), start * step)
 
 
+def without_channels(q: Operand) -> Operand:
+    """Checked queries with heads of 0, for a problem whose `latent_q` is all there is."""
+    if isinstance(q, Spec):
+        return q.view((*q.shape[:-1], 0), q.strides)
+    return dataclasses.replace(q, values=without_channels(q.values))
+
+
 def cache_as_one_head(cache: Operand, start: int = 0, stop: int | None = None) -> Operand:
     """The same for a checked cache, whose scales each cover whole rows, or one channel."""
     if isinstance(cache, Spec):

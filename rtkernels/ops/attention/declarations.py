@@ -1,6 +1,7 @@
 """The two attention ops: how each checks its keys, and says where they lie."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rtkernels.ops.attention import dispatch
 from rtkernels.ops.attention.operands import Operand, check_keys_and_values
@@ -103,7 +104,8 @@ class PagedAttention(Op, Options):
         batch = self.q.shape[0] if self.cu_seqlens_q is None else count_requests(self.cu_seqlens_q)
         self.seq_lens.require(INDICES, (batch,))
         if self.page_indptr is None:
-            self.block_table.require(INDICES, (batch, "width"))
+            heads = (cache.kv_heads,) if self.block_table.ndim == 3 else ()
+            self.block_table.require(INDICES, (batch, *heads, "width"))
         else:
             self.page_indptr.require(INDICES, (batch + 1,))
             self.block_table.require(INDICES, ("entries",))
@@ -114,8 +116,9 @@ class PagedAttention(Op, Options):
     def plan(self, results: Results, device: Device) -> Iterable[Launch]:
         return dispatch.launches(self.problem(results), device)
 
-    def problem(self, results: Results, latent_q: Spec | None = None) -> Problem:
-        entries = self.block_table.shape[-1] if all(self.k_cache.shape) else 0
+    def problem(self, results: Results, latent_q: Spec | None = None, **storage: Any) -> Problem:
+        """`storage` has further fields of `Keys`."""
+        entries = self.block_table.shape[-1] if all(self.v_cache.shape) else 0
         keys = Keys(
             self.k_cache,
             self.v_cache,
@@ -125,15 +128,19 @@ class PagedAttention(Op, Options):
             used=Spans(0, self.seq_lens),
             table=self.block_table,
             layer=self.layer,
+            **storage,
         )
         return Problem(self, keys, self.seq_lens.shape[0], results, latent_q, self.quant_scale)
 
-    def index_ranges(self, least_page: int = 0) -> Iterator[IndexRange]:
+    def index_ranges(self, key_tokens: int = 1) -> Iterator[IndexRange]:
         _, pages, page_size, _, _ = cache_rows(values_of(self.k_cache), self.layout).shape
-        use = PageUse(self, self.block_table, self.seq_lens, self.page_indptr, page_size)
+        use = PageUse(
+            self, self.block_table, self.seq_lens, self.page_indptr, page_size, key_tokens
+        )
         yield from offsets_range(self.cu_seqlens_q, self.q.shape[0])
         yield from offsets_range(self.page_indptr, self.block_table.shape[-1])
         yield self.seq_lens, 0, use.capacities
+        least_page = -1 if page_size == 1 else 0  # which skips a token
         yield self.block_table, least_page, pages - 1, use.entries
         yield from layer_range(values_of(self.k_cache), self.layer)
 

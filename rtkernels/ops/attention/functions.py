@@ -65,7 +65,8 @@ def attention(
     Heads have any size up to 512. A request has at most 2**29 keys, and tokens times
     query heads per KV head are at most 2**29. `k` and `v`, or all of `q`, `k` and `v`, may be
     `Quantized` to e4m3, e5m2 or int8, with positive float32 scales per tensor, head or token.
-    `k` and `v` may also be int4, and have scales per channel and zero points (docs/attention.md).
+    `k` and `v` may also be int4, and have scales per channel and zero points (docs/attention.md),
+    or both be `rk.NVFP4`.
 
     Args:
         q: `[tokens, heads, head_dim]` or `[batch, tokens, heads, head_dim]`; float16 or bfloat16.
@@ -188,7 +189,8 @@ def paged_attention(
         v_cache: Like `k_cache`, with any head size.
         block_table: `[batch, width]`: each request's pages in order. Entries for keys that no
             query's window reaches, and those past `seq_lens`, are not read. No query sees the
-            keys of a page number that lies outside the cache.
+            keys of a page number that lies outside the cache. With `[batch, kv_heads, width]`,
+            each KV head has pages of its own.
         seq_lens: `[batch]`: each request's keys, this step's included. It may be 0.
         cu_seqlens_q: `[batch + 1]`, where each request's tokens start in `q`.
         page_indptr: `[batch + 1]`, where each request's pages start in a flat `block_table`.

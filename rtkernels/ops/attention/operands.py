@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from rtkernels.ops.common.cache_groups import check_groups, has_groups
 from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import WHOLE, Element, Quantized
 from rtkernels.ops.common.quantized_argument import (
@@ -16,7 +17,7 @@ from rtkernels.runtime import DType, Spec
 Operand: TypeAlias = Spec | Quantized
 
 ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8)
-KV_ELEMENTS = (*ELEMENTS, Element.int4)
+KV_ELEMENTS = (*ELEMENTS, Element.int4, Element.e2m1)
 
 
 def check_operand(
@@ -32,8 +33,11 @@ def check_operand(
     if isinstance(operand, Spec):
         return operand
     shape = check_quantized(operand, name, elements=elements, zero_dtypes=ZERO_DTYPES)
+    if has_groups(operand):
+        check_groups(operand, name)
+        return Spec(shape, element_of(operand), name=name)
     if operand.global_scale is not None:
-        raise ValueError(f"{name} has a global_scale; attention takes none")
+        raise ValueError(f"{name} has a global_scale; attention takes none, unless it is NVFP4")
     operand.scales.require(DType.float32)
     *leading, last = block = block_of(operand.format, len(shape))
     is_fixed = key_axes is not None and all(size == WHOLE for size in block[key_axes])
@@ -56,20 +60,24 @@ def check_keys_and_values(
 ) -> tuple[Spec, Spec]:
     if isinstance(k, Spec) != isinstance(v, Spec):
         raise TypeError(f"only one of {' and '.join(names)} is Quantized; expected both or neither")
+    if has_groups(k) != has_groups(v):
+        raise TypeError(f"only one of {' and '.join(names)} is NVFP4; expected both or neither")
     axes = slice(-4, -2) if layout is CacheLayout.NHD else slice(-4, -1, 2)
     keys = check_operand(k, names[0], KV_ELEMENTS, axes)
     return keys, check_operand(v, names[1], KV_ELEMENTS, axes)
 
 
-def is_int4(operand: Operand) -> bool:
-    return isinstance(operand, Quantized) and operand.format.element == Element.int4
+def four_bit_element(operand: Operand) -> Element | None:
+    """None if its elements are wider."""
+    element = Element(operand.format.element) if isinstance(operand, Quantized) else None
+    return element if element and element.bits == 4 else None
 
 
 def is_by_channel(operand: Operand) -> bool:
     """Whether it has scales per channel or zero points, which attention/channels.cuh applies."""
-    return isinstance(operand, Quantized) and (
-        operand.zeros is not None or scale_grid(operand).shape[-1] > 1
-    )
+    if isinstance(operand, Spec) or has_groups(operand):
+        return False
+    return operand.zeros is not None or scale_grid(operand).shape[-1] > 1
 
 
 def element_of(operand: Operand) -> DType:
@@ -78,8 +86,11 @@ def element_of(operand: Operand) -> DType:
 
 
 def scales_of(operand: Operand) -> Spec | None:
-    """With an axis for each of the values' axes, of stride 0 where a scale is shared."""
-    return None if isinstance(operand, Spec) else scale_grid(operand)
+    """With an axis for each of the values' axes, of stride 0 where a scale is shared.
+
+    None for NVFP4 too, whose scales are `Groups`.
+    """
+    return None if isinstance(operand, Spec) or has_groups(operand) else scale_grid(operand)
 
 
 def scaled_axes(operand: Operand) -> Spec:

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from rtkernels.ops.attention.hooks import Hook, check_hook
-from rtkernels.ops.attention.operands import Operand, check_operand, is_by_channel, is_int4
+from rtkernels.ops.attention.operands import Operand, check_operand, four_bit_element, is_by_channel
 from rtkernels.ops.common.formats import FP8_TENSOR, Format, Quantized
 from rtkernels.ops.quant import Request
 from rtkernels.runtime import ALL_FLOATS, FLOATS, HALVES, INDICES, DType, Spec
@@ -13,6 +13,7 @@ from rtkernels.runtime.spec import one_of
 
 MAX_HEAD_DIM = 512
 MAX_KV_HEADS = 65535
+MAX_COMPRESS_RATIO = 1024
 MAX_LENGTH = 2**29  # as in attention/problem.cuh
 MASK_DTYPES = (DType.bool, DType.uint8, *FLOATS)
 
@@ -119,8 +120,10 @@ class Options:
         if isinstance(self.q, Spec):
             accepted: tuple[DType, ...] = (self.q.dtype,)
             k.require(None if is_quantized else self.q.dtype)
-        elif is_int4(given):
-            raise TypeError(f"q is Quantized; with int4 codes in {k.name}, expected 16-bit floats")
+        elif element := four_bit_element(given):
+            raise TypeError(
+                f"q is Quantized; with {element} codes in {k.name}, expected 16-bit floats"
+            )
         elif is_quantized:
             accepted = HALVES
         else:
@@ -143,9 +146,9 @@ class Options:
         if self.rope_inv_freq is None:
             if self.rope_interleaved:
                 raise ValueError("rope_interleaved is True, but there is no rope_inv_freq")
-        elif is_int4(given) or is_by_channel(given):
+        elif four_bit_element(given) or is_by_channel(given):
             raise ValueError(
-                f"{k.name} has int4 codes, zeros or scales per channel; with rope_inv_freq,"
+                f"{k.name} has 4-bit codes, zeros or scales per channel; with rope_inv_freq,"
                 " expected none of these"
             )
         elif k.shape[-1] % 2:

@@ -14,19 +14,21 @@ class PageUse(NamedTuple):
     seq_lens: Spec
     page_indptr: Spec | None
     page_size: int
+    key_tokens: int
 
     def capacities(self, read: Read) -> Array:
-        """How many keys each request's entries have room for."""
-        if self.page_indptr is None:
-            return self.block_table.shape[-1] * self.page_size
-        starts = read(self.page_indptr)
-        return (starts[1:] - starts[:-1]) * self.page_size
+        """How many tokens each request's entries have room for."""
+        entries = self.block_table.shape[-1]
+        if self.page_indptr is not None:
+            starts = read(self.page_indptr)
+            entries = starts[1:] - starts[:-1]
+        return (entries * self.page_size + 1) * self.key_tokens - 1
 
     def entries(self, read: Read) -> Array:
         """True where a page has a key that some query's window reaches."""
         import numpy as np  # here, to keep the package quick to import
 
-        options, lengths = self.options, read(self.seq_lens)
+        options, lengths = self.options, read(self.seq_lens) // self.key_tokens
         if options.cu_seqlens_q is None:
             queries = np.full_like(lengths, options.q.shape[1] if len(options.q.shape) == 4 else 1)
         else:
@@ -37,5 +39,5 @@ class PageUse(NamedTuple):
         rows = np.split(is_used, read(self.page_indptr))[1:] if self.page_indptr else is_used
         for request in queries.nonzero()[0]:
             first = max(first_keys[request], 0) // self.page_size
-            rows[request][first : ceil_div(lengths[request], self.page_size)] = True
+            rows[request][..., first : ceil_div(lengths[request], self.page_size)] = True
         return is_used

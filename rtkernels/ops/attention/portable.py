@@ -4,9 +4,10 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
-from rtkernels.ops.attention.operands import is_int4
+from rtkernels.ops.attention.operands import four_bit_element
 from rtkernels.ops.attention.problem import ALL_REQUESTS, Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
+from rtkernels.ops.common.cache_groups import GROUP_CHANNELS
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, round_up, vector_size
 from rtkernels.runtime import Device, Implementation, Kernel, Launch
 from rtkernels.runtime.device import PORTABLE_SHARED_BYTES
@@ -129,7 +130,7 @@ def tiles_for(problem: Problem, rows: int) -> Tiles:
 
 
 def input_bytes(problem: Problem, tiles: Tiles) -> int:
-    """A bound on `Inputs` in attend.cuh and what lies beside it. `Results` always fits."""
+    """A bound on `Inputs` in layout.cuh and what lies beside it. `Results` always fits."""
     bits = _bits(problem)
     step = 2 * FRAGMENT if bits == 4 else FRAGMENT
     has_rope = problem.options.rope_inv_freq is not None
@@ -137,17 +138,18 @@ def input_bytes(problem: Problem, tiles: Tiles) -> int:
     values = round_up(problem.value_dim, step * tiles.value_warps)
     queries = _row_bytes(keys, 16) + (_row_bytes(values, 16) if problem.latent_q else 0)
     key = _row_bytes(keys, bits) + _row_bytes(values, bits) + 8 * problem.has_key_scales
+    key += (keys + values) // GROUP_CHANNELS if problem.k_groups.scales else 0
     k_by_channel, v_by_channel = problem.by_channel
     tables = 8 * (keys * k_by_channel + values * v_by_channel) + 2 * keys * has_rope
     return tiles.rows * queries + tiles.stages * tiles.keys * key + tables + SMALL_SHARED_BYTES
 
 
 def _bits(problem: Problem) -> int:
-    return 4 if is_int4(problem.keys.k) else 8 * problem.k.dtype.itemsize
+    return 4 if four_bit_element(problem.keys.k) else 8 * problem.k.dtype.itemsize
 
 
 def _row_bytes(columns: int, bits: int) -> int:
-    return round_up(columns * bits // 8, LINE_BYTES)
+    return round_up(max(columns * bits // 8, 1), LINE_BYTES)
 
 
 def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kernel:
@@ -169,9 +171,21 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
         MIN_BLOCKS=tiles.blocks_per_sm,
         Q_VECTOR=vector_size(q_width, problem.q, problem.latent_q),
         KV_VECTOR=vector_size(kv_width, problem.k, problem.v),
+        GROUP_VECTOR=_group_vector(problem),
         **problem.constants(),
         **constants,
     )
+
+
+def _group_vector(problem: Problem) -> int:
+    k, v = problem.k_groups.scales, problem.v_groups.scales
+    return vector_size(math.gcd(k.shape[-1], v.shape[-1]), k, v) if k and v else 1
+
+
+def params(problem: Problem, served: range = ALL_REQUESTS) -> dict[str, object]:
+    """The fields of `Params` that every kernel on attend.cuh has."""
+    groups = dict(k=problem.k_groups._asdict(), v=problem.v_groups._asdict())
+    return dict(problem=problem.params(served), groups=groups)
 
 
 def _launch(
@@ -181,7 +195,7 @@ def _launch(
     return Launch(
         kernel("attention/attention.cu", problem, tiles, SPLITS_KEYS=splits is not None),
         grid=max(workers or count_tile_numbers(problem, tiles.rows), 1) * problem.kv_heads,
-        params=dict(problem=problem.params(served), splits=splits.params if splits else NO_SPLITS),
+        params=dict(params(problem, served), splits=splits.params if splits else NO_SPLITS),
     )
 
 

@@ -8,17 +8,17 @@ from rtkernels.ops.attention import hooks
 from rtkernels.ops.attention.operands import (
     Operand,
     element_of,
+    four_bit_element,
     is_by_channel,
-    is_int4,
     scaled_axes,
     scales_of,
 )
 from rtkernels.ops.attention.options import MAX_LENGTH, Options, Results
+from rtkernels.ops.common.cache_groups import Groups, has_groups
 from rtkernels.ops.common.cache_layout import zero_points
-from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.offsets import offsets
 from rtkernels.ops.common.quantized_argument import scale_grid, values_of, zero_grid
-from rtkernels.ops.common.tiling import divisor, vector_size
+from rtkernels.ops.common.tiling import ceil_div, divisor, vector_size
 from rtkernels.ops.common.views import broadcast_to, elements_as_rows, with_trailing_axes
 from rtkernels.runtime import DType, Spec
 
@@ -43,6 +43,8 @@ class Keys:
         starts: Where each request's part of those entries starts; None if it has them all.
         used: Which keys of its storage it attends to.
         run_starts: `[requests, runs]`, for a table with an entry per run of pages (problem.cuh).
+        key_tokens: How many tokens a key stands for. `used` counts tokens.
+        has_packed_rows: `v` starts at the codes of packed_rows.cuh's rows.
     """
 
     k: Operand
@@ -54,6 +56,8 @@ class Keys:
     table: Spec | None = None
     layer: Spec | int | None = None
     run_starts: Spec | None = None
+    key_tokens: int = 1
+    has_packed_rows: bool = False
 
 
 def mask_columns(mask: Spec) -> int:
@@ -83,6 +87,7 @@ class Problem:
     ) -> None:
         self.options, self.keys, self.num_requests = options, keys, num_requests
         self.is_paged = keys.table is not None
+        self.has_head_tables = keys.table is not None and keys.table.ndim == 3
         self.is_packed = options.cu_seqlens_q is not None
         out, *others = results if isinstance(results, tuple) else (results,)
         self.quant_scale = quant_scale
@@ -95,6 +100,7 @@ class Problem:
         q_scales, *kv_scales = map(scales_of, (options.q, keys.k, keys.v))
         self.q_scales = q_scales and self._query_rows(q_scales)
         self.k_scales, self.v_scales = (scales and keys.as_rows(scales) for scales in kv_scales)
+        self.k_groups, self.v_groups = (Groups.of(x, keys.as_rows) for x in (keys.k, keys.v))
         _, self.max_tokens, self.heads, self.head_dim = self.q.shape
         self.kv_heads, self.value_dim = self.v.shape[-2], keys.v.shape[-1]
         self.group = max(self.heads // self.kv_heads, 1)
@@ -130,7 +136,8 @@ class Problem:
         """That one request's queries see between them. A guess too."""
         capacity = self.keys.max_entries * self.page_size
         in_window = self.window[0] + self.likely_max_queries
-        return min(self.options.max_seqlen_k or capacity, capacity, in_window)
+        hint = ceil_div(self.options.max_seqlen_k or 0, self.keys.key_tokens)
+        return min(hint or capacity, capacity, in_window)
 
     @property
     def window(self) -> tuple[int, int]:
@@ -142,7 +149,7 @@ class Problem:
     def has_key_scales(self) -> bool:
         """Whether the scales of k or v may differ between pages or slots."""
         axes = (self.keys.as_rows(scaled_axes(x)) for x in (self.keys.k, self.keys.v))
-        return any(array.shape[1:3] != (1, 1) for array in axes)
+        return self.k_scales is not None and any(array.shape[1:3] != (1, 1) for array in axes)
 
     @property
     def by_channel(self) -> tuple[bool, bool]:
@@ -154,7 +161,8 @@ class Problem:
     def needs_portable(self) -> bool:
         """Whether it has a feature that only the kernels on attend.cuh know."""
         has_rope = self.options.rope_inv_freq is not None
-        return has_rope or is_int4(self.keys.k) or any(self.by_channel)
+        is_narrow = four_bit_element(self.keys.k) is not None
+        return has_rope or is_narrow or any(self.by_channel) or self.has_head_tables
 
     @property
     def writes_padding(self) -> bool:
@@ -176,12 +184,12 @@ class Problem:
         )
 
     def constants(self) -> dict[str, Any]:
-        """For problem.cuh, scores.cuh, softmax.cuh, rotation.cuh and channels.cuh."""
+        """For problem.cuh, scores.cuh and the headers of the ways in which keys are stored."""
         options, flags = self.options, self._causal_flags
         return dict(
             self.output_constants(),
             Query=element_of(options.q),
-            Cached=Element.int4 if is_int4(self.keys.k) else element_of(self.keys.k),
+            Cached=four_bit_element(self.keys.k) or element_of(self.keys.k),
             MaskElement=options.mask.dtype if options.mask else DType.bool,
             Frequency=options.rope_inv_freq.dtype if options.rope_inv_freq else DType.float32,
             PageNumber=self.keys.table.dtype if self.keys.table else DType.int32,
@@ -189,6 +197,9 @@ class Problem:
             HEAD_DIM=self.head_dim,
             IS_PAGED=self.is_paged,
             HAS_LATENT=self.latent_q is not None,
+            KEY_TOKENS=self.keys.key_tokens,
+            HAS_PACKED_ROWS=self.keys.has_packed_rows,
+            HAS_HEAD_TABLES=self.has_head_tables,
             HAS_RUNS=self.keys.run_starts is not None,
             HAS_CAUSAL_FLAGS=flags is not None,
             HAS_SOFTCAP=options.softcap is not None,
@@ -224,7 +235,7 @@ class Problem:
             keys=keys.used._asdict(),
             num_requests=self.num_requests if self.heads else 0,
             num_kv_heads=self.kv_heads,
-            max_request_entries=MAX_LENGTH // self.page_size,
+            max_request_entries=MAX_LENGTH // (self.page_size * keys.key_tokens),
             served=dict(begin=served.start, end=served.stop),
             writes_padding=self.writes_padding and 0 in served,
             keeps_padding=options.out is not None,
@@ -257,7 +268,7 @@ class Problem:
         return elements_as_rows(causal) if isinstance(causal, Spec) else None
 
     def _channels(self, operand: Operand) -> dict[str, object]:
-        if isinstance(operand, Spec):
+        if isinstance(operand, Spec) or has_groups(operand):
             return dict(zeros=zero_points(None), step=0)
         zeros, has_many = zero_grid(operand), scale_grid(operand).shape[-1] > 1
         return dict(zeros=zero_points(zeros and self.keys.as_rows(zeros)), step=int(has_many))

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from rtkernels.ops.common.cache_groups import Groups, check_groups, has_groups
 from rtkernels.ops.common.cache_layout import (
     CacheLayout,
     CacheShape,
@@ -24,7 +25,7 @@ from rtkernels.ops.common.quantized_argument import (
 from rtkernels.runtime import FLOATS, INDICES, Array, DType, Spec
 
 MAX_HEAD_DIM = 4096
-ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8, Element.int4)
+ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8, Element.int4, Element.e2m1)
 
 Cache: TypeAlias = Spec | Quantized
 
@@ -36,11 +37,14 @@ class Scaling(enum.Enum):
     fixed = enum.auto()  # at least a head's channels, in all pages and tokens
     per_channel = enum.auto()  # all pages and tokens
     per_token = enum.auto()  # the channels of one head of one token
+    per_group = enum.auto()  # 16 of those channels: NVFP4
 
 
 def _scaling(cache: Cache, layout: CacheLayout, name: str = "the cache") -> Scaling:
     if isinstance(cache, Spec):
         return Scaling.none
+    if has_groups(cache):
+        return Scaling.per_group
     *leading, channels = block = block_of(cache.format, len(cache.shape))
     pages, tokens = block[-4], block[-3 if layout is CacheLayout.NHD else -2]
     spans_head = channels == WHOLE or channels >= cache.shape[-1]
@@ -64,9 +68,12 @@ def _check_codes(cache: Cache, name: str) -> Spec:
     shape = check_quantized(
         cache, name, elements=ELEMENTS, layouts=("plain",), zero_dtypes=ZERO_DTYPES
     )
-    if cache.global_scale is not None:
-        raise ValueError(f"{name} has a global_scale; a cache takes none")
-    cache.scales.require(DType.float32)
+    if has_groups(cache):
+        check_groups(cache, name)
+    elif cache.global_scale is not None:
+        raise ValueError(f"{name} has a global_scale; a cache takes none, unless it is NVFP4")
+    else:
+        cache.scales.require(DType.float32)
     return Spec(shape, DType.uint8, name=name)
 
 
@@ -78,6 +85,11 @@ class CacheSide(NamedTuple):
     code: DType | Element
     scaling: Scaling
     zeros: Spec | None = None
+    groups: Groups = Groups()
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.code in (Element.int4, Element.e2m1)
 
     def params(self) -> dict[str, object]:
         return dict(elements=self.elements, scales=self.scales, zeros=zero_points(self.zeros))
@@ -123,7 +135,8 @@ class Caches(NamedTuple):
         return values_of(self.k_cache), values_of(self.v_cache), k_scales, v_scales
 
     def _written_scales(self, cache: Cache) -> Spec | None:
-        if isinstance(cache, Quantized) and _scaling(cache, self.layout) is Scaling.per_token:
+        is_written = _scaling(cache, self.layout) in (Scaling.per_token, Scaling.per_group)
+        if isinstance(cache, Quantized) and is_written:
             return cache.scales
         return None
 
@@ -135,6 +148,9 @@ class Caches(NamedTuple):
         elements, scaling = cache_rows(values_of(cache), self.layout), _scaling(cache, self.layout)
         if isinstance(cache, Spec):
             return CacheSide(elements, None, cache.dtype, scaling)
+        if has_groups(cache):
+            groups = Groups.of(cache, lambda scales: cache_rows(scales, self.layout))
+            return CacheSide(elements, None, Element.e2m1, scaling, groups=groups)
         scales = cache_rows(scale_grid(cache), self.layout)
         zeros = zero_grid(cache)
         zeros = zeros and cache_rows(zeros, self.layout)
@@ -152,4 +168,6 @@ def updated(cache: Array | Quantized, values: Array, scales: Array | None) -> Ar
     scales = cache.scales if scales is None else scales
     if values is cache.values and scales is cache.scales:
         return cache
-    return Quantized(values, scales, cache.format, zeros=cache.zeros)
+    return Quantized(
+        values, scales, cache.format, zeros=cache.zeros, global_scale=cache.global_scale
+    )

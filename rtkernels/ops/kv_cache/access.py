@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rtkernels.ops.common.cache_argument import Cache, Caches, updated
+from rtkernels.ops.common.cache_groups import GROUP_CHANNELS
 from rtkernels.ops.common.cache_layout import CacheLayout
-from rtkernels.ops.common.formats import Element, Quantized
+from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
 from rtkernels.runtime import (
@@ -44,7 +45,9 @@ def write_kv_cache(
     The caches may both be `Quantized`, with e4m3, e5m2, int8 or int4 codes and float32 scales.
     Scales for each token and head, a block of `(1, -1)`, are computed and written with the codes.
     Scales that all pages and tokens share (per tensor, layer, head or channel) are only read, and
-    may have zero points, int8 or float32. Either way the codes are those of `quantize`.
+    may have zero points, int8 or float32. Caches may also be `rk.NVFP4`, with heads of a multiple
+    of 16: their scales are written, and one `global_scale` each, if any, is read. In every case
+    the codes are those of `quantize`.
 
     Args:
         k: `[tokens, kv_heads, head_dim]`; float16, bfloat16 or float32. `head_dim` is at most 4096.
@@ -173,10 +176,12 @@ def _launches(
     head_dims = [heads.shape[-1] for heads in tokens]
     vector = vector_size(math.gcd(*head_dims), *tokens, *[side.elements for side in stored])
     row_threads = min(next_power_of_2(ceil_div(max(head_dims), vector * THREAD_VECTORS)), WARP_SIZE)
+    if any(side.groups.scales for side in stored):
+        row_threads = max(row_threads, GROUP_CHANNELS // vector)  # the lanes that share a scale
 
-    sides_by_kernel: dict[Kernel, list[object]] = {}
+    sides_by_kernel: dict[Kernel, list[tuple[object, object]]] = {}
     for cache, heads in zip(stored, tokens, strict=True):
-        own_vector = max(vector, 2) if cache.code is Element.int4 else vector  # a whole byte
+        own_vector = max(vector, 2) if cache.has_nibbles else vector  # a whole byte
         kernel = Kernel(
             file,
             THREADS=THREADS,
@@ -190,14 +195,16 @@ def _launches(
             THREAD_VECTORS=ceil_div(max(head_dims), own_vector * row_threads),
         )
         side = dict(tokens=heads, cache=cache.params(), head_dim=heads.shape[-1])
-        sides_by_kernel.setdefault(kernel, []).append(side)
+        sides_by_kernel.setdefault(kernel, []).append((side, cache.groups._asdict()))
 
     blocks = ceil_div(op.slots.size * kv_heads, THREADS // row_threads)
-    for kernel, sides in sides_by_kernel.items():
+    for kernel, pairs in sides_by_kernel.items():
+        sides, groups = zip(*pairs, strict=True)
         params = dict(
             sides=(sides[0], sides[-1]),
             slots=caches.slot_params(),
             num_tokens=op.slots.size,
             kv_heads=kv_heads,
+            groups=(groups[0], groups[-1]),
         )
         yield Launch(kernel, grid=(blocks, len(sides)), params=params)

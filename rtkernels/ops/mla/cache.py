@@ -11,7 +11,8 @@ from rtkernels.ops.common.quantized_argument import values_of
 from rtkernels.ops.common.tiling import ceil_div, vector_size
 from rtkernels.ops.common.views import broadcast_to
 from rtkernels.ops.kv_cache import WriteKvCache
-from rtkernels.ops.mla.latent import check_latents, split_cache
+from rtkernels.ops.mla.latent import PACKED_AND_SPLIT, check_latents, split_cache
+from rtkernels.ops.mla.packed_rows import GROUP, GROUPS, PackedRows
 from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Spec, Updated
 
 THREADS = 256
@@ -42,7 +43,8 @@ def write_mla_cache(
         pe: `[tokens, pe_dim]`; None if `latent` is the whole row, as an indexer's keys are.
         cache: `[pages, page_size, latent_dim + pe_dim]`, or with `pe_cache` only the latents. The
             joined form may be `Quantized`: scales per token are computed and written, and scales
-            per tensor, layer or channel are read. A row has at most 4096 elements.
+            per tensor, layer or channel are read. A row has at most 4096 elements. A uint8
+            array gets the packed rows that `mla_attention` describes.
         slots: `[tokens]`. A token whose slot is negative, or past the end, is skipped.
         pe_cache: `[pages, page_size, pe_dim]`, if the rotary parts are kept apart.
         layer: An int or a device scalar. The caches then have a leading axis that it indexes.
@@ -92,15 +94,23 @@ class WriteMlaCache(Op):
         elif self.pe_cache is not None:
             raise ValueError("pe is None, but there is a pe_cache to write it to")
         check_latents(self.cache)
+        if self._packed() and self.pe_cache is not None:
+            raise TypeError(PACKED_AND_SPLIT)
         *_, written_scales, _ = self._as_keys_and_values().check()
         scales = self.cache.scales if isinstance(self.cache, Quantized) and written_scales else None
         return values_of(self.cache), scales, self.pe_cache
+
+    def _packed(self) -> PackedRows | None:
+        pe_dim = self.pe.shape[1] if self.pe else 0
+        return PackedRows.of(self.cache, self.latent.dtype, self.latent.shape[1], pe_dim)
 
     def _as_keys_and_values(self) -> WriteKvCache:
         """Where one scale covers both parts, both sides are the joined rows."""
         tokens, latent_dim = self.latent.shape
         pe_dim = self.pe.shape[1] if self.pe else 0
-        caches = split_cache(self.cache, self.pe_cache, self.layer, latent_dim, pe_dim)
+        packed = self._packed()
+        cache = packed.stand_in() if packed else self.cache
+        caches = split_cache(cache, self.pe_cache, self.layer, latent_dim, pe_dim)
         if self.pe is None:
             sides = (as_one_head(self.latent),) * 2
         elif self._writes_one_side():
@@ -108,7 +118,7 @@ class WriteMlaCache(Op):
         else:
             sides = as_one_head(self.pe), as_one_head(self.latent)
         if self._writes_one_side():
-            caches = (cache_as_one_head(self.cache),) * 2
+            caches = (cache_as_one_head(cache),) * 2
         return WriteKvCache(*sides, *caches, self.slots, CacheLayout.NHD, self.layer)
 
     def _writes_one_side(self) -> bool:
@@ -118,6 +128,9 @@ class WriteMlaCache(Op):
         return self._as_keys_and_values().index_ranges()
 
     def plan(self, results: object, device: Device) -> Iterator[Launch]:
+        if packed := self._packed():
+            yield from self._plan_packed(packed)
+            return
         write = self._as_keys_and_values()
         if not self._writes_one_side():
             yield from write.plan(results, device)
@@ -126,6 +139,16 @@ class WriteMlaCache(Op):
             parts = as_one_head(self.latent), as_one_head(self.pe)
             yield from ConcatHeads(*parts, None).plan(write.k, device)
         yield from write.plan_keys()
+
+    def _plan_packed(self, packed: PackedRows) -> Iterator[Launch]:
+        (tokens, _), (stride, step) = self.latent.shape, self.latent.strides
+        groups = self.latent.view((tokens, GROUPS, GROUP), (stride, GROUP * step, step))
+        parts: list[tuple[Spec, Operand]] = [(groups, packed.groups())]
+        if self.pe is not None:
+            parts.append((as_one_head(self.pe), packed.rotary()))
+        for heads, cache in parts:
+            where = self.slots, CacheLayout.NHD, self.layer
+            yield from WriteKvCache(heads, heads, cache, cache, *where).plan_keys()
 
 
 class ConcatHeads(Op):

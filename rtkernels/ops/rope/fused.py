@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 from rtkernels.ops.common.cache_argument import NO_SLOTS, Cache, Caches, CacheSide, Scaling, updated
 from rtkernels.ops.common.cache_layout import CacheLayout
-from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.ranges import MAX_INT32
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.ops.kv_cache import WriteKvCache
@@ -199,8 +198,10 @@ class QkNormRope(Op):
         pools = [side.elements for side in stored]
         vector = angles.vector_size(*inputs, *outputs, *weights, *pools)
         _, k, v = inputs
-        if caches and v and vector == 1 and any(side.code is Element.int4 for side in stored):
-            # No lane would hold both codes of a byte, so the keys go through memory.
+        splits_bytes = vector == 1 and any(side.has_nibbles for side in stored)
+        if caches and v and (splits_bytes or any(side.groups.scales for side in stored)):
+            # No lane would hold both codes of a byte, or no run of lanes a group, so the keys go
+            # through memory.
             keys = outputs[1] or Spec(k.shape, k.dtype)
             yield from self._launches((q, k, None), (outputs[0], keys, None), None, device)
             yield from WriteKvCache(keys, v, *caches).plan(None, device)

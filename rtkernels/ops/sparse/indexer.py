@@ -1,44 +1,36 @@
-"""The lightning indexer of DeepSeek's sparse attention (DSA): score the keys, keep the best."""
+"""The lightning indexer of DeepSeek's and Qwen4's sparse attention: score keys, keep the best."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from rtkernels.ops.attention import (
-    MAX_LENGTH,
-    Operand,
-    PagedAttention,
-    cache_as_one_head,
-    check_operand,
-    declare,
-)
-from rtkernels.ops.common.cache_layout import CacheLayout
+from rtkernels.ops.attention import MAX_COMPRESS_RATIO, Operand
 from rtkernels.ops.common.formats import Quantized
-from rtkernels.ops.common.quantized_argument import values_of
-from rtkernels.ops.common.ranges import MAX_INT32, check_range
-from rtkernels.ops.common.tiling import ceil_div, round_up, vector_size
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.tiling import ceil_div, round_up
 from rtkernels.ops.common.views import elements_as_rows
 from rtkernels.ops.sampling import RUN
-from rtkernels.runtime import FLOATS, HALVES, A, Array, Device, Kernel, Launch, Op, Spec
+from rtkernels.ops.sparse import scores
+from rtkernels.ops.sparse.sm90 import scores as scores_sm90
+from rtkernels.ops.sparse.turns import IndexCall, capacity_of, count_sharers, turns
+from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Ranking, Spec
 from rtkernels.runtime.index_check import IndexRange
 
-MAX_HEADS = 128
-MAX_HEAD_DIM = 128
-MAX_KEYS = 2**24
-MAX_SCRATCH_SCORES = 2**26  # 256 MB; more tokens than fit take turns
-SCORE_THREADS, SELECT_THREADS = 128, 1024
-BLOCK_KEYS = 256  # at least, so that copying the query pays
-BLOCKS_PER_SM = 8
-FRAGMENT = 16  # as in common/accumulator.cuh
+MAX_HEADS, MAX_HEAD_DIM = 128, 128
+MAX_WIDE_HEADS, MAX_WIDE_HEAD_DIM = 32, 256  # beside such keys, no more fit in shared memory
+SELECT_THREADS = 1024
+
+RANKING = Ranking("indexer", scores_sm90.IMPLEMENTATION, scores.IMPLEMENTATION)
 
 
 def indexer_select(
-    q: A,
-    weights: Array,
+    q: A | Quantized[A],
+    weights: Array | None,
     cache: Array | Quantized,
     block_table: Array,
     seq_lens: Array,
     *,
     top_k: int,
+    compress_ratio: int = 1,
+    with_tail: bool = False,
     cu_seqlens_q: Array | None = None,
     page_indptr: Array | None = None,
     layer: Array | int | None = None,
@@ -53,13 +45,20 @@ def indexer_select(
 
     Args:
         q: `[batch, heads, head_dim]`, or `[tokens, heads, head_dim]` with `cu_seqlens_q`; float16
-            or bfloat16. At most 128 heads of at most 128.
-        weights: `[tokens, heads]`; float16, bfloat16 or float32.
+            or bfloat16. At most 128 heads of at most 128, or 32 of 256. With a `Quantized` cache
+            it may be `Quantized` too, per tensor, head or token. If both are e4m3, they are
+            multiplied in FP8 on a GPU that can.
+        weights: `[tokens, heads]`; float16, bfloat16 or float32. None weighs all heads by 1.
         cache: `[pages, page_size, head_dim]`, with under 2**31 slots. It may be `Quantized` to
             e4m3, e5m2 or int8, with positive float32 scales per tensor, layer or token.
         block_table: As for `paged_attention`, and so are `seq_lens` and the other options. A row
             of it, or all of a flat one, has room for at most 2**24 keys.
         top_k: Positive.
+        compress_ratio: How many tokens each key stands for, up to 1024. `seq_lens` counts tokens,
+            and a query chooses among the keys whose last token it has reached.
+        with_tail: For attention over the tokens of the kept keys, and over those after the last
+            whole key. The slots get one more column, for that unfinished key after the kept ones,
+            and the counts are of tokens. They then suit pages of `compress_ratio` tokens.
 
     Returns:
         int32 `[tokens, top_k]`: the kept keys' slots, `page * page_size + position in the page`, in
@@ -75,13 +74,14 @@ def indexer_select(
         (array([[4, 6]], dtype=int32), array([2], dtype=int32))
     """
     return IndexerSelect.call(
-        q, weights, cache, block_table, seq_lens, top_k, cu_seqlens_q, page_indptr, layer
+        *(q, weights, cache, block_table, seq_lens, top_k, cu_seqlens_q, page_indptr, layer),
+        *(compress_ratio, with_tail),
     )
 
 
 class IndexerSelect(Op):
-    q: Spec
-    weights: Spec
+    q: Operand
+    weights: Spec | None
     cache: Operand
     block_table: Spec
     seq_lens: Spec
@@ -89,72 +89,37 @@ class IndexerSelect(Op):
     cu_seqlens_q: Spec | None
     page_indptr: Spec | None
     layer: Spec | int | None
+    compress_ratio: int = 1
+    with_tail: bool = False
 
     def check(self) -> tuple[Spec, Spec]:
-        tokens, heads, head_dim = self.q.require(HALVES, ("tokens", "heads", "head_dim")).shape
-        if not 0 < heads <= MAX_HEADS or not 0 < head_dim <= MAX_HEAD_DIM:
-            raise ValueError(
-                f"q has {heads} heads of {head_dim}; expected 1 to {MAX_HEADS} heads of 1 to"
-                f" {MAX_HEAD_DIM}"
-            )
-        self.weights.require(FLOATS, (tokens, heads))
-        layers = () if self.layer is None else ("layers",)
-        cache = check_operand(self.cache, "cache")
-        cache.require(shape=(*layers, "pages", "page_size", head_dim))
-        pages, page_size = cache.shape[-3:-1]
-        if pages * page_size > MAX_INT32:
-            raise ValueError(f"cache has {pages * page_size} slots; the limit is {MAX_INT32}")
-        check_range("top_k", self.top_k, 1, MAX_LENGTH)
-        self._as_paged().check()
-        if (keys := self.block_table.shape[-1] * page_size) > MAX_KEYS:
-            raise ValueError(f"block_table has room for {keys} keys; the limit is {MAX_KEYS}")
-        return Spec((tokens, self.top_k), "int32"), Spec((tokens,), "int32")
-
-    def _as_paged(self) -> PagedAttention:
-        keys = cache_as_one_head(self.cache)
-        own = "weights", "cache", "top_k"
-        fields = {name: value for name, value in vars(self).items() if name not in own}
-        return declare(
-            PagedAttention,
-            k_cache=keys,
-            v_cache=keys,
-            causal=True,
-            layout=CacheLayout.NHD,
-            **fields,
-        )
+        is_wide = len(self.q.shape) == 3 and self.q.shape[1] <= MAX_WIDE_HEADS
+        IndexCall.of(self).check(MAX_HEADS, MAX_WIDE_HEAD_DIM if is_wide else MAX_HEAD_DIM)
+        tokens, heads, _ = self.q.shape
+        if self.weights is not None:
+            self.weights.require(FLOATS, (tokens, heads))
+        check_range("compress_ratio", self.compress_ratio, 1, MAX_COMPRESS_RATIO)
+        return Spec((tokens, self.top_k + self.with_tail), "int32"), Spec((tokens,), "int32")
 
     def index_ranges(self) -> Iterable[IndexRange]:
-        return self._as_paged().index_ranges()
+        return IndexCall.of(self).as_paged().index_ranges(self.compress_ratio)
 
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
-        problem = self._as_paged().problem(self.q)  # in place of the result, which is not written
-        tokens, heads, head_dim = self.q.shape
-        capacity = max(problem.keys.max_entries * problem.page_size, 1)
-        turn_tokens = min(MAX_SCRATCH_SCORES // capacity, tokens)
-        scores = Spec((turn_tokens, round_up(capacity, RUN)), "float32")
-        constants: dict[str, Any] = dict(problem.constants(), headers=problem.headers)
-        score = Kernel(
-            "sparse/index_scores.cu",
-            THREADS=SCORE_THREADS,
-            Weight=self.weights.dtype,
-            HEAD_ROWS=round_up(heads, FRAGMENT),
-            Q_VECTOR=vector_size(head_dim, self.q),
-            KV_VECTOR=vector_size(head_dim, values_of(self.cache)),
-            **constants,
+        paged = IndexCall.of(self).as_paged()
+        unwritten = Spec(self.q.shape, paged.result_dtype)
+        problem = paged.problem(unwritten, key_tokens=self.compress_ratio)
+        score, block_tokens = RANKING.plan(scores.Scoring(problem, self.weights), device)
+        select = Kernel(
+            "sparse/index_select.cu",
+            THREADS=SELECT_THREADS,
+            headers=problem.headers,
+            WITH_TAIL=self.with_tail,
+            **problem.constants(),
         )
-        select = Kernel("sparse/index_select.cu", THREADS=SELECT_THREADS, **constants)
-        for index in range(ceil_div(tokens, turn_tokens)):
-            first = index * turn_tokens
-            count = min(turn_tokens, tokens - first)
-            filling = ceil_div(BLOCKS_PER_SM * device.multiprocessors, count)
-            turn = dict(
-                problem=problem.params(), scores=scores, first_token=first, top_k=self.top_k
-            )
-            yield Launch(
-                score,
-                grid=(count, min(filling, ceil_div(capacity, BLOCK_KEYS))),
-                params=dict(turn=turn, weights=elements_as_rows(self.weights)),
-            )
+        weights = self.weights and elements_as_rows(self.weights)
+        for count, turn in turns(problem, self.top_k, round_up(capacity_of(problem), RUN)):
+            sharers = count_sharers(problem, ceil_div(count, block_tokens), device)
+            yield Launch(score, grid=(count, sharers), params=dict(turn=turn, weights=weights))
             yield Launch(
                 select, grid=count, params=dict(turn=turn, slots=results[0], counts=results[1])
             )

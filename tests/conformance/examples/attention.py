@@ -2,6 +2,7 @@ import numpy as np
 
 import rtkernels as rk
 from tests.conformance.examples import Example, random
+from tests.conformance.examples.kv_cache import nvfp4_caches
 
 
 def attention(rng, tokens):
@@ -38,6 +39,16 @@ def int4_keys(rng, tokens):
     return Example(rk.attention, random(rng, (tokens, 4, 64)), keys, keys, batch_invariant=True)
 
 
+def nvfp4_keys_and_a_table_for_each_head(rng, tokens):
+    table, seq_lens = (
+        rng.integers(0, 16, (tokens, 2, 6), np.int32),
+        rng.integers(0, 97, tokens, np.int32),
+    )
+    return Example(
+        rk.paged_attention, random(rng, (tokens, 4, 64)), *nvfp4_caches(rng), table, seq_lens
+    )
+
+
 def padded_attention_in_fp8(rng, tokens):
     q, k = random(rng, (tokens, 4, 64)), random(rng, (9, 2, 64))
     starts = np.minimum([0, 1, 3], tokens).astype(np.int32), np.array([0, 4, 9], np.int32)
@@ -56,6 +67,7 @@ EXAMPLES = [
     attention_with_hook_and_codes,
     paged_attention,
     int4_keys,
+    nvfp4_keys_and_a_table_for_each_head,
     padded_attention_in_fp8,
     merge_states,
 ]
@@ -69,6 +81,7 @@ _BY_CHANNEL = rk.Format("int4", (-1, -1, 1, 1))
 _INT4 = rk.Quantized(
     rk.Spec((16384, 16, 8, 64), "uint8"), rk.Spec((8, 128), "float32"), _BY_CHANNEL
 )
+_NVFP4 = rk.Quantized(_INT4.values, rk.Spec((16384, 16, 8, 8), "uint8"), rk.NVFP4)
 FULL_SIZE = [
     Example(rk.paged_attention, rk.Spec((64, 32, 128), "bfloat16"), _INT4, _INT4, *_PAGES[2:]),
     Example(rk.attention, _FP8, _FP8, _FP8, causal=True),
@@ -87,6 +100,7 @@ FULL_SIZE = [
         *_PAGES,
         rope_inv_freq=rk.Spec((64,), "float64"),
     ),
+    Example(rk.paged_attention, rk.Spec((64, 32, 128), "bfloat16"), _NVFP4, _NVFP4, *_PAGES[2:]),
     Example(
         rk.merge_states, rk.Spec((2, 64, 32, 128), "bfloat16"), rk.Spec((2, 64, 32), "float32")
     ),

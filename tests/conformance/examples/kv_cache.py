@@ -36,12 +36,25 @@ def write_quantized_kv_cache(rng, tokens):
     return Example(_write_quantized, k, v, k_cache, _int8_caches(rng)[1], slots)
 
 
+def nvfp4_caches(rng):
+    def cache():
+        codes, scales = (rng.integers(0, 64, (16, 16, 2, n), "uint8") for n in (32, 4))
+        return rk.Quantized(codes, scales, rk.NVFP4, global_scale=0.5)
+
+    return cache(), cache()
+
+
+def write_nvfp4_kv_cache(rng, tokens):
+    k, v = (random(rng, (tokens, 2, 64)) for _ in "kv")
+    return Example(rk.write_kv_cache, k, v, *nvfp4_caches(rng), distinct(rng, tokens, 256))
+
+
 def gather_kv_cache(rng, tokens):
     slots = rng.integers(256, size=tokens, dtype="int32")
     return Example(rk.gather_kv_cache, *_int8_caches(rng), slots, dtype="bfloat16")
 
 
-EXAMPLES = [write_kv_cache, write_quantized_kv_cache, gather_kv_cache]
+EXAMPLES = [write_kv_cache, write_quantized_kv_cache, write_nvfp4_kv_cache, gather_kv_cache]
 
 _K, _CACHE = rk.Spec((64, 8, 128), "bfloat16"), rk.Spec((4096, 16, 8, 128), "bfloat16")
 _FP8 = rk.Quantized(rk.Spec(_CACHE.shape, "uint8"), rk.Spec((4096, 16, 8), "float32"), rk.FP8_ROW)

@@ -41,8 +41,14 @@ class LatentBatch(Batch):
         if self.split:
             parts = np.split(fetch(cache), [self.latent_dim], axis=-1)
             cache, options["pe_cache"] = map(device, parts)
-        q_nope, q_pe = q[..., : self.latent_dim], q[..., self.latent_dim :]
-        return rk.mla_attention(q_nope, q_pe, cache, **options)
+        return rk.mla_attention(*self.parts(q), cache, **options)
+
+    def parts(self, q):
+        if isinstance(q, rk.Quantized):
+            latent, pe = self.parts(q.values)
+            return rk.Quantized(latent, q.scales, q.format), pe
+        pe = q[..., self.latent_dim :]
+        return q[..., : self.latent_dim], pe if pe.size else None
 
     def check(self, arguments, **options):
         return super().check(arguments, function=self.function, scale=SCALE, **options)

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.ops.sparse import indexer
+from rtkernels.ops.sparse import turns
 from tests.ops.attention.batch import Batch, offsets
 from tests.ops.mla.headless import without_heads
 from tests.reference import attention as reference
-from tests.support import assert_close, assert_same_bits, assign, device, host, huge, normal
+from tests.support import ON_GPU, assert_close, assert_same_bits, assign, device, host, huge, normal
 
 MIXED = [(1, 300), (3, 70), (0, 9), (4, 2), (1, 0), (1, 5), (3, 21)]
 
@@ -53,6 +53,30 @@ def test_mixed_batch(rng, quant):
     check(batch, batch.paged(), top_k=20)
 
 
+@pytest.mark.parametrize(("heads", "head_dim"), [(64, 128), (5, 48)])
+def test_fp8_queries(rng, monkeypatch, heads, head_dim):
+    """Turns of five tokens cut through the requests, and through the tokens that share a block."""
+    monkeypatch.setattr(turns, "MAX_SCRATCH_SCORES", 5 * 320)
+    quant = ("e4m3", "token")
+    batch = index_batch(rng, [*MIXED, (7, 200)], heads, head_dim, quant=quant, q_quant=quant)
+    check(batch, batch.paged(), top_k=20)
+
+
+def test_fp8_queries_in_a_decode_step(rng):
+    types = dict(quant=("e4m3", "tensor"), q_quant=("e4m3", "head"))
+    batch = index_batch(rng, [(1, 2500), (1, 0), (1, 40)], 64, **types)
+    check(batch, batch.decode(64, layer=1), top_k=30)
+
+
+def test_fp8_queries_on_mma_sync(rng, simulate):
+    """As sm_89 and sm_120 multiply them."""
+    if not ON_GPU:
+        simulate("sm_89")
+    quant = ("e4m3", "token")
+    batch = index_batch(rng, MIXED, 20, 48, quant=quant, q_quant=quant)
+    check(batch, batch.paged(), top_k=20)
+
+
 def test_heads_of_an_odd_size(rng):
     batch = index_batch(rng, MIXED[:2], head_dim=37, quant=("e4m3", "token"))
     check(batch, batch.paged(), top_k=20)
@@ -76,7 +100,7 @@ def test_decode_in_another_layout(rng):
 
 
 def test_tokens_take_turns_at_the_scratch(rng, monkeypatch):
-    monkeypatch.setattr(indexer, "MAX_SCRATCH_SCORES", 1000)
+    monkeypatch.setattr(turns, "MAX_SCRATCH_SCORES", 1000)
     batch = index_batch(rng, MIXED)
     check(batch, batch.paged(), top_k=3)
 
@@ -147,7 +171,9 @@ def test_wrong_arguments(rng):
     for change, message in [
         (dict(top_k=0), "top_k is 0"),
         (dict(q=normal(rng, (1, 129, 128), "bfloat16")), "q has 129 heads"),
-        (dict(q=normal(rng, (1, 5, 136), "bfloat16")), "heads of 1 to 128"),
+        (dict(q=normal(rng, (1, 33, 136), "bfloat16")), "heads of 1 to 128"),
+        (dict(q=normal(rng, (1, 5, 264), "bfloat16")), "heads of 1 to 256"),
+        (dict(compress_ratio=0), "compress_ratio is 0"),
         (dict(weights=normal(rng, (1, 4), "float32")), "weights has shape"),
         (dict(cache=call["cache"][..., :64]), "cache has shape"),
     ]:

@@ -25,3 +25,8 @@ inline void mma_m16n8k32(int (&c)[4], const uint32_t (&a)[4], uint32_t b_low, ui
                          CALL_SITE) {
   simulator::mma(simulator::Element::int8, c, a, b_low, b_high, site);
 }
+
+inline void mma_m16n8k32(float (&c)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high,
+                         CALL_SITE) {
+  simulator::mma(simulator::Element::e4m3, c, a, b_low, b_high, site);
+}

@@ -64,7 +64,7 @@ class Tiles:
 
 def refusal(problem: Problem, device: Device) -> str | None:
     if problem.needs_portable:
-        return "it has no rotation of keys, int4 codes or scales per channel"
+        return "it has no rotation of keys, 4-bit codes, scales per channel or tables per head"
     query, cached = element_of(problem.options.q), element_of(problem.keys.k)
     is_fp8 = query == cached == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM
     if not (query in HALVES or (is_fp8 and not problem.has_key_scales)):

@@ -65,7 +65,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     yield Launch(
         portable.kernel(file, problem, clusters.tiles, CLUSTER=clusters.size),
         grid=(clusters.size, problem.kv_heads, problem.num_requests),
-        params=dict(problem=problem.params()),
+        params=portable.params(problem),
         cluster=clusters.size,
     )
 

@@ -9,7 +9,7 @@ from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, count_clusters
 from rtkernels.ops.common.tma import has_map
 from rtkernels.runtime import HOPPER, Device, Implementation, Kernel, Launch, TensorMap, of_sizes
 
-LATENT_DIM, PE_DIM = 512, 64
+LATENT_DIMS, PE_DIMS = (256, 512), (0, 64)
 TILE = 64  # rows, keys, and columns of a panel
 BOX_KEYS = 16  # a producer warp's share of a tile
 THREADS = 3 * wgmma.WARPGROUP_SIZE
@@ -43,8 +43,8 @@ class Division:
 def refusal(problem: Problem, device: Device) -> str | None:
     if problem.needs_portable:
         return "it has no scales per channel"
-    if (problem.value_dim, problem.head_dim) != (LATENT_DIM, PE_DIM):
-        return "the cache is not 512 + 64 wide"
+    if problem.value_dim not in LATENT_DIMS or problem.head_dim not in PE_DIMS:
+        return "the latents are not 256 or 512 wide, with a rotary part of 64 or none"
     arrays = problem.q, problem.latent_q, problem.k, problem.v, problem.out
     if any(array.row_alignment != VECTOR_BYTES for array in filter(None, arrays)):
         return "rows are not aligned to 16 bytes"
@@ -104,7 +104,7 @@ def choose_division(problem: Problem, sms: int) -> Division:
     is_too_long = portable.most_steps(problem, row_peers * TILE, TILE) >= portable.MAX_STEPS
     if problem.options.batch_invariant or key_tiles <= 1 or is_too_long:
         return Division(row_peers)
-    itemsize = problem.k.dtype.itemsize
+    itemsize = 1 if _widens(problem) else 2
     if key_peers := int(choose_key_peers(count_query_tiles(TILE), key_tiles, itemsize, sms)):
         return Division(key_peers=key_peers) if key_peers > 1 else Division(row_peers)
     work = count_query_tiles(row_peers * TILE), key_tiles, min(rows, TILE), sms // row_peers
@@ -121,7 +121,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     clusters = division.workers or portable.count_tile_numbers(problem, tile_rows)
     splits = Splits(problem, records=clusters, slots=2 * clusters, tile_rows=tile_rows)
     k_map, v_map = (
-        TensorMap(array, (1, 1, BOX_KEYS, 1, TILE)) if _has_boxes(problem) else None
+        TensorMap(array, (1, 1, BOX_KEYS, 1, TILE)) if _has_boxes(problem) and array.size else None
         for array in (problem.k, problem.v)
     )
     params = dict(
@@ -138,14 +138,18 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
         yield splits.merge()
 
 
+def _widens(problem: Problem) -> bool:
+    return problem.v_scales is not None or problem.keys.has_packed_rows
+
+
 def _has_boxes(problem: Problem) -> bool:
-    is_direct = problem.k_scales is None and problem.page_size % BOX_KEYS == 0
-    return is_direct and all(map(has_map, (problem.k, problem.v)))
+    is_direct = not _widens(problem) and problem.page_size % BOX_KEYS == 0
+    return is_direct and has_map(problem.v) and (problem.head_dim == 0 or has_map(problem.k))
 
 
 def _kernel(problem: Problem, division: Division) -> Kernel:
-    dtype = problem.q.dtype
-    forms = (wgmma.Form(n, dtype, dtype) for n in (TILE, LATENT_DIM // 2))
+    dtype = problem.options.result_dtype
+    forms = (wgmma.Form(n, dtype, dtype) for n in (TILE, problem.value_dim // 2))
     return Kernel(
         "mla/sm90/mla_sm90.cu",
         THREADS=THREADS,

@@ -1,0 +1,57 @@
+// NVFP4 keys and values. Codes and scales stay as they are in shared memory, and meet in registers:
+// float16 holds every product of an e2m1 code and an e4m3 scale exactly.
+//
+// Constants: GROUP_VECTOR (scales per load).
+#pragma once
+
+#include "attention/problem.cuh"
+#include "attention/tiles.cuh"
+#include "kv_cache/groups.cuh"
+
+struct KeyAndValueGroups {
+  Groups k;
+  Groups v;
+};
+
+// The scales of a tile of keys or of values.
+template <int KEYS, int COLUMNS>
+struct GroupTable {
+  static constexpr int GROUPS = ceil_div(COLUMNS, GROUP_CHANNELS* GROUP_VECTOR) * GROUP_VECTOR;
+
+  alignas(GROUP_VECTOR) uint8_t scales[IS_NVFP4 ? KEYS : 1][IS_NVFP4 ? GROUPS : 1];
+
+  // One thread copies a key's. Those that are not wanted, or past WIDTH, become zeros.
+  template <int WIDTH>
+  __device__ void copy(int key, const float8_e4m3fn* source, bool is_wanted) {
+#pragma unroll
+    for (int group = 0; group < GROUPS; group += GROUP_VECTOR) {
+      const bool is_read = is_wanted && group < WIDTH / GROUP_CHANNELS;
+      copy_vector<GROUP_VECTOR>(&scales[key][group], &source[group].bits, is_read);
+    }
+  }
+
+  // Two `read_fragment`s of a tile of codes, side by side, times their scales.
+  template <bool TRANSPOSED, typename Tile>
+  __device__ void read(Fragment (&fragments)[2], Tile& tile, uint32_t first_key,
+                       uint32_t first_column) const {
+    const uint32_t lane = lane_index();
+    const auto* start = tile.at(first_key + lane % FRAGMENT, first_column / 2);
+    uint32_t codes[2];
+    TRANSPOSED ? ldmatrix_transposed(codes, start) : ldmatrix(codes, start);
+    // A word has two units of one key, or if it is transposed one unit of two keys.
+    const uint32_t unit = TRANSPOSED ? lane / ROW_LANES : lane % ROW_LANES * 2;
+    const uint32_t group = first_column / GROUP_CHANNELS + unit * UNIT_CODES / GROUP_CHANNELS;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t key =
+          first_key + 8 * half + (TRANSPOSED ? lane % ROW_LANES * 2 : lane / ROW_LANES);
+      const uint32_t bytes = scales[key][group] | scales[key + TRANSPOSED][group] << 8;
+      const uint32_t factors = widen_pair<float16, float8_e4m3fn>(bytes, 0);
+#pragma unroll
+      for (int code = 0; code < 4; ++code) {
+        const uint32_t pair = decode_apart<float16, float4_e2m1>(codes[half], code);
+        fragments[code / 2][code % 2 * 2 + half] = fma_pair<float16>(pair, factors, codes::SIGNS);
+      }
+    }
+  }
+};

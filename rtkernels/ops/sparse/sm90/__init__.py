@@ -1,0 +1,1 @@
+"""The indexer's kernel for Hopper."""
