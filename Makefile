@@ -58,13 +58,13 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable '.[$*,$(CUDA)]' $(ALSO)
 	touch $@
 
-# The oldest and the newest NVRTC that we claim, for tests/compilers.py.
+# The oldest and the newest NVRTC that we claim, for tests/compilers.py, and a disassembler.
 .venv/has-compilers: pyproject.toml | $(BIN)/python
 	rm -rf .venv/compilers
 	$(BIN)/pip install --quiet --no-deps --target .venv/compilers/oldest \
 		'nvidia-cuda-nvrtc-cu12==12.8.*' nvidia-cuda-runtime-cu12 'cupy-cuda12x==14.*'
 	$(BIN)/pip install --quiet --no-deps --target .venv/compilers/newest \
-		'nvidia-cuda-nvrtc==13.*' 'cuda-bindings==13.*'
+		'nvidia-cuda-nvrtc==13.*' 'cuda-bindings==13.*' 'nvidia-cuda-nvdisasm==13.*'
 	touch $@
 
 # Apart from the other packages and from each other, since each adapts to what it finds installed.

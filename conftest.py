@@ -17,6 +17,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hopper") and not rk.device_info().hopper:
         pytest.skip("needs Hopper: a GPU, or the simulator with RTKERNELS_TARGET=sm_90")
+    if item.get_closest_marker("other_cards") and (ON_GPU or rk.device_info().hopper):
+        pytest.skip("it simulates other cards, in the pass as sm_80")
     if (
         item.get_closest_marker("after_the_rest")
         and item.config.option.markexpr != "after_the_rest"

@@ -12,9 +12,11 @@ from rtkernels.runtime.recording import record
 from rtkernels.runtime.source import KERNELS, read
 from tests import compilers
 from tests.conformance.examples import collect
+from tests.machine_code import spills_in_main_loops
 
 TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 FILES = sorted(path.relative_to(KERNELS).as_posix() for path in KERNELS.rglob("*.cu"))
+FILES = [file for file in FILES if "/sm100/" not in file]  # test_cards.py has those
 H100 = TYPICAL_DEVICES["sm_90a"]
 
 
@@ -50,7 +52,9 @@ def assert_clean(report, kernel, device):
 def test_kernel_compiles(file, target):
     device = TYPICAL_DEVICES[target]
     for kernel in variants(file, target):
-        assert_clean(compile_offline(kernel, device), kernel, device)
+        report = compile_offline(kernel, device)
+        assert_clean(report, kernel, device)
+        assert spills_in_main_loops(report) == 0, kernel
 
 
 @pytest.mark.parametrize("file", FILES)

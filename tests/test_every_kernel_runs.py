@@ -17,5 +17,5 @@ def test_every_kernel_file_has_run():
 
 def test_every_portable_file_has_run_on_an_a100_within_any_cards_shared_memory():
     on_a100 = [e for e in launch_log.entries() if e.target == "sm_80" and e.file in FILES]
-    assert {entry.file for entry in on_a100} == {file for file in FILES if "/sm90/" not in file}
+    assert {entry.file for entry in on_a100} == {file for file in FILES if "/sm" not in file}
     assert [entry for entry in on_a100 if int(entry.shared_bytes) > PORTABLE_SHARED_BYTES] == []

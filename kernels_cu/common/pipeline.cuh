@@ -1,4 +1,4 @@
-// An mbarrier pipeline: a ring of buffers that producers fill and consumers empty. Hopper only.
+// An mbarrier pipeline: a ring of buffers that producers fill and consumers empty.
 #pragma once
 
 #include "common/ptx/mbarrier.cuh"

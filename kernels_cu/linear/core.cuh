@@ -6,7 +6,8 @@
 // slices are added in a fixed order and a token's outputs come to lie side by side.
 //
 // Constants: those of linear/tiling.cuh, STAGES, MAX_SPAN, X_ALIGNMENT, WEIGHT_ALIGNMENT,
-// WEIGHT_SCALE_VECTOR, OUT_VECTOR, RELEASE_STEPS.
+// WEIGHT_SCALE_VECTOR, OUT_VECTOR, RELEASE_STEPS, USES_TMA (a kernel's own `feed` brings the
+// codes).
 #pragma once
 
 #include "common/ptx/sync.cuh"
@@ -22,6 +23,7 @@ struct Shared {
     struct {
       StepTiles tiles[STAGES];
       StepGroups groups[2];
+      uint64_t barriers[USES_TMA ? 2 * STAGES : 1];  // the feed's
     } ring;
     float sums[DEPTH_WARPS][BLOCK_TOKENS][BLOCK_FEATURES + SUM_PADDING];
   };
@@ -93,18 +95,21 @@ __device__ inline float sum_of_squares(int token) {
 // Leaves the tile's sums in shared memory. Codes are on their way STAGES - 1 steps ahead; scales
 // and zero points pass through registers, two steps ahead. The next kernel may start once
 // RELEASE_STEPS are left: much sooner, and its blocks would crowd onto the SMs that have room.
-template <bool READS_WEIGHTS_ONCE = false, typename AnyTile>
-__device__ void multiply_tile(const Problem& problem, const AnyTile& tile, WeightLoader& weights) {
+template <bool READS_WEIGHTS_ONCE = false, typename AnyTile, typename Feed = void>
+__device__ void multiply_tile(const Problem& problem, const AnyTile& tile, WeightLoader& weights,
+                              Feed* feed = nullptr) {
   auto& ring = shared_memory<Shared>().ring;
   XLoader xs = x_loader(problem, tile);
   const NormCopier norm([&](int) { return problem.norm_weight; }, 1, problem.depth * sizeof(T));
   const auto copy_codes = [&](int stage, int step) {
-    if (step < tile.end_step) {
+    if constexpr (USES_TMA) {
+      if (step < tile.end_step) feed->load(ring.tiles[stage], step);
+    } else if (step < tile.end_step) {
       weights.codes.template copy<READS_WEIGHTS_ONCE>(ring.tiles[stage].weights, step);
       xs.codes.copy(ring.tiles[stage].xs, step);
       if constexpr (NORMALIZES) norm.copy(norm_tile(stage), step);
     }
-    cp_async_commit();
+    if (!USES_TMA) cp_async_commit();
   };
   const auto fetch_groups = [&](int step) {
     if (step >= tile.end_step) return;
@@ -135,13 +140,18 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
   };
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; ++step) {
-    cp_async_wait<STAGES - 2>();
-    __syncthreads();  // this step's operands are there, and no warp still reads the last step's
+    if constexpr (USES_TMA) {
+      feed->wait();
+    } else {
+      cp_async_wait<STAGES - 2>();
+      __syncthreads();  // this step's operands are there, and no warp still reads the last step's
+    }
     if (RELEASE_STEPS > 0 && step == tile.end_step - RELEASE_STEPS) release_next_kernel();
     copy_codes(free_stage, step + STAGES - 1);
     decoders.step_k = step * STEP_DEPTH;
     multiply_step(sums, ring.tiles[stage], ring.groups[step & 1], decoders,
                   problem.depth - step * STEP_DEPTH, weigh);
+    if constexpr (USES_TMA) feed->release();
     publish_groups(step + 1);
     fetch_groups(step + 2);  // ahead of the barrier, or the compiler would put the loads off
     free_stage = stage;

@@ -6,10 +6,8 @@
 // Constants: those of linear/core.cuh, IS_SPLIT.
 
 #include "common/ptx/sync.cuh"
+#include "linear/bands.cuh"
 #include "linear/core.cuh"
-
-// Tiles go down bands of this many token tiles, so those that run together share operands in L2.
-constexpr uint32_t BAND_TILES = 16;
 
 // Tiles this narrow are chosen only where one of them covers the tokens.
 constexpr bool HOLDS_ALL_TOKENS = BLOCK_TOKENS <= 32;
@@ -23,30 +21,10 @@ struct Params {
   int early_tiles;  // those that may start while the kernel before this one still runs (PDL)
 };
 
-__device__ Tile locate_tile(const Params& p) {
-  const uint32_t token_tiles = ceil_div(p.problem.tokens, BLOCK_TOKENS);
-  uint32_t token_tile = 0, output_tile = blockIdx.x;
-  if (token_tiles > 1) {
-    const uint32_t band_blocks = BAND_TILES * ceil_div(p.problem.outputs, BLOCK_OUTPUTS);
-    const uint32_t band_start = blockIdx.x / band_blocks * BAND_TILES;
-    const uint32_t band_tiles = min(BAND_TILES, token_tiles - band_start);
-    token_tile = band_start + blockIdx.x % band_blocks % band_tiles;
-    output_tile = blockIdx.x % band_blocks / band_tiles;
-  }
-  Tile tile;
-  tile.batch = blockIdx.z;
-  tile.first_token = token_tile * BLOCK_TOKENS;
-  tile.tokens = min(BLOCK_TOKENS, p.problem.tokens - tile.first_token);
-  tile.first_output = output_tile * BLOCK_OUTPUTS;
-  tile.first_step = blockIdx.y * p.split_steps;
-  tile.end_step = min(tile.first_step + p.split_steps, ceil_div(p.problem.depth, STEP_DEPTH));
-  return tile;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     linear(const __grid_constant__ Params p) {
   const Problem& problem = p.problem;
-  const Tile tile = locate_tile(p);
+  const Tile tile = tile_in_bands(problem, p.split_steps);
   WeightLoader weights = weight_loader(problem, tile);
   if (blockIdx.x < p.early_tiles && problem.depth > 0) weights.prefetch(tile.first_step);
   if (NORMALIZES && blockIdx.x == 0 && threadIdx.x == 0) {

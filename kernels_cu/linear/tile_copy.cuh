@@ -6,7 +6,8 @@
 #include "common/vector.cuh"
 
 template <int ROWS, int ROW_BYTES>
-using CodeTile = SharedTile<uint8_t, ROWS, ROW_BYTES, Swizzle::reversed_rows>;
+using CodeTile =
+    SharedTile<uint8_t, ROWS, ROW_BYTES, USES_TMA ? Swizzle::panels : Swizzle::reversed_rows>;
 
 template <int BYTES, bool IS_READ_ONCE>
 __device__ void copy_piece(uint8_t* piece, const uint8_t* source, bool in_bounds) {

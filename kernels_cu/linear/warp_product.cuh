@@ -5,7 +5,7 @@
 //   sum (x - a) (w - b) = sum x w - a sum w - b (sum x - a n), for a span of n elements
 #pragma once
 
-#include "linear/run_reader.cuh"
+#include "linear/code_product.cuh"
 
 // Of one span, each operand's own sums, laid out as WarpSums. A product with ones makes them.
 struct OperandSums {
@@ -15,15 +15,18 @@ struct OperandSums {
 
 template <typename Format>
 constexpr bool HAS_SPANS = SCALES_SUMS<Format> || SHIFTS_SUMS<Format>;
-constexpr bool SUMS_SPANS = HAS_SPANS<XFormat> || HAS_SPANS<WeightFormat>;
+// FP8 sums are always promoted to float32 after a span, and block scales need none.
+constexpr bool SUMS_SPANS =
+    CODE_MMA == CodeMma::fp8 ||
+    (CODE_MMA == CodeMma::none && (HAS_SPANS<XFormat> || HAS_SPANS<WeightFormat>));
 constexpr int X_SPAN = HAS_SPANS<XFormat> ? SPAN<XFormat> : WARP_DEPTH;
 constexpr int WEIGHT_SPAN = HAS_SPANS<WeightFormat> ? SPAN<WeightFormat> : WARP_DEPTH;
 constexpr int SUM_SPAN = X_SPAN < WEIGHT_SPAN ? X_SPAN : WEIGHT_SPAN;
+static_assert(CODE_MMA != CodeMma::fp8 || SUM_SPAN <= 128, "too long a sum for sm_89's 13 bits");
 
 // Multiplies the run that starts at `first_k`, or the half of one if a span is no longer.
-template <typename Weigh>
-__device__ void multiply_run(Accumulator<WARP_TOKENS> (&sums)[FEATURE_MMAS],
-                             OperandSums& operand_sums, const WeightReader& weights,
+template <typename Sums, typename Weigh>
+__device__ void multiply_run(Sums& sums, OperandSums& operand_sums, const WeightReader& weights,
                              const XReader& xs, int first_k, int slice_left, Weigh weigh) {
   constexpr uint32_t ONES = codes::powers_of_two<T>(0);
   const int k = first_k / RUN * RUN;
@@ -51,32 +54,12 @@ __device__ void multiply_run(Accumulator<WARP_TOKENS> (&sums)[FEATURE_MMAS],
       if (skips(half)) continue;
 #pragma unroll
       for (int t = 0; t < TOKEN_MMAS; ++t) {
-        mma<T>(sums[f].part<MMA_TOKENS>(t), w[half], x[t][2 * half], x[t][2 * half + 1]);
+        mma<T>(sums[f].template part<MMA_TOKENS>(t), w[half], x[t][2 * half], x[t][2 * half + 1]);
       }
       if (SHIFTS_SUMS<XFormat>) {
         mma<T>(operand_sums.weights[f], w[half], x_ones[2 * half], x_ones[2 * half + 1]);
       }
     }
-  }
-}
-
-// int8 by int8, with neither zero points nor groups: a run is one mma, and nothing is decoded.
-template <typename Weigh>
-__device__ void multiply_run(Accumulator<WARP_TOKENS, int> (&sums)[FEATURE_MMAS], OperandSums&,
-                             const WeightReader& weights, const XReader& xs, int k, int, Weigh) {
-  const uint32_t lane = xs.place.lane;
-  uint32_t x[TOKEN_MMAS][2];
-#pragma unroll
-  for (int t = 0; t < TOKEN_MMAS; ++t) {
-    ldmatrix(x[t], xs.address(t * MMA_TOKENS, k, lane % 8, lane / 8 % 2 * 16));
-  }
-#pragma unroll
-  for (int f = 0; f < FEATURE_MMAS; ++f) {
-    Fragment w;
-    ldmatrix(w.elements, weights.address(f * MMA_FEATURES, k, lane % 16, lane / 16 * 16));
-#pragma unroll
-    for (int t = 0; t < TOKEN_MMAS; ++t)
-      mma<int8_t>(sums[f].part<MMA_TOKENS>(t), w, x[t][0], x[t][1]);
   }
 }
 
@@ -119,8 +102,13 @@ __device__ void multiply_step(WarpSums& sums, const StepTiles& tiles, const Step
     WarpSums span_sums = {};
     OperandSums operand_sums = {};
 #pragma unroll
-    for (int k = span; k < span + SUM_SPAN; k += RUN) {
-      multiply_run(SUMS_SPANS ? span_sums : sums, operand_sums, weights, xs, k, slice_left, weigh);
+    for (int k = span; k < span + SUM_SPAN; k += CODE_MMA == CodeMma::none ? RUN : MMA_CODES) {
+      WarpSums& target = SUMS_SPANS ? span_sums : sums;
+      if constexpr (CODE_MMA == CodeMma::none) {
+        multiply_run(target, operand_sums, weights, xs, k, slice_left, weigh);
+      } else {
+        multiply_codes(target, weights, xs, k);
+      }
     }
     const int length = min(max(slice_left - span, 0), SUM_SPAN);
     if (SUMS_SPANS) add_span(sums, span_sums, operand_sums, groups, span, length);

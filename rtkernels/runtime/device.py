@@ -10,6 +10,7 @@ KIB = 1024
 MIB = 1024 * KIB
 PORTABLE_SHARED_BYTES = 99 * KIB
 RESERVED_SHARED_BYTES = KIB  # of an SM's, for each of its blocks
+MIN_SM_WARPS = 8  # two for each scheduler, so that one multiplies while the other waits
 
 
 class Feature(enum.Flag):
@@ -21,6 +22,7 @@ class Feature(enum.Flag):
         wgmma: Hopper's warpgroup products, and `setmaxnreg`.
         fp8_mma: `mma.sync` on FP8, where it is not emulated.
         block_scaled_mma: `mma.sync` that applies the scales of MXFP8, MXFP4 and NVFP4.
+        large_clusters: Clusters of SMs like an H100's, with 228 KB of shared memory each.
         dependent_launch: Programmatic dependent launch (PDL).
     """
 
@@ -30,12 +32,13 @@ class Feature(enum.Flag):
     fp8_mma = enum.auto()
     block_scaled_mma = enum.auto()
     dependent_launch = enum.auto()
+    large_clusters = enum.auto()
 
 
 NO_FEATURES = Feature(0)
 HOPPER = Feature.tma | Feature.clusters | Feature.wgmma
-"""What `Device.hopper` stands for. A kernel in `sm90/` asks for all of it, even one that uses only
-clusters: its thresholds were measured on Hopper, and no later GPU has run it."""
+"""What `Device.hopper` stands for. A kernel in `sm90/` asks for all of it, or if it uses only
+clusters for `large_clusters`: its thresholds were measured on such SMs."""
 
 # Only a target that ends in `a` has these, and no other generation can stand in for them.
 _OF_ONE_GENERATION = Feature.wgmma | Feature.block_scaled_mma
@@ -69,6 +72,8 @@ class Device:
             features |= Feature.dependent_launch
         if self.capability >= 100:
             features |= Feature.tma | Feature.clusters
+        if Feature.clusters in features and not self.has_small_sms:
+            features |= Feature.large_clusters
         if self.capability == 89:
             features |= Feature.fp8_mma
         if self.capability // 10 == 12:
@@ -79,6 +84,16 @@ class Device:
     def shared_bytes_per_sm(self) -> int:
         """The shared memory that an SM's blocks divide. Each takes 1 KB more than it asks for."""
         return self.shared_bytes + RESERVED_SHARED_BYTES
+
+    @property
+    def has_small_sms(self) -> bool:
+        """Whether an SM has only 100 KB of shared memory, as on sm_86, sm_89 and sm_120."""
+        return self.shared_bytes <= PORTABLE_SHARED_BYTES
+
+    def holds_enough_warps(self, block_warps: int, block_bytes: int) -> bool:
+        """Whether an SM has the shared memory for eight warps in such blocks."""
+        blocks = self.shared_bytes_per_sm // (block_bytes + RESERVED_SHARED_BYTES)
+        return blocks * block_warps >= MIN_SM_WARPS
 
     @property
     def target(self) -> str:

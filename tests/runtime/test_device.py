@@ -29,9 +29,9 @@ def names(device):
         ("sm_80", "sm_80", 164, ""),
         ("sm_86", "sm_86", 100, ""),
         ("sm_89", "sm_89", 100, "fp8_mma"),
-        ("sm_90", "sm_90a", 228, "tma clusters wgmma dependent_launch"),
-        ("sm_90a", "sm_90a", 228, "tma clusters wgmma dependent_launch"),
-        ("sm_100", "sm_100", 228, "tma clusters dependent_launch"),
+        ("sm_90", "sm_90a", 228, "tma clusters wgmma dependent_launch large_clusters"),
+        ("sm_90a", "sm_90a", 228, "tma clusters wgmma dependent_launch large_clusters"),
+        ("sm_100", "sm_100", 228, "tma clusters dependent_launch large_clusters"),
         ("sm_120", "sm_120a", 100, "tma clusters fp8_mma block_scaled_mma dependent_launch"),
     ],
 )

@@ -1,5 +1,7 @@
 """The pick among ranked implementations, and what `inspect` says about it."""
 
+import re
+
 import pytest
 
 import rtkernels as rk
@@ -74,12 +76,21 @@ def test_inspect_says_what_was_picked(capsys, target, reason):
     assert f"product: mma.sync\n  skipped wgmma: {reason}\n" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("target", ["sm_100", "sm_120"])
-def test_later_cards_get_none_of_hoppers_kernels(target):
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("sm_100", {"find_cut_sm90", "short_decode", "softmax_sm90"}),
+        ("sm_120", set()),
+    ],
+)
+def test_later_cards_get_no_untried_kernel_and_of_hoppers_only_those_of_clusters(target, expected):
+    names = set()
     for example in collect("FULL_SIZE"):
         call = example.function, example.args, example.kwargs
-        for _, kernel in record(*call, device=TYPICAL_DEVICES[target]):
-            assert "/sm90/" not in kernel.file
+        kernels = [kernel for _, kernel in record(*call, device=TYPICAL_DEVICES[target])]
+        names |= {kernel.name for kernel in kernels if kernel.file.count("/sm")}
+        assert not re.search("CodeMma.(fp8|block)", repr(kernels))
+    assert names == expected
 
 
 def test_no_op_asks_for_a_generation_by_name():

@@ -1,4 +1,4 @@
-// Barriers in shared memory that count arrivals and bytes copied. Hopper only.
+// Barriers in shared memory that count arrivals and bytes copied. From sm_90 on.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-mbarrier
 #pragma once
 

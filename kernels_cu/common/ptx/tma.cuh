@@ -1,4 +1,4 @@
-// The Tensor Memory Accelerator (TMA). One thread starts a copy of a whole box. Hopper only.
+// The Tensor Memory Accelerator (TMA). One thread starts a copy of a whole box. From sm_90 on.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#data-movement-and-conversion-instructions-cp-async-bulk-tensor
 //
 // `at` is the index of a box's first element, in the array's own order of axes: {row, column}.
@@ -37,7 +37,11 @@ __device__ void tma_prefetch(const TensorMap& map, const int (&at)[AXES]) {
   }
 }
 
+#if __CUDA_ARCH__ >= 1200  // which loads only into the block's own shared memory
+#define TMA_TO_SHARED ".shared::cta.global.mbarrier::complete_tx::bytes"
+#else
 #define TMA_TO_SHARED ".shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
 #define TMA_LOAD TMA_TO_SHARED ".L2::cache_hint"
 #define TMA_MULTICAST TMA_TO_SHARED ".multicast::cluster.L2::cache_hint"
 

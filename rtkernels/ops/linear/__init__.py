@@ -1,6 +1,6 @@
 """Matrix products (GEMM), and their weights."""
 
-from rtkernels.ops.linear import operands, portable, portable_choice, sm90
+from rtkernels.ops.linear import code_mma, occupancy, operands, portable, portable_choice, sm90
 from rtkernels.ops.linear.api import batched_linear, check_product, linear
 from rtkernels.ops.linear.checkpoints import import_weight
 from rtkernels.ops.linear.groups import Groups, groups_params, tile_list_params
@@ -14,10 +14,12 @@ __all__ = [
     "Problem",
     "batched_linear",
     "check_product",
+    "code_mma",
     "gather_rows",
     "groups_params",
     "import_weight",
     "linear",
+    "occupancy",
     "operands",
     "portable",
     "portable_choice",

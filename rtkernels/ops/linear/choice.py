@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from rtkernels.ops.common.tiling import VECTOR_BYTES, next_power_of_2
-from rtkernels.ops.linear import portable_choice, sm90
+from rtkernels.ops.linear import code_mma, portable_choice, sm90
 from rtkernels.ops.linear.problem import Config, Operand, Problem
+from rtkernels.ops.linear.sm100 import tma
 from rtkernels.runtime import Device, DType, Implementation, Ranking, Spec, choose
 
 # H100, a Llama-3.1-8B layer: norms within the products save 1.3 us at one token and 1.0 at 16. They
@@ -32,7 +33,11 @@ def _portable_configs(problem: Problem, device: Device) -> Iterable[Config]:
 
 
 RANKING: Ranking[Problem, Iterable[Config]] = Ranking(
-    "product", sm90.IMPLEMENTATION, Implementation("mma.sync", _portable_configs)
+    "product",
+    sm90.IMPLEMENTATION,
+    tma.IMPLEMENTATION,
+    *code_mma.implementations(lambda problem: problem, portable_choice.configs, list),
+    Implementation("mma.sync", _portable_configs),
 )
 
 

@@ -1,6 +1,7 @@
 """Tiles for the portable GEMM (linear/core.cuh)."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,16 @@ EARLY_BLOCKS_PER_SM = 4
 WINT2_LINE_BYTES = 8  # of a feature's `Line` in linear/wint2.cuh
 PADDING_BYTES = 128
 SHORT_GROUPS = (16, 32)
+SUM_PADDING = 4
+
+
+class CodeMma(enum.Enum):
+    """The instruction that multiplies codes as they are (linear/code_product.cuh)."""
+
+    none = enum.auto()
+    int8 = enum.auto()
+    fp8 = enum.auto()
+    block_scaled = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +61,18 @@ class Tiles:
     def step_depth(self) -> int:
         return self.depth_warps * self.warp_depth
 
+    @property
+    def sum_bytes(self) -> int:
+        """Of the shared memory that the sums leave through."""
+        return self.depth_warps * self.block_tokens * (self.block_features + SUM_PADDING) * 4
+
+    def code_mma(self, problem: Problem) -> CodeMma:
+        return CodeMma.int8 if _multiplies_integers(problem) else CodeMma.none
+
+    def as_taken(self, problem: Problem) -> Problem:
+        """The problem in the form that these tiles' kernel sees."""
+        return problem
+
     def count(self, problem: Problem) -> int:
         """How many tiles cover one batch."""
         feature_tiles = ceil_div(problem.features, self.block_features)
@@ -65,6 +88,8 @@ class Tiles:
             WARP_TOKENS=self.warp_tokens,
             WARP_DEPTH=self.warp_depth,
             WarpSum=DType.int32 if _multiplies_integers(problem) else DType.float32,
+            CODE_MMA=self.code_mma(problem),
+            USES_TMA=False,
             X_ROWS=self.block_tokens,
             STAGES=self.stages,
             RELEASE_STEPS=0,
@@ -102,6 +127,7 @@ class Tiles:
         return min(vector_size(rows.shape[-1], rows), step_scales, per_thread)
 
     def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
+        problem = self.as_taken(problem)
         split_steps = ceil_div(ceil_div(problem.depth, self.step_depth), self.splits)
         partials = split.partial_sums(problem, self.splits) if self.splits > 1 else None
         early_blocks = EARLY_BLOCKS_PER_SM * device.multiprocessors

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from rtkernels.ops.common.tiling import ceil_div, next_power_of_2
+from rtkernels.ops.linear.occupancy import filling
 from rtkernels.ops.linear.portable import MAX_WARP_DEPTH, MIN_WARP_DEPTH, Tiles
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.runtime import Device
@@ -69,7 +70,9 @@ def configs(problem: Problem, device: Device, *, may_split: bool = True) -> list
     key = max(problem.weight.bits, 4), block_tokens
     for candidate, element_ps in _CANDIDATES.get(key, _CANDIDATES[16, block_tokens]).items():
         whole = fitted(_undivided(candidate) if problem.batch_invariant else candidate, problem)
-        for tiles in _with_splits(whole, problem, device) if may_split else [whole]:
+        if (full := filling(whole, problem, device)) is None:
+            continue
+        for tiles in _with_splits(full, problem, device) if may_split else [full]:
             times[tiles] = _picoseconds(tiles, element_ps, problem, device)
     return sorted(times, key=times.__getitem__)
 

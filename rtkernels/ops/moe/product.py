@@ -12,7 +12,9 @@ from rtkernels.ops.linear import (
     Groups,
     Operand,
     Problem,
+    code_mma,
     groups_params,
+    occupancy,
     operands,
     portable,
     portable_choice,
@@ -101,11 +103,19 @@ def portable_tiles(batched: Batched, device: Device) -> portable.Tiles:
         warp_depth=128 if bits >= 8 else 256,
         stages=3 if bits == 16 else 2,
     )
-    return portable_choice.fitted(tiles, problem)
+    tiles = portable_choice.fitted(tiles, problem)
+    return occupancy.filling(tiles, problem, device) or tiles
 
 
 RANKING: Ranking[Batched, portable.Tiles | sm90.Tiles] = Ranking(
-    "grouped product", sm90_tiles.IMPLEMENTATION, Implementation("mma.sync", portable_tiles)
+    "grouped product",
+    sm90_tiles.IMPLEMENTATION,
+    *code_mma.implementations(
+        lambda batched: batched.problem,
+        lambda problem, device: [portable_tiles(Batched(problem, False), device)],
+        lambda usable: usable[0],
+    ),
+    Implementation("mma.sync", portable_tiles),
 )
 
 
@@ -172,6 +182,7 @@ def launch_by_choice(
 def _portable_launch(
     problem: Problem, tiles: portable.Tiles, rows: Groups | Choices, gathers: bool
 ) -> Launch:
+    problem = tiles.as_taken(problem)
     groups, experts = (rows, None) if isinstance(rows, Groups) else (None, rows)
     row_tiles = groups.capacity if groups else problem.tokens
     band_height = min(groups.band_tiles, MAX_BAND_TILES) if groups else 1

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from rtkernels.ops.attention import portable
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.ops.common.tiling import ceil_div
-from rtkernels.runtime import HOPPER, Device, Implementation, Launch
+from rtkernels.runtime import Device, Feature, Implementation, Launch
 
 # Key tiles of one block. With half the SMs idle, clusters tie with stream-K at 8 (batch 1, 4096
 # keys: 10.5 us). With all busy they still win at 32 (batch 16, 4096 keys: 64.6 us against 69.0);
@@ -70,4 +70,6 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     )
 
 
-IMPLEMENTATION = Implementation("short decode in clusters", launches, HOPPER, refusal)
+IMPLEMENTATION = Implementation(
+    "short decode in clusters", launches, Feature.large_clusters, refusal
+)

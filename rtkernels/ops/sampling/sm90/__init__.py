@@ -1,1 +1,1 @@
-"""Sampling on Hopper: a cluster of blocks takes a row."""
+"""Sampling on Hopper and sm_100: a cluster of blocks takes a row."""

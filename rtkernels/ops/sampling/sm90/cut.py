@@ -5,7 +5,7 @@ For top-p on rows of 128,256 on an H100, 1, 2 and 8 blocks took 62, 41 and 24 µ
 """
 
 from rtkernels.ops.sampling.chunks import RowJob
-from rtkernels.runtime import HOPPER, Device, Implementation, Launch
+from rtkernels.runtime import Device, Feature, Implementation, Launch
 
 MAX_CLUSTER = 8
 MIN_CHUNKS = 128
@@ -24,4 +24,4 @@ def launch(job: RowJob, device: Device) -> Launch:
     return job.rows.per_row("sampling/sm90/find_cut_sm90.cu", job.params, cluster)
 
 
-IMPLEMENTATION = Implementation("a cluster for each row", launch, HOPPER, refusal)
+IMPLEMENTATION = Implementation("a cluster for each row", launch, Feature.large_clusters, refusal)

@@ -7,7 +7,7 @@ against 244. It lost 3% at 256 with top-k, 25% in bfloat16, and 5% on 512 rows o
 from collections.abc import Iterator
 
 from rtkernels.ops.sampling.chunks import RowJob
-from rtkernels.runtime import HOPPER, Device, DType, Implementation, Launch
+from rtkernels.runtime import Device, DType, Feature, Implementation, Launch
 
 CLUSTER, WARP_CHUNKS = 4, 4
 MIN_CHUNKS, MAX_CHUNKS = 448, 2048
@@ -31,4 +31,4 @@ def launches(job: RowJob, device: Device) -> Iterator[Launch]:
     yield job.rows.per_row(file, job.params, CLUSTER, WARP_CHUNKS=WARP_CHUNKS)
 
 
-IMPLEMENTATION = Implementation("one kernel of clusters", launches, HOPPER, refusal)
+IMPLEMENTATION = Implementation("one kernel of clusters", launches, Feature.large_clusters, refusal)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2
 from rtkernels.ops.sampling.chunks import RowJob
-from rtkernels.runtime import HOPPER, Device, Implementation, Kernel, Launch
+from rtkernels.runtime import Device, Feature, Implementation, Kernel, Launch
 
 MAX_CLUSTER = 8
 MIN_WARP_CHUNKS, MAX_WARP_CHUNKS = 4, 20
@@ -40,4 +40,4 @@ def launches(job: RowJob, device: Device) -> Iterator[Launch]:
     )
 
 
-IMPLEMENTATION = Implementation("one kernel of clusters", launches, HOPPER, refusal)
+IMPLEMENTATION = Implementation("one kernel of clusters", launches, Feature.large_clusters, refusal)

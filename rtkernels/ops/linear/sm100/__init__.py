@@ -1,0 +1,1 @@
+"""Products on cards that have TMA but no wgmma: sm_100 and sm_120."""
