@@ -130,6 +130,11 @@ class Problem:
         return self.x.row_bytes * 8 // self.x.bits
 
     @property
+    def needs_one_kernel(self) -> bool:
+        """For any number of tokens. Only with 16-bit weights do all kernels give the same bits."""
+        return self.batch_invariant and not self.weight.is_exact
+
+    @property
     def mma_dtype(self) -> DType:
         """The 16-bit type that codes are decoded to. Either holds every code exactly."""
         return DType.float16 if self.x.element else self.x.values.dtype

@@ -199,7 +199,10 @@ class FusedMoe(Op):
             yield from x.token_launches(experts)
 
         # Unsorted, a skipped choice leaves garbage in its row, which no scale may be measured over.
-        if is_few(load) and not (inner_rows.mixes_rows or x.order or inner_rows.order):
+        needs_sorting = inner_rows.mixes_rows or x.order or inner_rows.order
+        if is_few(load) and not (
+            needs_sorting or first.needs_one_kernel or second.needs_one_kernel
+        ):
             yield launch_by_choice(first, experts, device, gathers=True)
             yield from inner_rows.choice_launches()
             yield launch_by_choice(second, experts, device, gathers=False)

@@ -57,5 +57,6 @@ FULL_SIZE = [
     Example(
         rk.linear, _quantized(4096, 7168, rk.FP8_GROUP, 8), _quantized(4096, 7168, rk.FP8_BLOCK, 8)
     ),
+    Example(rk.linear, _quantized(256, 4096, rk.MXFP8, 8), _quantized(28672, 4096, rk.MXFP4, 4)),
     Example(rk.prepare_weight, _quantized(28672, 4096, rk.INT4_GROUP, 4)),
 ]

@@ -6,6 +6,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.ops.linear import choice, portable_choice
 from rtkernels.ops.linear.api import Linear
+from rtkernels.runtime.recording import record
 from tests.reference import linear as reference
 from tests.reference import quant
 from tests.support import (
@@ -290,15 +291,33 @@ def test_every_nvfp4_code_and_scale_is_exact(dtype):
 
 
 @pytest.mark.parametrize(
-    ("x_format", "weight_format"), [("bfloat16", rk.INT4_GROUP), (rk.FP8_GROUP, rk.FP8_BLOCK)]
+    ("x_format", "weight_format"),
+    [("bfloat16", rk.INT4_GROUP), (rk.FP8_GROUP, rk.FP8_BLOCK), (rk.FP8_ROW, rk.INT4_GROUP)],
+    ids=name,
 )
 def test_batch_invariant(rng, x_format, weight_format):
     x, _ = operand(rng, (130, 2048), x_format)
     weight, _ = operand(rng, (24, 2048), weight_format)
     is_plain = isinstance(x_format, str)
-    few = x[:3] if is_plain else rk.Quantized(x.values[:3], x.scales[:3], x_format)
+    rows = (x if is_plain else x.values)[:3]
+    unaligned = assign(Padded(rows.shape, rows.dtype, shift=1).array, host(rows))
     options = dict(batch_invariant=True, out_dtype="float32")
-    assert_same_bits(rk.linear(few, weight, **options), rk.linear(x, weight, **options)[:3])
+    expected = rk.linear(x, weight, **options)[:3]
+    for values in rows, unaligned:
+        few = values if is_plain else rk.Quantized(values, x.scales[:3], x_format)
+        assert_same_bits(rk.linear(few, weight, **options), expected)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("x_format", [rk.MXFP8, rk.NVFP4, INT8_ZEROS], ids=name)
+def test_codes_that_hopper_widens_stay_exact(rng, x_format):
+    x, x_values = operand(rng, (2, 65, 96), x_format)
+    identity = np.eye(96, dtype=np.uint8) * (2 if x_format == rk.NVFP4 else 1)
+    format = rk.Format("e2m1" if x_format == rk.NVFP4 else "int4", -1)
+    codes = device(identity[:, ::2] | identity[:, 1::2] << 4)
+    call = rk.linear, (x, rk.Quantized(codes, device([1], "float32"), format))
+    assert [kernel.name for _, kernel in record(*call)] == ["copy_x", "linear_sm90"]
+    assert_close(rk.linear(*call[1], out_dtype="float32"), x_values)
 
 
 def test_no_tokens_or_no_depth():

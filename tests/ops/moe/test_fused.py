@@ -253,7 +253,7 @@ def test_quantized_inputs(rng, tokens, input_quant, format, scales, error):
 
 @pytest.mark.parametrize(
     ("format", "input_quant"),
-    [(None, None), gpu(rk.FP8_BLOCK, rk.FP8_GROUP)],
+    [(None, None), (rk.INT4_GROUP, rk.FP8_ROW), gpu(rk.FP8_BLOCK, rk.FP8_GROUP)],
     ids=name,
 )
 def test_batch_invariance(rng, format, input_quant):

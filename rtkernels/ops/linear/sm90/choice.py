@@ -8,20 +8,15 @@ from typing import NamedTuple
 from rtkernels.ops.common.tiling import ceil_div, count_clusters, round_up
 from rtkernels.ops.common.tma import has_map
 from rtkernels.ops.linear.problem import Problem
-from rtkernels.ops.linear.sm90.core import (
-    GATE_GROUP,
-    WGMMA_ROWS,
-    Method,
-    Tiles,
-    count_steps,
-    method_for,
-)
+from rtkernels.ops.linear.sm90.core import WGMMA_ROWS, Tiles, count_steps
+from rtkernels.ops.linear.sm90.methods import GATE_GROUP, Method, as_loaded, method_for, widens_x
 from rtkernels.runtime import HOPPER, Device, Implementation, Slower, of_sizes
 
 MIN_TOKENS = 17
 # H100, int4 weights of 4096 x 14336: the portable GEMM takes 20 us to this one's 33 at 32 tokens,
 # and they are level at 64.
 PORTABLE_4_BIT_TOKENS = 32
+MIN_WIDENED_TOKENS = 128  # where the portable GEMM is bound by its decoding, not by memory
 TOKEN_GRAIN = 32  # every tile is a multiple of it
 MAX_TILE_TOKENS = 256
 MIN_SPLIT_STEPS = 4
@@ -91,7 +86,8 @@ _same_limits = functools.cache(_Limits)
 
 
 def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> str | None:
-    if problem.tokens < MIN_TOKENS:
+    is_widened, problem = widens_x(problem), as_loaded(problem)
+    if problem.tokens < MIN_TOKENS and not problem.needs_one_kernel:
         return "there are at most 16 tokens"
     if problem.norm_weight is not None:
         return "it applies no norm"
@@ -99,11 +95,12 @@ def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> st
         return "TMA needs rows that are aligned to 16 bytes, and plain strides"
     if method_for(problem) is None:
         return "it has no main loop for these formats, or for a gate of this width"
-    # Without split-K, 16-bit sums have the bits of the portable GEMM, which takes few tokens.
-    if problem.batch_invariant and not problem.weight.is_exact:
-        return "it is batch invariant only with 16-bit weights"
     if not any(configs(problem, device, is_grouped=is_grouped)):
         return "no tile lies within one block of the weight's scales"
+    if problem.needs_one_kernel:
+        return None
+    if is_widened and problem.tokens < MIN_WIDENED_TOKENS:
+        return Slower("a copy of x in 16 bits does not pay below 128 tokens")
     if not is_grouped and problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS:
         return Slower("it is slower with 4-bit weights and at most 32 tokens")
     return None
@@ -111,6 +108,7 @@ def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> st
 
 def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> Iterator[Tiles]:
     """The legal tiles, the one that is expected to be fastest first."""
+    problem = as_loaded(problem)
     method = method_for(problem)
     assert method is not None
     tokens = round_up(problem.tokens, TOKEN_GRAIN)

@@ -1,37 +1,32 @@
-"""The Hopper GEMM (linear/sm90/linear_sm90.cu): which products it takes, and in which tiles."""
+"""The Hopper GEMM (linear/sm90/linear_sm90.cu): its tiles, and their launch."""
 
 import dataclasses
-import enum
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from rtkernels.ops.common import wgmma
 from rtkernels.ops.common.formats import Element
-from rtkernels.ops.common.quantized_argument import zero_dtype
 from rtkernels.ops.common.tiling import ceil_div, divisor
 from rtkernels.ops.common.tma import has_map
 from rtkernels.ops.linear.groups import Groups, groups_params
-from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
+from rtkernels.ops.linear.problem import Problem
+from rtkernels.ops.linear.sm90.methods import (
+    GATE_GROUP,
+    X_STEP_BYTES,
+    Method,
+    as_loaded,
+    copy_launch,
+    method_for,
+)
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
 
 WGMMA_ROWS = 64
 WARP_ROWS = 16
-X_STEP_BYTES = 128
-HALF_STEP_DEPTH = 32  # of 16-bit elements: what is decoded at once
 MAX_SLICE_ROWS = 128
 MAX_PANEL_SIDE = 64
 MIN_PANEL_SIZE = 256  # what one stmatrix stores
-GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
 BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
-
-
-class Method(enum.StrEnum):
-    """The main loops of linear/sm90/products.cuh."""
-
-    direct = enum.auto()
-    promoted = enum.auto()
-    decoded = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +85,9 @@ class Tiles:
     def launches(
         self, problem: Problem, device: Device, groups: Groups | None = None
     ) -> Iterator[Launch]:
+        given, problem = problem, as_loaded(problem)
+        if problem is not given:
+            yield copy_launch(given, problem.x)
         gathers = groups is not None and groups.gathers
         schedule = self._schedule(problem, groups)
         count = schedule["count"]
@@ -235,34 +233,3 @@ def _keeps_units(problem: Problem) -> bool:
     if problem.mma_dtype == DType.float16 or weight.scale_dtype == DType.float32:
         return True
     return weight.scale_dtype == DType.float16 and problem.out.dtype != DType.bfloat16
-
-
-def _can_decode(weight: Operand, dtype: DType) -> bool:
-    if not weight.group or weight.is_nvfp4:
-        return True
-    if weight.group % HALF_STEP_DEPTH:
-        return False
-    if dtype == DType.float16:
-        return weight.scale_dtype in (DType.float16, DType.float8_e4m3fn)
-    return not (weight.zeros and weight.scale_dtype == DType.float32)  # no word holds both
-
-
-def method_for(problem: Problem) -> Method | None:
-    """How the core computes a product, or None if it cannot."""
-    x, weight = problem.x, problem.weight
-    if not (has_map(x.values) and has_map(weight.values)):
-        return None
-    if problem.gated and problem.outputs % GATE_GROUP:
-        return None
-    if weight.lines is not None or zero_dtype(weight.zeros) != DType.int8:
-        return None
-    if weight.element is None:
-        return Method.direct
-    if x.element is None:
-        return Method.decoded if _can_decode(weight, problem.mma_dtype) else None
-    if x.bits != 8 or weight.bits != 8 or x.zeros or weight.zeros:
-        return None
-    if x.group % X_STEP_BYTES or weight.group % X_STEP_BYTES:
-        return None
-    is_exact = x.element == Element.int8 and problem.depth <= MAX_INT32_DEPTH
-    return Method.direct if is_exact and not (x.group or weight.group) else Method.promoted

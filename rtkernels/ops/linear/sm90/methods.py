@@ -1,0 +1,96 @@
+"""Which main loop of the Hopper GEMM computes a product, if need be from a copy of x."""
+
+import dataclasses
+import enum
+
+from rtkernels.ops.common.formats import Element
+from rtkernels.ops.common.quantized_argument import zero_dtype
+from rtkernels.ops.common.tiling import ceil_div
+from rtkernels.ops.common.tma import has_map
+from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
+from rtkernels.runtime import DType, Kernel, Launch, Spec
+
+X_STEP_BYTES = 128
+HALF_STEP_DEPTH = 32  # of 16-bit elements: what is decoded at once
+GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
+COPY_THREADS, COPY_PIECE = 256, 8
+
+
+class Method(enum.StrEnum):
+    """The main loops of linear/sm90/products.cuh."""
+
+    direct = enum.auto()
+    promoted = enum.auto()
+    decoded = enum.auto()
+
+
+def method_for(problem: Problem) -> Method | None:
+    """How the core computes a product in these formats, or None if it cannot."""
+    x, weight = problem.x, problem.weight
+    if problem.gated and problem.outputs % GATE_GROUP:
+        return None
+    if weight.lines is not None or zero_dtype(weight.zeros) != DType.int8:
+        return None
+    if weight.element is None:
+        return Method.direct
+    if x.element is None:
+        return Method.decoded if _can_decode(weight, problem.mma_dtype) else None
+    if x.bits != 8 or weight.bits != 8 or x.zeros or weight.zeros:
+        return None
+    if x.group % X_STEP_BYTES or weight.group % X_STEP_BYTES:
+        return None
+    is_exact = x.element == Element.int8 and problem.depth <= MAX_INT32_DEPTH
+    return Method.direct if is_exact and not (x.group or weight.group) else Method.promoted
+
+
+def _can_decode(weight: Operand, dtype: DType) -> bool:
+    if not weight.group or weight.is_nvfp4:
+        return True
+    if weight.group % HALF_STEP_DEPTH:
+        return False
+    if dtype == DType.float16:
+        return weight.scale_dtype in (DType.float16, DType.float8_e4m3fn)
+    return not (weight.zeros and weight.scale_dtype == DType.float32)  # no word holds both
+
+
+def widens_x(problem: Problem) -> bool:
+    """Whether no main loop takes the codes of x, but bfloat16 holds them exactly."""
+    x = problem.x
+    if x.element is None or method_for(problem) is not None:
+        return False
+    has_exact_scales = not x.group or x.is_nvfp4 or x.scale_dtype == DType.float8_e8m0fnu
+    return has_exact_scales and zero_dtype(x.zeros) == DType.int8
+
+
+def as_loaded(problem: Problem) -> Problem:
+    """With the x that TMA loads: the problem's own, or scratch for `copy_launch` to fill."""
+    x = problem.x
+    *rows, _ = x.values.shape
+    if widens_x(problem):
+        values, row_scales = Spec((*rows, problem.depth), "bfloat16"), Spec((*rows, 1), "float32")
+        return dataclasses.replace(problem, x=Operand(values, global_scale=row_scales))
+    if problem.needs_one_kernel and not has_map(x.values):
+        values = Spec(x.values.shape, x.values.dtype)
+        return dataclasses.replace(problem, x=dataclasses.replace(x, values=values))
+    return problem
+
+
+def copy_launch(problem: Problem, copy: Operand) -> Launch:
+    widens, (batches, tokens, _) = widens_x(problem), copy.values.shape
+    kernel = Kernel(
+        "linear/sm90/copy_x.cu",
+        THREADS=COPY_THREADS,
+        WIDENS=widens,
+        X_ALIGNMENT=problem.x.alignment,
+        Y=copy.values.dtype,
+        **problem.constants(),
+    )
+    params = dict(
+        x=problem.x.params(),
+        y=copy.values,
+        row_scales=copy.global_scale if widens else None,
+        tokens=tokens,
+        depth=problem.depth,
+    )
+    blocks = ceil_div(tokens * (problem.depth // COPY_PIECE), COPY_THREADS)
+    return Launch(kernel, grid=(blocks, batches), params=params)
