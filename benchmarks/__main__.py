@@ -13,7 +13,7 @@ from benchmarks import ceilings, clocks
 from benchmarks.harness import Result, Row, all_rows
 from benchmarks.timing import Time
 
-EXTRAS = "sweep/", "growth/"
+EXTRAS = "sweep/", "growth/", "cliff/"
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -21,13 +21,17 @@ HEADER = "| Row | µs | Baseline µs | Speedup | Of ceiling |\n|---|--:|--:|--:|
 CLEAR_LOSS = 0.95
 
 NOT_AGAINST_A_PEER = (
-    *("mla/fp8-h128", "slow/int4-cache", "slow/channel-cache"),
+    "mla/fp8-h128",
     "prefill/fp8",
     "sparse/",
     "qk_norm_rope/",
     "transfer_kv/",
     "transformers/",
     "host/",
+    "linear-lossless/",
+    "fused_moe-lossless/",
+    "llama8b-lossless/",
+    "slow/",
     "compat/",
     "paged-prefill/fp8-cache/",
     "mla/fp8-cache/",

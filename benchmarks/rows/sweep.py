@@ -16,7 +16,7 @@ from benchmarks.rows.attention import decode, prefill
 from benchmarks.rows.attention.decode import LLAMA, Heads
 from benchmarks.rows.linear import few_rows, many_rows
 
-MIN_SPEEDUP = 0.85
+MIN_SPEEDUP = 0.97
 BATCHES = 3, 7, 33, 200
 
 # FlashInfer compiles its attention for each head size and dtype, so only three differ in those.

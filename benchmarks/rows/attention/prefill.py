@@ -207,7 +207,10 @@ SHAPES = {
 }
 
 ROWS = [
-    *(Row(f"prefill/{name}", 1.0, partial(dense, *shape)) for name, shape in SHAPES.items()),
+    *(
+        Row(f"prefill/{name}", 1.02 if name.endswith("full") else 1.0, partial(dense, *shape))
+        for name, shape in SHAPES.items()
+    ),
     *(Row(f"paged-prefill/{name}", 1.1, partial(paged, *shape)) for name, shape in SHAPES.items()),
     Row("paged-mixed/chunk", 1.1, partial(mixed, 2048, 8192, 63, 4096)),
     Row("prefill/fp8-b1-s16384", 1.35, partial(fp8, 1, 16384)),

@@ -55,12 +55,23 @@ def int4_against_bfloat16(tokens: int, features: int, depth: int) -> Case:
     )
 
 
+def invariant_int4(tokens: int, features: int, depth: int) -> Case:
+    """Against our own default."""
+    case = four_bit(rk.INT4_GROUP, tokens, features, depth)
+    return dataclasses.replace(
+        case,
+        ours=lambda x, prepared, _: rk.linear(x, prepared, batch_invariant=True),
+        baselines=[case.ours],
+        flops=2 * tokens * features * depth,
+    )
+
+
 fp8_row = partial(_row_scaled, rk.FP8_ROW, _scaled_mm)
 int8_row = partial(_row_scaled, rk.INT8_ROW, _int_mm)
 
 ROWS = [
     Row("linear/128x6144x4096", 1.0, partial(linear, 128, 6144, 4096)),
-    Row("linear/512x4096x14336", 1.0, partial(linear, 512, 4096, 14336)),
+    Row("linear/512x4096x14336", 1.02, partial(linear, 512, 4096, 14336)),
     Row("linear/4096x4096x4096", 1.0, partial(linear, 4096, 4096, 4096)),
     Row("linear/8192x8192x8192", 1.0, partial(linear, 8192, 8192, 8192)),
     Row("linear-fp8-block/128x4096x7168", 1.6, partial(fp8_block, 128, 4096, 7168)),
@@ -69,4 +80,5 @@ ROWS = [
     Row("linear-fp8-row/4096x4096x7168", 1.0, partial(fp8_row, 4096, 4096, 7168)),
     Row("linear-int8/4096x8192x4096", 1.3, partial(int8_row, 4096, 8192, 4096)),
     Row("linear-int4/4096x28672x4096", 0.85, partial(int4_against_bfloat16, 4096, 28672, 4096)),
+    Row("slow/invariant-w4a16-4096", 0.95, partial(invariant_int4, 4096, 4096, 7168)),
 ]

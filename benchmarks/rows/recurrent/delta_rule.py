@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -58,7 +59,24 @@ def prefill(tokens: int) -> Case:
     return _case(1, tokens, [_rival(chunk_gated_delta_rule)])
 
 
+def prefill_by_channel(tokens: int) -> Case:
+    """Against our own kernel with one gate a head. All of a head's channels get that gate."""
+    case = _case(1, tokens, [])
+
+    def make_inputs() -> tuple[torch.Tensor, ...]:
+        inputs = case.make_inputs()
+        return inputs[3][..., None].repeat(1, 1, 1, HEAD_DIM), *inputs
+
+    return dataclasses.replace(
+        case,
+        make_inputs=make_inputs,
+        ours=lambda gates, q, k, v, _, *rest: case.ours(q, k, v, gates, *rest),
+        baselines=[lambda _, *inputs: case.ours(*inputs)],
+    )
+
+
 ROWS = [
     Row("gated_delta_rule/decode", 1.05, partial(decode, 128)),
     Row("gated_delta_rule/prefill", 1.5, partial(prefill, 8192)),
+    Row("slow/delta-channel-prefill", 0.6, partial(prefill_by_channel, 8192)),
 ]
