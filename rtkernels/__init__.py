@@ -201,6 +201,7 @@ __all__ = [
 _use_frameworks(frameworks.framework_for, frameworks.active_tracer)
 _Bundle._register_pytrees = frameworks.register_pytrees
 frameworks.register_pytrees()
+_when_imported("jax", frameworks.prepare_jax)
 _when_imported("numpy", frameworks.prepare_numpy)
 _when_imported("torch", frameworks.prepare_torch)
 _when_imported("transformers.modeling_utils", transformers._register)

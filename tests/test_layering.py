@@ -92,7 +92,7 @@ def test_imports_point_one_way(package):
             top, _, rest = module.partition(".")
             if top == "rtkernels":
                 assert rest.partition(".")[0] in {package, *ALLOWED_IMPORTS[package]}, path
-            assert top != "jax" or package == "frameworks", path
+            assert top != "jax" or package in ("frameworks", "compat"), path
             assert top != "torch" or package in KNOW_TORCH, path
 
 

@@ -1,4 +1,4 @@
-"""Other libraries' interfaces on rtkernels' ops, for torch tensors. See docs/compat.md."""
+"""Other libraries' interfaces on rtkernels' ops. See docs/compat.md."""
 
 import importlib
 import importlib.metadata

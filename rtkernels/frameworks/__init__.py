@@ -60,6 +60,11 @@ def prepare_numpy() -> None:
     importlib.import_module("ml_dtypes")
 
 
+def prepare_jax() -> None:
+    """An exported program names our custom call, in a process that may never trace one."""
+    importlib.import_module(f"{__name__}.jax_program")
+
+
 def prepare_torch() -> None:
     """All that loading a saved program needs. It is quick, as everyone with torch pays for it."""
     importlib.import_module(f"{__name__}.torch_namespace")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from rtkernels.frameworks import torch_templates
+from rtkernels.frameworks import templates
 from rtkernels.runtime.tree import Bundle
 
 _lock = threading.Lock()  # both frameworks refuse a class that is registered twice
@@ -68,6 +68,6 @@ def _register_with_torch(kind: Any) -> None:
         unflatten,
         flatten_with_keys_fn=flatten_with_keys,
         serialized_type_name=f"rtkernels.{kind.__name__}",
-        to_dumpable_context=torch_templates.unbundle,
-        from_dumpable_context=torch_templates.rebundle,
+        to_dumpable_context=templates.unbundle,
+        from_dumpable_context=templates.rebundle,
     )

@@ -12,11 +12,11 @@ import torch
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-from rtkernels.frameworks import torch_templates
+from rtkernels.frameworks import templates
 from rtkernels.frameworks.pytrees import register_bundles
+from rtkernels.frameworks.templates import rebundle, unbundle
 from rtkernels.frameworks.torch import device_number, refuse_backward
 from rtkernels.frameworks.torch_namespace import NAMESPACE, Signature
-from rtkernels.frameworks.torch_templates import rebundle, unbundle
 from rtkernels.runtime import plan
 from rtkernels.runtime.interfaces import Layout
 from rtkernels.runtime.op import REGISTRY, Op
@@ -41,7 +41,7 @@ def _call_custom_op(op_key: str, unbundled: Any) -> Any:
     arguments = rebundle(unbundled)
     call, tensors = plan.check_call(op, arguments, _describe)
     operands = _Operands([tensors[slot] for slot in call.written_slots])
-    template = torch_templates.write(op, arguments, operands.refer_to)
+    template = templates.write(op, arguments, operands.refer_to)
     signature = Signature(op._name, len(call.new_results), bool(call.written_slots))
     read, written = _detached(operands.read), _detached(operands.written)
     # A flip of no axes is a copy that Inductor does not drop, as it would a clone.
@@ -130,9 +130,9 @@ def _functionalize(mode: Any, custom: Any, types: Any, args: Any, kwargs: Any) -
     is symbolic, and it is stale once the compiled function gets another slice of the same pool.
     """
     read, written, sizes, template = args
-    op, arguments = torch_templates.read(template, _Operands(written, read, sizes).look_up)
+    op, arguments = templates.read(template, _Operands(written, read, sizes).look_up)
     operands = _Operands(list({id(base): base for base in map(_base_of, written)}.values()))
-    template = torch_templates.write(op, arguments, operands.refer_through_base)
+    template = templates.write(op, arguments, operands.refer_through_base)
     args = operands.read, operands.written, operands.sizes, template
     return mode.__torch_dispatch__(custom, types, args, kwargs)
 
@@ -149,7 +149,7 @@ def _run(read: Any, written: Any, sizes: Any, template: str) -> Any:
         given.add(id(value := operands.look_up(reference)))
         return value
 
-    op, arguments = torch_templates.read(template, look_up)
+    op, arguments = templates.read(template, look_up)
     with torch.no_grad():
         results = op.call(*arguments)
     returned = results if isinstance(results, tuple) else (results,)
@@ -157,7 +157,7 @@ def _run(read: Any, written: Any, sizes: Any, template: str) -> Any:
 
 
 def _run_fake(read: Any, written: Any, sizes: Any, template: str) -> Any:
-    op, arguments = torch_templates.read(template, _Operands(written, read, sizes).look_up)
+    op, arguments = templates.read(template, _Operands(written, read, sizes).look_up)
     call, tensors = plan.check_call(op, arguments, _describe)
     new_empty = tensors[0].new_empty
     return _as_returned(

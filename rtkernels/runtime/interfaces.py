@@ -75,6 +75,10 @@ class Framework(abc.ABC):
     def describe(self, array: Array) -> Layout:
         """An array's layout, for planning."""
 
+    def describe_seed(self, array: Array) -> Layout:
+        """That of an argument named `seed`, which may be the framework's own kind of key."""
+        return self.describe(array)
+
     @abc.abstractmethod
     def bind(self, call: "Call", arrays: list[Array]) -> Runner:
         """How to run `call` on any arrays that have the same keys as these."""

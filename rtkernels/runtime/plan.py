@@ -169,7 +169,7 @@ def check_arrays(
         framework = framework_for(type(array))
         if framework is None:
             return None
-        layout = framework.describe(array)
+        layout = framework.describe_seed(array) if name == "seed" else framework.describe(array)
         if array is not value:
             layout = _resize(layout, value, array.itemsize if framework.has_byte_strides else 1)
         if frameworks and framework is not (first := frameworks[0][0]):

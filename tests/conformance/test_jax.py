@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rtkernels.frameworks.jax_axes import axes_of
+from rtkernels.runtime import dispatch
 from tests.conformance.support import Case, assert_identical, over_examples, over_kinds_of_example
 
 
@@ -60,3 +62,45 @@ def test_shard_map(make):
 
     sharded = jax.jit(jax.shard_map(on_one_shard, mesh=mesh, in_specs=split, out_specs=split))
     assert_identical(to_numpy(sharded(*arrays)), expected)
+
+
+def checked_calls(case, arrays):
+    """The calls that an example makes, each with its arrays."""
+    calls = []
+
+    def note(op, arguments):
+        framework, call, own = dispatch.describe_call(op, arguments)
+        calls.append((call, own))
+        return framework.skip(call, own)
+
+    token = dispatch.INTERCEPTOR.set(note)
+    try:
+        case(*arrays)
+    finally:
+        dispatch.INTERCEPTOR.reset(token)
+    return calls
+
+
+@over_examples
+def test_arrays_that_are_sharded_as_a_rule_allows(make):
+    """Each named axis in turn. A shard may add in another order, so floats are only close."""
+    case, mesh = Case(make, tokens=6), jax.make_mesh((jax.device_count(),), ("shards",))
+    arrays = [jnp.array(array) for array in case.arrays]
+    names = {}
+    for call, own in checked_calls(case, arrays):
+        names.update(zip(map(id, own), (axes_of(call) or (None, []))[1], strict=False))
+
+    def placed(array, name):
+        axes = zip(names.get(id(array), ()), array.shape, strict=False)
+        spec = ["shards" if own == name and size % mesh.size == 0 else None for own, size in axes]
+        return jax.device_put(array, jax.NamedSharding(mesh, jax.P(*spec)))
+
+    for name in sorted({name for axes in names.values() for name in axes if name}):
+        results = to_numpy(jax.jit(case)(*(placed(array, name) for array in arrays)))
+        for got, wanted in zip(results, case.expected()[0], strict=True):
+            if got.dtype.itemsize == 1 or wanted.dtype.kind in "iu":
+                assert_identical([got], [wanted])
+            else:
+                got, wanted = got.astype(float), wanted.astype(float)
+                largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+                np.testing.assert_allclose(got, wanted, 0, largest * 2**-6, err_msg=name)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from rtkernels.frameworks import jax as jax_framework
+from rtkernels.frameworks import jax_program
+from rtkernels.ops.norm import Rmsnorm
 from tests.reference import norm as reference
 
 
@@ -51,11 +52,49 @@ def test_precompile_only_traces(caplog):
     assert (float(updated.mean()), caplog.messages) == (2, [])
 
 
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_a_key_is_a_seed_of_64_bits(impl):
+    logits, key = jnp.zeros((40, 64)), jax.random.fold_in(jax.random.key(1, impl=impl), 2)
+    low, high = map(int, jax.random.key_data(key)[:2])
+    tokens = jax.jit(lambda key: rk.sample(logits, seed=key, offset=0))(key)
+    np.testing.assert_array_equal(tokens, rk.sample(logits, seed=high << 32 | low, offset=0))
+    assert (tokens != rk.sample(logits, seed=low, offset=0)).any()
+
+
+def test_keys_of_either_kind_for_each_request():
+    logits, raw = jnp.zeros((5, 64)), jax.random.split(jax.random.PRNGKey(1), 5)
+    alone = [rk.sample(logits[:1], seed=key[None], offset=0)[0] for key in raw]
+    for keys in (raw, jax.random.wrap_key_data(raw)):
+        np.testing.assert_array_equal(rk.sample(logits, seed=keys, offset=0), alone)
+    with pytest.raises(TypeError, match="offset has dtype key"):
+        rk.sample(logits, seed=0, offset=jax.random.key(0))
+
+
+def test_an_op_that_is_declared_again_leaves_earlier_programs_alone():
+    def declare(eps):
+        class Again(rk.Op):
+            x: rk.Spec
+            anything: object
+
+            def check(self):
+                return rk.Spec(self.x.shape, self.x.dtype)
+
+            def plan(self, y, device):
+                norm = Rmsnorm(self.x, None, eps * self.anything.real, 0.0, None, None, None)
+                return norm.plan(y, device)
+
+        return lambda x, option: jax.jit(lambda x: Again.call(x, option)).lower(x).compile()
+
+    x, first, second = jnp.full((1, 64), 3.0), declare(1.0), declare(27 / 7)
+    programs = first(x, 7 + 0j), second(x, 7 + 0j), first(x, 27 + 0j)
+    assert [float(run(x)[0, 0]) for run in programs] == pytest.approx([0.75, 0.5, 0.5])
+
+
 @pytest.mark.gpu
 def test_launches_are_replayed_from_a_command_buffer(monkeypatch):
-    launches, launch = [], jax_framework._Program._launch
+    launches, launch = [], jax_program.Program.launch
     monkeypatch.setattr(
-        jax_framework._Program, "_launch", lambda *args: launches.append(1) or launch(*args)
+        jax_program.Program, "launch", lambda *args: launches.append(1) or launch(*args)
     )
 
     def chain(x):

@@ -1,7 +1,7 @@
-"""A call as JSON, which is how a custom op's one string argument carries it.
+"""A call as JSON, which is how torch's custom ops and XLA's custom calls carry it.
 
-A template is `[op, arguments]`, with the arguments in the order of the op's fields. Programs that
-`torch.export` saved hold templates, so fields are only ever added: at the end, with a default.
+A template is `[op, arguments]`, with the arguments in the order of the op's fields. Exported
+programs hold templates, so fields are only ever added: at the end, with a default.
 """
 
 import dataclasses
