@@ -22,6 +22,7 @@ Generated from the docstrings by `make docs`; `help()` shows each with an exampl
 # Each section's title, and the packages whose names it has.
 SECTIONS = {
     "Norms": ["ops.norm"],
+    "Hyper-connections": ["ops.hyper"],
     "Activations": ["ops.activation"],
     "Rope": ["ops.rope"],
     "Attention": ["ops.attention", "ops.mla", "ops.sparse"],

@@ -29,6 +29,13 @@ from rtkernels.ops.common.formats import (
     Format,
     Quantized,
 )
+from rtkernels.ops.hyper import (
+    hyper_connection,
+    hyper_gate,
+    hyper_head,
+    hyper_mix,
+    hyper_mix_rmsnorm,
+)
 from rtkernels.ops.kv_cache import (
     gather_kv_cache,
     kv_slots,
@@ -153,6 +160,11 @@ __all__ = [
     "gather_rows",
     "grouped_linear",
     "hadamard_transform",
+    "hyper_connection",
+    "hyper_gate",
+    "hyper_head",
+    "hyper_mix",
+    "hyper_mix_rmsnorm",
     "import_weight",
     "indexer_select",
     "indexer_select_blocks",

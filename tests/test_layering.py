@@ -32,6 +32,7 @@ BUILDS_ON = {
     "quant": set(),
     "kv_cache": set(),
     "sampling": set(),
+    "hyper": set(),
     "activation": {"quant"},
     "norm": {"activation", "quant"},
     "rope": {"kv_cache", "norm"},

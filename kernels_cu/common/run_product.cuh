@@ -21,6 +21,18 @@ __device__ Run<Element> load_run(const Element* row, int start, int end) {
   return load_in_pieces<RUN, PIECE>(row + start, row ? end - start : 0);
 }
 
+template <int PIECE, typename Element>
+__device__ void store_run(Element* row, int start, int end, const Run<Element>& run) {
+  store_in_pieces<PIECE>(row + start, run, end - start);
+}
+
+template <typename Element>
+__device__ void add_multiple(Run<float>& sums, float factor, const Run<Element>& run) {
+  const Run<float> values = to_floats(run);
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) sums[i] = fmaf(factor, values[i], sums[i]);
+}
+
 // sums += a b^T over one RUN_STEP, for the upper and lower 8 rows of a, and 8 rows of b.
 template <typename Half>
 __device__ void multiply_runs(Accumulator<RUN_ROWS>& sums, const Run<Half>& upper,

@@ -1,5 +1,6 @@
 """RMS and layer norms over the last axis, plain and gated."""
 
+import contextlib
 import inspect
 import itertools
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class NormFacts(NamedTuple):
     gate_activation: str | None = None
     norm_before_gate: bool = True
     is_grouped: bool = False  # by the module's `group_size`
+    takes_float32_weight: bool = False  # and still gives the dtype of x
 
 
 def _formula(twin: Module, facts: NormFacts, x: torch.Tensor, gate: Any = None) -> torch.Tensor:
@@ -57,20 +59,31 @@ def _first_that_fits(module: Module, candidates: list[NormFacts], inputs: int) -
         arguments = [spread(*shape), 3 * normal(*shape)][:inputs]
         found = twin(*(x.clone() for x in arguments))
         candidates = [c for c in candidates if same(found, _formula(twin, c, *arguments))]
-    keeps_dtype = twin.bfloat16()(*(x.bfloat16() for x in arguments)).dtype == torch.bfloat16
-    return candidates[0] if candidates and keeps_dtype else None
+    halves, takes_float32 = [x.bfloat16() for x in arguments], False
+    with contextlib.suppress(RuntimeError):  # it needs one dtype
+        takes_float32 = twin(*halves).dtype == torch.bfloat16
+    if not candidates or twin.bfloat16()(*halves).dtype != torch.bfloat16:
+        return None
+    return candidates[0]._replace(takes_float32_weight=takes_float32)
+
+
+def _has_groups(module: Module) -> bool:
+    return bool(vars(module).get("group_size"))
 
 
 def _epsilon_name(module: Module) -> str | None:
     return next((name for name in EPSILON_NAMES if isinstance(vars(module).get(name), float)), None)
 
 
-def _fits(x: Any, weight: Any, bias: Any) -> bool:
+def _fits(x: Any, weight: Any, bias: Any, facts: NormFacts) -> bool:
     if not has_dense_rows(x, FLOATS):
         return False
     if weight is None:
         return bias is None
-    return is_plain(weight) and weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
+    dtypes = (x.dtype, torch.float32) if facts.takes_float32_weight else (x.dtype,)
+    return (
+        is_plain(weight) and weight.dtype in dtypes and (bias is None or bias.dtype == weight.dtype)
+    )
 
 
 class Norm(Replacement):
@@ -84,26 +97,36 @@ class Norm(Replacement):
         if (name := _epsilon_name(module)) is None:
             return None
         options = itertools.product((False, True), (0.0, 1.0))
-        return _first_that_fits(module, [NormFacts(name, *each) for each in options], inputs=1)
+        candidates = [NormFacts(name, *each) for each in options]
+        if _has_groups(module):
+            candidates += [NormFacts(name, False, offset, is_grouped=True) for offset in (0.0, 1.0)]
+        return _first_that_fits(module, candidates, inputs=1)
 
     @property
     def _eps(self) -> float:
         return getattr(self, self._facts.eps_name)
 
+    @property
+    def _group_size(self) -> int | None:
+        return self.group_size if self._facts.is_grouped else None
+
     def _bare_rms_weight(self, dtype: torch.dtype) -> torch.Tensor | None:
-        """The weight, if other kernels can take this norm in: it has no mean, bias or offset."""
+        """The weight, if other kernels can take this norm in: no mean, bias, offset or groups."""
         weight, facts = self._parameters.get("weight"), self._facts
-        if facts.is_centred or facts.weight_offset or self._parameters.get("bias") is not None:
+        if facts.is_centred or facts.weight_offset or facts.is_grouped:
+            return None
+        if self._parameters.get("bias") is not None:
             return None
         return weight if is_plain(weight) and weight.dtype == dtype else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weight, bias = _weight_and_bias(self)
-        if len(args) != 1 or kwargs or not _fits(args[0], weight, bias):
+        if len(args) != 1 or kwargs or not _fits(args[0], weight, bias, self._facts):
             return super().forward(*args, **kwargs)
-        norm: Any = rk.layernorm if self._facts.is_centred else rk.rmsnorm
-        offset = self._facts.weight_offset
-        return norm(args[0], weight, bias=bias, eps=self._eps, weight_offset=offset)
+        options: Any = dict(bias=bias, eps=self._eps, weight_offset=self._facts.weight_offset)
+        if self._facts.is_centred:
+            return rk.layernorm(args[0], weight, **options)
+        return rk.rmsnorm(args[0], weight, group_size=self._group_size, **options)
 
 
 class GatedNorm(Replacement):
@@ -117,14 +140,15 @@ class GatedNorm(Replacement):
         name = _epsilon_name(module)
         if name is None or "gate" not in inspect.signature(module.forward).parameters:
             return None
-        groupings = (False, True) if vars(module).get("group_size") else (False,)
-        options = itertools.product(("silu", "sigmoid"), (True, False), groupings)
+        options = itertools.product(
+            ("silu", "sigmoid"), (True, False), (False, _has_groups(module))
+        )
         candidates = [NormFacts(name, False, 0.0, *each) for each in options]
         return _first_that_fits(module, candidates, inputs=2)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weight, bias = _weight_and_bias(self)
-        if len(args) != 2 or kwargs or not _fits(args[0], weight, bias):
+        if len(args) != 2 or kwargs or not _fits(args[0], weight, bias, self._facts):
             return super().forward(*args, **kwargs)
         (x, gate), facts = args, self._facts
         if not has_dense_rows(gate, (x.dtype,)) or gate.shape != x.shape:

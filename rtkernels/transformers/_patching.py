@@ -15,6 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rtkernels.transformers import _experts
 from rtkernels.transformers._attention import KNOWN_OPTIONS, NAME
 from rtkernels.transformers._functions import FunctionCaller, global_names
+from rtkernels.transformers._hyper import GatedConnection, SinkhornConnection
+from rtkernels.transformers._hyper_layer import HyperLayer
 from rtkernels.transformers._latent import LatentAttention
 from rtkernels.transformers._layer import DecoderLayer
 from rtkernels.transformers._linear import Linear
@@ -38,6 +40,7 @@ from rtkernels.transformers._router import Router
 KINDS = (
     *(RotaryEmbedding, Linear, GatedNorm, Norm, Router, Mlp),
     *(LatentAttention, FunctionCaller, DecoderLayer),
+    *(SinkhornConnection, GatedConnection, HyperLayer),
 )
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 

@@ -9,12 +9,13 @@ import rtkernels as rk
 from tests.torch_support import DEVICE
 from tests.transformers.families import HIDDEN, VOCABULARY, halved, tiny_model
 from tests.transformers.test_families import FAIL_WHEN_LOADED, check, loaded_in_float16
-from tests.transformers.test_patch import ops_of
+from tests.transformers.test_patch import ops_of, prompts
 
 pytestmark = pytest.mark.usefixtures("inference")
 OPS = {
     "nemotron_h": "mamba2_scan causal_conv1d normalize router_logits moe_route fused_moe",
-    "deepseek_v4": "moe_route fused_moe",
+    "deepseek_v4": "hyper_connection hyper_mix hyper_head moe_route fused_moe",
+    "qwen4_text": "hyper_gate hyper_mix gated_delta_rule",
 }
 
 
@@ -54,3 +55,26 @@ def test_deepseek_v4s_routers_and_clamps():
         assert called == dict(linear=3, moe_route=1, fused_moe=1)
         expected = theirs.mlp(x.float(), tokens)
         torch.testing.assert_close(ours.mlp(x, tokens).float(), expected, rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "connection", "shape", "fused_ops"),
+    [
+        ("deepseek_v4", "ffn_hc", (4, HIDDEN), dict(hyper_connection=4, hyper_mix=2, hyper_head=1)),
+        ("qwen4_text", "mlp_hyper_connection", (4 * HIDDEN,), dict(hyper_gate=5, hyper_mix=4)),
+    ],
+)
+def test_hyper_connections_alone_fused_and_hooked(family, connection, shape, fused_ops):
+    original, inputs = tiny_model(family), prompts((0, 0))
+    model = rk.transformers.patch(halved(original))
+    ours, theirs = (getattr(each.model.layers[0], connection) for each in (model, original))
+    streams = torch.randn(2, 3, *shape).half().to(DEVICE)
+    for found, expected in zip(ours(streams), theirs(streams.float()), strict=True):
+        torch.testing.assert_close(found.float(), expected, rtol=2e-3, atol=3e-3)
+
+    assert {op: count for op, count in ops_of(model).items() if "hyper" in op} == fused_ops
+    fused, seen = model(**inputs, output_hidden_states=True), []
+    ours.register_forward_hook(lambda module, args, result: seen.append(args[0].shape))
+    hooked = model(**inputs, output_hidden_states=True)
+    assert seen == [(*inputs["input_ids"].shape, *shape)]
+    torch.testing.assert_close(fused.hidden_states, hooked.hidden_states, rtol=0.01, atol=0.03)

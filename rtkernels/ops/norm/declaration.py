@@ -81,6 +81,8 @@ class Normalize(Op):
             self.gate.require(x.dtype, x.shape)
         if self.group_size is not None and (self.group_size <= 0 or width % self.group_size):
             raise ValueError(f"group_size is {self.group_size}; expected a divisor of {width}")
+        if self.group_size is not None and (self.quant or self.return_rstd or self.input_bias):
+            raise ValueError("group_size is given; expected no quant, return_rstd or input_bias")
         if self.return_rstd and width == 0:
             raise ValueError("return_rstd is True, but the rows of x are empty")
         y = check_result(self, x.shape)

@@ -23,22 +23,26 @@ class _RmsKeywords(_Keywords, total=False):
     bias: Array | None
 
 
+class _GroupKeywords(_RmsKeywords, total=False):
+    group_size: int | None
+
+
 # fmt: off
 @overload
 def rmsnorm(x: A, weight: Array = None, *, quant: None = None, return_rstd: Literal[False] = False,
-    **options: Unpack[_RmsKeywords]) -> A: ...
+    **options: Unpack[_GroupKeywords]) -> A: ...
 @overload
 def rmsnorm(x: A, weight: Array = None, *, quant: None = None, return_rstd: Literal[True],
-    **options: Unpack[_RmsKeywords]) -> tuple[A, A]: ...
+    **options: Unpack[_GroupKeywords]) -> tuple[A, A]: ...
 @overload
 def rmsnorm(x: A, weight: Array = None, *, quant: Format, return_rstd: Literal[False] = False,
-    **options: Unpack[_RmsKeywords]) -> Quantized[A]: ...
+    **options: Unpack[_GroupKeywords]) -> Quantized[A]: ...
 @overload
 def rmsnorm(x: A, weight: Array = None, *, quant: Format, return_rstd: Literal[True],
-    **options: Unpack[_RmsKeywords]) -> tuple[Quantized[A], A]: ...
+    **options: Unpack[_GroupKeywords]) -> tuple[Quantized[A], A]: ...
 @overload
 def rmsnorm(x: Array, weight: Array = None, *, quant: Format | None = None, return_rstd: bool,
-    **options: Unpack[_RmsKeywords]) -> Any: ...
+    **options: Unpack[_GroupKeywords]) -> Any: ...
 # fmt: on
 def rmsnorm(
     x: Array,
@@ -51,6 +55,7 @@ def rmsnorm(
     quant: Format | None = None,
     quant_scale: Array | float | None = None,
     return_rstd: bool = False,
+    group_size: int | None = None,
     out: Array | Quantized | None = None,
 ) -> Any:
     """`x / sqrt(mean(x**2) + eps) * (weight + weight_offset)` along the last axis.
@@ -67,6 +72,7 @@ def rmsnorm(
         quant: A format to quantize the result to, as `quantize` would.
         quant_scale: The `scale` of `quantize`.
         return_rstd: Also give each row's `1 / sqrt(mean(x**2) + eps)`, as float32 `[...]`.
+        group_size: As for `gated_norm`. Not with `input_bias`, `quant` or `return_rstd`.
         out: Where to write the result; may be `x`.
 
     Returns:
@@ -76,11 +82,13 @@ def rmsnorm(
         >>> rk.rmsnorm(xp.asarray([[3.0, -3.0]], "float32"), eps=0.0).round(3)
         array([[ 1., -1.]], dtype=float32)
     """
-    if bias is None and input_bias is None and not return_rstd:
+    if bias is None and input_bias is None and not return_rstd and group_size is None:
         y = Rmsnorm.call(x, weight, eps, weight_offset, quant, quant_scale, out)
         return y if quant is None else as_quantized(y, quant, out)
     shared = (x, weight, eps, weight_offset, quant, quant_scale, out)
-    results = Normalize.call(*shared, bias=bias, input_bias=input_bias, return_rstd=return_rstd)
+    results = Normalize.call(
+        *shared, bias=bias, input_bias=input_bias, return_rstd=return_rstd, group_size=group_size
+    )
     y = _result(results, quant, out)
     return (y, results[-1]) if return_rstd else y
 

@@ -125,3 +125,11 @@ def test_gated_norm_on_views(rng, kind, shape, group_size, norm_before_gate, act
 def test_wrong_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(ones(4, 8))
+
+
+def test_rmsnorm_in_groups(rng):
+    x, weight = normal(rng, (5, 96), "bfloat16"), normal(rng, 96, "bfloat16")
+    expected = reference.rmsnorm(host(x).reshape(5, 3, 32), host(weight).reshape(3, 32) + 1)
+    assert_close(rk.rmsnorm(x, weight, weight_offset=1.0, group_size=32), expected.reshape(5, 96))
+    with pytest.raises(ValueError, match="group_size is given"):
+        rk.rmsnorm(x, group_size=32, quant=rk.FP8_ROW)
