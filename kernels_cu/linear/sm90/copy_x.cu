@@ -1,7 +1,8 @@
 // Copies x to aligned rows, for TMA. If it WIDENS, codes become bfloat16, which holds them exactly
-// with their zero points and group scales; a row's scale is kept apart. A thread takes a piece.
+// with their zero points and group scales; a row's scale is kept apart. If it PERMUTES, each run
+// gets the order in which recoding.cuh takes the weight's codes. A thread takes a piece.
 //
-// Constants: those of linear/problem.cuh, WIDENS, X_ALIGNMENT, Y (the type of the copy).
+// Constants: those of linear/problem.cuh, WIDENS, PERMUTES, X_ALIGNMENT, Y (the type of the copy).
 
 #include "common/ptx/sync.cuh"
 #include "linear/problem.cuh"
@@ -27,6 +28,21 @@ __device__ void widen(const Params& p, Piece codes, int batch, int token, int k)
   if (k == 0) store_word(p.row_scales.row(batch, token), p.x.row_scale(batch, token));
 }
 
+// Member m of a quad holds columns 4m to 4m + 3 of either half of a run, and word m of the
+// weight's.
+__device__ inline Piece load_permuted(const uint8_t* row, int k) {
+  constexpr int RUN = 32;
+  Piece piece;
+#pragma unroll
+  for (int i = 0; i < PIECE_BYTES; ++i) {
+    const int column = k % RUN + i, member = column % 16 / 4, nibble = column / 16 * 4 + column % 4;
+    const int source =
+        WEIGHT_IS_PREPARED ? 8 * (nibble % 4) + 2 * member + nibble / 4 : 8 * member + nibble;
+    piece[i] = load_word<uint8_t>(row + k / RUN * RUN + source);
+  }
+  return piece;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) copy_x(const __grid_constant__ Params p) {
   const int64_t element = (int64_t(blockIdx.x) * THREADS + threadIdx.x) * PIECE;
   const int batch = blockIdx.y, token = element / p.depth, k = element % p.depth;
@@ -36,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_x(const __grid_consta
 
   const int byte = k / PIECE * PIECE_BYTES;
   const auto* row = reinterpret_cast<const uint8_t*>(p.x.values.row(batch, token));
-  const Piece piece = load_in_pieces<PIECE_BYTES, X_ALIGNMENT>(row + byte);
+  const Piece piece =
+      PERMUTES ? load_permuted(row, k) : load_in_pieces<PIECE_BYTES, X_ALIGNMENT>(row + byte);
   if constexpr (WIDENS) {
     widen<XCode>(p, piece, batch, token, k);
   } else {

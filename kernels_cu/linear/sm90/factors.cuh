@@ -97,7 +97,12 @@ struct Helper {
         min(first_step * STEP_DEPTH + group * (STEP_DEPTH / STEP_GROUPS), problem.depth - 1);
     ChunkShare share = {thread / CHUNK_GROUPS};
     float weight_scale;
-    if constexpr (XFormat::IS_QUANTIZED) {
+    if constexpr (METHOD == Method::recoded) {
+      share.read([&](int row) {
+        const int feature = tile.feature(problem, row);
+        return __float_as_uint(problem.weight.group_scale(tile.weight_batch, feature, k));
+      });
+    } else if constexpr (XFormat::IS_QUANTIZED) {
       const int feature = tile.feature(problem, part * (GATED ? 8 : SLICE_ROWS));
       if (share.first == part)
         weight_scale = problem.weight.group_scale(tile.weight_batch, feature, k);
@@ -116,7 +121,7 @@ struct Helper {
     Mbarrier& filled = shared().chunk_ring.acquire(chunk_slot);
     GroupWords& words = shared().chunks[chunk_slot.stage].groups[group];
     if (!has_runs) share.write(words.rows);
-    if (XFormat::IS_QUANTIZED && share.first == part) words.weight_scales[part] = weight_scale;
+    if (METHOD == Method::promoted && share.first == part) words.weight_scales[part] = weight_scale;
     if (has_runs && share.first == 0) {
       filled.arrive_expecting(sizeof(words.rows));
       tma_load(words.rows, problem.x.scale_address(tile.batch, tile.first_token, k),

@@ -16,6 +16,7 @@
 #include "linear/sm90/factors.cuh"
 #include "linear/sm90/loads.cuh"
 #include "linear/sm90/promoting.cuh"
+#include "linear/sm90/recoding.cuh"
 #include "linear/sm90/results.cuh"
 #include "linear/sm90/schedule.cuh"
 #include "linear/sm90/unpacking.cuh"
@@ -46,6 +47,7 @@ __device__ inline void consume(const Params& p, int warp) {
     define_sums(sums);
     if constexpr (METHOD == Method::direct) sum_directly(sums, consumer, tile.steps);
     if constexpr (METHOD == Method::promoted) sum_promoting(sums, consumer, tile.steps);
+    if constexpr (METHOD == Method::recoded) sum_recoding(sums, consumer, tile.steps);
     if constexpr (WeightFormat::IS_LOSSLESS) {
       sum_unpacking(sums, consumer, tile, p.problem.escapes);
     } else if constexpr (METHOD == Method::decoded) {

@@ -2,6 +2,7 @@
 //   direct     16-bit operands, or int8 without groups: the tensor cores do it all
 //   promoted   FP8, or int8 in groups: see promoting.cuh
 //   decoded    quantized weights for a 16-bit x: see decoding.cuh, and unpacking.cuh
+//   recoded    int4 weights for an 8-bit x: see recoding.cuh
 //
 // Constants: OperandA, OperandB, Partial (the types that the tensor cores take and give).
 #pragma once

@@ -8,7 +8,7 @@
 #include "linear/sm90/products.cuh"
 
 using SliceSums = Accumulator<SLICE_ROWS, Partial>;
-static_assert(SLICES == 1 || !WEIGHTS_ARE_A);
+static_assert(METHOD != Method::promoted || SLICES == 1 || !WEIGHTS_ARE_A);
 
 // What one step's sums are multiplied by, for each of this thread's tokens and the weight's scales.
 struct StepScales {

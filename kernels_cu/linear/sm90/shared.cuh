@@ -42,13 +42,15 @@ constexpr int CHUNKS = 2;
 
 // Promoted products take B in slices, to leave registers for the sums. A slice has a scale of the
 // weight to itself, except that if gated all gates have one and all ups another.
-constexpr int SLICES = METHOD == Method::promoted ? ceil_div(B_ROWS, 128) : 1;
+constexpr int SLICES =
+    METHOD == Method::promoted || METHOD == Method::recoded ? ceil_div(B_ROWS, 128) : 1;
 constexpr int SLICE_ROWS = B_ROWS / SLICES;
 constexpr int WEIGHT_SCALES = GATED ? 2 : SLICES;
 
-// A word for each row of A, or of x if it is quantized. The four more words hold the weight's block
+// A word for each row of A, or of x if it is promoted. The four more words hold the weight's block
 // scales, and put the groups that helpers write at once in different banks.
-constexpr int CHUNK_ROWS = XFormat::IS_QUANTIZED ? TILE_TOKENS : TILE_FEATURES;
+constexpr int CHUNK_ROWS =
+    XFormat::IS_QUANTIZED && METHOD != Method::recoded ? TILE_TOKENS : TILE_FEATURES;
 struct alignas(16) GroupWords {
   uint32_t rows[HAS_CHUNKS ? CHUNK_ROWS : 1];
   float weight_scales[4];

@@ -34,6 +34,7 @@ def _portable_configs(problem: Problem, device: Device) -> Iterable[Config]:
 
 RANKING: Ranking[Problem, Iterable[Config]] = Ranking(
     "product",
+    sm90.w4a8.IMPLEMENTATION,
     sm90.IMPLEMENTATION,
     tma.IMPLEMENTATION,
     *code_mma.implementations(lambda problem: problem, portable_choice.configs, list),

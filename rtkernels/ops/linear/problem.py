@@ -27,7 +27,8 @@ class Operand:
         scales: `[batch, blocks of rows, groups, 1]`, with any strides. So are `zeros`.
         global_scale: A number, or `[batch, rows, 1]`. Any operand may have one per row.
         group: How many elements along the depth share a scale; 0 is all of them.
-        is_prepared: Whether the codes are in the order of linear/prepare_weight.cu.
+        is_prepared: Whether the codes are in the order of linear/prepare_weight.cu, or those of x
+            in that of linear/sm90/recoding.cuh.
         lines: The slopes and offsets of linear/wint2.cuh, each `[batch, rows, 1]`.
         escapes: The list of a lossless weight, whose `scales` are its rows' headers.
     """

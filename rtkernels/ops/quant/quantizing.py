@@ -71,7 +71,7 @@ def quantize(
         ([[127, -2, 2]], [[2.0]])
     """
     arguments = scale, zeros, min_abs, max_abs, smoothing, valid_tokens, offsets, rows, out
-    if isinstance(format, Format) and format == LOSSLESS:
+    if isinstance(format, Format) and format.element == "e4m7" and format == LOSSLESS:
         for name, argument in zip(list(Quantize._fields)[2:], arguments, strict=True):
             if argument is not None:
                 raise ValueError(f"{name} is given, but LOSSLESS takes no options")

@@ -1,6 +1,7 @@
 """The persistent GEMM for Hopper: wgmma, TMA and warp specialization."""
 
+from rtkernels.ops.linear.sm90 import w4a8
 from rtkernels.ops.linear.sm90.choice import IMPLEMENTATION, configs, refusal
 from rtkernels.ops.linear.sm90.core import Tiles
 
-__all__ = ["IMPLEMENTATION", "Tiles", "configs", "refusal"]
+__all__ = ["IMPLEMENTATION", "Tiles", "configs", "refusal", "w4a8"]

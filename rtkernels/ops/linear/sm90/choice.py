@@ -111,6 +111,8 @@ def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> It
     problem = as_loaded(problem)
     method = method_for(problem)
     assert method is not None
+    if method == Method.recoded:  # a step of twice the depth, at twice the rate
+        method = Method.decoded
     tokens = round_up(problem.tokens, TOKEN_GRAIN)
     weight_bytes = problem.batches * problem.features * problem.weight.row_bytes
     size = _Size(problem.batches, tokens, problem.features, count_steps(problem), weight_bytes)

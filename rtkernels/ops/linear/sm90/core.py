@@ -136,7 +136,9 @@ class Tiles:
         method = method_for(problem)
         x, weight = problem.x.element, problem.weight.element
         types = (x.dtype, weight.dtype) if x and weight else (problem.mma_dtype,) * 2
-        columns = self.slice_rows if method == Method.promoted else self.b_rows
+        if method == Method.recoded:
+            types = types[0], DType.int8 if x == Element.int8 else DType.float8_e4m3fn
+        columns = self.slice_rows if method in (Method.promoted, Method.recoded) else self.b_rows
         form = wgmma.Form(columns, *(types[::-1] if self.weights_are_a else types))
         partial = DType.int32 if x == Element.int8 else DType.float32
         consumers = self.a_rows // WGMMA_ROWS

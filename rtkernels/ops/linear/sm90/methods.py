@@ -22,6 +22,7 @@ class Method(enum.StrEnum):
     direct = enum.auto()
     promoted = enum.auto()
     decoded = enum.auto()
+    recoded = enum.auto()
 
 
 def method_for(problem: Problem) -> Method | None:
@@ -35,6 +36,8 @@ def method_for(problem: Problem) -> Method | None:
         return Method.direct
     if x.element is None:
         return Method.decoded if _can_decode(weight, problem.mma_dtype) else None
+    if x.is_prepared:
+        return Method.recoded
     if x.bits != 8 or weight.bits != 8 or x.zeros or weight.zeros:
         return None
     if x.group % X_STEP_BYTES or weight.group % X_STEP_BYTES:
@@ -76,11 +79,12 @@ def as_loaded(problem: Problem) -> Problem:
 
 
 def copy_launch(problem: Problem, copy: Operand) -> Launch:
-    widens, (batches, tokens, _) = widens_x(problem), copy.values.shape
+    widens, (batches, tokens, _) = copy.element != problem.x.element, copy.values.shape
     kernel = Kernel(
         "linear/sm90/copy_x.cu",
         THREADS=COPY_THREADS,
         WIDENS=widens,
+        PERMUTES=copy.is_prepared,
         X_ALIGNMENT=problem.x.alignment,
         Y=copy.values.dtype,
         **problem.constants(),
