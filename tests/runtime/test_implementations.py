@@ -73,7 +73,9 @@ def test_each_that_was_skipped_has_its_reason():
 def test_inspect_says_what_was_picked(capsys, target, reason):
     call = "linear(bfloat16[8, 256], bfloat16[64, 256])"
     assert cli.main(["inspect", call, "--target", target]) == 0
-    assert f"product: mma.sync\n  skipped wgmma: {reason}\n" in capsys.readouterr().out
+    picked, *skipped = capsys.readouterr().out.splitlines()
+    assert picked == "product: mma.sync"
+    assert f"  skipped wgmma: {reason}" in skipped
 
 
 @pytest.mark.parametrize(
