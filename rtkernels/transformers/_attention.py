@@ -12,6 +12,7 @@ import rtkernels as rk
 from rtkernels.transformers._latent import latents_of
 from rtkernels.transformers._masks import LazyMask, Rule, additive, may_synchronize
 from rtkernels.transformers._replacement import HALVES
+from rtkernels.transformers._selection import as_mask, attend_to, has_selector, visible_keys
 
 NAME = "rtkernels"
 MAX_HEAD_DIM, HEAD_DIM_STEP = 512, 8
@@ -34,8 +35,13 @@ def attend(
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes `[batch, heads, tokens, head_dim]` and gives `[batch, tokens, heads, head_dim]`."""
-    if options.get("block_indices") is not None:
-        raise ValueError(f"{type(module).__name__} selects blocks of keys; expected 'sdpa' for it")
+    if (listed := options.pop("block_indices", None)) is not None:
+        if not has_selector(module):
+            raise ValueError(
+                f"{type(module).__name__} selects blocks of keys; expected 'sdpa' for it, or"
+                " rk.transformers.patch"
+            )
+        options |= dict(indices=listed, is_causal=False)
     if query.dtype != value.dtype or query.dtype not in HALVES:
         query, key, value = _autocast(query, key, value)
     rule, mask = _read_mask(module, attention_mask, options.get("is_causal"))
@@ -48,6 +54,9 @@ def attend(
             mask = rule.additive(query, query.shape[2], key.shape[2])
         mask = _packed_mask(mask, starts, len(query))
         return _own_attention(reason, module, query, key, value, mask, options)
+
+    if starts is None and (selected := _selected_keys(module, key, value, rule, mask, options)):
+        return attend_to(query, key, value, *selected, mask=mask, **_softmax(query, options)), None
 
     for bias in _biases(query, key, options):
         if mask is not None and mask.dtype == torch.bool:
@@ -124,17 +133,40 @@ def _packed_mask(mask: torch.Tensor, starts: torch.Tensor | None, batch: int) ->
     return torch.where(sequence == sequence.mT, mask, hidden)
 
 
+def _with_heads(indices: torch.Tensor) -> torch.Tensor:
+    return indices if indices.ndim == 4 else indices[:, None]
+
+
+def _selected_keys(
+    module: Module, key: Any, value: Any, rule: Rule, mask: Any, options: Any
+) -> Any:
+    """The lists for `attend_to`, where a query sees few of the keys; or else None.
+
+    They come from our indexer, or from the mask over latents that all heads share.
+    """
+    is_shared = mask is None or (mask.ndim == 4 and mask.shape[1::2] == (1, key.shape[2]))
+    is_plain = not rule.causal and all(part is None for part in rule[1:])
+    if not (is_shared and is_plain) or options.get("position_bias") is not None:
+        return None
+    if (indices := options.get("indices")) is not None:
+        return (
+            (_with_heads(indices),)
+            if has_selector(module) and options.get("s_aux") is None
+            else None
+        )
+    return visible_keys(mask) if key is value and key.shape[1] == 1 and mask is not None else None
+
+
 def _biases(query: torch.Tensor, key: torch.Tensor, options: Any) -> list[torch.Tensor]:
     """T5's relative positions, and the keys that a sparse model's indexer chose."""
     biases = []
     if (bias := options.get("position_bias")) is not None:
         biases.append(bias[..., : key.shape[2]])
     if (indices := options.get("indices")) is not None:
-        keys = key.shape[2]
-        columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-        chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
-        chosen = chosen.scatter(-1, columns, True)[..., :keys]
-        biases.append(additive(chosen if chosen.ndim == 4 else chosen[:, None], query.dtype))
+        chosen = as_mask(_with_heads(indices), key.shape[2])
+        if chosen.shape[1] > 1:
+            chosen = chosen.repeat_interleave(query.shape[1] // chosen.shape[1], 1)
+        biases.append(additive(chosen, query.dtype))
     return biases
 
 
@@ -174,6 +206,15 @@ def _as_operand(x: torch.Tensor) -> torch.Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def _softmax(query: torch.Tensor, options: Any) -> dict[str, Any]:
+    scale, sinks = options.get("scaling"), options.get("s_aux")
+    return dict(
+        scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
+        softcap=options.get("softcap"),
+        sinks=None if sinks is None else sinks.flatten(),
+    )
+
+
 def _launch(
     query: Any, key: Any, value: Any, rule: Rule, mask: Any, starts: Any, options: Any
 ) -> torch.Tensor:
@@ -181,15 +222,7 @@ def _launch(
         mask = mask.expand(*mask.shape[:-2], query.shape[2], -1)[..., : key.shape[2]]
         if mask.stride(-1) != 1 or mask.shape[-1] == 1:
             mask = mask.expand(*mask.shape[:-1], key.shape[2]).contiguous()
-    scale, sinks = options.get("scaling"), options.get("s_aux")
-    scores: Any = dict(
-        causal=rule.causal,
-        scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
-        window=rule.window,
-        softcap=options.get("softcap"),
-        sinks=None if sinks is None else sinks.flatten(),
-        mask=mask,
-    )
+    scores: Any = dict(_softmax(query, options), causal=rule.causal, window=rule.window, mask=mask)
     if query.shape[2] == 1 and (latents := latents_of(key, value)):
         return latents.attend(query, rule.kv_end, **scores)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from rtkernels.transformers import _convolution, _delta_rule, _mamba, _rope
+from rtkernels.transformers import _compression, _convolution, _delta_rule, _mamba, _rope
 from rtkernels.transformers._probe import as_function
 from rtkernels.transformers._replacement import Context, Replacement
 
@@ -28,6 +28,7 @@ class StandIn(NamedTuple):
 STAND_INS = {
     "rotary": StandIn("rope", _rope.recognise_rotation, _rope.rotate),
     "_delta_": StandIn("gated_delta_rule", _delta_rule.recognise, _delta_rule.run),
+    "compress_kv": StandIn("compress_kv", _compression.recognise, _compression.run),
     "causal_conv1d": StandIn("causal_conv1d", _convolution.recognise, _convolution.run),
     "mamba2_": StandIn("mamba2_scan", _mamba.recognise, _mamba.run),
 }

@@ -17,6 +17,7 @@ from rtkernels.transformers._attention import KNOWN_OPTIONS, NAME
 from rtkernels.transformers._functions import FunctionCaller, global_names
 from rtkernels.transformers._hyper import GatedConnection, SinkhornConnection
 from rtkernels.transformers._hyper_layer import HyperLayer
+from rtkernels.transformers._indexers import BlockIndexer, EntryIndexer, GroupIndexer
 from rtkernels.transformers._latent import LatentAttention
 from rtkernels.transformers._layer import DecoderLayer
 from rtkernels.transformers._linear import Linear
@@ -39,6 +40,7 @@ from rtkernels.transformers._router import Router
 # In the order in which they are applied: the later ones build on the earlier.
 KINDS = (
     *(RotaryEmbedding, Linear, GatedNorm, Norm, Router, Mlp),
+    *(EntryIndexer, GroupIndexer, BlockIndexer),
     *(LatentAttention, FunctionCaller, DecoderLayer),
     *(SinkhornConnection, GatedConnection, HyperLayer),
 )
@@ -145,9 +147,19 @@ def _calls_interface(module: Module) -> bool:
 def _why_attention_stays(module: Module) -> str | None:
     if isinstance(module, PreTrainedModel) and not module._can_set_attn_implementation():
         return "its model is not on transformers' attention interface"
-    if _calls_interface(module) and (unknown := _unknown_options(original_class(module))):
+    unknown = _unknown_options(original_class(module)) if _calls_interface(module) else []
+    if unknown and not (unknown == ["block_indices"] and _blocks_can_be_ours(module)):
         return f"its attention takes {', '.join(unknown)}"
     return None
+
+
+def _blocks_can_be_ours(attention: Module) -> bool:
+    """Our attention takes `block_indices` only from our indexer."""
+    indexer = getattr(attention, "indexer", attention)
+    if indexer is None or isinstance(indexer, BlockIndexer):
+        return True
+    context = Context(attention, frozenset())
+    return not has_foreign_forward(indexer) and bool(_recognise(BlockIndexer, indexer, context))
 
 
 @functools.cache

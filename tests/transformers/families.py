@@ -50,7 +50,8 @@ NEEDED = {
     "num_experts_per_tok",
 }
 MAMBA_FIRST = ["mamba", "attention"]
-INDEXER = dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=HEAD_DIM)
+# With few heads, scores would often tie at 0.
+INDEXER = dict(indexer_n_heads=16, indexer_kv_heads=1, indexer_head_dim=HEAD_DIM)
 INDEXER |= dict(indexer_budget=4, indexer_compress_ratio=2)
 WIDE_ATTENTION = dict(attention_hidden_size=2 * HIDDEN, attention_head_dim=2 * HEAD_DIM)
 PARTICULAR = {
