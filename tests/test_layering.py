@@ -21,7 +21,7 @@ ALLOWED_IMPORTS = {
     "tools": {"runtime", "backends", "transformers", ""},
     "compat": {"", "checkpoints", "comm", "serving"},
     "checkpoints": {""},
-    "engines": {""},
+    "engines": {"", "checkpoints"},
     "transformers": {"", "checkpoints"},
 }
 KNOW_TORCH = {"checkpoints", "engines", "frameworks", "compat", "transformers"}

@@ -14,6 +14,7 @@ import rtkernels as rk
 from rtkernels.engines.rehearsal import Rehearsal
 
 HALVES = (torch.float16, torch.bfloat16)
+GREEDY: dict[str, Any] = dict(temperature=0.0, seed=0, offset=0)  # for `rk.sample`
 Operand: TypeAlias = Tensor | rk.Quantized
 KvCache: TypeAlias = tuple[Operand, Operand]
 
@@ -117,7 +118,8 @@ class Rotation:
                 weights, eps=self.q_norm.eps, weight_offset=self.q_norm.weight_offset
             )
 
-    def __call__(self, qkv: Tensor, positions: Tensor, cache: KvCache, slots: Tensor) -> Tensor:
+    def __call__(self, qkv: Any, positions: Tensor, cache: KvCache, slots: Tensor) -> Tensor:
+        """`qkv` is one tensor or three."""
         return rk.qk_norm_rope(qkv, positions, *cache, slots, **self._options)[0]
 
     def rehearse(self, plan: Rehearsal, most: int, row: Tensor, cache: KvCache) -> None:

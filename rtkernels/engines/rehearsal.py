@@ -13,6 +13,7 @@ import rtkernels as rk
 
 TOKEN_STEP = 16  # above 4 of these, no tile's choice changes between its multiples
 LONG_QUERY = 128  # attention treats all longer queries alike
+MAX_TOP_LOGPROBS = 128
 
 
 def token_counts(most: int) -> list[int]:
@@ -61,6 +62,16 @@ class Rehearsal:
                 call(tokens)
 
         self.add(sweep, call.__code__, most, *traits)
+
+    def add_logprobs(self, most: int, vocabulary: int, dtype: torch.dtype) -> None:
+        """For up to `most` rows of logits."""
+
+        def run(rows: int) -> None:
+            logits = self.empty(rows, vocabulary, dtype=dtype)
+            for count in range(min(MAX_TOP_LOGPROBS, vocabulary) + 1) if rows == 1 else (1,):
+                rk.token_logprobs(logits, self.empty(rows, dtype=torch.int32), top_k=count)
+
+        self.add_by_tokens(run, most, vocabulary, dtype)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -30,6 +30,18 @@ SHARED = dict(
 )
 # Every token goes to all but one expert, so that a near tie in the router changes little.
 EXPERTS = dict(num_experts=4, num_experts_per_tok=3, moe_intermediate_size=128)
+LATENT = dict(
+    moe_intermediate_size=128,
+    n_shared_experts=1,
+    first_k_dense_replace=1,
+    moe_layer_freq=1,
+    num_key_value_heads=4,
+    kv_lora_rank=64,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=16,
+    head_dim=16,
+    v_head_dim=32,
+)
 CONFIGS = dict(
     llama=dict(
         rope_parameters=dict(
@@ -56,25 +68,30 @@ CONFIGS = dict(
     ),
     gpt_oss=dict(sliding_window=24, num_local_experts=4, num_experts_per_tok=4),
     deepseek_v2=dict(
+        LATENT,
         n_routed_experts=4,
         num_experts_per_tok=3,
-        moe_intermediate_size=128,
-        n_shared_experts=1,
-        first_k_dense_replace=1,
         n_group=1,
         topk_group=1,
-        num_key_value_heads=4,
         q_lora_rank=None,
-        kv_lora_rank=64,
-        qk_nope_head_dim=32,
-        qk_rope_head_dim=16,
-        head_dim=16,
-        v_head_dim=32,
+        scoring_func="softmax",
+    ),
+    deepseek_v3=dict(
+        LATENT,
+        n_routed_experts=4,
+        num_experts_per_tok=4,
+        n_group=2,
+        topk_group=2,
+        q_lora_rank=64,
+        routed_scaling_factor=1.5,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
     ),
     qwen3_next=dict(
         EXPERTS,
         shared_expert_intermediate_size=128,
         layer_types=["linear_attention", "full_attention"],
+        full_attention_interval=2,
         linear_num_key_heads=1,
         linear_num_value_heads=2,
         linear_key_head_dim=32,
@@ -120,17 +137,23 @@ def mixed_rounds():
 
 
 @torch.inference_mode()
-def reference_logprobs(model, answer):
+def reference_logprobs(model, answer, adjust):
     """At each step of an answer, given the tokens that the engine chose before it."""
     tokens = torch.tensor([answer["prompt"] + answer["tokens"][:-1]])
     logits = model(tokens, use_cache=False).logits[0, len(answer["prompt"]) - 1 :]
+    if adjust:
+        for step, row in enumerate(logits):
+            row.copy_(adjust(row, answer["prompt"], answer["tokens"][:step]))
     return logits.double().log_softmax(-1)
 
 
-def check_logprobs(model, result, tolerance, among=slice(None)):
-    """Every logprob that the engine gave, and that its token is among the likeliest."""
+def check_logprobs(model, result, tolerance, among=slice(None), adjust=None):
+    """Every logprob that the engine gave, and that its token is among the likeliest.
+
+    `adjust` gives a step's logits from the model's, the prompt and the tokens generated so far.
+    """
     for answer in (answer for answers in result["rounds"] for answer in answers):
-        expected = reference_logprobs(model, answer)
+        expected = reference_logprobs(model, answer, adjust)
         for token, given, row in zip(answer["tokens"], answer["logprobs"], expected, strict=True):
             wanted = row[list(map(int, given))].numpy()
             np.testing.assert_allclose(list(given.values()), wanted, rtol=0, atol=tolerance)

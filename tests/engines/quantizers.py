@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-PROJECTION = re.compile(r"(.*_proj)\.weight")
+PROJECTION = re.compile(r"(.*_proj(_with_mqa)?)\.weight")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 FP8 = torch.float8_e4m3fn
 
@@ -55,6 +55,12 @@ def w4a16(w):
     value, codes, scales, zeros = _int4(w, has_zeros=True)
     packed = dict(weight_packed=_words(codes), weight_zero_point=_words(zeros.T).T)
     return value, dict(packed, weight_scale=scales, weight_shape=torch.tensor(w.shape))
+
+
+def symmetric_w4a16(w):
+    value, codes, scales, _ = _int4(w, has_zeros=False)
+    shape = torch.tensor(w.shape)
+    return value, dict(weight_packed=_words(codes), weight_scale=scales, weight_shape=shape)
 
 
 def _eight_bits(w, block, dtype=FP8):
@@ -118,15 +124,14 @@ def _compressed_tensors(format, weights, inputs=None):
 
 
 PER_TOKEN = dict(strategy="token", dynamic=True)
+INT4 = dict(num_bits=4, type="int", strategy="group", group_size=64)
 FP4 = dict(num_bits=4, type="float", symmetric=True)
 SKIPPED = dict(modules_to_not_convert=["lm_head", *(f"model.layers.{i}.mlp.gate" for i in (0, 1))])
 CONFIGS = {
     awq: dict(quant_method="awq", bits=4, group_size=64, zero_point=True, version="gemm"),
     gptq: dict(quant_method="gptq", bits=4, group_size=64, sym=True, desc_act=False),
-    w4a16: _compressed_tensors(
-        "pack-quantized",
-        dict(num_bits=4, type="int", strategy="group", group_size=64, symmetric=False),
-    ),
+    w4a16: _compressed_tensors("pack-quantized", dict(INT4, symmetric=False)),
+    symmetric_w4a16: _compressed_tensors("pack-quantized", dict(INT4, symmetric=True)),
     fp8_blocks: dict(
         SKIPPED, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]
     ),

@@ -1,8 +1,9 @@
 """SGLang's own scheduler, model runner and models, on our kernels, against transformers."""
 
 import pytest
+import torch
 
-from tests.engines import models
+from tests.engines import models, quantizers
 from tests.engines.launch import needs_engines
 from tests.engines.models import (
     EIGHT_BITS,
@@ -19,6 +20,7 @@ pytestmark = needs_engines
 ENGINE = "sglang"
 SMALL = dict(
     device="cpu",
+    random_seed=0,
     dtype="bfloat16",
     disable_cuda_graph=True,
     disable_overlap_schedule=True,
@@ -29,32 +31,134 @@ SMALL = dict(
     max_running_requests=4,
     max_total_tokens=512,
 )
+HYBRID = dict(mamba_radix_cache_strategy="extra_buffer", max_mamba_cache_size=24)
+# They favour repeats, so that tokens are counted more than once.
+PENALTIES = dict(frequency_penalty=-1.0, presence_penalty=-0.5, repetition_penalty=0.8)
+
+
+def penalize(logits, prompt, generated):
+    counts = torch.tensor(generated, dtype=torch.long).bincount(minlength=len(logits))
+    logits = logits + counts + 0.5 * (counts > 0)
+    return torch.where(counts > 0, torch.where(logits < 0, logits * 0.8, logits / 0.8), logits)
 
 
 def not_ours(result):
-    return {kind for kind, _, reason in result["table"] if reason} - {"greedy choice"}
+    return {kind for kind, _, reason in result["table"] if reason}
 
 
 @pytest.mark.parametrize(
-    ("kind", "ops"),
+    ("kind", "ops", "declined"),
     [
-        ("llama", {"linear(gated)", "add_rmsnorm"}),
-        ("mistral", {"linear(gated)"}),
-        ("qwen2", {"linear(bias)"}),
-        ("qwen3", {"qk_norm_rope(q_weight)"}),
-        ("mixtral", {"moe_route", "fused_moe"}),
-        ("qwen3_moe", {"moe_route", "fused_moe"}),
-        ("gemma2", {"paged_attention(softcap)", "paged_attention(window)"}),
+        ("llama", {"linear(gated)", "linear(norm_weight)", "linear(residual)"}, set()),
+        ("mistral", {"linear(gated)"}, set()),
+        ("qwen2", {"linear(bias)"}, set()),
+        ("qwen3", {"qk_norm_rope(q_weight)"}, set()),
+        ("mixtral", {"moe_route", "fused_moe"}, set()),
+        ("qwen3_moe", {"moe_route", "fused_moe"}, set()),
+        ("gemma2", {"paged_attention(softcap)", "paged_attention(window)"}, {"fused layer"}),
+        ("deepseek_v2", {"mla_attention", "rope", "fused_moe"}, {"fused layer"}),
     ],
 )
-def test_chunks_and_cached_prefixes(serve, kind, ops):
+def test_chunks_and_cached_prefixes(serve, kind, ops, declined):
     model = tiny(kind, sliding_window=None) if kind == "mistral" else tiny(kind)  # SGLang has none
     result = serve(model, mixed_rounds())
     check_logprobs(model, result, ROUNDING)
     assert result["rounds"][1][0]["cached"] == 32
-    assert ops | {"paged_attention", "qk_norm_rope"} <= set(result["calls"])
+    assert ops | {"sample", "token_logprobs"} <= set(result["calls"])
     assert result["has_window_pool"] == (kind == "gemma2")
+    assert not_ours(result) == declined
+
+
+def test_mla_expands_the_keys_of_long_prompts(serve):
+    """The second chunk has cached keys, and a decode behind it."""
+    model = tiny("deepseek_v3")
+    rounds = [greedy(prompts(5, 290), tokens=3)]
+    result = serve(model, rounds, context_length=320, chunked_prefill_size=160, builds_ahead=True)
+    check_logprobs(model, result, ROUNDING)
+    assert {"attention", "merge_states", "mla_attention", "moe_route(bias)"} <= set(result["calls"])
+    assert result["late_builds"] == []
+
+
+def test_hybrid_model_goes_on_from_states_that_were_saved_within_a_chunk(serve):
+    model, (short, long, ending) = tiny("qwen3_next"), prompts(5, 75, 4)
+    rounds = [greedy([short, long]), greedy([long[:70] + ending], tokens=2)]
+    result = serve(model, rounds, chunked_prefill_size=96, **HYBRID)
+    check_logprobs(model, result, ROUNDING)
+    assert result["rounds"][1][0]["cached"] == 64
+    assert {"gated_delta_rule", "causal_conv1d", "paged_attention"} <= set(result["calls"])
+    assert not_ours(result) == {"fused layer", "rope"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "tolerance"),
+    [
+        ("llama", quantizers.w4a16, ROUNDING),
+        ("llama", quantizers.int8_rows, EIGHT_BITS),
+        ("qwen3_moe", quantizers.awq, ROUNDING),
+        ("qwen3_moe", quantizers.gptq, ROUNDING),
+        ("qwen3_moe", quantizers.symmetric_w4a16, ROUNDING),
+        ("llama", quantizers.mxfp4, ROUNDING),
+        ("qwen3_moe", quantizers.nvfp4, ROUNDING),
+        ("qwen3_moe", quantizers.fp8_blocks, EIGHT_BITS),
+        ("qwen3_moe", quantizers.fp8_static, EIGHT_BITS),
+        ("qwen3_moe", quantizers.fp8_rows, EIGHT_BITS),
+    ],
+)
+def test_quantized_checkpoints(serve, tmp_path, kind, scheme, tolerance):
+    model = quantizers.save_quantized(tiny(kind, head_dim=64), scheme, tmp_path)
+    result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)])
+    check_logprobs(model, result, tolerance)
     assert not not_ours(result)
+
+
+def test_sinks_and_mxfp4_experts(serve, tmp_path):
+    model = quantizers.save_gpt_oss(tiny("gpt_oss"), tmp_path)
+    result = serve(str(tmp_path), mixed_rounds()[:1], json_model_override_args='{"dtype": null}')
+    check_logprobs(model, result, ROUNDING)
+    assert {"paged_attention(sinks)", "fused_moe(gate_up_bias)"} <= set(result["calls"])
+    assert not not_ours(result)
+
+
+def test_mla_and_shared_experts_in_fp8(serve, tmp_path):
+    model = quantizers.save_quantized(tiny("deepseek_v3"), quantizers.fp8_rows, tmp_path)
+    check_logprobs(model, serve(str(tmp_path), [greedy(prompts(7), tokens=2)]), EIGHT_BITS)
+
+
+@pytest.mark.parametrize("branches", [1, 2])
+def test_speculation_verifies_chains_and_trees(serve, tmp_path, branches):
+    """The model is its own draft, on SGLang's kernels, so that most drafts are accepted."""
+    model = tiny("llama", num_hidden_layers=1)
+    drafts = dict(
+        dtype="float16",  # Triton's interpreter cannot multiply bfloat16
+        speculative_algorithm="STANDALONE",
+        speculative_draft_model_path=str(tmp_path),
+        speculative_draft_attention_backend="triton",
+        triton_attention_num_kv_splits=1,
+        speculative_num_steps=2,
+        speculative_eagle_topk=branches,
+        speculative_num_draft_tokens=1 + 2 * branches,
+    )
+    result = serve(model, [greedy(prompts(5, 14), tokens=5)], enable_mixed_chunk=False, **drafts)
+    check_logprobs(model, result, ROUNDING)
+    assert all(0 < answer["verify_steps"] < 4 for answer in result["rounds"][0])
+    assert ("paged_attention(mask)" in result["calls"]) == (branches > 1)
+    assert not_ours(result) == {"penalties"}
+
+
+def test_seeded_draws_ignore_the_batch_and_penalties_outlast_a_preemption(serve):
+    model, (prompt, other) = tiny("llama"), prompts(6, 9)
+    drawn = dict(prompt=prompt, max_tokens=4, temperature=2.0, top_k=3, logprobs=3)
+    penalized = [dict(request, **PENALTIES) for request in greedy([prompt, other], tokens=6)]
+    batch = [*greedy([other]), dict(drawn, sampling_seed=1), dict(drawn, sampling_seed=2)]
+    result = serve(model, [[dict(drawn, sampling_seed=1)], batch, penalized], preempts=True)
+    (alone,), (_, same, different), answers = result["rounds"]
+    assert alone["tokens"] == same["tokens"] != different["tokens"]
+    halved = models.reference_logprobs(model, same, lambda logits, *_: logits / 2)
+    for given, row in zip(same["logprobs"], halved, strict=True):
+        assert list(given.values()) == pytest.approx(row[list(given)].tolist(), abs=ROUNDING)
+    check_logprobs(model, dict(rounds=[answers]), 2 * ROUNDING, adjust=penalize)
+    assert any(answer["preemptions"] for answer in answers)
+    assert "apply_penalties" in result["calls"]
 
 
 @pytest.mark.network
@@ -76,14 +180,14 @@ def test_tensor_parallel_workers(serve):
     model = tiny("qwen3_moe", moe_intermediate_size=256)
     result = serve(model, mixed_rounds(), tp_size=2)
     check_logprobs(model, result, ROUNDING)
-    assert not not_ours(result)
+    assert not_ours(result) == {"fused layer"}
 
 
 def test_a_backend_that_was_asked_for_stays(serve):
     model = tiny("llama")
     result = serve(model, mixed_rounds()[:1], attention_backend="torch_native")
     check_logprobs(model, result, ROUNDING)
-    assert not_ours(result) == {"attention", "rope"}
+    assert not_ours(result) == {"attention", "rope", "fused layer"}
     assert "paged_attention" not in result["calls"]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 
 from tests.engines import models, quantizers
 from tests.engines.launch import Session, needs_engines
@@ -31,7 +32,7 @@ SMALL = dict(
 
 
 def not_ours(result):
-    return {kind for kind, _, reason in result["table"] if reason} - {"penalties"}
+    return {kind for kind, _, reason in result["table"] if reason}
 
 
 @pytest.mark.parametrize(
@@ -47,11 +48,11 @@ def not_ours(result):
     ],
 )
 def test_chunks_and_cached_prefixes(serve, kind, ops, declined):
-    model = tiny(kind)
+    model = tiny(kind, head_dim=20) if kind == "qwen3" else tiny(kind)  # no multiple of 8
     result = serve(model, mixed_rounds())
     check_logprobs(model, result, ROUNDING)
     assert result["rounds"][1][0]["cached"] == 32
-    assert ops | {"sample"} <= set(result["calls"])
+    assert ops | {"sample", "token_logprobs"} <= set(result["calls"])
     assert not_ours(result) == declined
 
 
@@ -125,6 +126,24 @@ def test_seeded_draws_keep_to_the_filter_and_ignore_the_batch(serve):
     (alone,), (_, same, different) = serve(model, [[dict(drawn, seed=1)], batch])["rounds"]
     assert alone["tokens"] == same["tokens"] != different["tokens"]
     assert all(len(step) == 3 for step in same["logprobs"] + different["logprobs"])
+
+
+def test_penalties_go_on_when_a_history_grows_too_long_for_ours(serve):
+    """They favour repeats, so that tokens are counted more than once."""
+
+    def penalize(logits, prompt, generated):
+        counts = torch.tensor(generated, dtype=torch.long).bincount(minlength=len(logits))
+        seen = prompt + generated
+        logits[seen] = torch.where(logits < 0, logits * 0.8, logits / 0.8)[seen]
+        return logits + counts + 0.5 * (counts > 0)
+
+    model = tiny("llama")
+    penalties = dict(frequency_penalty=-1.0, presence_penalty=-0.5, repetition_penalty=0.8)
+    plain, other = greedy(prompts(2, 4), tokens=7)
+    result = serve(model, [[plain, other | penalties]], logprobs_mode="processed_logprobs")
+    for answer, adjust in zip(result["rounds"][0], (None, penalize), strict=True):
+        check_logprobs(model, dict(rounds=[[answer]]), 2 * ROUNDING, adjust=adjust)
+    assert result["calls"]["apply_penalties"] == 5  # until it has 8 tokens, of 256 words
 
 
 def test_no_kernel_is_built_while_serving(tmp_path):

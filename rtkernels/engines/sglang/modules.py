@@ -1,15 +1,16 @@
-"""Overrides for SGLang's modules. Sums across ranks and quantized products stay its own."""
+"""Overrides for SGLang's modules. Sums across ranks stay its own."""
 
 from typing import Any
 
-import torch
-from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
-from sglang.srt.layers.moe.topk import StandardTopKOutput
-from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.engines.layers import Experts, Linear, Norm, Rotation
+from rtkernels.engines.layers import Linear, Norm, plain
+
+
+def angles_of(rope: Any) -> dict[str, Any]:
+    """The options of `rk.rope`."""
+    return dict(cos_sin=rope.cos_sin_cache, interleaved=not rope.is_neox_style)
 
 
 class LinearMethod:
@@ -45,17 +46,21 @@ class RmsNorm:
         return self.norm(residual, x), residual
 
 
-class SelfAttention:
-    """The heads' norms, rope and the cache write are one kernel."""
+class GatedNorm:
+    def forward(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+        activation = "silu" if self.activation == "swish" else self.activation
+        options = dict(eps=self.eps, activation=activation, norm_before_gate=True)
+        return rk.gated_norm(x, gate, weight=plain(self.weight), **options)
 
-    rotation: Rotation
+
+class SelfAttention:
+    """The heads' norms and rope are left to the backend, whose cache write does them too."""
+
+    def attend(self: Any, qkv: Tensor, forward_batch: Any) -> Tensor:
+        return self.attn(*qkv.split([self.q_size, self.kv_size, self.kv_size], 1), forward_batch)
 
     def forward(self: Any, positions: Tensor, hidden_states: Any, forward_batch: Any) -> Tensor:
-        backend, (qkv, _) = get_attn_backend(), self.qkv_proj(hidden_states)
-        caches, slots = backend.caches(self.attn), backend.new_slots(self.attn, forward_batch)
-        q = self.rotation(qkv.unflatten(1, (-1, self.head_dim)), positions, caches, slots)
-        attended = self.attn(q.flatten(1), None, None, forward_batch, save_kv_cache=False)
-        return self.o_proj(attended)[0]
+        return self.o_proj(self.attend(self.qkv_proj(hidden_states)[0], forward_batch))[0]
 
 
 class Mlp:
@@ -66,49 +71,5 @@ class Mlp:
     def inner(self: Any, x: Tensor) -> Tensor:
         return self.gate_up_proj.rtkernels_linear(x, activation=self.activation, gated=True)
 
-    def forward(self: Any, x: Tensor, forward_batch: Any = None) -> Tensor:
+    def forward(self: Any, x: Tensor, forward_batch: Any = None, *_: Any, **__: Any) -> Tensor:
         return self.down_proj(self.inner(x), forward_batch=forward_batch)[0]
-
-
-class Router:
-    def route(self: Any, logits: Tensor, valid_tokens: Tensor | None) -> Any:
-        config = self.topk_config
-        return rk.moe_route(
-            logits, top_k=config.top_k, renormalize=config.renormalize, valid_tokens=valid_tokens
-        )
-
-    def forward(self: Any, hidden_states: Tensor, router_logits: Tensor) -> Any:
-        """The rows that pad a batch to a graph's size cost the experts nothing."""
-        count, _ = self.routing_inputs()
-        valid_tokens = None if count is None else count.view(()).int()
-        return StandardTopKOutput(*self.route(router_logits, valid_tokens), router_logits)
-
-
-class ExpertsMethod:
-    experts: Experts
-
-    def apply(self, layer: Any, dispatch_output: Any) -> Any:
-        weights, expert_ids, _ = dispatch_output.topk_output
-        return StandardCombineInput(
-            self.experts(dispatch_output.hidden_states, weights, expert_ids)
-        )
-
-
-class Sampler:
-    """One kernel filters and draws. Greedy batches never come here."""
-
-    @staticmethod
-    def draw(probs: Tensor, **filters: Tensor) -> Tensor:
-        # torch's generator is the one that SGLang seeds alike on every rank.
-        seed = torch.randint(2**62, (), device=probs.device)
-        return rk.sample(probs, input="probs", joint=True, seed=seed, offset=0, **filters)
-
-    def _sample_from_probs(
-        self, probs: Tensor, sampling_info: Any, positions: Tensor, simple_sampling_case: bool
-    ) -> Any:
-        info = sampling_info
-        if info.sampling_mask_batch_indices is not None or info.sampling_seeds is not None:
-            return super()._sample_from_probs(probs, info, positions, simple_sampling_case)  # type: ignore[misc]
-        if simple_sampling_case:
-            return self.draw(probs), None
-        return self.draw(probs, top_k=info.top_ks, top_p=info.top_ps, min_p=info.min_ps), None

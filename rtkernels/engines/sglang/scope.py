@@ -4,7 +4,9 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import caller_supplied
+from sglang.srt.arg_groups.speculative_hook import _auto_choose_speculative_params
 from sglang.srt.environ import envs
+from sglang.srt.utils import is_blackwell
 
 from rtkernels.engines.layers import HALVES
 from rtkernels.engines.takeover import first
@@ -13,12 +15,18 @@ Arguments = Any  # a ServerArgs
 
 BACKEND = "rtkernels"
 CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
-TABLED_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+TABLED_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "deepseek_yarn")
 # A model belongs here once its attention and MLP are known to be those that modules.py computes.
 ARCHITECTURES = {
     f"{name}ForCausalLM"
-    for name in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma2")
+    for name in (
+        *("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next", "Gemma2"),
+        *("DeepseekV2", "DeepseekV3", "GptOss"),
+    )
 }
+SPECULATION = (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
+# Those that read a checkpoint as it was published, and then let each layer repack its weights.
+PLAIN_LOADERS = ("auto", "safetensors", "pt", "mistral", "dummy", "fastsafetensors")
 
 
 def _flags(arguments: Arguments, switches: str = "", sizes: str = "") -> str | None:
@@ -34,6 +42,7 @@ def why_nothing(arguments: Arguments) -> str | None:
     architecture = model.hf_config.architectures[0]
     return first(
         (architecture not in ARCHITECTURES, f"the model is a {architecture}"),
+        (getattr(model.hf_config, "index_topk", None), "its attention is sparse"),
         (model.dtype not in HALVES, f"the model is in {model.dtype}"),
         (values.model_impl not in ("auto", "sglang"), f"--model-impl is {values.model_impl}"),
         (values.offload_group_size > 0, "--offload-group-size is set"),
@@ -48,7 +57,7 @@ def why_nothing(arguments: Arguments) -> str | None:
 
 def why_not_attention(arguments: Arguments) -> str | None:
     values, config = resolving_view(arguments), model_config_of(arguments).hf_config
-    rope = config.rope_parameters
+    rope = getattr(config, "rope_parameters", None) or {}
     rope_type = "mrope" if "mrope_section" in rope else rope.get("rope_type", "default")
     backends = "attention_backend", "prefill_attention_backend", "decode_attention_backend"
     reason = why_nothing(arguments) or first(
@@ -58,23 +67,90 @@ def why_not_attention(arguments: Arguments) -> str | None:
         (values.kv_cache_dtype not in CACHE_DTYPES, f"the cache is in {values.kv_cache_dtype}"),
         (values.cuda_graph_config.prefill.backend == "full", "prefill is one whole graph"),
         (envs.SGLANG_USE_HND_KVCACHE.get(), "SGLANG_USE_HND_KVCACHE is set"),
+        (getattr(config, "llama_4_scaling", None), "queries are scaled by position"),
+        (is_hybrid(arguments) and is_blackwell(), "it names this GPU's backends for hybrids"),
     )
-    return reason or _flags(
+    return (
+        reason
+        or _why_not_verify(arguments)
+        or _flags(
+            arguments,
+            switches="dllm_algorithm enable_mis enable_hisparse speculative_adaptive"
+            " enable_unified_memory enable_page_major_kv_layout enable_kv_cache_sharding",
+        )
+    )
+
+
+def is_hybrid(arguments: Arguments) -> bool:
+    return model_config_of(arguments).hf_config.architectures[0] == "Qwen3NextForCausalLM"
+
+
+def drafts_branch(arguments: Arguments) -> bool:
+    """Whether a request's drafts are a tree, and not a chain."""
+    values, config = resolving_view(arguments), model_config_of(arguments).hf_config
+    if values.speculative_algorithm in (None, "NGRAM"):
+        return values.speculative_algorithm == "NGRAM"
+    _, usual, _ = _auto_choose_speculative_params(arguments, config.architectures[0])
+    return (values.speculative_eagle_topk or usual) > 1
+
+
+def _why_not_verify(arguments: Arguments) -> str | None:
+    values, model = resolving_view(arguments), model_config_of(arguments)
+    branch, algorithm = drafts_branch(arguments), values.speculative_algorithm
+    has_pages = caller_supplied(arguments, "page_size") and values.page_size > 1
+    return first(
+        (algorithm not in SPECULATION, f"it speculates by {algorithm}"),
+        (algorithm and is_hybrid(arguments), "a hybrid model speculates"),
+        (branch and has_pages, "it keeps trees of drafts in pages only for its own backends"),
+        (branch and model.is_hybrid_swa, "drafts are a tree, and layers have windows"),
+    )
+
+
+def why_not_delta_rule(arguments: Arguments) -> str | None:
+    values = resolving_view(arguments)
+    backends = [f"linear_attn_{phase}backend" for phase in ("prefill_", "decode_")]
+    is_asked_for = any(caller_supplied(arguments, name) for name in backends)
+    return first(
+        (is_asked_for or values.linear_attn_backend != "triton", "this backend was asked for"),
+        (values.disaggregation_mode != "null", "it sends states, which ours keep transposed"),
+    ) or _flags(
         arguments,
-        switches="speculative_algorithm dllm_algorithm enable_mis enable_hisparse"
-        " enable_unified_memory enable_page_major_kv_layout enable_kv_cache_sharding",
+        switches="speculative_algorithm enable_linear_replayssm enable_int8_mamba_checkpoint"
+        " enable_mis enable_unified_memory enable_page_major_kv_layout hicache_storage_backend",
     )
 
 
-def why_not_experts(arguments: Arguments) -> str | None:
+def why_not_repacking(arguments: Arguments) -> str | None:
     values = resolving_view(arguments)
     return first(
-        (values.moe_runner_backend != "auto", f"the backend is {values.moe_runner_backend}"),
+        (values.load_format not in PLAIN_LOADERS, f"--load-format is {values.load_format}"),
+        (values.weight_cache_mode != "off", "weights are shared with other processes"),
+        (values.startup_weight_load_mode != "serial", "weights are loaded after the graphs"),
+    )
+
+
+def why_not_experts(arguments: Arguments, backends: tuple[str, ...] = ("auto",)) -> str | None:
+    values = resolving_view(arguments)
+    return first(
+        (values.moe_runner_backend not in backends, f"the backend is {values.moe_runner_backend}"),
         (values.moe_a2a_backend != "none", "tokens move between ranks"),
         (values.init_expert_location != "trivial", "--init-expert-location is set"),
     ) or _flags(
         arguments,
         switches="enable_eplb ep_num_redundant_experts enable_return_routed_experts"
-        " expert_distribution_recorder_mode enable_fused_moe_sum_all_reduce",
+        " expert_distribution_recorder_mode enable_fused_moe_sum_all_reduce"
+        " enable_paged_experts kt_weight_path enable_waterfill enforce_shared_experts_fusion",
         sizes="ep_size",
     )
+
+
+def is_moe_backend_unasked(arguments: Arguments) -> bool:
+    """For gpt-oss, SGLang names a backend by itself. Ours takes the place of these two."""
+    architecture = model_config_of(arguments).hf_config.architectures[0]
+    is_unasked = arguments._raw_input["moe_runner_backend"] == "auto"
+    is_ours = not (why_not_experts(arguments, ("marlin", "triton")) or why_not_repacking(arguments))
+    return architecture == "GptOssForCausalLM" and is_unasked and is_ours
+
+
+def why_not_penalties(arguments: Arguments) -> str | None:
+    return why_nothing(arguments) or _flags(arguments, switches="speculative_algorithm")

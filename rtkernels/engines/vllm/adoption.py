@@ -204,3 +204,4 @@ class Adoption:
         )
         if self.report.add("linear attention", reason):
             layer_over(layer, delta_rule.Layer)
+            layer.prepare()

@@ -161,7 +161,7 @@ class Backend(interface.AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and head_size <= 512
+        return head_size <= 512
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:

@@ -7,9 +7,9 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-import rtkernels as rk
 from rtkernels.engines import rehearsal
 from rtkernels.engines.layers import HALVES, plain
+from rtkernels.engines.recurrent import DeltaRule
 from rtkernels.engines.takeover import first
 from rtkernels.engines.vllm import scope
 
@@ -29,7 +29,14 @@ def why_not(layer: Any, config: Any) -> str | None:
 
 
 class Layer:
-    """Overrides for the layer. One call of each op serves any mix of prompts and decodes."""
+    """Overrides for the layer."""
+
+    def prepare(self: Any) -> None:
+        taps, bias, a_log, dt_bias = map(
+            plain, (self.conv1d.weight, self.conv1d.bias, self.A_log, self.dt_bias)
+        )
+        heads = self.num_k_heads // self.tp_size, self.head_k_dim
+        self.rule = DeltaRule(taps[:, 0], bias, self.activation, a_log, dt_bias, *heads)
 
     def get_cache_checkpoint_alignment(self) -> None:
         """No state is saved within a step, so vLLM ends steps where it wants to cache one."""
@@ -53,30 +60,9 @@ class Layer:
         self: Any, qkv: Tensor, b: Tensor, a: Tensor, out: Tensor, slots: Tensor, **requests: Any
     ) -> None:
         conv_states, states = self.kv_cache[:2]
-        qkv, _ = rk.causal_conv1d(
-            qkv,
-            plain(self.conv1d.weight)[:, 0],
-            conv_states.transpose(1, 2) if is_conv_state_dim_first() else conv_states,
-            slots,
-            bias=plain(self.conv1d.bias),
-            activation="silu" if self.activation == "swish" else self.activation,
-            **requests,
-        )
-        q, k, v = qkv.tensor_split([n * self.key_dim // self.tp_size for n in (1, 2)], dim=1)
-        rk.gated_delta_rule(
-            q.unflatten(1, (-1, self.head_k_dim)),
-            k.unflatten(1, (-1, self.head_k_dim)),
-            v.unflatten(1, (-1, self.head_v_dim)),
-            a,
-            b,
-            states.view(*states.shape[:2], self.head_k_dim, self.head_v_dim),
-            slots,
-            a_log=plain(self.A_log),
-            dt_bias=plain(self.dt_bias),
-            normalize_qk=True,
-            out=out,
-            **requests,
-        )
+        conv_states = conv_states.mT if is_conv_state_dim_first() else conv_states
+        qkv = self.rule.convolve(qkv, conv_states, slots, **requests)
+        self.rule.recur(qkv, a, b, states, slots, out=out, **requests)
 
     def rehearse(self: Any, table: Tensor, plan: rehearsal.Rehearsal, config: Any) -> None:
         dtype, heads = config.model_config.dtype, self.num_v_heads // self.tp_size

@@ -14,6 +14,7 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 import rtkernels as rk
+from rtkernels.engines import weights
 from rtkernels.engines.layers import Experts, Operand, plain
 from rtkernels.engines.takeover import first, layer_over
 from rtkernels.engines.vllm import scope
@@ -36,10 +37,7 @@ def _fp8(method: Any, layer: Any, matrix: str) -> Finder:
     name = f"{matrix}_{getattr(method, 'weight_scale_name', 'weight_scale')}"
     codes, scales = _dense(method, layer, matrix), plain(getattr(layer, name))
     if scales.ndim < 3:  # per tensor, where gate and up each have their own
-        scales = scales.view(len(scales), -1, 1)
-        replace_parameter(
-            layer, name, scales.repeat_interleave(codes().shape[1] // scales.shape[1], 1)
-        )
+        replace_parameter(layer, name, weights.per_row(scales, codes())[..., None])
     if (input_scales := getattr(layer, f"{matrix}_input_scale")) is not None:
         replace_parameter(layer, f"{matrix}_input_scale", input_scales.max())
     format = rk.FP8_BLOCK if method.block_quant else rk.FP8_ROW
@@ -47,23 +45,15 @@ def _fp8(method: Any, layer: Any, matrix: str) -> Finder:
 
 
 def _packed(method: Any, layer: Any, matrix: str) -> Finder:
-    source = {"AutoAWQMoEMethod": "awq", "AutoGPTQMoEMethod": "gptq"}.get(method.method_name)
-    if source:
-        suffixes = "qweight", "scales", "qzeros"
-        has_zeros, group_size = source == "awq", method.quant_config.group_size
-        bits = method.quant_config.quant_type.size_bits
+    sources = {"AutoAWQMoEMethod": "awq", "AutoGPTQMoEMethod": "gptq"}
+    if source := sources.get(method.method_name):
+        config = method.quant_config
+        options = config.quant_type.size_bits, config.group_size, source == "awq"
     else:
-        suffixes = "weight_packed", "weight_scale", "weight_zero_point"
-        has_zeros, group_size, bits = not method.symmetric, method.group_size, method.num_bits
-    codes, scales, zeros = (f"{matrix}_{suffix}" for suffix in suffixes)
-    weight = rk.import_weight(
-        plain(getattr(layer, codes)),
-        plain(getattr(layer, scales)),
-        source=source or "compressed-tensors",
-        bits=bits,
-        zeros=plain(getattr(layer, zeros)) if has_zeros else None,
-        group_size=group_size if group_size > 0 else None,
-    )
+        source = "compressed-tensors"
+        options = method.num_bits, method.group_size, not method.symmetric
+    weight = weights.integers(weights.parts_of(layer, f"{matrix}_"), source, *options)
+    codes, scales, zeros = (f"{matrix}_{part}" for part in weights.INTEGER_PARTS[source])
     finder = keep_prepared(layer, codes, weight)
     release(layer, scales, zeros)
     return finder
@@ -136,10 +126,9 @@ class Method:
         return None
 
     def process_weights_after_loading(self: Any, layer: Any) -> None:
-        if layer.activation.value == "swigluoai":  # gpt-oss: gate and up rows take turns
-            for name, rows in list(layer.named_parameters(recurse=False)):
-                if name.startswith("w13_"):
-                    replace_parameter(layer, name, torch.cat([rows[:, ::2], rows[:, 1::2]], dim=1))
+        if layer.activation.value == "swigluoai":
+            for name, rows in weights.gates_then_ups(layer).items():
+                replace_parameter(layer, name, rows)
         convert = CONVERTERS[self.method_name]
         self._finders = [convert(self, layer, matrix) for matrix in MATRICES]
 

@@ -25,10 +25,9 @@ import rtkernels as rk
 from rtkernels.engines.layers import HALVES, Linear, plain
 from rtkernels.engines.vllm import scope
 from rtkernels.engines.vllm.steps import Step
+from rtkernels.engines.weights import FP8_GROUP, per_row
 
 Verdict = tuple[bool, str | None]
-# Hopper's TMA loads a group's scales when those of all tokens lie side by side.
-FP8_GROUP = dataclasses.replace(rk.FP8_GROUP, scale_layout="transposed")
 
 
 def keep_prepared(layer: Any, name: str, weight: rk.Quantized) -> Callable[[], rk.Quantized]:
@@ -197,10 +196,9 @@ class Int8(Product, Int8LinearKernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         _, scales_name, input_scale_name, *_ = self.layer_param_names
-        _, scales, input_scale, *_ = map(plain, self._get_layer_params(layer))
-        if not self.config.is_channelwise:  # each stacked projection has its own
-            widths = torch.tensor(layer.logical_widths, device=scales.device)
-            replace_parameter(layer, scales_name, scales.flatten().repeat_interleave(widths))
+        codes, scales, input_scale, *_ = map(plain, self._get_layer_params(layer))
+        if not self.config.is_channelwise:
+            replace_parameter(layer, scales_name, per_row(scales, codes, layer.logical_widths))
         if self.config.is_static_input_scheme:
             replace_parameter(layer, input_scale_name, input_scale.max())
         super().process_weights_after_loading(layer)

@@ -1,6 +1,5 @@
 """The attention backend for multi-head latent attention."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -15,17 +14,8 @@ from rtkernels.engines.layers import Operand, scaled_cache
 from rtkernels.engines.vllm import attention
 from rtkernels.engines.vllm.attention import CACHE_ELEMENTS
 
-MAX_ABSORBED_TOKENS = rehearsal.LONG_QUERY  # expanding a key costs what about 170 queries save
 
-
-@dataclasses.dataclass
-class Metadata:
-    """vLLM sorts a batch by length, so the requests with few tokens come first."""
-
-    short: Batch | None
-    prompts: latent.Prompts | None
-    tokens: int
-
+class Metadata(latent.Split):
     @property
     def num_decode_tokens(self) -> int:
         return self.short.tokens if self.short else 0
@@ -40,24 +30,22 @@ class Builder(interface.AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Metadata:
-        step = common_attn_metadata
-        table, starts = step.block_table_tensor, step.query_start_loc
-        tokens = step.num_actual_tokens
-        count, split, longest, prompts = step.num_reqs, tokens, step.max_query_len, None
-        if longest > MAX_ABSORBED_TOKENS:
-            on_host = step.query_start_loc_cpu
-            lengths = on_host.diff().tolist()
-            count = next((i for i, n in enumerate(lengths) if n > MAX_ABSORBED_TOKENS), count)
-            split, longest = int(on_host[count]), max(lengths[:count], default=0)
-            earlier = latent.earlier_slots(
-                table[count:],
-                (on_host[count:] - split).tolist(),
-                step.seq_lens_cpu_upper_bound[count:].tolist(),  # exact for a prompt
-                self.kv_cache_spec.block_size,
-            )
-            prompts = latent.Prompts(starts[count:] - split, earlier)
-        short = Batch.of(table[:count], step.seq_lens[:count], starts[: count + 1], split, longest)
-        return Metadata(short if count else None, prompts, tokens)
+        """vLLM sorts a batch by length, so the requests with few tokens come first."""
+        step, count = common_attn_metadata, common_attn_metadata.num_reqs
+        pages = step.block_table_tensor[:count], step.seq_lens[:count]
+        sizes = step.num_actual_tokens, step.max_query_len
+        batch = Batch.of(*pages, step.query_start_loc[: count + 1], *sizes)
+        if step.max_query_len <= latent.MAX_ABSORBED_TOKENS:
+            return Metadata(batch)
+        starts = step.query_start_loc_cpu[: count + 1]
+        long = (starts.diff() > latent.MAX_ABSORBED_TOKENS).tolist()
+        return Metadata.around(
+            range(long.index(True) if any(long) else count, count),
+            batch,
+            starts.tolist(),
+            step.seq_lens_cpu_upper_bound[:count].tolist(),  # exact for a prompt
+            self.kv_cache_spec.block_size,
+        )
 
 
 class Impl(interface.MLAAttentionImpl):
@@ -95,7 +83,7 @@ class Impl(interface.MLAAttentionImpl):
     def rehearse(self, layer: Any, table: Tensor, plan: rehearsal.Rehearsal, config: Any) -> None:
         most, cache = config.scheduler_config.max_num_batched_tokens, layer.kv_cache
 
-        def run(tokens: int, short: Batch | None, prompts: latent.Prompts | None) -> None:
+        def run(tokens: int, split: latent.Split) -> None:
             def rows(*shape: int) -> Tensor:
                 return plan.empty(tokens, *shape, dtype=layer.act_dtype)
 
@@ -106,28 +94,10 @@ class Impl(interface.MLAAttentionImpl):
                 rows(self.num_heads, layer.qk_head_dim),
                 rows(self.num_heads * layer.v_head_dim),
             )
-            layer.forward_impl(q, *new, cache, Metadata(short, prompts, tokens), out)
+            layer.forward_impl(q, *new, cache, split, out)
 
-        def attend() -> None:
-            for requests, tokens, hint in rehearsal.batches(len(table), most):
-                run(tokens, Batch.stand_in(table, requests, tokens, hint), None)
-                if tokens > MAX_ABSORBED_TOKENS and hint == rehearsal.LONG_QUERY:
-                    run(tokens, None, latent.Prompts(table.new_empty(requests + 1), []))
-
-        def absorb(tokens: int) -> None:
-            run(tokens, Batch.stand_in(table, 1, tokens, tokens), None)
-
-        def attend_to_earlier(keys: int) -> None:
-            slots = plan.empty(keys, dtype=torch.int64)
-            for tokens in {min(MAX_ABSORBED_TOKENS + 1, most), most}:
-                earlier = [(slice(0, tokens), slots)]
-                run(tokens, None, latent.Prompts(table.new_empty(2), earlier))
-
-        traits = cache, table, vars(self), layer.kv_b_proj.quant_method.__class__
-        plan.add(attend, *traits)
-        plan.add_by_tokens(absorb, most, *traits)
-        keys = min(latent.CHUNK_KEYS, config.model_config.max_model_len)
-        plan.add_by_tokens(attend_to_earlier, keys, *traits)
+        traits = cache, vars(self), layer.kv_b_proj.quant_method.__class__
+        latent.rehearse(plan, run, table, most, config.model_config.max_model_len, *traits)
 
 
 class Layer:
@@ -158,7 +128,7 @@ class Layer:
         k_c_normed: Tensor,
         k_pe: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Metadata | None,
+        attn_metadata: latent.Split | None,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
@@ -170,20 +140,7 @@ class Layer:
             return output.zero_()
         cache = self.impl.cache(kv_cache, self._k_scale)
         out = output.view(len(output), self.num_heads, -1)
-        if short := step.short:
-            self.attend.absorbed(
-                q[: short.tokens],
-                cache,
-                short.block_table,
-                short.seq_lens,
-                cu_seqlens_q=short.cu_seqlens_q,
-                max_seqlen_q=short.query_hint,
-                out=out[: short.tokens],
-            )
-        if step.prompts:
-            rows = slice(step.num_decode_tokens, step.tokens)
-            new = k_c_normed[rows], k_pe[rows]
-            self.attend.expanded(q[rows], *new, cache, step.prompts, out[rows])
+        self.attend(q, k_c_normed, k_pe, cache, step, out)
         return output
 
 

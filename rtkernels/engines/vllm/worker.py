@@ -7,7 +7,7 @@ from vllm.v1.worker import gpu_worker
 
 from rtkernels.engines import vllm as plugin
 from rtkernels.engines.rehearsal import Rehearsal
-from rtkernels.engines.takeover import Report, layer_over
+from rtkernels.engines.takeover import Report
 from rtkernels.engines.vllm import experts, linear, sampler
 from rtkernels.engines.vllm.adoption import Adoption
 
@@ -33,11 +33,8 @@ class Worker(gpu_worker.Worker):
 
     def _adopt_sampler(self, stock: Any) -> None:
         reason = sampler.why_not(stock, self.vllm_config)
-        self.rtkernels_report.add("sampling", reason)
-        self.rtkernels_report.add("penalties", "like logprobs, they read its own state")
-        if reason is None:
-            layer_over(stock, sampler.Sampler)
-            sampler.skip_stock_filters(self.model_runner)
+        if self.rtkernels_report.add("sampling", reason):
+            sampler.take_over(self.model_runner)
             stock.rehearse(self._plan, self.vllm_config)
 
     def compile_or_warm_up_model(self) -> Any:

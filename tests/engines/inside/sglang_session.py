@@ -20,29 +20,40 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
 
+from tests.engines.inside.sglang_platform import pass_for_hopper
+
 
 def observations_file():
     return Path(os.environ["OBSERVATIONS"])
 
 
+def note(runner):
+    seen = dict(watch.seen(), table=runner.rtkernels_report.rows())
+    seen.update(has_window_pool=getattr(runner.attn_backend, "has_window_pool", None))
+    Path(f"{observations_file()}.{os.getpid()}").write_bytes(pickle.dumps(seen))
+    os.replace(f"{observations_file()}.{os.getpid()}", observations_file())
+
+
 def watch_runner():
     """The scheduler's process notes what it has seen after each step."""
-    init_graphs, sample = ModelRunner.init_cuda_graphs, ModelRunner.sample
+    init_graphs = ModelRunner.init_cuda_graphs
 
     def init_cuda_graphs(self, *args, **options):
         init_graphs(self, *args, **options)
         watch.start()
 
-    def sample_and_note(self, *args, **options):
-        tokens = sample(self, *args, **options)
-        seen = dict(watch.seen(), table=self.rtkernels_report.rows())
-        seen.update(has_window_pool=getattr(self.attn_backend, "has_window_pool", None))
-        Path(f"{observations_file()}.{os.getpid()}").write_bytes(pickle.dumps(seen))
-        os.replace(f"{observations_file()}.{os.getpid()}", observations_file())
-        return tokens
+    def noted(method):
+        def run_and_note(self, *args, **options):
+            result = method(self, *args, **options)
+            if not self.is_draft_worker:
+                note(self)
+            return result
+
+        return run_and_note
 
     watch.install()
-    ModelRunner.init_cuda_graphs, ModelRunner.sample = init_cuda_graphs, sample_and_note
+    ModelRunner.init_cuda_graphs = init_cuda_graphs
+    ModelRunner.forward, ModelRunner.sample = map(noted, (ModelRunner.forward, ModelRunner.sample))
 
 
 def describe(prompt, output):
@@ -52,6 +63,7 @@ def describe(prompt, output):
         tokens=output["output_ids"],
         logprobs=[{token: x for x, token, _ in step} for step in info["output_top_logprobs"]],
         cached=info["cached_tokens"],
+        verify_steps=info.get("spec_verify_ct"),
         preemptions=info["num_retractions"],
     )
 
@@ -88,5 +100,6 @@ def serve_in_child(**job):
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
+    pass_for_hopper()
     watch_runner()
     answer_jobs(serve_in_child)

@@ -1,0 +1,76 @@
+"""Whole decoder layers of the Llama kind on one rank, with the fusions that span SGLang's modules.
+
+The norms go into the products that follow them, and the products add to the residual stream.
+"""
+
+import dataclasses
+from typing import Any
+
+from sglang.srt.layers.layer_boundary.residual.add_norm import PLAIN_ADD
+from sglang.srt.layers.layer_boundary.residual.batch import stream_of
+from torch import Tensor
+
+from rtkernels.engines import rehearsal
+from rtkernels.engines.layers import GatedMlp, Linear, plain
+
+# A class belongs here once its forward is known to be the one that `Layer` computes.
+LAYERS = {
+    f"{name}DecoderLayer" for name in ("GptOss", "Llama", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+}
+
+
+def _with_bias(module: Any) -> Linear:
+    return dataclasses.replace(module.rtkernels_linear, bias=plain(module.bias))
+
+
+def _mlp_of(layer: Any) -> Any:
+    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+
+
+class Layer:
+    """Overrides for a layer whose modules are ours already."""
+
+    def prepare(self: Any) -> None:
+        self.qkv, self.output = map(_with_bias, (self.self_attn.qkv_proj, self.self_attn.o_proj))
+        self.dense = None
+        mlp = _mlp_of(self)
+        if hasattr(mlp, "gate_up_proj"):
+            gate_up, down = map(_with_bias, (mlp.gate_up_proj, mlp.down_proj))
+            self.dense = GatedMlp(gate_up, mlp.activation, down)
+
+    def forward(
+        self: Any,
+        positions: Tensor,
+        hidden_states: Tensor,
+        forward_batch: Any,
+        *extras: Any,
+        **named: Any,
+    ) -> Tensor:
+        if any(extra is not None for extra in (*extras, *named.values())):  # a draft reads it
+            return super().forward(positions, hidden_states, forward_batch, *extras, **named)  # type: ignore[misc]
+        ledger = stream_of(forward_batch)
+        latest, residual = ledger.export(hidden_states)
+        stream, addend = (latest, None) if residual is None else (residual, latest)
+        qkv = self.qkv(stream, self.input_layernorm.norm, addend)
+        self.output(self.self_attn.attend(qkv, forward_batch), residual=ledger.write(stream))
+        norm = self.post_attention_layernorm.norm
+        if self.dense:
+            self.dense(stream, norm, residual=stream)
+            return stream
+        return ledger.record(_mlp_of(self)(norm(stream)), PLAIN_ADD)
+
+    def rehearse(self: Any, plan: rehearsal.Rehearsal, most: int) -> None:
+        first, second = self.input_layernorm.norm, self.post_attention_layernorm.norm
+
+        def run(tokens: int) -> None:
+            stream, addend, attended = (
+                plan.empty(tokens, linear.in_features, dtype=linear.dtype)
+                for linear in (self.qkv, self.qkv, self.output)
+            )
+            self.qkv(stream, first)
+            self.qkv(stream, first, addend)
+            self.output(attended, residual=stream)
+            if self.dense:
+                self.dense(stream, second, residual=stream)
+
+        plan.add_by_tokens(run, most, self.qkv, self.output, self.dense)
