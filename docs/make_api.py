@@ -31,6 +31,7 @@ SECTIONS = {
     "Matrix products (GEMM)": ["ops.linear"],
     "Quantization": ["ops.quant", "ops.common"],
     "Mixtures of experts": ["ops.moe"],
+    "LoRA": ["ops.lora"],
     "Sampling": ["ops.sampling"],
     "Speculative decoding": ["ops.speculative"],
     "Serving": ["serving"],

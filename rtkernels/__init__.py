@@ -51,6 +51,7 @@ from rtkernels.ops.linear import (
     prepare_weight,
     scatter_rows,
 )
+from rtkernels.ops.lora import add_lora
 from rtkernels.ops.mla import concat_heads, mla_attention, write_mla_cache
 from rtkernels.ops.moe import (
     fused_moe,
@@ -135,6 +136,7 @@ __all__ = [
     "Spec",
     "activation",
     "add_layernorm",
+    "add_lora",
     "add_rmsnorm",
     "apply_penalties",
     "apply_token_bitmask",

@@ -33,6 +33,7 @@ BUILDS_ON = {
     "kv_cache": set(),
     "sampling": set(),
     "hyper": set(),
+    "lora": set(),
     "activation": {"quant"},
     "norm": {"activation", "quant"},
     "rope": {"kv_cache", "norm"},

@@ -21,6 +21,7 @@ from rtkernels.transformers._indexers import BlockIndexer, EntryIndexer, GroupIn
 from rtkernels.transformers._latent import LatentAttention
 from rtkernels.transformers._layer import DecoderLayer
 from rtkernels.transformers._linear import Linear
+from rtkernels.transformers._lora import Lora
 from rtkernels.transformers._mlp import Mlp
 from rtkernels.transformers._norms import GatedNorm, Norm
 from rtkernels.transformers._probe import probing
@@ -42,7 +43,7 @@ KINDS = (
     *(RotaryEmbedding, Linear, GatedNorm, Norm, Router, Mlp),
     *(EntryIndexer, GroupIndexer, BlockIndexer),
     *(LatentAttention, FunctionCaller, DecoderLayer),
-    *(SinkhornConnection, GatedConnection, HyperLayer),
+    *(SinkhornConnection, GatedConnection, HyperLayer, Lora),
 )
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
 

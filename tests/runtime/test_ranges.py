@@ -115,6 +115,17 @@ def delta_rule(n, batch, width):
     rk.gated_delta_rule(q, k, v, *gates, floats(300, 32, DIM, DIM), **options)
 
 
+def hyper_connection(n, batch, width):
+    previous = empty(n, HIDDEN), floats(n, 4), floats(n, 4, 4)
+    learned = floats(24, 4 * HIDDEN), floats(3), floats(24)
+    rk.hyper_connection(empty(n, 4, HIDDEN), *learned, previous=previous)
+
+
+def lora(n, batch, width):
+    matrices = empty(16, 64, HIDDEN), empty(16, 6144, 64)
+    rk.add_lora(empty(n, 6144), empty(n, HIDDEN), *matrices, ints(n))
+
+
 def convolution(n, batch, width):
     options = dict(cu_seqlens=ints(batch + 1), state_indices=ints(batch))
     rk.causal_conv1d(empty(n + batch, 8192), empty(8192, 4), empty(300, 3, 8192), **options)
@@ -150,6 +161,9 @@ CALLS = dict(
     ),
     mixed_attention=mixed_attention,
     mla=mla,
+    hyper_connection=hyper_connection,
+    lora=lora,
+    router_logits=lambda n, *_: rk.router_logits(empty(n, HIDDEN), floats(128, HIDDEN)),
     moe_route=lambda n, *_: rk.moe_route(empty(n, 128), top_k=8),
     fused_moe=experts(empty),
     fused_moe_fp8=experts(fp8, input_quant=rk.FP8_GROUP),

@@ -9,7 +9,7 @@ import rtkernels as rk
 from tests.torch_support import DEVICE
 from tests.transformers.families import HIDDEN, VOCABULARY, halved, tiny_model
 from tests.transformers.test_families import FAIL_WHEN_LOADED, check, loaded_in_float16
-from tests.transformers.test_patch import ops_of, prompts
+from tests.transformers.test_patch import assert_close, ops_of, prompts, random_model
 
 pytestmark = pytest.mark.usefixtures("inference")
 OPS = {
@@ -78,3 +78,22 @@ def test_hyper_connections_alone_fused_and_hooked(family, connection, shape, fus
     hooked = model(**inputs, output_hidden_states=True)
     assert seen == [(*inputs["input_ids"].shape, *shape)]
     torch.testing.assert_close(fused.hidden_states, hooked.hidden_states, rtol=0.01, atol=0.03)
+
+
+def test_pefts_adapters_alone_mixed_and_switched_off():
+    peft = pytest.importorskip("peft")
+    base, inputs = random_model("llama"), prompts((0, 0, 0))
+
+    def adapted(model):
+        torch.manual_seed(1)
+        options = dict(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, **options))
+        model.add_adapter("small", peft.LoraConfig(r=3, lora_dropout=0.5, **options))
+        return model.eval()
+
+    ours, theirs = rk.transformers.patch(adapted(halved(base))), adapted(copy.deepcopy(base))
+    for names, calls in [({}, 4), (dict(adapter_names=["small", "__base__", "default"]), 8)]:
+        assert ops_of(ours, **inputs, **names)["add_lora"] == calls
+        assert_close(ours(**inputs, **names).logits, theirs(**inputs, **names).logits)
+    with ours.disable_adapter():
+        assert_close(ours(**inputs).logits, base(**inputs).logits)

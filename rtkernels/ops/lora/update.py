@@ -1,0 +1,205 @@
+"""Each token's adapter, added to a layer's result: SGMV and BGMV in one op, without sorting."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rtkernels.ops.common.ranges import check_range
+from rtkernels.ops.common.run_product import RUN, RUN_ROWS, RUN_STEP
+from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, round_up, vector_size
+from rtkernels.ops.common.views import with_leading_axes
+from rtkernels.runtime import (
+    ALL_FLOATS,
+    HALVES,
+    INDICES,
+    A,
+    Array,
+    Device,
+    DType,
+    Kernel,
+    Launch,
+    Op,
+    Spec,
+)
+from rtkernels.runtime.index_check import IndexRange, offsets_range
+from rtkernels.runtime.spec import ShapePattern
+
+TILE_ROWS = WARP_SIZE  # as in lora/adapters.cuh
+MAX_PARTS = 8  # as in lora/lora_expand.cu
+MAX_RANK, MAX_WIDTH, MAX_COUNT = 2**12, 2**22, 2**30
+SHRINK_WARPS, EXPAND_WARPS = 16, 4
+WARPS_PER_SM = 64  # four waves, of which some find no matrix left and end at once
+FEATURE_TILES = 4
+FEW_ROWS = 256  # up to which the ranks are spread over as many blocks as can be
+
+
+def add_lora(
+    y: A,
+    x: Array,
+    a: Array,
+    b: Array,
+    adapter_ids: Array | int,
+    *,
+    scales: Array | float = 1.0,
+    ranks: Array | None = None,
+    parts: tuple[int, ...] | None = None,
+    offsets: Array | None = None,
+    tokens: Array | None = None,
+) -> A:
+    """`y[t] += scales[i] * b[i] @ a[i] @ x[t]` in place, where `i` is token `t`'s adapter.
+
+    `a[i] @ x[t]` is rounded to the dtype of `x`. A row's bits never depend on the other rows.
+
+    Args:
+        y: `[rows, out_features]`: the result of the layer's own weight, in whatever format that is.
+        x: `[rows, in_features]`. Both are float16, or both bfloat16.
+        a: `[adapters, len(parts) * max_rank, in_features]`, part after part. In the dtype of `x`,
+            or float32, which is rounded to that. `max_rank` is at most 4,096.
+        b: `[adapters, out_features, max_rank]`, in the dtype of `a`.
+        adapter_ids: `[tokens]`, int32 or int64, in any order; or one int for all. A token whose id
+            is negative or past the end is left alone.
+        scales: A number, or a float for each adapter: peft's `lora_alpha / r`.
+        ranks: `[adapters]`, int32 or int64. Only so many ranks of each adapter count, and the rest
+            may hold anything. By default `max_rank`.
+        parts: The widths of up to 8 projections that `y` has side by side, such as q, k and v. Each
+            has its own rows of `a`. By default there is one.
+        offsets: `[experts + 1]`, for rows that `moe_sort` has sorted by expert. `a` and `b` then
+            have an axis of `experts` after their first.
+        tokens: `[rows]`, which goes with `offsets`: each row's token, or -1.
+
+    Returns:
+        `y`.
+
+    Example:
+        >>> y, x = xp.zeros((3, 1), "float16"), xp.ones((3, 2), "float16")
+        >>> a, b = xp.ones((2, 1, 2), "float16"), xp.asarray([[[1]], [[10]]], "float16")
+        >>> rk.add_lora(y, x, a, b, xp.asarray([1, -1, 0])).T.tolist()
+        [[20.0, 0.0, 2.0]]
+    """
+    return AddLora.call(y, x, a, b, adapter_ids, scales, ranks, parts, offsets, tokens)
+
+
+class AddLora(Op):
+    y: Spec
+    x: Spec
+    a: Spec
+    b: Spec
+    adapter_ids: Spec | int
+    scales: Spec | float
+    ranks: Spec | None
+    parts: tuple[int, ...] | None
+    offsets: Spec | None
+    tokens: Spec | None
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.y.shape[1:] if self.parts is None else self.parts
+
+    def check(self) -> Spec:
+        rows, depth = self.x.require(HALVES, ("rows", "in_features")).shape
+        _, width = self.y.require(self.x.dtype, (rows, "out_features")).shape
+        check_range("the width of x", depth, 0, MAX_WIDTH)
+        check_range("the width of y", width, 0, MAX_WIDTH)
+        if (
+            not 0 < len(self.widths) <= MAX_PARTS
+            or min(self.widths) < 0
+            or sum(self.widths) != width
+        ):
+            raise ValueError(
+                f"parts is {self.parts}; expected up to {MAX_PARTS} widths that add up to {width}"
+            )
+        experts = self._check_experts(rows)
+        shape: ShapePattern = ("adapters", *experts, width, "max_rank")
+        *stack, _, max_rank = self.b.require((self.x.dtype, DType.float32), shape).shape
+        self.a.require(self.b.dtype, (*stack, len(self.widths) * max_rank, depth))
+        check_range("max_rank", max_rank, 0, MAX_RANK)
+        check_range("the number of matrices in b", math.prod(stack), 0, MAX_COUNT)
+        if isinstance(self.adapter_ids, Spec):
+            self.adapter_ids.require(INDICES, ("tokens" if experts else rows,))
+        if isinstance(self.scales, Spec):
+            self.scales.require(ALL_FLOATS, stack[:1])
+        if self.ranks is not None:
+            self.ranks.require(INDICES, stack[:1])
+        return self.y
+
+    def _check_experts(self, rows: int) -> tuple[int, ...]:
+        """Gives the axis that they add to the matrices."""
+        if self.offsets is not None and self.tokens is not None:
+            self.tokens.require(INDICES, (rows,))
+            (entries,) = self.offsets.require(INDICES, ("experts + 1",)).shape
+            check_range("the size of offsets", entries, 2, MAX_COUNT)
+            return (entries - 1,)
+        if given := self.offsets or self.tokens:
+            raise ValueError(f"offsets and tokens go together; got only {given.name}")
+        return ()
+
+    def index_ranges(self) -> Iterator[IndexRange]:
+        yield from offsets_range(self.offsets, self.x.shape[0])
+        if self.ranks is not None:
+            yield self.ranks, 0, self.b.shape[-1]
+        if isinstance(self.adapter_ids, Spec):
+            yield self.adapter_ids, None, self.b.shape[0] - 1
+            if self.tokens is not None:
+                yield self.tokens, None, self.adapter_ids.size - 1
+
+    def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
+        (rows, depth), max_rank, widths = self.x.shape, self.b.shape[-1], self.widths
+        check_range("the number of rows", rows, 0, MAX_COUNT)
+        if self.b.size == 0:
+            return
+        a, b = (self._by_expert(matrices) for matrices in (self.a, self.b))
+        low = Spec((rows, len(widths), round_up(max_rank, RUN)), y.dtype)
+        shared = dict(adapters=self._adapters(), low=low)
+
+        tiles = 1 if rows <= FEW_ROWS else min(ceil_div(max_rank, RUN_ROWS), FEATURE_TILES)
+        part_blocks = ceil_div(max_rank, tiles * RUN_ROWS)
+        yield Launch(
+            self._kernel("shrink", SHRINK_WARPS, tiles, vector_size(depth, self.x, a)),
+            grid=self._grid(len(widths) * part_blocks, SHRINK_WARPS, device),
+            params=dict(shared, x=self.x, a=a, depth=depth, part_blocks=part_blocks),
+        )
+
+        piece, y_piece = vector_size(max_rank, low, b), vector_size(math.gcd(*widths), y)
+        warps = sum(ceil_div(width, RUN_STEP) for width in widths)
+        padded_widths = [*widths, *[0] * (MAX_PARTS - len(widths))]
+        yield Launch(
+            self._kernel("expand", EXPAND_WARPS, FEATURE_TILES, piece, Y_PIECE=y_piece),
+            grid=self._grid(ceil_div(warps, EXPAND_WARPS), EXPAND_WARPS, device),
+            params=dict(shared, b=b, scales=self.scales, y=y, widths=padded_widths),
+        )
+
+    def _by_expert(self, matrices: Spec) -> Spec:
+        return matrices if self.offsets else with_leading_axes(matrices, 4).permute(1, 0, 2, 3)
+
+    def _kernel(self, name: str, warps: int, tiles: int, piece: int, **constants: Any) -> Kernel:
+        return Kernel(
+            f"lora/lora_{name}.cu",
+            THREADS=warps * WARP_SIZE,
+            T=self.x.dtype,
+            Weight=self.b.dtype,
+            PIECE=piece,
+            FEATURE_TILES=tiles,
+            HAS_EXPERTS=self.offsets is not None,
+            **constants,
+        )
+
+    def _grid(self, tile_blocks: int, warps: int, device: Device) -> tuple[int, int, int]:
+        """While there are few tiles, their matrices are shared out among more blocks."""
+        tiles = ceil_div(self.x.shape[0], TILE_ROWS)
+        most_groups = min(math.prod(self.b.shape[:-2]), TILE_ROWS, self.x.shape[0])
+        room = WARPS_PER_SM * device.multiprocessors // (tiles * tile_blocks * warps)
+        return tiles, tile_blocks, max(min(room, most_groups), 1)
+
+    def _adapters(self) -> dict[str, object]:
+        ids, max_rank = self.adapter_ids, self.b.shape[-1]
+        return dict(
+            ids=ids,
+            ranks=self.ranks or max_rank,
+            tokens=self.tokens,
+            offsets=self.offsets,
+            count=self.b.shape[0],
+            experts=self.b.shape[1] if self.offsets else 1,
+            max_rank=max_rank,
+            num_rows=self.x.shape[0],
+            num_tokens=min(ids.size, MAX_COUNT) if isinstance(ids, Spec) else MAX_COUNT,
+        )
