@@ -17,7 +17,7 @@ demo: .venv/has-examples
 	$(if $(DRIVER),,RTKERNELS_SIMULATE=1) $(BIN)/python examples/generate.py
 
 PYTEST := $(BIN)/python -m pytest
-PADDLE_TESTS := tests/conformance/test_paddle.py tests/frameworks/test_paddle.py
+PADDLE_TESTS := tests/conformance/test_paddle.py tests/frameworks/test_paddle.py tests/fastdeploy
 
 # Without a GPU: everything as an A100, the ops again as an H100, and then a check that between
 # them they ran every kernel file.

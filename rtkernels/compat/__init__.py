@@ -52,7 +52,7 @@ def install(*libraries: str) -> None:
 
 
 def weights_changed() -> None:
-    """Convert every weight anew at its next use, after a write that torch could not see.
+    """Convert every weight anew at its next use, after a write that its framework did not see.
 
     That is one from a replayed graph or another process, or through an address that was taken
     before the weight's first use.
@@ -61,9 +61,9 @@ def weights_changed() -> None:
         >>> from rtkernels import compat
         >>> compat.weights_changed()
     """
-    from rtkernels.compat import _kept
-
-    _kept.distrust_all()
+    for keeper in "_kept", "fastdeploy_ops._weights":
+        if module := sys.modules.get(f"{__name__}.{keeper}"):
+            module.distrust_all()
 
 
 class _FlashAttnRecord(importlib.metadata.Distribution, importlib.metadata.DistributionFinder):

@@ -14,8 +14,9 @@ from tests.conformance.support import EXAMPLES, Case, assert_identical, over_exa
 from tests.support import ON_GPU, device, fetch, xp
 
 # These need other ranks, or memory that is no array of the call's framework. test_stateful.py
-# strains them, and tests/serving/test_transfer.py the last.
+# strains them, and tests/serving/test_transfer.py the last. FastDeploy's are private to its module.
 OPS_WITH_OWN_TESTS = (
+    "rtkernels.compat.fastdeploy_ops.",
     "rtkernels.comm.",
     "rtkernels.serving.pinned.",
     "rtkernels.serving.signals.",

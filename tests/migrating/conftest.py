@@ -1,8 +1,0 @@
-import pytest
-
-from examples import migrating
-
-
-@pytest.fixture
-def page():
-    return migrating
