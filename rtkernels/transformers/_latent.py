@@ -39,11 +39,12 @@ class Latents:
         plain, rotary = query[:, :, 0].tensor_split([for_keys.shape[1]], -1)
         absorbed = (plain.transpose(0, 1) @ for_keys).transpose(0, 1)
         integers = dict(dtype=torch.int32, device=query.device)
+        q_pe = rotary[:, None] if rotary.shape[-1] else None
         out = rk.mla_attention(
-            *(absorbed[:, None], rotary[:, None], self.latent.reshape(batch * keys, 1, -1)),
+            *(absorbed[:, None], q_pe, self.latent.reshape(batch * keys, 1, -1)),
             torch.arange(batch * keys, **integers).view(batch, keys),  # a page for each token
             torch.full((batch,), keys, **integers) if lengths is None else lengths,
-            pe_cache=self.rotary.reshape(batch * keys, 1, -1),
+            pe_cache=None if q_pe is None else self.rotary.reshape(batch * keys, 1, -1),
             **options,
         )
         return rk.batched_linear(out[:, 0], for_values)[:, None]
@@ -73,7 +74,7 @@ class LatentAttention(FunctionCaller):
         if not (hasattr(module, "expand_kv") and isinstance(module.kv_b_proj, Linear)):
             return None
         rows, latent_dim = module.kv_b_proj.weight.shape
-        if latent_dim > MAX_LATENT_DIM or not 0 < module.qk_rope_head_dim <= MAX_ROTARY_DIM:
+        if latent_dim > MAX_LATENT_DIM or module.qk_rope_head_dim > MAX_ROTARY_DIM:
             return None
         latent, rotary = (
             spread(*TOKENS, n)[:, None] for n in (latent_dim, module.qk_rope_head_dim)

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import rtkernels as rk
 from tests.torch_support import DEVICE
-from tests.transformers.families import INDEXER, VOCABULARY, halved, tiny_model
+from tests.transformers.families import HEAD_DIM, INDEXER, VOCABULARY, halved, tiny_model
 from tests.transformers.test_patch import ops_of
 
 pytestmark = [
@@ -100,3 +101,19 @@ def test_an_indexer_that_computes_something_else_is_left(family, monkeypatch):
     called = ops_of(rk.transformers.patch(model), input_ids=padded_prompts()[0])
     assert called
     assert not {"indexer_select", "indexer_select_blocks"} & set(called)
+
+
+def test_latents_without_a_rotary_part():
+    sizes = dict(qk_rope_head_dim=0, qk_nope_head_dim=HEAD_DIM, index_topk=64)
+    layers = dict(layer_types=["indexed_attention"] * 2)
+    original = tiny_model("glm5_next_text", transformers.AutoModel, **sizes, **layers)
+    model, (tokens, mask) = rk.transformers.patch(halved(original)), padded_prompts()
+
+    def step(model):
+        cache = transformers.DynamicCache(config=model.config)
+        model(tokens[:, :-1], attention_mask=mask[:, :-1], cache=cache)
+        return dict(input_ids=tokens[:, -1:], attention_mask=mask, cache=cache)
+
+    found, expected = (each(**step(each)).last_hidden_state for each in (model, original))
+    torch.testing.assert_close(found.float(), expected, rtol=0, atol=0.03)
+    assert ops_of(model, **step(model))["mla_attention"] == 2
