@@ -109,13 +109,14 @@ def _attention(op: Any) -> Rule | None:
     is_decode = hasattr(op, "seq_lens") and op.cu_seqlens_q is None and op.mask is None
     is_batch = (rank == 4 or is_decode) and getattr(op, "page_indptr", None) is None
     batch = "batch" if is_batch else "_"
+    has_head_tables = op._name == "paged_attention" and op.block_table.ndim == 3
     tokens = f"{batch} {'_ ' * (rank - 3)}heads _"
     fields = {
         "q k v q_nope q_pe": tokens,
         "k_cache v_cache": _cache(op) if hasattr(op, "layout") else "",
         "sinks alibi_slopes": "heads",
         "mask": f"{batch} heads _ _",
-        "block_table": f"{batch} _",
+        "block_table": f"{batch} heads _" if has_head_tables else f"{batch} _",
         "seq_lens causal kv_start kv_end": batch,
         "cache pe_cache cu_seqlens_q cu_seqlens_k page_indptr layer rope_inv_freq window": "",
     }
