@@ -14,7 +14,7 @@ from rtkernels.ops.linear import occupancy, portable_choice
 from rtkernels.ops.linear.api import Linear
 from rtkernels.ops.quant import lossless
 from rtkernels.runtime.choosing import CHOOSER, setting
-from rtkernels.runtime.device import TYPICAL_DEVICES
+from rtkernels.runtime.device import TYPICAL_DEVICES, stand_in
 from rtkernels.runtime.implementations import RANKINGS, explaining
 from rtkernels.runtime.recording import record
 from rtkernels.runtime.source import KERNELS
@@ -89,6 +89,17 @@ def test_those_reach_the_files_of_later_cards():
     files = {path.relative_to(KERNELS).as_posix() for path in KERNELS.glob("*/sm100/*.cu")}
     for target in "sm_100", "sm_120":
         assert files <= {k.file for each in offered(target) for k in kernels_of(target, *each)}
+
+
+def test_an_h100_can_run_those_in_place_of_sm_120():
+    h100, (kernel,) = (
+        TYPICAL_DEVICES["sm_90"],
+        kernels_of("sm_120", "product", "mma.sync fed by TMA"),
+    )
+    report = compile_offline(kernel, stand_in(h100, TYPICAL_DEVICES["sm_120"]), h100)
+    assert report.warnings == []
+    assert ".target sm_90\n" in report.ptx
+    assert ".3d.shared::cta.global" in report.ptx
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,11 @@ def _mla_pages(batch: int, keys: int) -> tuple[torch.Tensor, torch.Tensor]:
     return pages.view(batch, -1), torch.full((batch,), keys, dtype=torch.int32, device="cuda")
 
 
-def mla(heads: int, batch: int = 64, keys: int = 4096) -> Case:
+def mla(heads: int, batch: int = 64, keys: int = 4096, backend: str = "fa3") -> Case:
     """FlashInfer's plan is made on the host beforehand, and is not timed."""
     width = keys // MLA_PAGE_SIZE
     table, seq_lens = _mla_pages(batch, keys)
-    wrapper = peers.flashinfer().mla.BatchMLAPagedAttentionWrapper(workspace(), backend="fa3")
+    wrapper = peers.flashinfer().mla.BatchMLAPagedAttentionWrapper(workspace(), backend=backend)
     lists = steps(batch), steps(batch, width), table.flatten(), seq_lens
     sizes = heads, LATENT_DIM, PE_DIM, MLA_PAGE_SIZE
     wrapper.plan(*lists, *sizes, False, MLA_SCALE, torch.bfloat16, torch.bfloat16)

@@ -105,7 +105,7 @@ def _attention() -> Iterator[Row]:
     for name, heads in ALL_HEADS.items():
         shapes = [(3, 9000), (7, 700), (33, 3000), (200, 500)]
         yield from _rows(f"decode/{name}", _decode, shapes, heads=heads)
-        dense = prefill.dense if name in OTHER_GROUPS else prefill.dense_against_cudnn
+        dense = prefill.dense if name in OTHER_GROUPS else prefill.dense_against_torch
         yield from _rows(f"prefill/{name}", dense, [(1, 700), (3, 3000), (33, 200)], heads=heads)
         backends = prefill.BACKENDS if name in OTHER_GROUPS else ["fa2"]
         shapes = [(33, 3, 2000), (7, 33, 3000), (3, 200, 5000)]

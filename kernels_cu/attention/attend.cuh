@@ -10,6 +10,7 @@
 // Further constants: Q_VECTOR and KV_VECTOR (elements per load).
 #pragma once
 
+#include "attention/code_scores.cuh"
 #include "attention/loader.cuh"
 #include "attention/queries.cuh"
 #include "attention/softmax.cuh"
@@ -147,15 +148,6 @@ __device__ State<RESULT_COLUMNS> merge_key_warps(const Results& results, int row
   return KEY_WARPS == 1 ? parts[0] : merge(parts);
 }
 
-// Among the threads that share keys. Where all warps divide the keys, each copies just its own.
-__device__ void sync_stage() {
-  if constexpr (QUERY_WARPS == 1 && VALUE_WARPS == 1) {
-    __syncwarp();
-  } else {
-    __syncthreads();
-  }
-}
-
 // Waits for the queries, and turns and scales them if need be. Gives what each score starts from.
 __device__ __forceinline__ PerRow prepare_queries(Inputs& inputs, const Problem& p,
                                                   const Piece& piece, int kv_head,
@@ -190,6 +182,8 @@ __device__ __forceinline__ void multiply(Scores& scores, PerRow base, Inputs& in
   scores = Scores::of([&](int e) { return base[e / 2 % 2]; });
   if constexpr (HAS_ROPE) {
     multiply_turned_keys(scores, inputs, stage, warp, first_key);
+  } else if constexpr (MULTIPLIES_FP8) {
+    multiply_codes(scores, inputs.q_codes, inputs.stages[stage].k, warp);
   } else if constexpr (IS_NVFP4) {
     multiply_grouped_keys(scores, inputs, stage, warp);
   } else {
@@ -200,13 +194,14 @@ __device__ __forceinline__ void multiply(Scores& scores, PerRow base, Inputs& in
   if (SCALES_EACH_KEY) scale_keys(scores, inputs.k_scales[stage] + warp.key);
 }
 
-// Leaves the piece's results in `buffers`, for `merge_key_warps`.
+// Leaves the piece's results in `buffers`, for `merge_key_warps`. A Loader may need `more`.
+template <typename Loader = KeyLoader, typename... More>
 __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p,
                                        const KeyAndValueGroups& groups, const Piece& piece,
-                                       int kv_head) {
+                                       int kv_head, const More&... more) {
   Inputs& inputs = buffers.inputs;
   const WarpPlace warp;
-  KeyLoader loader(p, groups, piece, kv_head);
+  Loader loader(p, groups, piece, kv_head, more...);
   start_copies(inputs, loader, p, piece.tile, kv_head);
 
   QueryRow rows[2] = {query_row(p, piece.request, piece.tile, kv_head, warp.thread_row(0)),
@@ -228,8 +223,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p,
     const int stage = step % STAGES;
     const int first_key = (piece.key_tiles.begin + step) * TILE_KEYS + warp.key;
     const Span keys = {first_key, first_key + WARP_KEYS};
-    loader.finish_oldest(inputs, stage);
-    sync_stage();
+    loader.wait_for_oldest(inputs, stage);
     if (warp.row < piece.tile.num_rows && (keys & seen_by_any).size() > 0) {
       const auto& holes = inputs.holes[stage][warp.key_warp];
       const bool has_holes = holes.any();
@@ -241,8 +235,7 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p,
       shrink_sums(values, softmax.weigh(scores, rows, inputs.v_scales[stage] + warp.key));
       add_weighted_values(values, scores, inputs, stage, warp);
     }
-    sync_stage();
-    loader.copy_next(inputs, stage);
+    loader.replace_oldest(inputs, stage);
   }
 
   const auto [factors, masses] = softmax.totals(value_scale);

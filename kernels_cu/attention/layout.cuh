@@ -1,4 +1,6 @@
 // The portable kernel's tiles: their sizes, their places in shared memory, and each warp's part.
+//
+// Constants: USES_TMA (whose swizzle the keys then have), MULTIPLIES_FP8 (q then stays in codes).
 #pragma once
 
 #include "attention/channels.cuh"
@@ -24,16 +26,23 @@ constexpr bool IS_DECODE = KEY_WARPS > 1;
 // What the two products multiply. Codes widen to float16 in the fewest instructions.
 using Key = TypeIf<WIDENS, float16, T>;
 using Weight = TypeIf<WIDENS && !SCALES_EACH_VALUE, float16, T>;
-constexpr bool CONVERTS_QUERIES = !is_same<Key, T> || K_BY_CHANNEL;
+constexpr bool CONVERTS_QUERIES = (!is_same<Key, T> || K_BY_CHANNEL) && !MULTIPLIES_FP8;
+
+template <int COLUMNS>
+using KeyTile = TypeIf<USES_TMA, SharedTile<Cached, TILE_KEYS, COLUMNS, Swizzle::line_panels>,
+                       HeadTile<Cached, TILE_KEYS, COLUMNS>>;
 
 struct Stage {
-  HeadTile<Cached, TILE_KEYS, KEY_COLUMNS> k;
-  HeadTile<Cached, TILE_KEYS, VALUE_COLUMNS> v;
+  KeyTile<KEY_COLUMNS> k;
+  KeyTile<VALUE_COLUMNS> v;
 };
 
 // ops/attention/portable.py has a bound on its size.
 struct Inputs {
-  HeadTile<T, TILE_ROWS, KEY_COLUMNS> q;
+  union {
+    HeadTile<T, TILE_ROWS, KEY_COLUMNS> q;
+    HeadTile<Query, TILE_ROWS, KEY_COLUMNS> q_codes;
+  };
   HeadTile<T, HAS_LATENT ? TILE_ROWS : 1, HAS_LATENT ? VALUE_COLUMNS : FRAGMENT> latent_q;
   Stage stages[STAGES];
   union {

@@ -11,6 +11,15 @@ __device__ Span keys_of(const Problem& p, const Piece& piece) {
   return p.keys_of_any(piece.request, p.tokens_of(piece.tile)) & in_tiles;
 }
 
+// Among the threads that share keys. Where all warps divide the keys, each copies just its own.
+__device__ void sync_stage() {
+  if constexpr (QUERY_WARPS == 1 && VALUE_WARPS == 1) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
+}
+
 // Copies a piece's key tiles in order. Each lane finds one key, reading the table a tile ahead,
 // and hands its addresses to the lanes that copy it.
 class KeyLoader {
@@ -37,17 +46,23 @@ class KeyLoader {
     cp_async_commit();
   }
 
-  // Waits for the thread's part of the oldest tile under way. Others need a barrier to see it.
-  __device__ static void finish_oldest(Inputs& inputs, int stage) {
+  // Each warp calls this and `replace_oldest` for every tile.
+  __device__ static void wait_for_oldest(Inputs& inputs, int stage) {
     cp_async_wait<STAGES - 1>();
     if constexpr (HAS_PACKED_ROWS) {
 #pragma unroll 1
       for (int first = 0; first < COPIED_KEYS; first += PASS_ROWS)
         widen_packed_row(inputs.stages[stage].v, row_of(first + lane_index() / LINE_CHUNKS));
     }
+    sync_stage();
   }
 
- private:
+  __device__ void replace_oldest(Inputs& inputs, int stage) {
+    sync_stage();
+    copy_next(inputs, stage);
+  }
+
+ protected:
   static constexpr int PASS_ROWS = WARP_SIZE / LINE_CHUNKS;
   static_assert(COPIED_KEYS <= WARP_SIZE && COPIED_KEYS % PASS_ROWS == 0);
 
@@ -117,7 +132,9 @@ __device__ void copy_queries(Tile& to, const Rows<const Query>& queries, const P
                              const QueryTile& tile, int kv_head) {
   for (int row = threadIdx.x / LINE_CHUNKS; row < TILE_ROWS; row += THREADS / LINE_CHUNKS) {
     const Query* source = p.output.place(tile, kv_head, row).in(queries);
-    if constexpr (WIDENS) {
+    if constexpr (MULTIPLIES_FP8 && is_same<typename Tile::Element, Query>) {
+      copy_row<WIDTH, Q_VECTOR>(to, row, source, row < tile.num_rows);
+    } else if constexpr (WIDENS) {
       copy_row_as_widened<WIDTH, Q_VECTOR, PARTS>(to, row, source, row < tile.num_rows);
     } else {
       copy_row<WIDTH, Q_VECTOR, false, PARTS>(to, row, reinterpret_cast<const T*>(source),
@@ -127,9 +144,14 @@ __device__ void copy_queries(Tile& to, const Rows<const Query>& queries, const P
 }
 
 // A group of copies for the queries, then one for each stage of keys.
-__device__ __forceinline__ void start_copies(Inputs& inputs, KeyLoader& loader, const Problem& p,
+template <typename Loader>
+__device__ __forceinline__ void start_copies(Inputs& inputs, Loader& loader, const Problem& p,
                                              const QueryTile& tile, int kv_head) {
-  copy_queries<HEAD_DIM, HEAD_PARTS>(inputs.q, p.q, p, tile, kv_head);
+  if constexpr (MULTIPLIES_FP8) {
+    copy_queries<HEAD_DIM>(inputs.q_codes, p.q, p, tile, kv_head);
+  } else {
+    copy_queries<HEAD_DIM, HEAD_PARTS>(inputs.q, p.q, p, tile, kv_head);
+  }
   if constexpr (HAS_LATENT) copy_queries<VALUE_DIM>(inputs.latent_q, p.latent_q, p, tile, kv_head);
   cp_async_commit();
 #pragma unroll 1

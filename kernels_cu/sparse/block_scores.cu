@@ -63,8 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 
   for (uint32_t step = 0; step < piece.key_tiles.size(); ++step) {
     const int stage = step % STAGES, first_key = (first_tile + step) * TILE_KEYS + warp.key;
-    loader.finish_oldest(inputs, stage);
-    sync_stage();
+    loader.wait_for_oldest(inputs, stage);
     if (warp.row < tile.num_rows) {
       // No mask is needed for causality: a query's own block is kept whatever its score.
       const auto& holes = inputs.holes[stage][warp.key_warp];
@@ -78,7 +77,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
         write_greatest(row < tile.num_rows ? runs : nullptr, scores, i, first_key, count);
       }
     }
-    sync_stage();
-    loader.copy_next(inputs, stage);
+    loader.replace_oldest(inputs, stage);
   }
 }

@@ -101,6 +101,14 @@ class Device:
         return f"sm_{self.capability}{'a' if self.features & _OF_ONE_GENERATION else ''}"
 
 
+class _WithoutBlockScales(Device):
+    """sm_120, as far as another card can stand in for it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "features", self.features & ~Feature.block_scaled_mma)
+
+
 _H100 = Device("H100", 90, 132, 227 * KIB, 50 * MIB, hopper=True)
 
 TYPICAL_DEVICES = {
@@ -133,20 +141,21 @@ def as_requested(card: Device) -> Device:
 
 
 def stand_in(card: Device, lesser: Device) -> Device:
-    """`card` with the features and shared memory of `lesser`. It keeps its SMs and its L2."""
-    if lesser.capability > card.capability:
+    """`card` with the features and shared memory of `lesser`. It keeps its SMs and its L2.
+
+    Hopper has all that our kernels use of later cards, but for block-scaled products.
+    """
+    if min(lesser.capability, _H100.capability) > card.capability:
         lack = "is of an earlier generation"
-    elif missing := lesser.features & _OF_ONE_GENERATION & ~card.features:
-        lack = f"has no {missing.name}"
+    elif lesser.hopper and not card.hopper:
+        lack = "has no wgmma"
     elif lesser.shared_bytes > card.shared_bytes:
         lack = "has less shared memory"
     else:
-        return dataclasses.replace(
-            lesser,
-            name=f"{card.name} as sm_{lesser.capability}",  # and so with a tuning file of its own
-            multiprocessors=card.multiprocessors,
-            l2_bytes=card.l2_bytes,
-        )
+        name = f"{card.name} as sm_{lesser.capability}"  # and so with a tuning file of its own
+        kind = _WithoutBlockScales if Feature.block_scaled_mma in lesser.features else Device
+        sizes = card.multiprocessors, lesser.shared_bytes, card.l2_bytes
+        return kind(name, lesser.capability, *sizes, lesser.hopper)
     raise DeviceError(
         f"RTKERNELS_TARGET asks for sm_{lesser.capability}, but {card.name} ({card.target}) {lack};"
         " only the simulator can be any card"

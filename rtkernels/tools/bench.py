@@ -32,6 +32,9 @@ CALLS = {
     " float32[2048, 8], int32[2048, 8] % 32, input_quant=FP8_GROUP)",
     "causal prefill, 4 x 4096": f"attention({_HEADS.format(32)}, {_HEADS.format(8)},"
     f" {_HEADS.format(8)}, causal=True)",
+    "likewise in FP8": "attention({0}, {1}, {1}, causal=True)".format(
+        *(f"quantize({_HEADS.format(heads)}, FP8_TENSOR)" for heads in (32, 8))
+    ),
     "paged decode, 16 x 4096": f"paged_attention(bfloat16[16, 32, 128], {_CACHE}, {_CACHE},"
     " int32[16, 256], int32[16] * 0 + 4096)",
     "top-p sampling, 16 x 128256": "sample(float32[16, 128256] * 8, seed=0, offset=0, top_p=0.9)",

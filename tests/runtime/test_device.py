@@ -68,10 +68,19 @@ def test_a_stand_in_keeps_its_size_and_has_its_own_tuning_file(monkeypatch, tmp_
     assert files == {"NVIDIA-H200-132-SMs.json", "NVIDIA-H200-as-sm-89-132-SMs.json"}
 
 
+def test_hopper_stands_in_for_a_later_card_without_its_block_scales(monkeypatch):
+    monkeypatch.setenv("RTKERNELS_TARGET", "sm_120")
+    device = as_requested(H200)
+    assert (device.shared_bytes, names(device)) == (
+        99 * 1024,
+        "tma clusters fp8_mma dependent_launch",
+    )
+
+
 @pytest.mark.parametrize(
     ("card", "target", "message"),
     [
-        ("sm_90", "sm_120", r"H100 \(sm_90a\) is of an earlier generation"),
+        ("sm_89", "sm_120", r"L40S \(sm_89\) is of an earlier generation"),
         ("sm_100", "sm_90", "has no wgmma"),
         ("sm_89", "sm_80", "has less shared memory"),
         ("sm_90", "h100", "RTKERNELS_TARGET is 'h100'; expected one of sm_80, sm_86"),

@@ -52,17 +52,23 @@ def _dense_inputs(batch: int, length: int, heads: Heads = LLAMA) -> list[torch.T
     return [make(batch, length) for make in (heads.random_q, heads.random_kv, heads.random_kv)]
 
 
-def dense_against_cudnn(batch: int, length: int, causal: bool = True, heads: Heads = LLAMA) -> Case:
-    def cudnn(*arrays: torch.Tensor) -> torch.Tensor:
+def dense_against_torch(
+    batch: int,
+    length: int,
+    causal: bool = True,
+    heads: Heads = LLAMA,
+    backend: SDPBackend = SDPBackend.CUDNN_ATTENTION,
+) -> Case:
+    def sdpa(*arrays: torch.Tensor) -> torch.Tensor:
         q, k, v = (array.transpose(1, 2) for array in arrays)
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             attend = torch.nn.functional.scaled_dot_product_attention
             return attend(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
     return Case(
         make_inputs=partial(_dense_inputs, batch, length, heads),
         ours=partial(rk.attention, causal=causal),
-        baselines=[cudnn],
+        baselines=[sdpa],
         tolerance=TOLERANCE,
         **_costs([length] * batch, [length] * batch, causal, heads),
     )
@@ -82,7 +88,7 @@ def dense(batch: int, length: int, causal: bool = True, heads: Heads = LLAMA) ->
     def flash_attention_3(*arrays: torch.Tensor) -> torch.Tensor:
         return ragged(*(array.flatten(0, 1) for array in arrays))
 
-    case = dense_against_cudnn(batch, length, causal, heads)
+    case = dense_against_torch(batch, length, causal, heads)
     return dataclasses.replace(case, baselines=[flash_attention_3, *case.baselines])
 
 
@@ -153,10 +159,12 @@ def paged_case(pages: Pages, queries: list[int], causal: bool, baselines: list[A
     )
 
 
-def paged(batch: int, length: int, causal: bool = True) -> Case:
+def paged(batch: int, length: int, causal: bool = True, backend: str = "fa3") -> Case:
     lengths = [length] * batch
     pages = Pages(lengths)
-    return paged_case(pages, lengths, causal, [_flashinfer_prefill(pages, lengths, causal, "fa3")])
+    return paged_case(
+        pages, lengths, causal, [_flashinfer_prefill(pages, lengths, causal, backend)]
+    )
 
 
 def appended(

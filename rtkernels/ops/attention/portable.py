@@ -20,6 +20,7 @@ MAX_WARP_KEYS = 64
 LINE_BYTES = 128
 STAGE_BYTES = 32 * 1024
 SMALL_SHARED_BYTES = 1024  # holes, units, the search for a share, and alignment
+RESULT_PADDING = 10  # floats in a row of results, with its mass
 STAGES = 2  # On an H100 and an H200, neither more stages nor more blocks decode faster.
 BLOCKS_PER_SM = 2
 # A batch that fills the GPU with requests this short is even enough without stream-K (H100, 256 x
@@ -39,6 +40,12 @@ class Tiles:
     warp_keys: int
     stages: int
     blocks_per_sm: int
+    multiplies_fp8: bool = False
+    uses_tma: bool = False
+
+    @property
+    def warps(self) -> int:
+        return self.query_warps * self.key_warps * self.value_warps
 
     @property
     def rows(self) -> int:
@@ -68,21 +75,31 @@ def choose_tiles(rows: int, head_dim: int, value_dim: int, bits: int, stage_byte
 Retile = Callable[[Problem, Tiles, Device], Tiles]
 
 
-def launches(
-    problem: Problem, device: Device, for_even_decode: Retile | None = None
-) -> Iterator[Launch]:
-    """One pass, or for a batch that may be mixed, one for short requests and one for long."""
+def passes(problem: Problem) -> list[tuple[range, int]]:
+    """One, or for a batch that may be mixed, one for short requests and one for long.
+
+    Each has the numbers of queries that it serves, and the rows that a request is likely to have.
+    """
     rows = problem.likely_max_queries * problem.group
+    if problem.is_packed and problem.num_requests > 1 and rows > MAX_TILE_ROWS:
+        short = max(MAX_SHORT_ROWS // problem.group, 1)
+        return [(ALL_REQUESTS[: short + 1], problem.group), (ALL_REQUESTS[short + 1 :], rows)]
+    return [(ALL_REQUESTS, rows)]
+
+
+def launches(
+    problem: Problem,
+    device: Device,
+    for_even_decode: Retile | None = None,
+    multiplies_fp8: bool = False,
+) -> Iterator[Launch]:
     if problem.is_empty:
         yield _launch(problem, tiles_for(problem, FRAGMENT), ALL_REQUESTS)
     elif problem.options.batch_invariant:
-        yield _launch(problem, tiles_for(problem, MAX_TILE_ROWS), ALL_REQUESTS)
-    elif problem.is_packed and problem.num_requests > 1 and rows > MAX_TILE_ROWS:
-        short = max(MAX_SHORT_ROWS // problem.group, 1)
-        yield from serve(problem, device, ALL_REQUESTS[: short + 1], problem.group, for_even_decode)
-        yield from serve(problem, device, ALL_REQUESTS[short + 1 :], rows, for_even_decode)
+        yield _launch(problem, tiles_on(device, problem, MAX_TILE_ROWS), ALL_REQUESTS)
     else:
-        yield from serve(problem, device, ALL_REQUESTS, rows, for_even_decode)
+        for served, rows in passes(problem):
+            yield from serve(problem, device, served, rows, for_even_decode, multiplies_fp8)
 
 
 IMPLEMENTATION = Implementation("mma.sync", launches)
@@ -93,10 +110,12 @@ def serve(
     device: Device,
     served: range,
     likely_rows: int,
-    for_even_decode: Retile | None,
+    for_even_decode: Retile | None = None,
+    multiplies_fp8: bool = False,
 ) -> Iterator[Launch]:
     """The launches for those requests whose number of queries is in `served`."""
-    tiles = tiles_for(problem, likely_rows)
+    tiles = tiles_on(device, problem, likely_rows)
+    tiles = dataclasses.replace(tiles, multiplies_fp8=multiplies_fp8)
     workers = max(tiles.blocks_per_sm * device.multiprocessors // problem.kv_heads, 1)
     request_tiles = ceil_div(likely_rows, tiles.rows)
     key_tiles = ceil_div(problem.likely_max_keys, tiles.keys)
@@ -127,6 +146,30 @@ def tiles_for(problem: Problem, rows: int) -> Tiles:
     tiles = choose_tiles(*sizes, STAGE_BYTES)
     fits = input_bytes(problem, tiles) <= PORTABLE_SHARED_BYTES
     return tiles if fits else choose_tiles(*sizes, STAGE_BYTES // 2)
+
+
+def tiles_on(device: Device, problem: Problem, rows: int) -> Tiles:
+    """`tiles_for`, but on an SM of 100 KB with eight warps, unless the heads are too wide for that.
+
+    A long prefill takes one block of twice the rows, and all else two blocks with half the stages.
+    """
+    tiles = tiles_for(problem, rows)
+    if not device.has_small_sms:
+        return tiles
+    sizes = rows, problem.head_dim, problem.value_dim, _bits(problem)
+    tall = dataclasses.replace(tiles, query_warps=2 * WARPS, blocks_per_sm=1)
+    may_be_tall = rows >= tall.rows and tiles.query_warps == WARPS and tiles.keys > FRAGMENT
+    for each in [tiles, *[tall] * may_be_tall, choose_tiles(*sizes, STAGE_BYTES // 2)]:
+        if device.holds_enough_warps(each.warps, shared_bytes(problem, each)):
+            return each
+    return tiles
+
+
+def shared_bytes(problem: Problem, tiles: Tiles) -> int:
+    """A bound on `Buffers` in layout.cuh and what lies beside it."""
+    columns = round_up(problem.value_dim, 2 * FRAGMENT * tiles.value_warps) + RESULT_PADDING
+    results = 4 * tiles.key_warps * tiles.rows * columns + SMALL_SHARED_BYTES
+    return max(input_bytes(problem, tiles), results)
 
 
 def input_bytes(problem: Problem, tiles: Tiles) -> int:
@@ -161,7 +204,7 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
     kv_width = math.gcd(part if has_halves else problem.k.shape[-1], problem.v.shape[-1])
     return Kernel(
         file,
-        THREADS=tiles.query_warps * tiles.key_warps * tiles.value_warps * WARP_SIZE,
+        THREADS=tiles.warps * WARP_SIZE,
         headers=problem.headers,
         QUERY_WARPS=tiles.query_warps,
         KEY_WARPS=tiles.key_warps,
@@ -169,6 +212,8 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
         WARP_KEYS=tiles.warp_keys,
         STAGES=tiles.stages,
         MIN_BLOCKS=tiles.blocks_per_sm,
+        USES_TMA=tiles.uses_tma,
+        MULTIPLIES_FP8=tiles.multiplies_fp8,
         Q_VECTOR=vector_size(q_width, problem.q, problem.latent_q),
         KV_VECTOR=vector_size(kv_width, problem.k, problem.v),
         GROUP_VECTOR=_group_vector(problem),

@@ -1,0 +1,1 @@
+"""Attention on cards that have TMA but no wgmma: sm_100 and sm_120."""
