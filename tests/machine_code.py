@@ -21,11 +21,16 @@ def _lines(cubin):
 
 
 def _loops(lines):
-    """The lines from each branch backwards to its label."""
+    """The lines from each branch backwards to its label.
+
+    One from beyond an exit is no loop: it returns from a rare path, such as an mbarrier's retry.
+    """
     labels = {}
     for number, line in enumerate(lines):
         if label := re.match(r"\s*(\.L_\w+):", line):
             labels[label[1]] = number
+        elif re.search(r"\*/\s+EXIT", line):
+            labels.clear()
         elif (branch := re.search(r"BRA.*\((\.L_\w+)\)", line)) and branch[1] in labels:
             yield range(labels[branch[1]], number + 1)
 
