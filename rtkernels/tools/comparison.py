@@ -5,14 +5,20 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rtkernels.runtime import DType, Spec
+from rtkernels.runtime import Device, DType, Spec
 from rtkernels.runtime.autotune import Stopwatch
+from rtkernels.runtime.choosing import following
+from rtkernels.runtime.implementations import only_portable
 from rtkernels.runtime.interfaces import Runner
+from rtkernels.runtime.plan import Call
 from rtkernels.runtime.spec import byte_span
 
-# Of an element's size plus its row's root mean square. Another order of the sums, or an
-# intermediate that rounds the other way, stays far below it. A missing or misplaced tile does not.
+# Of an element's size plus its row's root mean square. Another order of the sums, or a
+# 16-bit intermediate that rounds the other way, stays far below it. A missing tile does not.
 TOLERANCE = 2**-5
+# A call that quantizes what it has computed may round a code the other way, and so move a few
+# results much further.
+STRAY_SHARE, STRAY_TOLERANCE = 0.02, 2**-1
 PIECE = 2**22  # elements that are compared at once
 
 
@@ -61,19 +67,33 @@ class Outputs:
         return np.ndarray(spec.shape, dtype, data, -first, strides)
 
 
-def difference(results: list[Any], expected: list[Any]) -> str | None:
+def quantizes_within(call: Call, device: Device) -> bool:
+    """Whether its scratch holds codes, as that of experts with `input_quant` does."""
+    with only_portable(), following({}):
+        scratch = call.plan(device).arrays[len(call.arrays) :]
+    return any(spec.dtype.itemsize == 1 for spec in scratch)
+
+
+def difference(results: list[Any], expected: list[Any], may_stray: bool = False) -> str | None:
     """What is wrong with them. Integers must be equal, and so must infinities and NaNs."""
     for got, wanted in zip(results, expected, strict=True):
-        width = got.shape[-1] if got.ndim and got.size else 1
-        got, wanted, step = got.reshape(-1, width), wanted.reshape(-1, width), PIECE // width + 1
-        pieces = (slice(row, row + step) for row in range(0, len(got), step))
-        if wrong := sum(_count_wrong(got[rows], wanted[rows]) for rows in pieces):
+        wrong = _count_wrong(got, wanted, TOLERANCE)
+        if may_stray and 0 < wrong <= STRAY_SHARE * got.size:
+            wrong = _count_wrong(got, wanted, STRAY_TOLERANCE)
+        if wrong:
             return f"{wrong} of {got.size} elements differ from the portable kernel's"
     return None
 
 
+def _count_wrong(got: Any, wanted: Any, tolerance: float) -> int:
+    width = got.shape[-1] if got.ndim and got.size else 1
+    got, wanted, step = got.reshape(-1, width), wanted.reshape(-1, width), PIECE // width + 1
+    pieces = (slice(row, row + step) for row in range(0, len(got), step))
+    return sum(_count_in_rows(got[rows], wanted[rows], tolerance) for rows in pieces)
+
+
 @np.errstate(invalid="ignore", over="ignore")
-def _count_wrong(got: Any, wanted: Any) -> int:
+def _count_in_rows(got: Any, wanted: Any, tolerance: float) -> int:
     if got.tobytes() == wanted.tobytes():
         return 0
     if "float" not in got.dtype.name:
@@ -82,5 +102,5 @@ def _count_wrong(got: Any, wanted: Any) -> int:
     got, wanted = got.astype(np.float64), wanted.astype(np.float64)
     sizes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
     typical = np.sqrt(np.mean(sizes**2, axis=1, keepdims=True))
-    is_close = np.abs(got - wanted) <= max(TOLERANCE, step) * sizes + TOLERANCE * typical
+    is_close = np.abs(got - wanted) <= max(tolerance, step) * sizes + tolerance * typical
     return int(np.sum(~(is_close | (got == wanted) | (np.isnan(got) & np.isnan(wanted)))))

@@ -15,7 +15,7 @@ from rtkernels.runtime.index_check import check_indices
 from rtkernels.runtime.interfaces import Runner
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.spec import Array
-from rtkernels.tools.comparison import Outputs, difference
+from rtkernels.tools.comparison import Outputs, difference, quantizes_within
 
 
 class Candidate(NamedTuple):
@@ -136,6 +136,7 @@ class Judge:
     ) -> None:
         outputs = Outputs(stopwatch)
         expected = outputs.of(portable)
+        may_stray = quantizes_within(stopwatch.call, stopwatch.backend.device)
         runners: dict[Candidate, Runner] = {}
         failures: dict[Candidate, str] = {}
 
@@ -147,7 +148,7 @@ class Judge:
                 runners[candidate] = stopwatch.bind(candidate.winners)
             except (CompileError, DeviceError) as error:
                 return str(error).partition("\n")[0]
-            return difference(outputs.of(runners[candidate]), expected)
+            return difference(outputs.of(runners[candidate]), expected, may_stray)
 
         for candidate in field:
             if failure := failure_of(candidate):

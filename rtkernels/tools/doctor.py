@@ -10,7 +10,7 @@ import numpy as np
 
 import rtkernels
 from rtkernels.backends.cuda.nvrtc import bindings
-from rtkernels.runtime import cache_folders, settings
+from rtkernels.runtime import Feature, cache_folders, settings
 from rtkernels.runtime.implementations import RANKINGS
 from rtkernels.runtime.tuning_file import TuningFile
 
@@ -89,7 +89,8 @@ def _tuning() -> str:
         ranking.trial_subject(each, device): each.name
         for ranking in RANKINGS
         for each in ranking.implementations
-        if each.trial and each.needs in device.features and not device.hopper
+        if each.trial and each.needs in device.features
+        if Feature.wgmma in each.needs or not device.hopper  # Hopper refuses those of later cards
     }
     tried = {name for start, name in trials.items() for e in file.winners if e.startswith(start)}
     if untried := sorted(set(trials.values()) - tried):

@@ -1,6 +1,7 @@
 """`rtkernels tune` and `bench`, and what later processes make of the winners."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -161,3 +162,23 @@ def test_each_element_is_held_to_its_own_rows_size(got, is_right):
     large = [900.0] * 4
     wanted = np.array([[1.0, 0.0, -np.inf, np.nan], large], "float16")
     assert (difference([np.array([got, large], "float16")], [wanted]) is None) == is_right
+
+
+@pytest.mark.parametrize(
+    ("count", "error", "is_right"), [(2, 0.3, True), (3, 0.3, False), (1, 1.1, False)]
+)
+def test_after_a_quantized_intermediate_only_a_few_may_stray(count, error, is_right):
+    wanted = np.ones(100, "float32")
+    got = wanted + np.float32(error) * (np.arange(100) < count)
+    assert (difference([got], [wanted], may_stray=True) is None) == is_right
+    assert difference([got], [wanted])
+
+
+@pytest.mark.other_cards
+def test_fp8_experts_pass_their_trial(capsys, monkeypatch):
+    monkeypatch.setenv("RTKERNELS_TARGET", "sm_89")
+    weights = (f"quantize(bfloat16[4, 256, {depth}], FP8_BLOCK)" for depth in (256, 128))
+    routing = "float32[64, 2], int32[64, 2] % 4"
+    call = f"fused_moe(bfloat16[64, 256], {', '.join(weights)}, {routing}, input_quant=FP8_GROUP)"
+    assert cli.main(["bench", f"--call={call}"]) == 0
+    assert re.search(r"\| FP8 mma.sync [\d.]+ \|$", capsys.readouterr().out)
