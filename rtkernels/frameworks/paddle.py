@@ -67,8 +67,9 @@ class Paddle(EagerFramework):
                 arrays[slot]._bump_inplace_version()
             if not (tracked and paddle.is_grad_enabled()):
                 return results
-            # Paddle forbids a result in the memory of a leaf, so an empty copy stands for that.
-            sources = [arrays[s][None][:0].clone() if s in written else arrays[s] for s in tracked]
+            sources = [arrays[slot] for slot in tracked]
+            if written:  # Paddle forbids a result in a leaf's memory, so empty copies stand in
+                sources = [source[None][:0].clone() for source in sources]
             return _refuse_backward(call.op._name, results, sources)
 
         return run_and_tell_autograd, sizes

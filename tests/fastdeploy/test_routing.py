@@ -211,3 +211,20 @@ def test_slabs(rng):
     y = normal(rng, *slabs.shape)
     (out,) = call("moe_deepgemm_depermute", given, ffn_out=y, permute_indices_per_token=places)
     assert_near(out, np.einsum("tj,tjh->th", weights * (ids >= 0), wide(y)[ids, places]))
+
+
+def test_a_rank_without_tokens():
+    x, ids = np.zeros((0, HIDDEN), "float16"), np.zeros((0, TOP_K), "int64")
+    rows, rows_by_expert, ends, row_weights, experts_by_token, *_ = call(
+        "ep_moe_expert_dispatch",
+        dict(input=x, topk_ids=ids, topk_weights=ids.astype("float32")),
+        dict(token_nums_per_expert=[0] * EXPERTS, token_nums_this_rank=0),
+    )
+    assert_equal(ends, [0] * EXPERTS, "int64")
+    (out,) = call(
+        "ep_moe_expert_combine",
+        dict(ffn_out=rows, expert_scales_float=row_weights, top_k_indices=experts_by_token),
+        permute_indices_per_token=rows_by_expert,
+    )
+    assert out.shape == (0, HIDDEN)
+    assert_equal(call("count_tokens_per_expert_func", topk_ids=ids, num_experts=3), [[0] * 3] * 2)

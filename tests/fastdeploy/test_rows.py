@@ -26,11 +26,11 @@ def test_packing(rng, name):
     ids, drafts = rng.integers(99, size=(6, MAX_LEN)), rng.integers(99, size=(6, 4))
     ends, starts = padding(LENGTHS)
     given = dict(input_ids=ids, draft_tokens=drafts, cum_offsets=ends, seq_len=LENGTHS)
-    tokens, offsets, slots, *cu_seqlens = call(name, STEP, given, token_num=np.array(11))
+    tokens, offsets, slots, *cu_seqlens = call(name, STEP, given, token_num=np.array(12))
     decoding = drafts if "speculate" in name else ids
-    assert_equal(tokens, [*ids[0, :5], *decoding[1, :3], *ids[3, :2], decoding[4, 0]], "int64")
+    assert_equal(tokens, [*ids[0, :5], *decoding[1, :3], *ids[3, :2], decoding[4, 0], 0], "int64")
     assert_equal(offsets, starts)
-    assert_equal(slots, np.repeat(range(5), LENGTHS))
+    assert_equal(slots, [*np.repeat(range(5), LENGTHS), 0])
     assert_equal(np.stack(cu_seqlens), [[0, 5, 8, 8, 10, 11]] * 2)
 
 

@@ -29,6 +29,14 @@ def test_views_are_read_and_written_where_they_lie(rng):
     assert part.inplace_version == 1
 
 
+def test_a_tensor_that_needs_a_gradient_may_be_its_own_out():
+    x = paddle.to_tensor(np.ones((2, 64), "float32"), stop_gradient=False)
+    y = rk.scaled_add(x[:1], x[1:], out=x[:1])
+    assert x.numpy()[:, 0].tolist() == [2, 1]
+    with pytest.raises(Exception, match="has no backward"):
+        y.backward()
+
+
 def test_dtypes_are_paddles():
     codes = rk.quantize(paddle.ones([2, 128], "bfloat16"), rk.MXFP8)
     assert (codes.values.dtype, codes.scales.dtype) == (paddle.float8_e4m3fn, paddle.uint8)

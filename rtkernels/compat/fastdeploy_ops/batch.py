@@ -31,8 +31,8 @@ def speculate_get_padding_offset(
 ) -> list[Tensor]:
     """As `get_padding_offset`, but the slots that decode give their drafts."""
     slots, max_len = len(seq_len), input_ids.shape[1]
-    tokens = input_ids.new_empty([token_num.item()])
-    slot_offsets, token_slots = indices(seq_len, slots), indices(seq_len, len(tokens))
+    tokens = input_ids.new_zeros([token_num.item()])
+    slot_offsets, token_slots = indices(seq_len, slots), indices(seq_len, len(tokens), fill=0)
     cu_seqlens_q, cu_seqlens_k = (indices(seq_len, slots + 1, fill=0) for _ in "qk")
     launch("pack_rows", locals(), slots)
     return [tokens, slot_offsets, token_slots, cu_seqlens_q, cu_seqlens_k]

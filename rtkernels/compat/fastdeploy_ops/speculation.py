@@ -29,7 +29,8 @@ def speculate_get_output_padding_offset(
 ) -> list[Tensor]:
     """The padding before each row of logits, and before each slot."""
     seq_len, cum_offsets, slots = seq_lens_output, output_cum_offsets_tmp, len(seq_lens_output)
-    token_offsets, slot_offsets = indices(seq_len, out_token_num.item()), indices(seq_len, slots)
+    token_offsets = indices(seq_len, out_token_num.item(), fill=0)
+    slot_offsets = indices(seq_len, slots)
     launch("pack_rows", locals(), slots, max_len=max_seq_len)
     return [token_offsets, slot_offsets]
 
