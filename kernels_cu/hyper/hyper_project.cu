@@ -36,7 +36,7 @@ struct Token {
 
   __device__ Runs runs(const Params& p, int start, int end) const {
     const Runs old = Runs::load(p.streams, index, start, end, exists);
-    if constexpr (!UPDATES) return old;
+    if (!UPDATES) return old;
     return mix(old, load_run<PIECE>(exists ? p.update.y.row(index) : nullptr, start, end));
   }
 };

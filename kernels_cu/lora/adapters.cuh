@@ -42,11 +42,12 @@ struct Adapters {
   __device__ int matrix_of(int row) const {
     if (row >= num_rows) return -1;
     const uint64_t token = HAS_EXPERTS ? tokens[row] : row;
-    const uint64_t adapter = token < num_tokens ? ids[token] : -1;
+    if (token >= num_tokens) return -1;
+    const uint64_t adapter = ids[token];
     if (adapter >= count) return -1;
     if (!HAS_EXPERTS) return adapter;
     const bool has_expert = offsets[0] <= row && row < offsets[experts];
-    return has_expert ? adapter * experts + segment_of(offsets, experts, row) : -1;
+    return has_expert ? int(adapter) * experts + segment_of(offsets, experts, row) : -1;
   }
 
   // The grid's first axis gives the tile, and its last the turn. By whole warps.

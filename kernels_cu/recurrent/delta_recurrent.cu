@@ -19,8 +19,9 @@ constexpr int GROUP_THREADS = THREADS / GROUPS;
 constexpr int STRIP = GROUP_THREADS * VECTOR, STRIPS = ceil_div(VALUE_DIM, STRIP);
 constexpr int RUNS = ceil_div(KEY_DIM / KEY_VECTOR, GROUPS), ROWS = RUNS * KEY_VECTOR;
 constexpr int GATE_VECTOR = PER_CHANNEL ? KEY_VECTOR : 1;
-// 128 registers each, unless the gates of many channels need more.
-constexpr int MIN_BLOCKS = AHEAD > 0 ? 1 : (PER_CHANNEL ? 384 : 512) / THREADS;
+// 128 registers each, unless the gates of many channels, or the addresses of many columns, need
+// more.
+constexpr int MIN_BLOCKS = AHEAD > 0 ? 1 : (PER_CHANNEL || VALUE_MAJOR ? 384 : 512) / THREADS;
 constexpr bool SQUARES_MAY_OVERFLOW = NORMALIZES && !is_same<T, float16>;
 
 using Columns = Vector<float, VECTOR>;
@@ -117,7 +118,7 @@ __device__ Sums sum_over_lanes(Sums sums) {
 }
 
 __device__ Sums sum_over_groups(const Sums& own, Part part, int step) {
-  if constexpr (VALUE_MAJOR) return sum_over_lanes(own);
+  if (VALUE_MAJOR) return sum_over_lanes(own);
   auto& sums = shared_memory<Shared>().sums[step % 2];
   sums[part.group][threadIdx.x % GROUP_THREADS] = own;
   __syncthreads();
@@ -148,33 +149,35 @@ struct Strip {
   __device__ void load_from(const Params& p, int slot) {
     const int64_t layer = p.layer[0];
     if constexpr (VALUE_MAJOR) {
-      return for_runs(p.states, layer, slot, [&](const State* source, int first, int i) {
+      for_runs(p.states, layer, slot, [&](const State* source, int first, int i) {
         const auto run = to_floats(load<KEY_VECTOR>(source));
 #pragma unroll
         for (int row = 0; row < KEY_VECTOR; ++row) rows[first + row][i] = run[row];
       });
-    }
+    } else {
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      const State* source = p.states.row(layer, slot, part.head, part.key(row)) + part.column;
-      if (part.has_row(row) && part.has_columns()) rows[row] = to_floats(load<VECTOR>(source));
+      for (int row = 0; row < ROWS; ++row) {
+        const State* source = p.states.row(layer, slot, part.head, part.key(row)) + part.column;
+        if (part.has_row(row) && part.has_columns()) rows[row] = to_floats(load<VECTOR>(source));
+      }
     }
   }
 
   __device__ void store_to(const Params& p, int slot) const {
     const int64_t layer = p.layer[0];
     if constexpr (VALUE_MAJOR) {
-      return for_runs(p.new_states, layer, slot, [&](State* target, int first, int i) {
+      for_runs(p.new_states, layer, slot, [&](State* target, int first, int i) {
         Vector<float, KEY_VECTOR> run;
 #pragma unroll
         for (int row = 0; row < KEY_VECTOR; ++row) run[row] = rows[first + row][i];
         store(target, from_floats<State>(run));
       });
-    }
+    } else {
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      State* target = p.new_states.row(layer, slot, part.head, part.key(row)) + part.column;
-      if (part.has_row(row) && part.has_columns()) store(target, from_floats<State>(rows[row]));
+      for (int row = 0; row < ROWS; ++row) {
+        State* target = p.new_states.row(layer, slot, part.head, part.key(row)) + part.column;
+        if (part.has_row(row) && part.has_columns()) store(target, from_floats<State>(rows[row]));
+      }
     }
   }
 
