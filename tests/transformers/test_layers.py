@@ -97,3 +97,19 @@ def test_pefts_adapters_alone_mixed_and_switched_off():
         assert_close(ours(**inputs, **names).logits, theirs(**inputs, **names).logits)
     with ours.disable_adapter():
         assert_close(ours(**inputs).logits, base(**inputs).logits)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["nemotron_h", "qwen3_next"])
+def test_states_roll_back_after_rejected_drafts(family):
+    """Prompt lookup drafts what came after a token before, which a random model mostly rejects."""
+    original = tiny_model(family)
+    tokens = torch.arange(VOCABULARY, device=DEVICE).flip(0)[None, : VOCABULARY // 2].repeat(1, 2)
+    options = dict(max_new_tokens=6, do_sample=False, eos_token_id=None, pad_token_id=0)
+    options |= dict(output_logits=True, return_dict_in_generate=True)
+    model, lengths = rk.transformers.patch(halved(original)), []
+    model.lm_head.register_forward_hook(lambda _, args, result: lengths.append(result.shape[1]))
+    ours = model.generate(tokens, prompt_lookup_num_tokens=3, **options)
+    assert sum(lengths) > options["max_new_tokens"]
+    expected = original(ours.sequences).logits[0, tokens.shape[1] - 1 : -1]
+    assert_close(torch.cat(ours.logits), expected)
