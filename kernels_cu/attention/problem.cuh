@@ -11,8 +11,8 @@
 //
 // Constants: Query and Cached (element types of q, and of k and v), HEAD_DIM, IS_PAGED, PageNumber,
 // MaskElement, Frequency, HAS_LATENT (scores are q . k + latent_q . v), HAS_RUNS (see
-// `find_in_runs`), HAS_HEAD_TABLES (each KV head has a row of the table), HAS_CAUSAL_FLAGS,
-// CausalFlag and KEY_TOKENS.
+// `find_in_runs`), HAS_HEAD_TABLES (each KV head has a row of the table), HAS_DEVICE_WINDOW,
+// HAS_CAUSAL_FLAGS, CausalFlag and KEY_TOKENS.
 #pragma once
 
 #include "attention/hooks.cuh"
@@ -114,6 +114,8 @@ struct Problem {
   const Frequency* rope_inv_freq;  // [HEAD_DIM / 2], or null
   Channels k_channels;
   Channels v_channels;
+  Integers device_left;  // narrow the window, unless they are negative
+  Integers device_right;
 
   __device__ Request request(int index) const {
     const PendingInteger layer = layer_index.fetch(0, IS_PAGED && layer_index.data != nullptr);
@@ -158,11 +160,15 @@ struct Problem {
     return window(request, some_tokens.end - 1, some_tokens.begin);
   }
 
+  __device__ static int side(int number, const Integers& on_device) {
+    return HAS_DEVICE_WINDOW ? min(uint64_t(on_device[0]), uint64_t(number)) : number;
+  }
+
   // From the left edge of one token's window to the right edge of another's.
   __device__ Span window(const Request& request, int left_token, int right_token) const {
     const bool is_causal = HAS_CAUSAL_FLAGS && load_word<CausalFlag>(causal.row(request.index));
-    const int right = is_causal ? 0 : window_right;
-    return {max(request.position(left_token) - window_left, 0) / KEY_TOKENS,
+    const int right = is_causal ? 0 : side(window_right, device_right);
+    return {max(request.position(left_token) - side(window_left, device_left), 0) / KEY_TOKENS,
             min(request.position(right_token) + right + 1, request.num_keys) / KEY_TOKENS};
   }
 

@@ -23,5 +23,6 @@ __device__ inline Tile tile_in_bands(const Problem& problem, int split_steps) {
   tile.first_output = output_tile * BLOCK_OUTPUTS;
   tile.first_step = blockIdx.y * split_steps;
   tile.end_step = min(tile.first_step + split_steps, ceil_div(problem.depth, STEP_DEPTH));
+  tile.matrix = problem.layer.first_matrix();
   return tile;
 }

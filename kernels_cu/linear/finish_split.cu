@@ -28,6 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int split = 0; split < p.splits; ++split) {
     sums.add(p.partials.row(split, batch, token) + output, problem.outputs);
   }
+  const int matrix = HAS_LAYER ? problem.layer.first_matrix() : batch;
   put_results(problem, problem.out.row(batch, token) + output,
-              sums.results(problem, token_factor(problem, batch, token), batch, output));
+              sums.results(problem, token_factor(problem, batch, token), matrix, output));
 }

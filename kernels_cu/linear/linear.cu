@@ -24,9 +24,11 @@ struct Params {
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     linear(const __grid_constant__ Params p) {
   const Problem& problem = p.problem;
+  if constexpr (HAS_LAYER) wait_for_prior_kernel();
   const Tile tile = tile_in_bands(problem, p.split_steps);
   WeightLoader weights = weight_loader(problem, tile);
-  if (blockIdx.x < p.early_tiles && problem.depth > 0) weights.prefetch(tile.first_step);
+  if (!HAS_LAYER && blockIdx.x < p.early_tiles && problem.depth > 0)
+    weights.prefetch(tile.first_step);
   if (NORMALIZES && blockIdx.x == 0 && threadIdx.x == 0) {
     prefetch_l2(problem.norm_weight, problem.depth * sizeof(T));
   }

@@ -8,7 +8,7 @@
 //
 // Constants: T (the 16-bit type that codes are decoded to), Out, Bias, HAS_BIAS, HAS_ACTIVATION,
 // ACTIVATION, GATED, HAS_GATE_LIMIT, UP_FIRST, ACCUMULATES, NORMALIZES, KEEPS_OVERFLOW,
-// WEIGHT_IS_WINT2, WEIGHT_IS_PREPARED, and each operand's OperandFormat:
+// HAS_LAYER, WEIGHT_IS_WINT2, WEIGHT_IS_PREPARED, and each operand's OperandFormat:
 //   XCode, XScale, XZero, XGlobal, X_GROUP, X_HAS_ZEROS, X_HAS_GLOBAL_PER_ROW
 //   WeightCode, WeightScale, WeightZero, WeightGlobal, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS,
 //   WEIGHT_HAS_ZEROS, WEIGHT_HAS_GLOBAL_PER_ROW
@@ -87,6 +87,18 @@ struct Operand {
   }
 };
 
+// Which part of a stack of weights and biases a product takes, if it HAS_LAYER. The kernel before
+// may write the number, so nothing is known of the weights until that one ends.
+struct Layer {
+  Integers number;
+  int64_t last;
+  int64_t matrices;  // of each layer
+
+  __device__ int first_matrix() const {
+    return HAS_LAYER ? min(max(number[0], int64_t(0)), last) * matrices : 0;
+  }
+};
+
 struct Problem {
   Operand<XFormat> x;
   Operand<WeightFormat> weight;
@@ -102,4 +114,5 @@ struct Problem {
   float gate_limit;           // only if HAS_GATE_LIMIT
   float* overflow;     // laid out as `out`, only if the product KEEPS_OVERFLOW (epilogue.cuh)
   EscapeList escapes;  // only for lossless.cuh, whose scales are the rows' headers
+  Layer layer;
 };

@@ -55,8 +55,9 @@ struct Tile {
   int first_output;
   int first_step;
   int end_step;
+  int matrix;  // if the product HAS_LAYER, or is grouped
 
-  __device__ int weight_batch() const { return batch; }
+  __device__ int weight_batch() const { return HAS_LAYER ? matrix : batch; }
   __device__ int x_row(int token) const { return first_token + token; }
   __device__ int out_row(int token) const { return first_token + token; }
 };

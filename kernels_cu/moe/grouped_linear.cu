@@ -23,7 +23,6 @@ struct Params {
 
 struct GroupTile : Tile {
   const Params& p;
-  int matrix;
 
   __device__ int weight_batch() const { return matrix; }
   __device__ int x_row(int token) const {
@@ -49,7 +48,8 @@ __device__ GroupTile locate_tile(const Params& p) {
   tile.first_output = p.band_height.quotient(block) * BLOCK_OUTPUTS;
   tile.first_step = 0;
   tile.end_step = ceil_div(p.problem.depth, STEP_DEPTH);
-  return {tile, p, rows.weight_batch};
+  tile.matrix = p.problem.layer.first_matrix() + rows.weight_batch;
+  return {tile, p};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)

@@ -70,6 +70,17 @@ def test_keys_of_either_kind_for_each_request():
         rk.sample(logits, seed=0, offset=jax.random.key(0))
 
 
+def test_a_scan_over_layers_slices_no_weights():
+    stack = jnp.ones((3, 64, 64), "bfloat16") * jnp.array([1, 2, 4], "bfloat16")[:, None, None] / 64
+
+    def model(x, stack):
+        return jax.lax.scan(lambda x, i: (rk.linear(x, stack, layer=i), None), x, jnp.arange(3))[0]
+
+    program = jax.jit(model).lower(x := jnp.ones((2, 64), "bfloat16"), stack).compile()
+    assert "[64,64]" not in program.as_text().replace("[1,64,64]", "[64,64]")
+    assert (program(x, stack) == 8).all()
+
+
 def test_an_op_that_is_declared_again_leaves_earlier_programs_alone():
     def declare(eps):
         class Again(rk.Op):

@@ -38,7 +38,7 @@ class BoxFeed {
   __device__ void load(StepTiles& to, int step) {
     if (threadIdx.x == 0) {
       const int column = step * (LINE_BYTES / sizeof(XFormat::Stored));
-      const int matrix = min(tile.batch, p.weight_batches - 1);
+      const int matrix = min(tile.weight_batch(), p.weight_batches - 1);
       Mbarrier& landed = pipeline().acquire(loaded);
       landed.arrive_expecting(sizeof to);
       tma_load(to.xs.data, p.x, {tile.batch, tile.first_token, column}, landed);
@@ -79,6 +79,7 @@ class BoxFeed {
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     linear_tma(const __grid_constant__ Params p) {
   const Problem& problem = p.problem;
+  if constexpr (HAS_LAYER) wait_for_prior_kernel();
   const Tile tile = tile_in_bands(problem, ceil_div(problem.depth, STEP_DEPTH));
   WeightLoader weights = weight_loader(problem, tile);
   BoxFeed feed(p, tile);

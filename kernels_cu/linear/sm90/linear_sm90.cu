@@ -62,6 +62,7 @@ __device__ inline void consume(const Params& p, int warp) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     linear_sm90(const __grid_constant__ Params p) {
   constexpr int PRODUCER_WARP = CONSUMER_WARPS;
+  constexpr bool KNOWS_WEIGHTS = !GROUPED && !HAS_LAYER;  // before the prior kernel ends
   const int warp = warp_index();
   Producer producer = {p.x, p.weights, p.x_rows, p.schedule.token_tiles == 1,
                        min(p.early_steps, STAGES)};
@@ -70,13 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   };
   if (warp == 0 && elect_one()) shared().init_barriers();
   if (warp == 1 && STORES_PANELS && elect_one()) prefetch_tensor_map(p.out);
-  if (warp == 2 && GROUPED && elect_one()) prefetch_tensor_map(p.weights);
-  if (warp == 3 && GROUPED && !GATHERS && elect_one()) prefetch_tensor_map(p.x);
-  if (warp == PRODUCER_WARP && !GROUPED && elect_one()) producer.prefetch(first_tile());
+  if (warp == 2 && !KNOWS_WEIGHTS && elect_one()) prefetch_tensor_map(p.weights);
+  if (warp == 3 && !KNOWS_WEIGHTS && !GATHERS && elect_one()) prefetch_tensor_map(p.x);
+  if (warp == PRODUCER_WARP && KNOWS_WEIGHTS && elect_one()) producer.prefetch(first_tile());
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync_relaxed();
   release_next_kernel();
-  if (warp == PRODUCER_WARP && !GROUPED && p.early_steps > 0 && elect_one())
+  if (warp == PRODUCER_WARP && KNOWS_WEIGHTS && p.early_steps > 0 && elect_one())
     producer.load_early(first_tile());
   wait_for_prior_kernel();
 

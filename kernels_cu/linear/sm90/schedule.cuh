@@ -19,6 +19,7 @@ struct Schedule {
   int last_first_token;  // TMA is slow past an array's end, so the last tiles overlap.
   int last_first_output;
   Groups groups;
+  Layer layer;
 
   __device__ Tile tile(uint32_t index, uint32_t token_tiles) const {
     const uint32_t batch = batch_tiles.quotient(index), in_batch = batch_tiles.remainder(index);
@@ -35,7 +36,7 @@ struct Schedule {
     const int first_step = steps * split_index() / SPLITS;
     const int own_steps = steps * (split_index() + 1) / SPLITS - first_step;
     return {rows.batch,
-            rows.weight_batch,
+            layer.first_matrix() + rows.weight_batch,
             rows.first_token,
             first_output,
             first_step,
@@ -51,7 +52,7 @@ struct Schedule {
 
   __device__ RowTile counted_rows(uint32_t batch, uint32_t row) const {
     const int first_token = min(own_first_token(row), last_first_token);
-    return {int(min(batch, weight_batches - 1)), int(batch), first_token};
+    return {HAS_LAYER ? 0 : int(min(batch, weight_batches - 1)), int(batch), first_token};
   }
 
   // An entry of the list serves a cluster.

@@ -37,7 +37,7 @@ def attention(
     kv_end: Array | int | None = None,
     causal: bool | Array = False,
     scale: float | None = None,
-    window: tuple[int | None, int | None] | None = None,
+    window: tuple[Array | int | None, Array | int | None] | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
     alibi_slopes: Array | None = None,
@@ -82,7 +82,8 @@ def attention(
             int32 or int64 for each request.
         scale: Not negative; `1 / sqrt(head_dim)` by default.
         window: `(left, right)`: how many keys a query sees before and after its position, beside
-            the one at it, for sliding-window attention. None is unbounded.
+            the one at it, for sliding-window attention. None is unbounded. A side may be a device
+            scalar, which is unbounded if it is negative; tiles are then chosen as for no window.
         softcap: Positive; scores become `softcap * tanh(score / softcap)`.
         sinks: `[heads]`, in any float dtype: one more logit in each softmax, without a value.
         alibi_slopes: Likewise: subtracts `slope * abs(position - key)`.
@@ -159,7 +160,7 @@ def paged_attention(
     layout: str = "NHD",
     layer: Array | int | None = None,
     scale: float | None = None,
-    window: tuple[int | None, int | None] | None = None,
+    window: tuple[Array | int | None, Array | int | None] | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
     alibi_slopes: Array | None = None,

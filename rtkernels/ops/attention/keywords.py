@@ -16,7 +16,7 @@ class SoftmaxKeywords(TypedDict, total=False):
 class MaskKeywords(SoftmaxKeywords, total=False):
     cu_seqlens_q: Array | None
     causal: bool | Array
-    window: tuple[int | None, int | None] | None
+    window: tuple[Array | int | None, Array | int | None] | None
     mask: Array | None
     mask_new_keys: bool
     rope_inv_freq: Array | None

@@ -54,7 +54,7 @@ class Options:
     q: Operand
     causal: bool | Spec
     scale: float | None
-    window: tuple[int | None, int | None] | None
+    window: tuple[Spec | int | None, Spec | int | None] | None
     softcap: float | None
     sinks: Spec | None
     alibi_slopes: Spec | None
@@ -136,8 +136,11 @@ class Options:
             raise ValueError(f"scale is {self.scale}; expected a finite number, not negative")
         if self.softcap is not None and not 0 < self.softcap < math.inf:
             raise ValueError(f"softcap is {self.softcap}; expected a positive number or None")
-        if any(side is not None and side < 0 for side in self.window or ()):
-            raise ValueError(f"window is {self.window}; each side is None or not negative")
+        for side in self.window or ():
+            if isinstance(side, Spec):
+                side.require(INDICES, (1,) if side.ndim else ())
+            elif side is not None and side < 0:
+                raise ValueError(f"window is {self.window}; each side is None or not negative")
         for name, hint in ("max_seqlen_q", self.max_seqlen_q), ("max_seqlen_k", self.max_seqlen_k):
             if hint is not None and hint < 0:
                 raise ValueError(f"{name} is {hint}; expected a number that is not negative")

@@ -34,6 +34,8 @@ class PageUse(NamedTuple):
         else:
             queries = np.diff(read(options.cu_seqlens_q))
         left, _ = options.window or (None, None)
+        if isinstance(left, Spec):
+            left = read(left).item() % 2**64
         first_keys = lengths - queries - (MAX_LENGTH if left is None else min(left, MAX_LENGTH))
         is_used = np.zeros(self.block_table.shape, bool)
         rows = np.split(is_used, read(self.page_indptr))[1:] if self.page_indptr else is_used

@@ -142,7 +142,8 @@ class Problem:
     @property
     def window(self) -> tuple[int, int]:
         sides = self.options.window or (None, None)
-        left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in sides)
+        numbers = (None if isinstance(side, Spec) else side for side in sides)
+        left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in numbers)
         return left, 0 if self.options.causal is True else right
 
     @property
@@ -201,6 +202,7 @@ class Problem:
             HAS_PACKED_ROWS=self.keys.has_packed_rows,
             HAS_HEAD_TABLES=self.has_head_tables,
             HAS_RUNS=self.keys.run_starts is not None,
+            HAS_DEVICE_WINDOW=any(isinstance(side, Spec) for side in options.window or ()),
             HAS_CAUSAL_FLAGS=flags is not None,
             HAS_SOFTCAP=options.softcap is not None,
             HAS_ALIBI=options.alibi_slopes is not None,
@@ -221,6 +223,7 @@ class Problem:
         """The fields of `Problem`, for a launch that serves the requests of so many queries."""
         options, keys = self.options, self.keys
         window_left, window_right = self.window
+        left, right = (x if isinstance(x, Spec) else -1 for x in options.window or (None, None))
         return dict(
             q=self.q,
             k=self.k,
@@ -249,6 +252,8 @@ class Problem:
             scale=self.head_dim**-0.5 if options.scale is None else options.scale,
             window_left=window_left,
             window_right=window_right,
+            device_left=left,
+            device_right=right,
             causal=self._causal_flags,
             softcap=options.softcap or 0.0,
             sinks=options.sinks,

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from rtkernels.ops.activation import Activation, check_gate
+from rtkernels.ops.common.cache_layout import layer_range
 from rtkernels.ops.common.formats import Quantized
+from rtkernels.ops.common.quantized_argument import values_of
 from rtkernels.ops.common.rows import row_grid
 from rtkernels.ops.common.views import with_leading_axes
 from rtkernels.ops.linear import choice, operands
@@ -29,6 +31,7 @@ def linear(
     out_dtype: object = None,
     batch_invariant: bool = False,
     constant_weight: bool = False,
+    layer: Array | int | None = None,
     out: Array | None = None,
 ) -> A:
     """`activation(x @ weight.T + bias)`, summed in float32 and rounded once.
@@ -54,6 +57,8 @@ def linear(
         batch_invariant: A row's bits do not depend on the other rows or on how many there are.
         constant_weight: A promise that no work still queued on the GPU writes the weight. It may
             then be read while earlier kernels run (PDL), which is quicker and gives the same bits.
+        layer: An int, or a device scalar that is clamped into range. It indexes one more leading
+            axis of `weight` and `bias`, so that a loop over stacked layers copies none.
 
     Returns:
         `[..., out_features]`; or `residual`, which is updated in place.
@@ -64,9 +69,8 @@ def linear(
         array([[11., 17.]], dtype=float16)
     """
     options = activation, gated, out_dtype, batch_invariant
-    return Linear.call(
-        x, weight, bias, *options, out, constant_weight, residual, norm_weight, norm_eps, gate_limit
-    )
+    fused = residual, norm_weight, norm_eps, gate_limit
+    return Linear.call(x, weight, bias, *options, out, constant_weight, *fused, layer)
 
 
 def batched_linear(
@@ -158,6 +162,7 @@ class Linear(Op):
     norm_weight: Spec | None = None
     norm_eps: float = 1e-6
     gate_limit: float | None = None
+    layer: Spec | int | None = None
 
     def check(self) -> Spec:
         if self.residual is not None and self.out is not None:
@@ -166,7 +171,13 @@ class Linear(Op):
         if norm := self._norm():
             norm.check()
         op = self if self.residual is None else dataclasses.replace(self, out=self.residual)
-        return check_product(op, leading, self.weight, ("out_features", depth))
+        layers = () if self.layer is None else ("layers",)
+        result = check_product(op, leading, self.weight, (*layers, "out_features", depth))
+        operands.checked_layer(self.layer, self.weight, "weight")
+        return result
+
+    def index_ranges(self) -> list[tuple[Spec, int, int]]:
+        return layer_range(values_of(self.weight), self.layer)
 
     def _norm(self) -> Rmsnorm | None:
         if self.norm_weight is None:
@@ -199,9 +210,10 @@ class Linear(Op):
             self.activation,
             self.gated,
             self.batch_invariant,
-            constant_weight=self.constant_weight,
+            constant_weight=self.constant_weight and self.layer is None,
             accumulates=self.residual is not None,
             gate_limit=self.gate_limit,
+            layer=operands.checked_layer(self.layer, self.weight, "weight"),
         )
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:

@@ -25,6 +25,7 @@ _IMPLIED_CONSTANTS = dict(
     NORMALIZES=False,
     KEEPS_OVERFLOW=False,
     HAS_GATE_LIMIT=False,
+    HAS_LAYER=False,
 ).items()
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from rtkernels.ops.common.cache_layout import check_layer
 from rtkernels.ops.common.formats import WHOLE, Element, Format, Quantized, ScaleLayout
 from rtkernels.ops.common.quantized_argument import (
     ANY_SCALES,
@@ -10,10 +11,11 @@ from rtkernels.ops.common.quantized_argument import (
     check_quantized,
     scale_dtype,
     scale_grid,
+    values_of,
     zero_grid,
 )
 from rtkernels.ops.common.views import by_first_axes, elements_as_rows, with_leading_axes
-from rtkernels.ops.linear.problem import Operand
+from rtkernels.ops.linear.problem import Layer, Operand
 from rtkernels.ops.quant import LosslessWeight, ReorderedWeight, check_lossless
 from rtkernels.runtime import HALVES, Array, DType, Spec
 from rtkernels.runtime.spec import ShapePattern, one_of
@@ -101,6 +103,30 @@ def check_weight(
     return found
 
 
+def checked_layer(layer: Spec | int | None, weight: Spec | Quantized, name: str) -> Layer | None:
+    """For a checked weight, whose first axis is that of the layers if there is a `layer`."""
+    if layer is None:
+        return None
+    layers, *experts, _, _ = weight.shape
+    if isinstance(weight, ReorderedWeight) or (experts and isinstance(weight, LosslessWeight)):
+        raise TypeError(f"layer is given, but {name} is in act-order or holds lossless experts")
+    if layers == 0:
+        raise ValueError(f"layer is given, but {name} has no layers")
+    check_layer(values_of(weight), layer)
+    return Layer(layer, layers - 1, *experts)
+
+
+def as_stack(array: Spec, ndim: int, weight: Spec | Quantized) -> Spec:
+    """An array of a weight with `ndim` axes, the first of which counts its matrices."""
+    if array.ndim <= ndim:
+        return with_leading_axes(array, ndim)
+    (layers, experts, *_), (by_layer, by_expert, *strides) = weight.shape, array.strides
+    if layers > 1 and experts > 1 and by_layer != experts * by_expert:
+        raise ValueError(f"{array.name} has axes of layers and of experts that do not merge")
+    stride = by_expert if experts > 1 else by_layer
+    return array.view((layers * experts, *array.shape[2:]), (stride, *strides))
+
+
 def check_pair(
     x: Spec | Quantized,
     weight: Spec | Quantized,
@@ -166,7 +192,7 @@ def x_operand(x: Spec | Quantized, arrays: Sequence[Spec | None]) -> Operand:
 def weight_operand(weight: Spec | Quantized) -> Operand:
     """Of a checked matrix, or stack of matrices. One in act-order needs x in its order."""
     if isinstance(weight, Spec):
-        return Operand(with_leading_axes(weight, 3))
+        return Operand(as_stack(weight, 3, weight))
     if isinstance(weight, ReorderedWeight):
         return weight_operand(weight.stored())
     if isinstance(weight, LosslessWeight):
@@ -174,8 +200,8 @@ def weight_operand(weight: Spec | Quantized) -> Operand:
             return weight_operand(weight.values)
         values, headers = (with_leading_axes(array, 3) for array in (weight.values, weight.scales))
         return Operand(values, Element.e4m7, headers, DType.int32, escapes=weight.escapes)
-    arrays = [array and with_leading_axes(array, 3) for array in _arrays(_as_plain(weight))]
-    lines = [elements_as_rows(with_leading_axes(array, 2)) for array in _lines(weight)]
+    arrays = [array and as_stack(array, 3, weight) for array in _arrays(_as_plain(weight))]
+    lines = [elements_as_rows(as_stack(array, 2, weight)) for array in _lines(weight)]
     return dataclasses.replace(
         _quantized_operand(weight, arrays),
         block_rows=max(block_of(weight.format, len(weight.shape))[-2], 1),

@@ -6,7 +6,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rtkernels.ops.activation import Activation
 from rtkernels.ops.common.formats import Element
@@ -88,6 +88,14 @@ class Operand:
         )
 
 
+class Layer(NamedTuple):
+    """Which of a stack's layers to take. The weight's batch runs through all their matrices."""
+
+    number: Spec | int = 0
+    last: int = 0
+    matrices: int = 1  # of each layer
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """`out[batch, token] = epilogue(x[batch, token] @ weight[batch].T)`.
@@ -109,6 +117,7 @@ class Problem:
     norm_eps: float = 0.0
     overflow: Spec | None = None  # float32, laid out as `out`: the results that float16 cannot hold
     gate_limit: float | None = None
+    layer: Layer | None = None
 
     @property
     def batches(self) -> int:
@@ -167,6 +176,7 @@ class Problem:
             ACTIVATION=self.activation or Activation.silu,
             GATED=self.gated,
             HAS_GATE_LIMIT=self.gate_limit is not None,
+            HAS_LAYER=self.layer is not None,
             UP_FIRST=self.up_first,
             ACCUMULATES=self.accumulates,
             NORMALIZES=self.norm_weight is not None,
@@ -190,7 +200,11 @@ class Problem:
             gate_limit=self.gate_limit or 0.0,
             overflow=self.overflow,
             escapes=list_params(self.weight.escapes),
+            layer=self.layer_params(),
         )
+
+    def layer_params(self) -> dict[str, object]:
+        return (self.layer or Layer())._asdict()
 
 
 class Config(Protocol):

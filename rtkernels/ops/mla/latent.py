@@ -70,7 +70,7 @@ def mla_attention(
     compress_ratio: int = 1,
     causal: bool | Array = True,
     layer: Array | int | None = None,
-    window: tuple[int | None, int | None] | None = None,
+    window: tuple[Array | int | None, Array | int | None] | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
     mask: Array | None = None,
@@ -161,7 +161,7 @@ class MlaAttention(Op):
     page_indptr: Spec | None
     causal: bool | Spec
     layer: Spec | int | None
-    window: tuple[int | None, int | None] | None
+    window: tuple[Spec | int | None, Spec | int | None] | None
     softcap: float | None
     sinks: Spec | None
     mask: Spec | None

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from rtkernels.ops.activation import Activation, check_gate
+from rtkernels.ops.common.cache_layout import layer_range
 from rtkernels.ops.common.formats import Format, Quantized
+from rtkernels.ops.common.quantized_argument import values_of
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.row_tiles import check_width
 from rtkernels.ops.common.views import with_leading_axes
@@ -44,6 +46,7 @@ def fused_moe(
     down_bias: Array | None = None,
     up_first: bool = False,
     residual: Array | None = None,
+    layer: Array | int | None = None,
     batch_invariant: bool = False,
     out: Array | None = None,
 ) -> A:
@@ -73,6 +76,7 @@ def fused_moe(
         up_first: `gate_up` and its bias are `[up | gate]`.
         residual: `[tokens, hidden]` in any float dtype, such as a shared expert's result. The sum
             starts from it.
+        layer: As for `linear`, of `gate_up`, `down` and their biases.
         batch_invariant: A token's bits do not depend on the other tokens.
         out: Where to write the result; it may be `x` or `residual`.
 
@@ -89,7 +93,7 @@ def fused_moe(
     arrays = x, gate_up, down, weights, expert_ids
     options = activation, input_quant, input_scales, expert_offset, gate_up_bias, down_bias
     more = up_first, batch_invariant, out, expert_map, gated, gate_limit, residual
-    return FusedMoe.call(*arrays, *options, *more)
+    return FusedMoe.call(*arrays, *options, *more, layer)
 
 
 class FusedMoe(Op):
@@ -111,26 +115,31 @@ class FusedMoe(Op):
     gated: bool = True
     gate_limit: float | None = None
     residual: Spec | None = None
+    layer: Spec | int | None = None
 
     in_place = {"x": "out", "residual": "out"}
 
     def check(self) -> Spec:
         tokens, hidden = operands.check_x(self.x, ("tokens", "hidden"))
-        experts, _, inner = operands.check_weight(self.down, ("experts", hidden, "inner"), "down")
+        stack = ("experts",) if self.layer is None else ("layers", "experts")
+        shape = operands.check_weight(self.down, (*stack, hidden, "inner"), "down")
+        *layers, experts, _, inner = shape
         check_width("x", hidden)
         check_width("down", inner)
         check_gate(self.activation, self.gated, self.gate_limit)
         if self.up_first and not self.gated:
             raise ValueError("up_first is True, but the experts have no gates")
         features = 2 * inner if self.gated else inner
-        operands.check_weight(self.gate_up, (experts, features, hidden), "gate_up")
+        operands.check_weight(self.gate_up, (*layers, experts, features, hidden), "gate_up")
+        operands.checked_layer(self.layer, self.gate_up, "gate_up")
+        operands.checked_layer(self.layer, self.down, "down")
         check_range("the number of experts in down", experts, 1, MAX_EXPERTS)
         check_local_experts(self.expert_offset, self.expert_map)
         _, top_k = check_choices(self.expert_ids, tokens)
         for array, shape in [
             (self.weights, (tokens, top_k)),
-            (self.gate_up_bias, (experts, features)),
-            (self.down_bias, (experts, hidden)),
+            (self.gate_up_bias, (*layers, experts, features)),
+            (self.down_bias, (*layers, experts, hidden)),
             (self.residual, (tokens, hidden)),
         ]:
             if array is not None:
@@ -144,6 +153,9 @@ class FusedMoe(Op):
         for rows, matrices, name in (x, self.gate_up, "gate_up"), (inner_rows, self.down, "down"):
             operands.check_pair(rows.argument, matrices, name, is_reordered=rows.order is not None)
         return Spec.result((tokens, hidden), self._dtype(), self.out)
+
+    def index_ranges(self) -> list[tuple[Spec, int, int]]:
+        return layer_range(values_of(self.down), self.layer)
 
     def _dtype(self) -> DType:
         if isinstance(self.x, Spec):
@@ -162,30 +174,33 @@ class FusedMoe(Op):
 
     def _problems(self, x: Input, inner_rows: Input, y: Spec) -> tuple[Problem, Problem]:
         assert isinstance(inner_rows.array, Spec)
+        layer = operands.checked_layer(self.layer, self.down, "down")
         first = Problem(
             x.operand(),
             operands.weight_operand(self.gate_up),
             with_leading_axes(inner_rows.array, 3),
-            self.gate_up_bias,
+            self.gate_up_bias and operands.as_stack(self.gate_up_bias, 2, self.gate_up),
             self.activation,
             gated=self.gated,
             batch_invariant=self.batch_invariant,
             up_first=self.up_first,
             gate_limit=self.gate_limit,
+            layer=layer,
         )
         second = Problem(
             inner_rows.operand(),
             operands.weight_operand(self.down),
             with_leading_axes(y, 3),
-            self.down_bias,
+            self.down_bias and operands.as_stack(self.down_bias, 2, self.down),
             batch_invariant=self.batch_invariant,
             overflow=Spec(y.shape, DType.float32) if y.dtype == DType.float16 else None,
+            layer=layer,
         )
         return first, second
 
     def plan(self, out: Spec, device: Device) -> Iterator[Launch]:
         check_rows(self.expert_ids.size, "expert_ids")
-        groups = self.down.shape[0]
+        groups = self.down.shape[-3]
         experts = Choices(self.expert_ids, groups, self.expert_offset, self.expert_map)
         other_groups = max(self.expert_map.size - groups, 0) if self.expert_map else 0
         load = Load(self.expert_ids.size, groups, out.shape[0], other_groups)

@@ -17,6 +17,11 @@ def paged_attention(rng, tokens):
     return Example(rk.paged_attention, random(rng, (tokens, 4, 64)), *caches, table, seq_lens)
 
 
+def attention_in_a_window_on_the_device(rng, tokens):
+    q, k = random(rng, (tokens, 4, 64)), random(rng, (40, 2, 64))
+    return Example(rk.attention, q, k, k, window=(np.array(9, np.int32), 0), batch_invariant=True)
+
+
 def attention_with_hook_and_codes(rng, tokens):
     codes, scales = (
         rng.integers(-99, 99, (40, 2, 64), np.int8),
@@ -64,6 +69,7 @@ def merge_states(rng, tokens):
 
 EXAMPLES = [
     attention,
+    attention_in_a_window_on_the_device,
     attention_with_hook_and_codes,
     paged_attention,
     int4_keys,

@@ -1,3 +1,5 @@
+import numpy as np
+
 import rtkernels as rk
 from tests.conformance.examples import Example, random
 from tests.reference.quant import quantize
@@ -16,6 +18,11 @@ def linear_int4(rng, tokens):
     )
 
 
+def linear_of_a_layer(rng, tokens):
+    x, stack = random(rng, (tokens, 64)), random(rng, (3, 48, 64))
+    return Example(rk.linear, x, stack, bias=random(rng, (3, 48)), layer=np.array(2, np.int32))
+
+
 def batched_linear(rng, tokens):
     return Example(rk.batched_linear, random(rng, (tokens, 2, 64)), random(rng, (2, 8, 64)))
 
@@ -24,7 +31,7 @@ def prepare_weight(rng, tokens):
     return Example(rk.prepare_weight, quantize(random(rng, (tokens + 2, 256)), rk.INT4_GROUP))
 
 
-EXAMPLES = [linear, linear_int4, batched_linear, prepare_weight]
+EXAMPLES = [linear, linear_int4, linear_of_a_layer, batched_linear, prepare_weight]
 
 
 def _halves(*shape):
@@ -37,6 +44,8 @@ def _quantized(rows, depth, format, bits):
 
 
 FULL_SIZE = [
+    Example(rk.linear, _halves(1, 4096), _halves(32, 6144, 4096), layer=rk.Spec((), "int32")),
+    Example(rk.linear, _halves(512, 4096), _halves(32, 6144, 4096), layer=rk.Spec((), "int32")),
     Example(rk.linear, _halves(1, 7168), _halves(256, 7168), out_dtype="float32"),
     Example(rk.linear, _halves(4096, 4096), _halves(28672, 4096), activation="silu", gated=True),
     *(

@@ -113,3 +113,11 @@ def test_what_they_cannot_take_stays_portable(simulate, formats, depth, options)
         rk.linear(*operands, **options)
 
     assert picked(record, product, device=rk.device_info())[1] == {"mma.sync"}
+
+
+def test_a_layer_of_a_stack_by_tma(rng, simulate):
+    simulate("sm_120")
+    x, stack = normal(rng, (70, 128), "bfloat16"), normal(rng, (3, 40, 128), "bfloat16")
+    y, names = picked(rk.linear, x, stack, layer=device(np.array(2)))
+    assert TMA in names
+    assert_is_product(y, host(x), host(stack[2]), 1e-5)

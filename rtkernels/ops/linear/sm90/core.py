@@ -130,6 +130,7 @@ class Tiles:
             last_first_token=max(problem.tokens - self.tokens, 0),
             last_first_output=self._last_first_output(problem),
             groups=groups_params(groups),
+            layer=problem.layer_params(),
         )
 
     def _constants(self, problem: Problem) -> dict[str, Any]:
