@@ -108,6 +108,7 @@ def _attention(op: Any) -> Rule | None:
     rank = len((op.q_nope if op._name == "mla_attention" else op.q).shape)
     is_decode = hasattr(op, "seq_lens") and op.cu_seqlens_q is None and op.mask is None
     is_batch = (rank == 4 or is_decode) and getattr(op, "page_indptr", None) is None
+    has_head_tables = getattr(getattr(op, "block_table", None), "ndim", 0) == 3
     batch = "batch" if is_batch else "_"
     has_head_tables = op._name == "paged_attention" and op.block_table.ndim == 3
     tokens = f"{batch} {'_ ' * (rank - 3)}heads _"
@@ -160,6 +161,11 @@ def _recurrence(op: Any) -> Rule:
     return Rule(fields | {"states new_states": "heads _ _", _REQUESTS: ""}, "_ heads _")
 
 
+def _state_space(op: Any) -> Rule:
+    fields = {"x b c": "heads _", "dt a d dt_bias": "heads", "states": "heads _ _", _REQUESTS: ""}
+    return Rule(fields, "_ heads _")
+
+
 def _convolution(op: Any) -> Rule:
     inner = "channels _" if op.channels_first else "_ channels"
     fields = {"x states": inner, "weight": "channels _", "bias": "channels"}
@@ -180,6 +186,10 @@ def _route(op: Any) -> Rule | None:
     return rule if op.valid_tokens is None else None
 
 
+def _router_logits(op: Any) -> Rule:
+    return Rule({"x": "tokens _", "weight bias": ""}, "tokens _")
+
+
 def _gather_rows(op: Any) -> Rule:
     return Rule({"x": "_ width", "rows": "tokens"}, "tokens width")
 
@@ -193,6 +203,7 @@ RULES: dict[str, Callable[[Any], Rule | None]] = {
         "batched_linear": _batched_linear,
         "grouped_linear": _grouped_linear,
         "fused_moe": _fused_moe,
+        "router_logits": _router_logits,
         "moe_route": _route,
         "gather_rows": _gather_rows,
         "attention paged_attention cascade_attention mla_attention": _attention,
@@ -200,6 +211,7 @@ RULES: dict[str, Callable[[Any], Rule | None]] = {
         "rope": _rope,
         "qk_norm_rope": _qk_norm_rope,
         "gated_delta_rule linear_attention": _recurrence,
+        "mamba2_scan": _state_space,
         "causal_conv1d": _convolution,
         "sample softmax filter_logits filter_probs top_k token_logprobs": _by_request,
     }.items()
