@@ -142,7 +142,8 @@ def fused_recurrent_gated_delta_rule(
     columns = None if num_accepted_tokens is None else num_accepted_tokens - 1
     if not inplace_final_state:
         slots = counting(len(starts) - 1, q.device) if slots is None else slots
-        states = _from_pool(states, _column(slots.view(len(slots), -1), columns))
+        firsts = _column(slots.view(len(slots), -1), columns)
+        states = rk.gather_rows(states.flatten(1), firsts).unflatten(1, states.shape[1:])
         slots = columns = None
     beta = torch.ones_like(g) if beta is None else beta
     options = dict(cu_seqlens=starts, normalize_qk=use_qk_l2norm_in_kernel, scale=scale)
@@ -159,10 +160,6 @@ def _delta_rule(
     q, k, v, g, beta = (x.flatten(0, 1) for x in batches)
     y, _ = rk.gated_delta_rule(q, k, v, g, beta, states, slots, **options)
     return y.view(batches[2].shape)
-
-
-def _from_pool(pool: Tensor, slots: Tensor) -> Tensor:
-    return rk.gather_rows(pool.view(len(pool), -1), slots).view(len(slots), *pool.shape[1:])
 
 
 def recurrent_gated_delta_rule(
@@ -187,13 +184,9 @@ def recurrent_gated_delta_rule(
     decay = beta.new_zeros(beta.shape) if g is None else g
     decay = decay if gk is None else decay[..., None] + gk
     starts, tokens = actual_seq_lengths.cumsum(0), counting(len(query), query.device)
-    kept = (starts[:-1, None] + tokens).masked_fill(tokens >= actual_seq_lengths[1:, None], -1)
-    slots = ssm_state_indices.masked_fill((tokens < starts[0]) | (tokens >= starts[-1]), -1)
-    states = _from_pool(state, slots).mT.contiguous()
+    rows = (starts[:-1, None] + tokens).clamp(max=len(query) - 1)
+    slots = ssm_state_indices[rows].masked_fill(tokens >= actual_seq_lengths[1:, None], -1)
     columns = None if num_accepted_tokens is None else num_accepted_tokens - 1
     options: dict[str, Any] = dict(cu_seqlens=starts, num_accepted=columns, scale=scale)
-    y, _ = rk.gated_delta_rule(query, key, value, decay, beta, states, kept, **options)
-    is_overwritten = slots == torch.nn.functional.pad(slots[1:], (0, 1), value=-1)
-    slots = slots.masked_fill(is_overwritten, -1)
-    rk.scatter_rows(states.mT.contiguous().flatten(1), slots, state.view(len(state), -1))
+    y, _ = rk.gated_delta_rule(query, key, value, decay, beta, state, slots, layout="VK", **options)
     return y
