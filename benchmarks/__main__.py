@@ -13,7 +13,7 @@ from benchmarks import ceilings, clocks
 from benchmarks.harness import Result, Row, all_rows
 from benchmarks.timing import Time
 
-EXTRAS = "sweep/", "growth/", "cliff/", "versus/", "sm80/", "sm86/", "sm120/"
+EXTRAS = "sweep/", "growth/", "cliff/", "versus/", "sm80/", "sm86/", "sm120/", "jax/"
 
 
 def parse_arguments() -> argparse.Namespace:
