@@ -36,6 +36,8 @@ CALLS = [
     f"gated_delta_rule({(_QKV + _GATES).format(64)} float32[64, 32, 128, 128])",
     f"gated_delta_rule({(_QKV + _GATES).format(4096)} float32[4, 32, 128, 128],"
     " cu_seqlens=int32[5])",
+    "indexer_select(bfloat16[8, 64, 128], float32[8, 64], bfloat16[999, 64, 128], int32[8, 128],"
+    " int32[8], top_k=2048)",
     "sample(float32[512, 128256], seed=0, offset=0, top_p=0.9)",
     *(f"softmax(float32[64, {width}])" for width in (128256, 2**20)),
     *(f"filter_logits(float32[{rows}, 128256], top_p=0.9)" for rows in (8, 512)),
