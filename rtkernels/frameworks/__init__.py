@@ -62,7 +62,8 @@ def prepare_numpy() -> None:
 
 def prepare_jax() -> None:
     """An exported program names our custom call, in a process that may never trace one."""
-    importlib.import_module(f"{__name__}.jax_program")
+    if hasattr(sys.modules["jax"], "ffi"):  # an old JAX beside us must still import
+        importlib.import_module(f"{__name__}.jax_program")
 
 
 def prepare_torch() -> None:

@@ -60,7 +60,7 @@ class Jax(Framework):
     def bind(self, call: Call, arrays: list[Array]) -> Runner:
         traced = functools.partial(_trace, call)
         traced.__name__ = call.op._name  # type: ignore[attr-defined]
-        run = traced if _has_tracers(arrays) else jax.jit(traced)
+        run = traced if _has_tracers(arrays) else jax.jit(traced, keep_unused=True)
         return lambda arrays, *_: run(*arrays), None
 
     def skip(self, call: Call, arrays: list[Array]) -> Any:

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
-import jax
-
 from rtkernels.runtime.interfaces import HOST
 
 Target = Callable[[bytes, list[int], int, int], None]
@@ -68,6 +66,8 @@ def register(name: str, target: Target, *, is_replayable: bool) -> None:
     A replayable target does nothing but enqueue work that its arguments determine. XLA then records
     that work in a command buffer, and calls the target again only if an address changes.
     """
+    import jax  # here, since importing it is what calls this
+
     for platform, is_gpu in [("cpu", False), ("CUDA", True)]:
         traits = COMMAND_BUFFER_COMPATIBLE if is_gpu and is_replayable else 0
         _handlers.append(_Function(functools.partial(handle, target, is_gpu, traits)))

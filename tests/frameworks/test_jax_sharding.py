@@ -137,3 +137,8 @@ def test_requests_and_heads_on_two_axes():
         JAX_NUM_CPU_DEVICES="4",
         RTKERNELS_SIMULATE="1",
     )
+
+
+def test_an_empty_batch(mesh):
+    x = jax.device_put(jnp.ones((0, 64)), jax.NamedSharding(mesh, HEADS))
+    assert rk.rmsnorm(x).shape == (0, 64)
