@@ -136,7 +136,9 @@ class QuantizedExperts(HoldsQuantized):
 
     def _hold(self, name: str, weight: rk.Quantized, is_split: bool = False) -> None:
         """`is_split` says that gates come before ups, however the module would order them."""
-        if name == "gate_up_proj":
+        if name == "up_proj":
+            self._activation = _experts.probe_gate(self, interleaved=False)
+        elif name == "gate_up_proj":
             self._activation = _experts.probe_gate(self, interleaved=False)
             if not self._activation and (found := _experts.probe_gate(self, interleaved=True)):
                 self._activation, self._was_interleaved = found, True

@@ -90,7 +90,12 @@ def test_lora_on_quantized_layers():
 
 @pytest.mark.parametrize(
     ("family", "quantize", "error"),
-    [("llama", "fp8", 0.2), ("qwen3_moe", "int4", 0.5), ("gpt_oss", rk.MXFP4, 0.5)],
+    [
+        ("llama", "fp8", 0.2),
+        ("qwen3_moe", "int4", 0.5),
+        ("gpt_oss", rk.MXFP4, 0.5),
+        ("nemotron_h", "int8", 0.1),
+    ],
 )
 def test_quantizing_a_16_bit_folder(tmp_path, family, quantize, error):
     tiny_model(family).save_pretrained(tmp_path)
