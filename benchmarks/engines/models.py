@@ -16,6 +16,7 @@ class Model:
     config: dict[str, Any]
     cache_gib: float
     flags: tuple[str, ...] = ()
+    is_lossless: bool = False
 
     def save(self, folder: Path) -> Path:
         """A model folder without weights, whose tokens are numbers."""
@@ -121,6 +122,7 @@ LLAMA_AWQ = Model("llama8b-awq", dict(_LLAMA, dtype="float16", quantization_conf
 LLAMA_FP8 = Model(
     "llama8b-fp8", dict(_LLAMA, quantization_config=_FP8), 1.5, ("--kv-cache-dtype=fp8",)
 )
+LLAMA_LOSSLESS = Model("llama8b-lossless", _LLAMA, 1.1, is_lossless=True)
 QWEN = Model("qwen3-30b", _QWEN, 9)
 DEEPSEEK = Model("deepseek-lite", _DEEPSEEK, 4.5)
 
@@ -152,5 +154,6 @@ ROWS = [
     Row("vllm/qwen3-30b-b1", 1.3, QWEN, 1),
     Row("vllm/qwen3-30b-serve", 1.15, QWEN, 500, spread=0.5),
     Row("vllm/deepseek-lite-b32", 1.1, DEEPSEEK, 32, prompt_tokens=4096, new_tokens=128),
+    Row("vllm/llama8b-lossless-b1", 1.48, LLAMA_LOSSLESS, 1),
 ]
 START = Row("vllm/start", 1.0, LLAMA, 1)

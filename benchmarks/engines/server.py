@@ -48,6 +48,7 @@ class Server:
             PYTHONPATH=os.pathsep.join(map(str, paths)),
             PYTHONUNBUFFERED="1",
             RTKERNELS_ENABLE=str(int(self.is_ours)),
+            RTKERNELS_LOSSLESS=str(int(self.model.is_lossless)),
             VLLM_NO_USAGE_STATS="1",
             VLLM_HOST_IP="127.0.0.1",
             GLOO_SOCKET_IFNAME="lo",

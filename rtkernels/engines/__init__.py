@@ -9,6 +9,7 @@ import importlib.metadata
 import os
 
 SWITCH = "RTKERNELS_ENABLE"
+LOSSLESS = "RTKERNELS_LOSSLESS"
 TESTED_SERIES = {"vllm": "0.36", "sglang": "1.0"}
 
 
@@ -20,13 +21,18 @@ def register_sglang() -> None:
     _register("sglang")
 
 
+def is_on(variable: str) -> bool:
+    value = os.environ.get(variable) or "0"
+    if value not in ("0", "1"):
+        raise SystemExit(f"{variable} is {value!r}; expected 1 or 0")
+    return value == "1"
+
+
 def _register(engine: str) -> None:
     """Refusals are `SystemExit`, which no engine mistakes for a plug-in that it can do without."""
-    switch = os.environ.get(SWITCH) or "0"
-    if switch not in ("0", "1"):
-        raise SystemExit(f"{SWITCH} is {switch!r}; expected 1 or 0")
-    if switch == "0":
+    if not is_on(SWITCH):
         return
+    is_on(LOSSLESS)  # so that a bad value stops the engine before it loads a model
     version, series = importlib.metadata.version(engine), TESTED_SERIES[engine]
     if not version.startswith(f"{series}."):
         raise SystemExit(

@@ -180,10 +180,10 @@ def rehearse(
     run: Callable[[int, Split], None],
     table: Tensor,
     most: int,
-    longest: int,
+    cached: int,
     *traits: Any,
 ) -> None:
-    """`run` attends with so many tokens. A step has `most` of them, and a request `longest`."""
+    """`run` attends with so many tokens. A step has up to `most`, and a prompt `cached` keys."""
 
     def attend() -> None:
         for requests, tokens, hint in rehearsal.batches(len(table), most):
@@ -201,4 +201,5 @@ def rehearse(
 
     plan.add(attend, table, *traits)
     plan.add_by_tokens(absorb, most, table, *traits)
-    plan.add_by_tokens(attend_to_earlier, min(CHUNK_KEYS, longest), table, *traits)
+    if cached:
+        plan.add_by_tokens(attend_to_earlier, min(CHUNK_KEYS, cached), table, *traits)

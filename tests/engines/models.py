@@ -87,6 +87,18 @@ CONFIGS = dict(
         topk_method="noaux_tc",
         scoring_func="sigmoid",
     ),
+    nemotron_h=dict(
+        layers_block_type=["mamba", "attention", "moe"],
+        num_hidden_layers=3,
+        mamba_num_heads=4,
+        mamba_head_dim=32,
+        ssm_state_size=16,
+        n_groups=2,
+        n_routed_experts=4,
+        num_experts_per_tok=4,
+        moe_intermediate_size=128,
+        moe_shared_expert_intermediate_size=128,
+    ),
     qwen3_next=dict(
         EXPERTS,
         shared_expert_intermediate_size=128,
@@ -128,6 +140,14 @@ def prompts(*lengths, seed=0):
 
 def greedy(prompts, tokens=3):
     return [dict(prompt=p, max_tokens=tokens, temperature=0.0, logprobs=8) for p in prompts]
+
+
+def check_lossless(serve, model, shrunk):
+    """The very same answers come from `shrunk` weights of 12 bits."""
+    rounds = [greedy(prompts(7), tokens=2)]
+    plain, lossless = (serve(model, rounds, variables=dict(RTKERNELS_LOSSLESS=n)) for n in "01")
+    assert lossless["rounds"] == plain["rounds"]
+    assert set(lossless["table"]) - set(plain["table"]) == {("12-bit weight", shrunk, None)}
 
 
 def mixed_rounds():

@@ -23,7 +23,6 @@ SMALL = dict(
     random_seed=0,
     dtype="bfloat16",
     disable_cuda_graph=True,
-    disable_overlap_schedule=True,
     grammar_backend="none",
     context_length=96,
     chunked_prefill_size=32,
@@ -109,6 +108,17 @@ def test_quantized_checkpoints(serve, tmp_path, kind, scheme, tolerance):
     result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)])
     check_logprobs(model, result, tolerance)
     assert not not_ours(result)
+
+
+def test_fp8_from_a_16_bit_checkpoint(serve):
+    model = tiny("qwen3_moe", head_dim=64)
+    result = serve(model, [greedy(prompts(7), tokens=2)], quantization="fp8")
+    check_logprobs(model, result, 2 * EIGHT_BITS)  # its weights are rounded too
+    assert "fused_moe(input_quant)" in result["calls"]
+
+
+def test_lossless_weights_give_the_same_bits(serve):
+    models.check_lossless(serve, tiny("deepseek_v2"), shrunk=11)
 
 
 def test_sinks_and_mxfp4_experts(serve, tmp_path):

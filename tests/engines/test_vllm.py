@@ -63,6 +63,22 @@ def test_hybrid_model(serve):
     assert {"gated_delta_rule", "causal_conv1d", "paged_attention"} <= set(result["calls"])
 
 
+def test_mamba2_and_ungated_experts(serve):
+    model = tiny("nemotron_h")
+    result = serve(model, mixed_rounds())
+    check_logprobs(model, result, ROUNDING)
+    assert {"mamba2_scan", "gated_norm", "fused_moe(gated)"} <= set(result["calls"])
+
+
+def test_mla_on_rows_of_656_bytes(serve):
+    model = tiny(
+        "deepseek_v2", kv_lora_rank=512, qk_rope_head_dim=64, head_dim=64, num_hidden_layers=1
+    )
+    result = serve(model, mixed_rounds()[:1], kv_cache_dtype="fp8_ds_mla")
+    check_logprobs(model, result, EIGHT_BITS)
+    assert "mla_attention" in result["calls"]
+
+
 def test_mla_expands_the_keys_of_long_prompts(serve):
     model = tiny("deepseek_v2")
     rounds = [greedy(prompts(5, 290), tokens=2)]
@@ -110,6 +126,10 @@ def test_quantized_checkpoints(serve, tmp_path, kind, scheme, tolerance):
     result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)])
     check_logprobs(model, result, tolerance)
     assert not not_ours(result)
+
+
+def test_lossless_weights_give_the_same_bits(serve):
+    models.check_lossless(serve, tiny("qwen3_moe", mlp_only_layers=[0]), shrunk=9)
 
 
 def test_sinks_and_mxfp4_experts(serve, tmp_path):

@@ -22,6 +22,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_server_args
 
+from rtkernels import engines
 from rtkernels.engines.sglang import scope
 from rtkernels.engines.takeover import layer_over
 
@@ -74,6 +75,8 @@ def _load(load_model: Callable[[Any], None], runner: Any) -> None:
     is_ours = not (runner.is_draft_worker or scope.why_nothing(runner.server_args))
     with quantized.taken_over(runner.server_args) if is_ours else contextlib.nullcontext():
         load_model(runner)
+    if is_ours and engines.is_on(engines.LOSSLESS):  # before the cache takes what memory is left
+        quantized.shrink(runner.model, runner.server_args)
 
 
 def _take_over(init_attention_backends: Callable[[Any], None], runner: Any) -> None:

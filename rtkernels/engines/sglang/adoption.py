@@ -13,6 +13,7 @@ from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.layers.sampler import Sampler as StockSampler
 from torch import Tensor
 
+from rtkernels.engines import lossless
 from rtkernels.engines.layers import Linear, Norm, Rotation, plain
 from rtkernels.engines.rehearsal import Rehearsal
 from rtkernels.engines.sglang import (
@@ -68,6 +69,7 @@ class Adoption:
         self._visit(self.runner.model, fused=False)
         self._head(self.runner.model)
         self._sampler(self.runner.sampler)
+        lossless.add_to(self.report, self.runner.model)
 
     def _visit(self, module: Any, fused: bool) -> None:
         """Children come first, since what their parent becomes depends on them."""
@@ -232,15 +234,8 @@ class Adoption:
         self.plan.add_by_tokens(run, self.max_tokens, ours)
 
     def _head(self, model: Any) -> None:
-        processor = model.logits_processor
-        head = model.lm_head if hasattr(model, "lm_head") else model.model.embed_tokens
-        if not hasattr(head, "quant_method"):  # another stage of the pipeline has it
-            return
-        reason = first(
-            (type(head.quant_method) not in quantized.DENSE_METHODS, "it is quantized"),
-            (processor.use_fp32_lm_head or processor.use_fp32_lm_head_output, "it is in float32"),
-        )
-        if self.report.add("head", reason):
+        processor, head = model.logits_processor, quantized.head_of(model)
+        if head and self.report.add("head", quantized.why_not_head(model)):
             layer_over(processor, modules.LogitsProcessor)
             processor.head = self._product(head)
             most = min(max(self.max_rows, MAX_PROMPT_LOGITS), self.max_tokens)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.layers.linear import LinearBase
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.layers.linear import LinearBase, ReplicatedLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.quantization import unquant
 from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.checkpoints import arrays_of
-from rtkernels.engines import weights
-from rtkernels.engines.layers import Operand, plain
+from rtkernels.engines import lossless, weights
+from rtkernels.engines.layers import HALVES, Operand
 from rtkernels.engines.sglang import scope
 from rtkernels.engines.takeover import first, layer_over
 from rtkernels.engines.weights import Parts
@@ -24,6 +25,7 @@ DENSE_METHODS = (
     unquant.UnquantizedEmbeddingMethod,
     unquant.UnquantizedFusedMoEMethod,
 )
+IS_REPACKED = "rtkernels has repacked the weights, so they cannot change"  # SGLang refuses with it
 CLAMPED_SWIGLU = 1.702, 7.0  # the slope and the limit that the ops have
 
 
@@ -60,12 +62,12 @@ def _packed_stack(scheme: Any, parts: Parts, widths: Any) -> Matrix:
 def _eight_bits(scheme: Any, parts: Parts, widths: Any) -> Matrix:
     """FP8 or int8. Each of the joined projections keeps its own scale, so nothing is rounded."""
     codes, scales, input_scales = map(parts, ("weight", "weight_scale", "input_scale"))
+    if codes.dtype in HALVES:  # `--quantization fp8` on a 16-bit checkpoint
+        return Matrix(rk.quantize(codes, rk.FP8_ROW), rk.FP8_ROW)
     if _blocks(scheme):
         scales = parts("weight_scale_inv") if scales is None else scales
         groups = weights.FP8_GROUP if codes.ndim == 2 else rk.FP8_GROUP
         return Matrix(rk.Quantized(codes, scales.float(), rk.FP8_BLOCK), groups)
-    if scales is None:  # `--quantization fp8` on a 16-bit checkpoint
-        return Matrix(rk.quantize(codes, rk.FP8_ROW), rk.FP8_ROW)
     rows = rk.INT8_ROW if codes.dtype == torch.int8 else rk.FP8_ROW
     weight = rk.Quantized(codes, weights.per_row(scales, codes, widths)[..., None], rows)
     if input_scales is None:
@@ -153,11 +155,45 @@ def why_not(layer: Any, arguments: Any) -> str | None:
     return _why_not_scheme(_scheme(layer)) or scope.why_not_repacking(arguments)
 
 
+def head_of(model: Any) -> Any:
+    """None if another stage of the pipeline has it."""
+    head = model.lm_head if hasattr(model, "lm_head") else model.model.embed_tokens
+    return head if hasattr(head, "quant_method") else None
+
+
+def why_not_head(model: Any) -> str | None:
+    processor = model.logits_processor
+    return first(
+        (type(head_of(model).quant_method) not in DENSE_METHODS, "it is quantized"),
+        (processor.use_fp32_lm_head or processor.use_fp32_lm_head_output, "it is in float32"),
+    )
+
+
+def shrink(model: Any, arguments: Any) -> None:
+    """The 16-bit weights that will be ours, apart from routers and other small layers."""
+    if reason := scope.why_not_repacking(arguments):
+        raise ValueError(f"RTKERNELS_LOSSLESS is set, but {reason}")
+    model._derived_weight_cache_error = IS_REPACKED
+    for name, layer in model.named_modules():
+        is_small = isinstance(layer, ReplicatedLinear) or name.endswith("conv1d")
+        if is_small or name.endswith(lossless.READ_DIRECTLY):
+            continue
+        is_dense = (
+            isinstance(layer, LinearBase | FusedMoE) and type(layer.quant_method) in DENSE_METHODS
+        )
+        if is_dense and why_not(layer, arguments) is None:
+            for prefix in _prefixes(layer):
+                lossless.shrink(layer, f"{prefix}weight")
+    if head_of(model) and why_not_head(model) is None:
+        has_drafts = bool(resolving_view(arguments).speculative_algorithm)
+        lossless.shrink_head(model, head_of(model), has_drafts)
+
+
 def matrices(layer: Any) -> list[Matrix]:
     """Of a layer that is ours: one, or for experts two."""
     if hasattr(layer, "rtkernels_matrices"):
         return layer.rtkernels_matrices
-    return [Matrix(plain(getattr(layer, f"{prefix}weight"))) for prefix in _prefixes(layer)]
+    return [Matrix(lossless.weight_of(layer, f"{prefix}weight")) for prefix in _prefixes(layer)]
 
 
 def _prefixes(layer: Any) -> tuple[str, ...]:
@@ -193,7 +229,7 @@ class Method:
 
 
 def _release_unused(layer: Any) -> None:
-    layer._derived_weight_cache_error = "rtkernels has repacked the weights, so they cannot change"
+    layer._derived_weight_cache_error = IS_REPACKED
     arrays = (arrays_of(matrix.weight).values() for matrix in layer.rtkernels_matrices)
     used = {array.data_ptr() for group in arrays for array in group}
     for name, parameter in layer.named_parameters(recurse=False):

@@ -7,17 +7,30 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as MAX_PROMPT_LOGITS
 
+from rtkernels.engines import lossless
 from rtkernels.engines.layers import GatedMlp
 from rtkernels.engines.rehearsal import Rehearsal
 from rtkernels.engines.takeover import Report, first, layer_over
-from rtkernels.engines.vllm import attention, decoder, delta_rule, experts, mla, modules, standalone
+from rtkernels.engines.vllm import (
+    attention,
+    decoder,
+    delta_rule,
+    experts,
+    mamba2,
+    mla,
+    modules,
+    standalone,
+)
+from rtkernels.engines.vllm.linear import Dense
 from rtkernels.engines.vllm.platform import declined_attention
-from rtkernels.engines.vllm.scope import why_not_weights
+from rtkernels.engines.vllm.scope import is_lossless, why_not_weights
+
+RECURRENCES = {kind.LAYER: kind for kind in (delta_rule, mamba2)}
 
 
 class Adoption:
@@ -40,6 +53,8 @@ class Adoption:
         """The towers of a multimodal model stay vLLM's, apart from their quantized products."""
         is_multimodal = getattr(model, "supports_multimodal", False)
         language_model = model.get_language_model() if is_multimodal else model
+        if is_lossless(self.config):
+            self._shrink(language_model)
         self._visit(language_model, None, fused=False)
         for module in model.modules():
             if module not in self._seen and hasattr(module, "rtkernels_product"):
@@ -54,7 +69,7 @@ class Adoption:
         tables = runner.block_tables.input_block_tables
         for groups, table in zip(runner.attn_groups, tables, strict=False):
             for layer in (layers[name] for group in groups for name in group.layer_names):
-                if isinstance(layer, delta_rule.Layer):
+                if isinstance(layer, delta_rule.Layer | mamba2.Layer):
                     layer.rehearse(table, self.plan, self.config)
                 elif isinstance(getattr(layer, "impl", None), attention.Impl | mla.Impl):
                     layer.impl.rehearse(layer, table, self.plan, self.config)
@@ -63,6 +78,22 @@ class Adoption:
         for forward in self._forwards:
             for step in forward.steps:
                 step.rehearse(self.plan, self.max_tokens, forward.traits)
+
+    def _shrink(self, model: Any) -> None:
+        """Routers and other small layers stay, since models often read their weights directly."""
+        for name, module in model.named_modules():
+            if module in self._seen:  # a draft has it from its target
+                continue
+            is_dense = isinstance(modules.product_of(module), Dense)
+            stays = isinstance(module, ReplicatedLinear) or name.endswith(lossless.READ_DIRECTLY)
+            if isinstance(module, MoERunner):
+                experts.shrink(module.routed_experts)
+            elif is_dense and module is getattr(model, "lm_head", None):
+                if self.config.model_config.head_dtype == self.dtype:
+                    lossless.shrink_head(model, module, bool(self.config.speculative_config))
+            elif is_dense and isinstance(module, LinearBase) and not stays:
+                lossless.shrink(module)
+        lossless.add_to(self.report, model)
 
     def _visit(self, module: Any, parent: Any, fused: bool) -> None:
         if module in self._seen:
@@ -196,12 +227,9 @@ class Adoption:
         self.plan.add_by_tokens(run, self.max_tokens, ours, route and route.keywords)
 
     def _recurrence(self, layer: Any) -> None:
-        kind = type(layer).__name__
-        reason = (
-            delta_rule.why_not(layer, self.config)
-            if kind == delta_rule.LAYER
-            else f"no kernel for {kind}"
-        )
-        if self.report.add("linear attention", reason):
-            layer_over(layer, delta_rule.Layer)
+        name = type(layer).__name__
+        kind = RECURRENCES.get(name)
+        reason = kind.why_not(layer, self.config) if kind else f"no kernel for {name}"
+        if self.report.add("linear attention", reason) and kind:
+            layer_over(layer, kind.Layer)
             layer.prepare()

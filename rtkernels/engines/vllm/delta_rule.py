@@ -8,7 +8,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from rtkernels.engines import rehearsal
-from rtkernels.engines.layers import HALVES, plain
+from rtkernels.engines.layers import plain
 from rtkernels.engines.recurrent import DeltaRule
 from rtkernels.engines.takeover import first
 from rtkernels.engines.vllm import scope
@@ -17,14 +17,9 @@ LAYER = "QwenGatedDeltaNetAttention"
 
 
 def why_not(layer: Any, config: Any) -> str | None:
-    conv_dtype, state_dtype = layer.get_state_dtype()[:2]
-    return scope.why_not_weights(config) or first(
-        (config.speculative_config, "speculation is enabled"),
+    return scope.why_not_states(layer, config) or first(
         (config.kv_transfer_config, "a connector reads the states, which ours keep transposed"),
-        (layer.use_replayssm, "ReplaySSM is enabled"),
         (layer.beta_scale != 1.0, "beta is scaled"),
-        (conv_dtype != config.model_config.dtype, f"the convolution's state is in {conv_dtype}"),
-        (state_dtype not in (*HALVES, torch.float32), f"the state is in {state_dtype}"),
     )
 
 

@@ -14,23 +14,27 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 import rtkernels as rk
-from rtkernels.engines import weights
-from rtkernels.engines.layers import Experts, Operand, plain
+from rtkernels.engines import lossless, weights
+from rtkernels.engines.layers import Experts, plain
 from rtkernels.engines.takeover import first, layer_over
 from rtkernels.engines.vllm import scope
 from rtkernels.engines.vllm.linear import keep_prepared, release
 
-ACTIVATIONS = dict(silu="silu", gelu="gelu", gelu_tanh="gelu_tanh", swigluoai="clamped_swiglu")
+ACTIVATIONS = dict(
+    {f"{name}{end}": name for name in ("silu", "gelu", "gelu_tanh") for end in ("", "_no_mul")},
+    relu2_no_mul="relu2",
+    swigluoai="clamped_swiglu",
+)
 RUNNERS = ("MoERunner", "TransformersMoERunner")
 MATRICES = ("w13", "w2")  # gate with up, and down
 MAX_ROUTED_EXPERTS, MAX_GROUPS = 2048, 32
 NEVER_PADDED_TOKENS = 2  # vLLM has graphs for 1 and 2 tokens
 
-Finder = Callable[[], Operand]
+Finder = Callable[[], Any]
 
 
 def _dense(method: Any, layer: Any, matrix: str) -> Finder:
-    return lambda: plain(getattr(layer, f"{matrix}_weight"))
+    return lambda: lossless.weight_of(layer, f"{matrix}_weight")
 
 
 def _fp8(method: Any, layer: Any, matrix: str) -> Finder:
@@ -134,6 +138,8 @@ class Method:
 
     def experts(self: Any, layer: Any) -> Experts:
         options: dict[str, Any] = dict(activation=ACTIVATIONS[layer.activation.value])
+        if not layer.activation.is_gated:
+            options.update(gated=False)
         if layer.expert_map is not None:
             options.update(expert_map=layer.expert_map)
         if self.moe.has_bias:
@@ -150,6 +156,12 @@ class Method:
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
         return layer.rtkernels_experts(x, topk_weights, topk_ids)
+
+
+def shrink(layer: Any) -> None:
+    if layer.rtkernels_reason is None and CONVERTERS[layer.quant_method.method_name] is _dense:
+        for matrix in MATRICES:
+            lossless.shrink(layer, f"{matrix}_weight")
 
 
 def routing(router: Any) -> functools.partial[Any] | None:

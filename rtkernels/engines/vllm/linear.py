@@ -22,6 +22,7 @@ from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
 import rtkernels as rk
+from rtkernels.engines import lossless
 from rtkernels.engines.layers import HALVES, Linear, plain
 from rtkernels.engines.vllm import scope
 from rtkernels.engines.vllm.steps import Step
@@ -254,7 +255,7 @@ class Dense(Product):
 
     def linear(self, layer: Any) -> Linear:
         router_dtype = getattr(layer, "out_dtype", None)
-        return Linear(plain(layer.weight), router_dtype or layer.weight.dtype)
+        return Linear(lossless.weight_of(layer), router_dtype or layer.weight.dtype)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.apply_weights(layer, x, bias)

@@ -11,8 +11,11 @@ import rtkernels as rk
 from rtkernels.engines import latent, rehearsal
 from rtkernels.engines.batch import Batch
 from rtkernels.engines.layers import Operand, scaled_cache
+from rtkernels.engines.takeover import first
 from rtkernels.engines.vllm import attention
 from rtkernels.engines.vllm.attention import CACHE_ELEMENTS
+
+PACKED = "fp8_ds_mla"  # rows of 656 bytes, with their scales
 
 
 class Metadata(latent.Split):
@@ -39,13 +42,16 @@ class Builder(interface.AttentionMetadataBuilder):
             return Metadata(batch)
         starts = step.query_start_loc_cpu[: count + 1]
         long = (starts.diff() > latent.MAX_ABSORBED_TOKENS).tolist()
-        return Metadata.around(
+        split = Metadata.around(
             range(long.index(True) if any(long) else count, count),
             batch,
             starts.tolist(),
             step.seq_lens_cpu_upper_bound[:count].tolist(),  # exact for a prompt
             self.kv_cache_spec.block_size,
         )
+        is_packed = self.vllm_config.cache_config.cache_dtype == PACKED
+        cannot_expand = is_packed and split.prompts and split.prompts.earlier
+        return Metadata(batch) if cannot_expand else split
 
 
 class Impl(interface.MLAAttentionImpl):
@@ -97,7 +103,8 @@ class Impl(interface.MLAAttentionImpl):
             layer.forward_impl(q, *new, cache, split, out)
 
         traits = cache, vars(self), layer.kv_b_proj.quant_method.__class__
-        latent.rehearse(plan, run, table, most, config.model_config.max_model_len, *traits)
+        cached = 0 if self.kv_cache_dtype == PACKED else config.model_config.max_model_len
+        latent.rehearse(plan, run, table, most, cached, *traits)
 
 
 class Layer:
@@ -145,6 +152,8 @@ class Layer:
 
 
 class Backend(attention.Backend):
+    supported_kv_cache_dtypes = [*attention.Backend.supported_kv_cache_dtypes, PACKED]
+
     @staticmethod
     def get_name() -> str:
         return "RTKERNELS_MLA"
@@ -185,7 +194,12 @@ class Backend(attention.Backend):
         return False
 
     @classmethod
-    def supports_combination(cls, *args: Any) -> str | None:
+    def supports_combination(
+        cls, head_size: int, dtype: Any, kv_cache_dtype: Any, *_: Any
+    ) -> str | None:
         fuses = get_current_vllm_config().compilation_config.pass_config
         is_fused = fuses.fuse_attn_quant or fuses.fuse_rope_kvcache_cat_mla
-        return "a compile pass of vLLM's fuses this layer" if is_fused else None
+        return first(
+            (is_fused, "a compile pass of vLLM's fuses this layer"),
+            (kv_cache_dtype == PACKED and head_size != 512 + 64, "its rows do not fill 656 bytes"),
+        )

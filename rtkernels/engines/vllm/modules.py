@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.model_executor.layers import activation, layernorm
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 from vllm.model_executor.layers.rotary_embedding import base, deepseek_scaling_rope
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
@@ -61,6 +62,11 @@ def norm_of(module: Any) -> Norm | None:
 
 def gated_norm_options(module: Any) -> dict[str, Any] | None:
     """Those of `rk.gated_norm`."""
+    if _computes_as(module, Mixer2RMSNormGated):
+        is_local = module.use_rms_norm and module.n_groups % module.tp_size == 0
+        shape = dict(group_size=module.group_size, norm_before_gate=False)
+        eps = module.variance_epsilon
+        return dict(weight=plain(module.weight), eps=eps, **shape) if is_local else None
     name = {"swish": "silu", "silu": "silu", "sigmoid": "sigmoid"}.get(
         getattr(module, "activation", "")
     )

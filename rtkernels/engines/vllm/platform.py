@@ -6,6 +6,7 @@ from vllm.config import get_current_vllm_config
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 import rtkernels as rk
+from rtkernels import engines
 from rtkernels.engines.vllm import scope
 
 STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
@@ -24,8 +25,9 @@ class Platform:
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)  # type: ignore[misc]
-        # vLLM's compile cache is keyed on this field.
+        # vLLM's compile cache is keyed on this field, and it reaches workers on other machines.
         vllm_config.additional_config = {
+            "rtkernels_lossless": engines.is_on(engines.LOSSLESS),
             **vllm_config.additional_config,
             "rtkernels": rk.__version__,
         }

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.v1.worker import gpu_worker
 
 from rtkernels.engines import vllm as plugin
@@ -23,8 +24,10 @@ class Worker(gpu_worker.Worker):
             super().load_model(**options)
         self.rtkernels_report, self._plan = Report("vLLM"), Rehearsal(self.device)
         self._adoption = Adoption(config, self.rtkernels_report, self._plan)
-        for model in filter(None, (runner.get_model(), runner.get_draft_model())):
-            self._adoption.adopt(model)
+        with DeviceMemoryProfiler(self.device) as change:
+            for model in filter(None, (runner.get_model(), runner.get_draft_model())):
+                self._adoption.adopt(model)
+        runner.model_memory_usage += change.consumed_memory  # the cache gets what is left
         if runner.sampler is not None:
             self._adopt_sampler(runner.sampler)
         if self.rank == 0:

@@ -1,9 +1,11 @@
 """The other end of a `Session`."""
 
 import contextlib
+import os
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from unittest import mock
 
 
 def answer_jobs(serve, clean_up=lambda: None):
@@ -11,7 +13,8 @@ def answer_jobs(serve, clean_up=lambda: None):
     with contextlib.suppress(EOFError):
         while job := pipe.recv():
             try:
-                pipe.send(serve(**job))
+                with mock.patch.dict(os.environ, job.pop("variables", {})):
+                    pipe.send(serve(**job))
             except Exception:
                 pipe.send(traceback.format_exc())
             clean_up()

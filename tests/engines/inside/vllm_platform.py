@@ -58,6 +58,7 @@ def _quantize_to_fp8(x, scale):
 def _adapt_quantization():
     """vLLM's methods choose among its CUDA kernels as they are made, before any is replaced."""
     from vllm import _custom_ops
+    from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, mxfp4
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
         compressed_tensors_moe_w8a8_fp8,
@@ -68,9 +69,9 @@ def _adapt_quantization():
     for module in *users, compressed_tensors_moe_w8a8_fp8, compressed_tensors_moe_wna16:
         for name in filter(re.compile(r"select_\w+_moe_backend").fullmatch, dir(module)):
             setattr(module, name, lambda *_, **__: (mock.Mock(), mock.Mock()))
-    auto_awq.current_platform = mock.Mock(
-        wraps=auto_awq.current_platform, is_cuda_alike=lambda: True
-    )
+    for module in auto_awq, config:  # the second refuses ungated experts elsewhere
+        platform = module.current_platform
+        module.current_platform = mock.Mock(wraps=platform, is_cuda_alike=lambda: True)
     fp8.cutlass_fp8_supported = lambda: True
     _custom_ops.scaled_fp8_quant = _quantize_to_fp8
 
