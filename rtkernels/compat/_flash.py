@@ -266,12 +266,12 @@ def _latent_attention(q: Tensor, qv: Tensor, keys: Keys, options: dict[str, Any]
         options.update(scale=(q.shape[-1] + qv.shape[-1]) ** -0.5)
     out, sinks = options.pop("out", None), options.pop("sinks", None)
     out = qv.new_empty(qv.shape) if out is None else out
-    group, lses = q.shape[-2] // k.shape[2], []
+    group, has_pe, lses = q.shape[-2] // k.shape[2], q.shape[-1] > 0, []
     for head in range(k.shape[2]):
         own = slice(head * group, (head + 1) * group)
         result = rk.mla_attention(
-            *(qv[..., own, :], q[..., own, :], v[:, :, head], table, lengths),
-            pe_cache=k[:, :, head],
+            *(qv[..., own, :], q[..., own, :] if has_pe else None, v[:, :, head], table, lengths),
+            pe_cache=k[:, :, head] if has_pe else None,
             page_indptr=page_indptr,
             sinks=None if sinks is None else sinks[own],
             out=out[..., own, :],

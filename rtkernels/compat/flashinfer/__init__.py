@@ -7,7 +7,7 @@ from rtkernels.compat.flashinfer.attention import (
     BatchAttentionWithAttentionSinkWrapper,
     BatchPrefillWithCausalBidirectionalRangesWrapper,
 )
-from rtkernels.compat.flashinfer.autotuner import autotune
+from rtkernels.compat.flashinfer.autotuner import ReplayCoverage, autotune, autotune_v2
 from rtkernels.compat.flashinfer.cascade import (
     BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
     BatchPrefillWithSharedPrefixPagedKVCacheWrapper,
@@ -134,6 +134,7 @@ __all__ = [
     "GatedActType",
     "MultiLevelCascadeAttentionWrapper",
     "PODWithPagedKVCacheWrapper",
+    "ReplayCoverage",
     "RoutingMethodType",
     "SegmentGEMMWrapper",
     "SfLayout",
@@ -152,6 +153,7 @@ __all__ = [
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
     "autotune",
+    "autotune_v2",
     "block_scale_interleave",
     "bmm_fp8",
     "chain_speculative_sampling",

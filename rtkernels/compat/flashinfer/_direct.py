@@ -10,7 +10,7 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._tensors import FP8_FORMATS, counting, multiply, with_scales
-from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache, split_cache
+from rtkernels.compat.flashinfer._caches import PagedCache, refuse_swizzled_scales, split_cache
 from rtkernels.compat.flashinfer._layouts import TILE_ROWS, scale_words
 from rtkernels.compat.flashinfer._scores import LOG2_E, attend, left_window
 from rtkernels.compat.flashinfer.utils import FP4Tensor, round_up
@@ -50,7 +50,7 @@ def trtllm_batch_decode_with_kv_cache(
     `mask` has a row of bits for each query, lowest first, over its request's queries. `o_scale` is
     already part of `bmm2_scale`.
     """
-    refuse_fp4_cache(kv_cache_sf)
+    refuse_swizzled_scales(kv_cache_sf)
     longest = max_q_len or q_len_per_req or 1
     if cum_seq_lens_q is None and (longest > 1 or mask is not None):
         cum_seq_lens_q = counting(seq_lens.shape[0] + 1, query.device) * longest
@@ -128,7 +128,7 @@ def trtllm_batch_context_with_kv_cache(
     backend: str = "trtllm-gen",
 ) -> Any:
     """`rk.paged_attention` for packed queries."""
-    refuse_fp4_cache(kv_cache_sf)
+    refuse_swizzled_scales(kv_cache_sf)
     options: dict[str, Any] = dict(cu_seqlens_q=cum_seq_lens_q[: batch_size + 1], causal=causal)
     options.update(max_seqlen_q=max_q_len, max_seqlen_k=max_kv_len)
     options.update(window=left_window(window_left), sinks=sinks)

@@ -8,7 +8,12 @@ from torch import Tensor
 import rtkernels as rk
 from rtkernels.compat._refusals import refuse
 from rtkernels.compat._tensors import as_dtype, offsets_of, with_scales
-from rtkernels.compat.flashinfer._caches import PagedCache, check_layout, split_cache
+from rtkernels.compat.flashinfer._caches import (
+    PagedCache,
+    check_layout,
+    refuse_swizzled_scales,
+    scaled_caches,
+)
 from rtkernels.compat.flashinfer._scores import Scores, left_window, packed_mask
 from rtkernels.compat.flashinfer.jit.attention.variants import ATTENTION_SINK
 from rtkernels.compat.flashinfer.jit.core import refuse_own_source
@@ -32,6 +37,8 @@ class Workspaces:
 
 class Wrapper(Workspaces):
     """In CUDA-graph mode, plans go into `buffers`, or into arrays that the first plan makes."""
+
+    _backend = "auto"
 
     def __init__(
         self,
@@ -160,10 +167,14 @@ class Wrapper(Workspaces):
         options["page_indptr"] = plan["kv_indptr"]
         return plan["kv_indices"], plan["seq_lens"]
 
-    def _operands(self, q: Tensor, cache: PagedCache, options: dict[str, Any]) -> tuple[Any, ...]:
+    def _operands(
+        self, q: Tensor, cache: PagedCache, options: dict[str, Any], scales: Any = None
+    ) -> tuple[Any, ...]:
         """Those of `rk.paged_attention`."""
-        k, v = split_cache(cache, self._kv_layout)
-        return with_scales(q), with_scales(k), with_scales(v), *self._table(k.shape[1], options)
+        if self._backend == "trtllm-gen":
+            refuse_swizzled_scales(scales)
+        k, v = scaled_caches(cache, scales, self._kv_layout)
+        return with_scales(q), k, v, *self._table(k.shape[1], options)
 
 
 def _greatest(lengths: Tensor) -> int:

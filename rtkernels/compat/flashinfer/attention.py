@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache
+from rtkernels.compat.flashinfer._caches import PagedCache
 from rtkernels.compat.flashinfer._scores import Scores, attend
 from rtkernels.compat.flashinfer._wrappers import Wrapper, refuse_profiler
 from rtkernels.compat.flashinfer.jit.core import gen_module
@@ -121,18 +121,20 @@ class BatchPrefillWithCausalBidirectionalRangesWrapper(BatchPrefillWithPagedKVCa
         lse: Tensor | None = None,
         return_lse: bool = False,
         enable_pdl: bool | None = None,
-        kv_cache_sf: None = None,
+        kv_cache_sf: PagedCache | None = None,
     ) -> Any:
         """The ranges are `[tokens, 2]`: each query's first and last key, or -1 twice.
 
         `causal_window_left` is a greatest distance, and `range_window_left` a number of keys.
         """
-        refuse_fp4_cache(kv_cache_sf)
         windows = dict(window=causal_window_left, range_window=range_window_left)
         options = self._options(q, q_scale, k_scale)
         hook = rk.Hook(CAUSAL_OR_IN_RANGE, ranges=bidirectional_ranges, **windows)
         options.update(mask_hook=hook, causal=False)
-        operands, dtype = self._operands(q, paged_kv_cache, options), self._dtype or self._own_dtype
+        operands, dtype = (
+            self._operands(q, paged_kv_cache, options, kv_cache_sf),
+            self._dtype or self._own_dtype,
+        )
         return attend(rk.paged_attention, operands, options, out, lse, return_lse, v_scale, dtype)
 
     forward = run  # type: ignore[assignment]

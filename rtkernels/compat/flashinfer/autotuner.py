@@ -2,7 +2,9 @@
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import rtkernels as rk
 
@@ -15,14 +17,16 @@ _TUNING: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.Conte
 @contextlib.contextmanager
 def autotune(
     tune_mode: bool = True,
-    *,
+    cache: str | None = None,
     tuning_buckets: Sequence[int] | None = None,
     round_up: bool | None = None,
     skip_ops: Collection[str] | None = None,
+    cuda_graph_profile_replays: int | None = None,
+    tie_tolerance: float | None = None,
 ) -> Iterator[None]:
     """`rk.autotune`, or with False a pause in it.
 
-    The keywords steer FlashInfer's search among its own kernels, and have no bearing on ours.
+    The other arguments steer FlashInfer's search among its kernels, and have no bearing on ours.
     """
     was_on = _TUNING.get() is not None
     _switch(tune_mode)
@@ -30,6 +34,36 @@ def autotune(
         yield
     finally:
         _switch(was_on)
+
+
+@dataclasses.dataclass
+class ReplayCoverage:
+    """Counts lookups in FlashInfer's store, which our ops do not make. So none misses."""
+
+    max_records: int = 64
+    hits = misses = skipped = dropped_records = 0
+    records: list[dict[str, Any]] = dataclasses.field(default_factory=list, init=False)
+
+
+@contextlib.contextmanager
+def autotune_v2(
+    mode: str = "tune",
+    persistent_cache: bool = True,
+    cache_root: Any = None,
+    measurement_policy: Any = None,
+    *,
+    cache_scope: str = "process",
+    replay_report: ReplayCoverage | None = None,
+    strict_replay: bool = False,
+    tuning_buckets: Sequence[int] | None = None,
+    round_up: bool | None = None,
+    skip_ops: Collection[str] | None = None,
+) -> Iterator[ReplayCoverage]:
+    """`autotune`. To "replay" is to pause, since our stored winners apply without a block."""
+    if mode not in ("tune", "replay"):
+        raise ValueError(f"mode is {mode!r}; expected 'tune' or 'replay'")
+    with autotune(mode == "tune"):
+        yield replay_report or ReplayCoverage()
 
 
 class AutoTuner:
@@ -49,12 +83,19 @@ class AutoTuner:
         """False: the file's tactics are for other kernels."""
         return False
 
+    def save_configs(self, path: str) -> None:
+        """Does nothing."""
+
     def clear_cache(self) -> None:
         """Does nothing."""
 
 
 def set_autotune_process_group(group: object) -> None:
     """Does nothing: each rank times its own products, and waits for no other."""
+
+
+def get_autotune_process_group() -> None:
+    """There is none."""
 
 
 def _switch(on: bool) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._tensors import counting, with_scales
-from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache, tokens_first
+from rtkernels.compat.flashinfer._caches import PagedCache, tokens_first
 from rtkernels.compat.flashinfer._direct import (
     trtllm_batch_decode_with_kv_cache,
     trtllm_batch_decode_with_kv_cache_mla,
@@ -182,10 +182,9 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         window_left: int | None = None,
         sinks: Tensor | None = None,
         q_len_per_req: int | None = None,
-        kv_cache_sf: None = None,
+        kv_cache_sf: PagedCache | None = None,
     ) -> Any:
         """The requests share the rows of `q` equally, and each one's attend causally."""
-        refuse_fp4_cache(kv_cache_sf)
         rows, batch = q.shape[0], self._batch
         queries = q_len_per_req or rows // (batch or 1) or 1
         if batch and rows != batch * queries:
@@ -196,7 +195,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_DecodeWrapper):
         )
         if queries > 1:
             options.update(cu_seqlens_q=starts, max_seqlen_q=queries, causal=True)
-        operands = self._operands(q, paged_kv_cache, options)
+        operands = self._operands(q, paged_kv_cache, options, kv_cache_sf)
         return attend(
             rk.paged_attention, operands, options, out, lse, return_lse, v_scale, self._dtype
         )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._refusals import refuse
+from rtkernels.compat.flashinfer._states import as_rows, from_pool
 
 LEAST_DECAY = 1e-30  # its logarithm must be finite, since those of a chunk are subtracted
 
@@ -52,31 +53,24 @@ def chunk_gated_delta_rule(
     gates = q.shape[0], heads
     g = q.new_zeros(gates) if g is None else g.float().clamp(min=LEAST_DECAY).log_()
     beta = q.new_ones(gates) if beta is None else beta
-    shape = cu_seqlens.shape[0] - 1, heads, q.shape[2], v.shape[2]
-    states = q.new_zeros(shape, dtype=torch.float32)
-    if initial_state is not None:
-        states.mT.copy_(_from_pool(initial_state, state_indices))
+    shape = cu_seqlens.shape[0] - 1, heads, v.shape[2], q.shape[2]
+    if initial_state is None:
+        states = q.new_zeros(shape, dtype=torch.float32)
+    elif state_indices is None:
+        states = initial_state.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    else:
+        states = from_pool(initial_state, state_indices).float()
     options: dict[str, Any] = dict(normalize_qk=use_qk_l2norm_in_kernel, scale=scale, out=output)
-    output, _ = rk.gated_delta_rule(q, k, v, g, beta, states, cu_seqlens=cu_seqlens, **options)
+    options.update(cu_seqlens=cu_seqlens, layout="VK")
+    output, _ = rk.gated_delta_rule(q, k, v, g, beta, states, **options)
     if output_state is not None and targets is not None:
-        final = states.mT.contiguous().to(output_state.dtype)
-        rk.scatter_rows(_as_rows(final), targets, _as_rows(output_state))
+        rk.scatter_rows(as_rows(states.to(output_state.dtype)), targets, as_rows(output_state))
     elif output_state is not None:
-        output_state.copy_(states.mT)
+        output_state.copy_(states)
     elif output_final_state:
-        output_state = states.mT.contiguous()
+        output_state = states
     return (output, output_state) if output_final_state else output
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[1] >= heads else x.repeat_interleave(heads // x.shape[1], 1)
-
-
-def _from_pool(pool: Tensor, slots: Tensor | None) -> Tensor:
-    if slots is None:
-        return pool
-    return rk.gather_rows(_as_rows(pool), slots).view(slots.shape[0], *pool.shape[1:])
-
-
-def _as_rows(states: Tensor) -> Tensor:
-    return states.view(states.shape[0], states.shape[1:].numel())

@@ -1,12 +1,14 @@
 """Writing to paged caches, whose page tables are flat."""
 
+import dataclasses
 from typing import Any
 
 from torch import Tensor
 
 import rtkernels as rk
+from rtkernels.compat._refusals import refuse
 from rtkernels.compat._tensors import copyable
-from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache, split_cache
+from rtkernels.compat.flashinfer._caches import PagedCache, scaled_caches, split_cache
 from rtkernels.compat.flashinfer.jit.core import gen_module
 
 gen_page_module = gen_module
@@ -88,6 +90,31 @@ def block_sparse_indices_to_vector_sparse_offsets(
     return vector_sparse_offsets.copy_(offsets.where(is_key, vector_sparse_offsets))
 
 
-def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(*arrays: Any, **options: Any) -> None:
-    """Refused. vLLM imports it whatever its cache holds."""
-    refuse_fp4_cache(arrays or options)
+def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+    append_key: Tensor,
+    append_value: Tensor,
+    slot_mapping: Tensor,
+    paged_kv_cache: PagedCache,
+    kv_cache_sf: PagedCache,
+    k_scale: Tensor | float,
+    v_scale: Tensor | float,
+    kv_layout: str = "NHD",
+    nvfp4_4over6: None = None,
+) -> None:
+    """`rk.write_kv_cache` into NVFP4. Rows past the last slot are padding."""
+    if nvfp4_4over6 is not None:
+        refuse("flashinfer.nvfp4_quantize_append_*", "nvfp4_4over6", "leave it None")
+    k_cache, v_cache = (
+        dataclasses.replace(cache, global_scale=_scalar(scale, append_key))
+        for cache, scale in zip(
+            scaled_caches(paged_kv_cache, kv_cache_sf, kv_layout), (k_scale, v_scale), strict=True
+        )
+    )
+    rows = len(slot_mapping)
+    rk.write_kv_cache(append_key[:rows], append_value[:rows], k_cache, v_cache, slot_mapping)
+
+
+def _scalar(scale: Tensor | float, like: Tensor) -> Tensor | float:
+    if isinstance(scale, Tensor) and scale.device == like.device:
+        return scale.reshape(())
+    return float(scale)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._tensors import offsets_of, with_scales
-from rtkernels.compat.flashinfer._caches import PagedCache, refuse_fp4_cache, tokens_first
+from rtkernels.compat.flashinfer._caches import PagedCache, tokens_first
 from rtkernels.compat.flashinfer._direct import (
     trtllm_batch_context_with_kv_cache,
     trtllm_ragged_attention_deepseek,
@@ -202,14 +202,13 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         enable_pdl: bool | None = None,
         window_left: int | None = None,
         sinks: Tensor | None = None,
-        kv_cache_sf: None = None,
+        kv_cache_sf: PagedCache | None = None,
     ) -> Any:
         """The cache already holds the queries' own keys."""
-        refuse_fp4_cache(kv_cache_sf)
         options = self._options(
             q, q_scale, k_scale, window_left=window_left, sinks=sinks, variant=args
         )
-        operands = self._operands(q, paged_kv_cache, options)
+        operands = self._operands(q, paged_kv_cache, options, kv_cache_sf)
         return attend(
             rk.paged_attention, operands, options, out, lse, return_lse, v_scale, self._dtype
         )

@@ -88,7 +88,10 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
 ) -> Any:
     """`rk.paged_attention`, or with `qv` `rk.mla_attention`, after appending `k` and `v`."""
-    _refuse_only_qv(only_qv)
+    if only_qv:
+        if k is not None:
+            refuse("sgl_kernel.flash_attn.*", "only_qv with new keys", "write the cache first")
+        q, k_cache = _without_channels(qv, v_cache)
     _flash.check_new_keys(k, v, cache_seqlens, rotary_cos, rotary_sin)
     options = _flash.score_options(softmax_scale, causal, window_size, softcap)
     options.update(_flash.hints(max_seqlen_q), sinks=sinks, out=out, return_lse=return_softmax_lse)
@@ -144,7 +147,8 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
 ) -> Any:
     """`rk.attention` for packed requests, of which `seqused_*` may leave the ends unused."""
-    _refuse_only_qv(only_qv)
+    if only_qv:
+        q, k = _without_channels(qv, v)
     if seqused_q is not None and cu_seqlens_q is None:
         raise ValueError("seqused_q is given; expected cu_seqlens_q with it")
     options = _flash.score_options(softmax_scale, causal, window_size, softcap)
@@ -161,6 +165,8 @@ def flash_attn_varlen_func(
     return (result[0], _flash.heads_first(result[1])) if return_softmax_lse else result
 
 
-def _refuse_only_qv(only_qv: bool) -> None:
-    if only_qv:
-        refuse("sgl_kernel.flash_attn.*", "only_qv", "give q and the keys as zeros")
+def _without_channels(qv: Tensor | None, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The queries and keys of `only_qv`, whose own are not read and may be None."""
+    if qv is None:
+        raise ValueError("only_qv is True, but there is no qv")
+    return qv[..., :0], v[..., :0]

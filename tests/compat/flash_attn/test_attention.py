@@ -118,6 +118,13 @@ def test_qv_meets_the_values(rng):
     assert_attention(y, joined(reference.attention(x, k, k[..., :64]) for x, k in parts))
 
 
+def test_only_qv_needs_no_queries_or_keys(rng):
+    qv, cache = normal(rng, 2, 1, 4, 64), normal(rng, 2, 7, 1, 64)
+    y = sgl.flash_attn_with_kvcache(None, None, cache, qv=qv, only_qv=True)
+    parts = zip(host(qv), host(cache), strict=True)
+    assert_attention(y, joined(reference.attention(x, k, k) for x, k in parts))
+
+
 def test_gradients_and_dropout_are_refused(rng):
     q = normal(rng, 1, 3, 2, 32)
     with pytest.raises(ValueError, match="take dropout_p"):

@@ -22,6 +22,7 @@ from tests.compat.flashinfer.requests import (
 from tests.compat.sgl_kernel.operands import FP8
 from tests.compat.support import assert_close, compiled, host, ints, normal, tensor
 from tests.reference import attention as reference
+from tests.reference import quant
 
 DECODES, PREFILLS = [(1, 9), (1, 1), (1, 14)], [(5, 9), (1, 6), (3, 3)]
 
@@ -228,7 +229,38 @@ def test_vllms_tuning_at_startup(tmp_path, monkeypatch):
     assert not tuner._dirty
 
 
-def test_nvfp4_caches_are_refused(rng):
+def test_sglangs_tuning_at_startup(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tuner = autotuner.AutoTuner.get()
+    with autotuner.autotune(False, cuda_graph_profile_replays=2):
+        with flashinfer.autotune_v2(mode="tune", cache_root=tmp_path, skip_ops=set()):
+            assert tuner.is_tuning_mode
+        with flashinfer.autotune_v2(mode="replay", strict_replay=True) as report:
+            assert not tuner.is_tuning_mode
+    assert not report.misses
+    with pytest.raises(ValueError, match="mode is 'fast'"), flashinfer.autotune_v2("fast"):
+        pass
+
+
+def test_an_nvfp4_cache_is_written_and_read(rng):
+    requests, factors = Requests(rng, PREFILLS), dict(k_scale=0.25, v_scale=0.5)
+    values = requests.cache.nan_to_num()
+    codes, scales = (values.new_zeros(*values.shape[:-1], n, dtype=torch.uint8) for n in (16, 2))
+    k, v = (half.flatten(0, 1) for half in values.unbind(1))
+    flashinfer.nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+        k, v, ints(np.arange(len(k))), codes, scales.view(torch.float8_e4m3fn), **factors
+    )
+    for half, factor in zip(values.unbind(1), factors.values(), strict=True):
+        rounded = quant.dequantize(quant.quantize(host(half), rk.NVFP4, scale=factor))
+        half.copy_(tensor(rounded, half.dtype))
+    found = planned(requests).run(requests.q, codes, kv_cache_sf=scales, **factors)
+    assert_close(found, host(planned(requests).run(requests.q, values)), rtol=0.02, atol=0.02)
+
+
+def test_an_fp8_cache_with_a_scale_for_each_head_of_a_token(rng):
     requests = Requests(rng, PREFILLS)
-    with pytest.raises(ValueError, match="take kv_cache_sf"):
-        planned(requests).run(requests.q, requests.cache, kv_cache_sf=requests.cache)
+    stored = quant.quantize(np.nan_to_num(host(requests.cache)), rk.FP8_ROW)
+    codes, scales = tensor(stored.values.view("u1")).view(FP8), tensor(stored.scales[..., 0])
+    values = tensor(quant.dequantize(stored), requests.q.dtype)
+    found = planned(requests).run(requests.q, codes, kv_cache_sf=scales.unbind(1))
+    assert_close(found, host(planned(requests).run(requests.q, values)), rtol=0.02, atol=0.02)

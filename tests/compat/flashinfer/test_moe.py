@@ -66,9 +66,12 @@ class Layer:
         for token, choice in np.argwhere(self.ids >= EXPERTS):
             expert, weight = self.ids[token, choice] - EXPERTS, self.weights[token, choice]
             x = self.x.values[token] * (weight if weighs_input else 1)
-            gate_up = np.roll(self.first.values[expert] @ x + first_bias[expert], INNER)
-            swiglu = [host(constants)[expert] for constants in self.swiglu]
-            inner = activation.gated_activation(gate_up, activation=kind, swiglu=swiglu)
+            if kind == "relu2":
+                inner = np.maximum(self.first.values[expert] @ x, 0) ** 2
+            else:
+                gate_up = np.roll(self.first.values[expert] @ x + first_bias[expert], INNER)
+                swiglu = [host(constants)[expert] for constants in self.swiglu]
+                inner = activation.gated_activation(gate_up, activation=kind, swiglu=swiglu)
             row = self.second.values[expert] @ inner + second_bias[expert]
             expected[token] += row * (1 if weighs_input else weight)
         assert y.dtype == torch.bfloat16
@@ -90,6 +93,36 @@ def test_cutlass_with_biases(rng, tp_rank):
     biases = dict(fc1_expert_biases=layer.biases[0], fc2_expert_biases=layer.biases[1])
     assert layer.cutlass(None, tp_size=2, tp_rank=tp_rank, output=out, **biases) is out
     layer.check(out, biases=(1, tp_rank == 0))
+
+
+def test_cutlass_without_a_gate(rng):
+    layer = Layer(rng)
+    layer.first = Operand(rng, (EXPERTS, INNER, HIDDEN), None)
+    y = layer.cutlass(None, activation_type=flashinfer.fused_moe.ActivationType.Relu2)
+    layer.check(y, kind="relu2")
+
+
+def test_cutlass_mxfp4_interleaved_for_hopper(rng):
+    layer, scales = Layer(rng, None, rk.MXFP4), []
+    for w in layer.first, layer.second:
+        w.codes = flashinfer.fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(w.codes)
+        scales.append(flashinfer.fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(w.scales))
+    layer.check(layer.cutlass([s.view(torch.int32) for s in scales], use_w4_group_scaling=True))
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "byte", "new_row", "word", "bits"),
+    [
+        (0, 0, 0x81, 0, 0, 1 << 31 | 1 << 6),
+        (9, 14, 0x31, 9, 2, 1 << 29 | 1 << 26 | 1 << 13),
+        (18, 53, 0x0C, 18, 13, 1 << 9 | 1 << 2),
+    ],
+)
+def test_where_hoppers_interleave_puts_a_byte(row, column, byte, new_row, word, bits):
+    codes, expected = np.zeros((1, 32, 64), "u1"), np.zeros((1, 32, 16), "u4")
+    codes[0, row, column], expected[0, new_row, word] = byte, bits
+    found = flashinfer.fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(tensor(codes))
+    np.testing.assert_array_equal(found.cpu().numpy().view("u4"), expected)
 
 
 def test_cutlass_fp8(rng):

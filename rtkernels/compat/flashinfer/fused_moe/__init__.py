@@ -13,6 +13,10 @@ from rtkernels.compat.flashinfer.fused_moe.core import (
     reorder_rows_for_gated_act_gemm,
 )
 from rtkernels.compat.flashinfer.fused_moe.fused_routing_dsv3 import fused_topk_deepseek
+from rtkernels.compat.flashinfer.fused_moe.prepare import (
+    interleave_moe_scales_for_sm90_mixed_gemm,
+    interleave_moe_weights_for_sm90_mixed_gemm,
+)
 from rtkernels.compat.flashinfer.tllm_enums import (
     ActivationType,
     GatedActType,
@@ -28,6 +32,8 @@ __all__ = [
     "convert_to_block_layout",
     "cutlass_fused_moe",
     "fused_topk_deepseek",
+    "interleave_moe_scales_for_sm90_mixed_gemm",
+    "interleave_moe_weights_for_sm90_mixed_gemm",
     "reorder_rows_for_gated_act_gemm",
     "trtllm_fp4_block_scale_moe",
     "trtllm_fp4_block_scale_routed_moe",

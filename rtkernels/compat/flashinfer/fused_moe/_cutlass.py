@@ -18,6 +18,7 @@ from rtkernels.compat.flashinfer._layouts import (
     with_plain_scales,
 )
 from rtkernels.compat.flashinfer.fused_moe._experts import FP8_EXPERT, Experts, scaled_to_fp8
+from rtkernels.compat.flashinfer.fused_moe.prepare import plain_mxfp4
 from rtkernels.compat.flashinfer.tllm_enums import ActivationType
 
 INT4_GROUP = rk.Format("int4", (1, 128), "bfloat16")
@@ -29,6 +30,12 @@ ACTIVATIONS = {
     ActivationType.SwigluBias: "silu",
     ActivationType.Geglu: "gelu",
     ActivationType.GegluTanh: "gelu_tanh",
+}
+UNGATED = {
+    ActivationType.Gelu: "gelu",
+    ActivationType.Relu: "relu",
+    ActivationType.Relu2: "relu2",
+    ActivationType.Silu: "silu",
 }
 
 
@@ -74,10 +81,10 @@ def cutlass_fused_moe(
             "min_latency_mode or cluster_size",
             "leave them out, as FlashInfer 0.3.1 also requires",
         )
-    if activation_type not in ACTIVATIONS:
+    if activation_type not in ACTIVATIONS | UNGATED:
         refuse(
             "flashinfer.cutlass_fused_moe",
-            "an activation_type that is not SwiGLU or GeGLU",
+            "an activation_type other than SwiGLU, GeGLU, SiLU, GELU, ReLU or its square",
             "use rk.grouped_linear",
         )
     weights, scales = (fc1_expert_weights, fc2_expert_weights), list(quant_scales or ())
@@ -95,8 +102,10 @@ def cutlass_fused_moe(
             )
         x = scaled_to_fp8(input, x_factors)
         up_gate, down = map(_int4, weights, scales[:2], scales[6:])
+    elif use_w4_group_scaling and _counted(scales, 2)[0].ndim == 5:  # interleaved for Hopper
+        up_gate, down = map(plain_mxfp4, weights, scales)
     elif use_w4_group_scaling:
-        up_gate, down = map(with_plain_scales, weights, _counted(scales, 2), [rk.MXFP4] * 2)
+        up_gate, down = map(with_plain_scales, weights, scales, [rk.MXFP4] * 2)
     elif fc1_expert_weights.dtype == torch.int64:
         x, up_gate, down = _fp4(input, input_sf, *weights, scales, use_mxfp8_act_scaling)
     elif fc1_expert_weights.dtype == torch.float8_e4m3fn:
@@ -112,7 +121,8 @@ def cutlass_fused_moe(
         first_id=ep_rank * len(fc2_expert_weights),
         up_gate_bias=fc1_expert_biases,
         down_bias=fc2_expert_biases if tp_rank == 0 else None,
-        activation=ACTIVATIONS[ActivationType(activation_type)],
+        activation=(ACTIVATIONS | UNGATED)[ActivationType(activation_type)],
+        is_gated=activation_type in ACTIVATIONS,
         swiglu=(swiglu_alpha, swiglu_beta, swiglu_limit),
         input_quant=rk.FP8_GROUP if use_deepseek_fp8_block_scale else None,
         inner_factors=inner_factors,

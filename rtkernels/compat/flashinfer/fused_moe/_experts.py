@@ -21,6 +21,7 @@ class Experts:
 
     Attributes:
         up_gate: `[experts, 2 * inner, hidden]`, up before gate; a tensor or a `Quantized`.
+        is_gated: If not, `up_gate` has only the rows of up.
         swiglu: Alpha, beta and limit, each None or one per expert.
         is_interleaved: The rows of `up_gate` and its bias instead alternate between up and gate.
         shuffle_block: After that, both weights' rows are shuffled in blocks of so many, or 0.
@@ -34,6 +35,7 @@ class Experts:
     up_gate_bias: Tensor | None = None
     down_bias: Tensor | None = None
     activation: str = "silu"
+    is_gated: bool = True
     swiglu: tuple[Tensor | None, ...] = (None, None, None)
     is_interleaved: bool = False
     shuffle_block: int = 0
@@ -42,7 +44,7 @@ class Experts:
 
     @property
     def has_swiglu(self) -> bool:
-        return any(constant is not None for constant in self.swiglu)
+        return self.is_gated and any(constant is not None for constant in self.swiglu)
 
     def arranged(self) -> "Experts":
         """With weights that are in order and prepared, where there is room for the copies."""
@@ -76,7 +78,8 @@ class Experts:
                 expert_offset=self.first_id,
                 gate_up_bias=self.up_gate_bias,
                 down_bias=self.down_bias,
-                up_first=True,
+                gated=self.is_gated,
+                up_first=self.is_gated,
                 out=out,
             )
         y, rows = self.by_choice(x, ids, out.dtype)
@@ -87,10 +90,7 @@ class Experts:
         order = rk.moe_sort(ids, num_experts=self.down.shape[0], expert_offset=self.first_id)
         x = _gather(self._quantized(x), order.tokens)
         both = self._product(x, self.up_gate, self.up_gate_bias, order.offsets, dtype)
-        halves = (
-            both.unflatten(1, (-1, 2)).mT if self.is_interleaved else both.unflatten(1, (2, -1))
-        )
-        inner = self._activate(halves.flip(1).flatten(1), order.block_experts)
+        inner = self._activate(both, order.block_experts)
         if self.inner_factors is not None:
             inner = scaled_to_fp8(inner, self.inner_factors)
         y = self._product(self._quantized(inner), self.down, self.down_bias, order.offsets, dtype)
@@ -107,7 +107,13 @@ class Experts:
         y = rk.grouped_linear(x, weights, offsets, bias=bias, out_dtype=dtype)
         return unshuffled(y, self.shuffle_block) if self.shuffle_block else y
 
-    def _activate(self, gate_up: Tensor, row_experts: Tensor) -> Tensor:
+    def _activate(self, both: Tensor, row_experts: Tensor) -> Tensor:
+        if not self.is_gated:
+            return rk.activation(both, activation=self.activation)
+        halves = (
+            both.unflatten(1, (-1, 2)).mT if self.is_interleaved else both.unflatten(1, (2, -1))
+        )
+        gate_up = halves.flip(1).flatten(1)
         if not self.has_swiglu:
             return rk.gated_activation(gate_up, activation=self.activation)
         alpha, beta, limit = (

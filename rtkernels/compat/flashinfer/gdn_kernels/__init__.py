@@ -1,0 +1,1 @@
+"""Gated DeltaNet's kernels, under the names by which engines import them."""
