@@ -1,9 +1,13 @@
 """Tiny checkpoints of each kind of model, and what transformers says of their tokens."""
 
+import copy
+import json
+
 import numpy as np
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = [
@@ -131,6 +135,23 @@ def tiny(kind, **changes):
 def save(model, folder):
     model.save_pretrained(folder)
     return str(folder)
+
+
+def save_adapter(model, folder, rank, targets):
+    """A random LoRA as peft saves one. Gives a copy of the model that has it merged."""
+    merged, tensors = copy.deepcopy(model).float().requires_grad_(False), {}
+    for name, layer in merged.named_modules():
+        if name.endswith(targets):
+            shapes = (rank, layer.in_features), (layer.out_features, rank)
+            a, b = ((torch.randn(n, m) / 2 / m**0.5).bfloat16() for n, m in shapes)
+            layer.weight += 2 * b.float() @ a.float()
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = dict(r=rank, lora_alpha=2 * rank, target_modules=targets)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged
 
 
 def prompts(*lengths, seed=0):

@@ -128,6 +128,22 @@ def test_quantized_checkpoints(serve, tmp_path, kind, scheme, tolerance):
     assert not not_ours(result)
 
 
+def test_two_adapters_and_none_in_one_batch_on_a_quantized_model(serve, tmp_path):
+    model = quantizers.save_quantized(tiny("llama", head_dim=64), quantizers.awq, tmp_path)
+    adapters = {"a": (8, ("q_proj", "v_proj")), "b": (4, ("k_proj", "o_proj", "up_proj"))}
+    merged = [models.save_adapter(model, tmp_path / name, *how) for name, how in adapters.items()]
+    requests = greedy(prompts(5, 6, 7), tokens=2)
+    for request, name in zip(requests, adapters, strict=False):
+        request.update(adapter=str(tmp_path / name))
+    targets = ["qkv_proj", "o_proj", "gate_up_proj"]
+    lora = dict(enable_lora=True, max_loras=2, lora_target_modules=targets)
+    result = serve(str(tmp_path), [requests], **lora)
+    for reference, answer in zip([*merged, model], result["rounds"][0], strict=True):
+        check_logprobs(reference, dict(rounds=[[answer]]), ROUNDING)
+    assert "add_lora" in result["calls"]
+    assert not_ours(result) <= {"fused layer", "rope"}
+
+
 def test_lossless_weights_give_the_same_bits(serve):
     models.check_lossless(serve, tiny("qwen3_moe", mlp_only_layers=[0]), shrunk=9)
 

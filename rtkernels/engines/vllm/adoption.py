@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
@@ -21,6 +22,7 @@ from rtkernels.engines.vllm import (
     decoder,
     delta_rule,
     experts,
+    lora,
     mamba2,
     mla,
     modules,
@@ -28,7 +30,7 @@ from rtkernels.engines.vllm import (
 )
 from rtkernels.engines.vllm.linear import Dense
 from rtkernels.engines.vllm.platform import declined_attention
-from rtkernels.engines.vllm.scope import is_lossless, why_not_weights
+from rtkernels.engines.vllm.scope import is_lossless, why_not_layers, why_not_weights
 
 RECURRENCES = {kind.LAYER: kind for kind in (delta_rule, mamba2)}
 
@@ -43,7 +45,7 @@ class Adoption:
         self.config, self.report, self.plan = config, report, plan
         self.max_tokens = config.scheduler_config.max_num_batched_tokens
         self.dtype = config.model_config.dtype
-        self.refusal = why_not_weights(config)
+        self.refusal, self.why_not_fused = why_not_weights(config), why_not_layers(config)
         self._fused_layers: list[Any] = []
         self._fused_model: Any = None  # the one whose layers were fused last
         self._forwards: list[Any] = []
@@ -104,6 +106,8 @@ class Adoption:
             self._attention(module)
         elif isinstance(module, LinearBase):
             self._linear(module, fused)
+        elif isinstance(module, BaseLinearLayerWithLoRA):
+            self._adapters(module)
         elif isinstance(module, MoERunner):
             self._experts(module)
         elif isinstance(module, MambaBase):
@@ -118,7 +122,7 @@ class Adoption:
             self._rope(module, fused or parent is self._fused_model)
         elif kind.endswith("AndMul"):
             self._activation(module, fused)
-        elif not fused and not self.refusal and (mlp := modules.mlp_of(module)):
+        elif not fused and not self.why_not_fused and (mlp := modules.mlp_of(module)):
             fused = self._mlp(module, mlp)
         for child in module.children():
             self._visit(child, parent if isinstance(module, torch.nn.ModuleList) else module, fused)
@@ -141,7 +145,8 @@ class Adoption:
 
     def _decoder_layer(self, layer: Any, model: Any) -> bool:
         is_first = model is not self._fused_model
-        if not self.report.add("fused layer", self.refusal or decoder.fuse(layer, model, is_first)):
+        reason = self.why_not_fused or decoder.fuse(layer, model, is_first)
+        if not self.report.add("fused layer", reason):
             return False
         self._fused_layers.append(layer)
         self._fused_model = model
@@ -157,6 +162,12 @@ class Adoption:
             linear = standalone.take_linear(module, product, self.plan.device)
             if not fused:
                 linear.rehearse(self.plan, self.max_tokens, self.dtype, module.bias)
+
+    def _adapters(self, layer: Any) -> None:
+        if self.report.add("LoRA", self.refusal or lora.why_not(layer, self.dtype)):
+            layer_over(layer, lora.Layer)
+            layer.prepare()
+            layer.rehearse(self.plan, self.max_tokens)
 
     def _head(self, head: Any) -> None:
         product = modules.product_of(head)

@@ -88,7 +88,7 @@ def why_not(runner: Any, layer: Any, config: Any) -> str | None:
     is_spread = parallel.dp_size > 1 or parallel.pcp_size > 1 or moe.is_sequence_parallel
     swiglu = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
     is_interleaved = layer.activation.value == "swigluoai"
-    return scope.why_not_weights(config) or first(
+    return scope.why_not_layers(config) or first(
         (converter is None, f"no kernel for {method.method_name}"),
         (moe.moe_backend != "auto", "this backend was asked for"),
         (is_spread or parallel.enable_eplb, "tokens or experts move between ranks"),

@@ -55,7 +55,7 @@ class Platform:
             invalid = backend.validate_configuration(
                 device_capability=capability, **layer._asdict()
             )
-            why_not = scope.why_not_weights if layer.use_mla else scope.why_nothing
+            why_not = scope.why_not_layers if layer.use_mla else scope.why_nothing
             reason = why_not(config) or ", ".join(invalid)
         if not reason:
             return path

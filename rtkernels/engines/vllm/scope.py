@@ -27,7 +27,6 @@ def why_not_weights(config: Config) -> str | None:
     offload = config.offload_config
     is_shared = config.model_share_config or "cache" in config.load_config.load_format
     return why_nothing(config) or first(
-        (config.lora_config, "LoRA is enabled"),
         (
             offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
             "weights are offloaded",
@@ -36,10 +35,15 @@ def why_not_weights(config: Config) -> str | None:
     )
 
 
+def why_not_layers(config: Config) -> str | None:
+    """For those that we compute as a whole, so that an adapter would be passed by."""
+    return why_not_weights(config) or first((config.lora_config, "LoRA is enabled"))
+
+
 def why_not_states(layer: Any, config: Config) -> str | None:
     """For a layer with a convolution and a recurrence."""
     conv_dtype, state_dtype = layer.get_state_dtype()[:2]
-    return why_not_weights(config) or first(
+    return why_not_layers(config) or first(
         (config.speculative_config, "speculation is enabled"),
         (layer.use_replayssm, "ReplaySSM is enabled"),
         (conv_dtype != config.model_config.dtype, f"the convolution's state is in {conv_dtype}"),
@@ -48,4 +52,4 @@ def why_not_states(layer: Any, config: Config) -> str | None:
 
 
 def is_lossless(config: Config) -> bool:
-    return config.additional_config["rtkernels_lossless"] and not why_not_weights(config)
+    return config.additional_config["rtkernels_lossless"] and not why_not_layers(config)

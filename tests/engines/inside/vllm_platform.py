@@ -33,6 +33,9 @@ class Simulator(Platform):
     current_device = classmethod(lambda cls: "cpu")
     set_device = manual_seed_all = import_kernels = classmethod(lambda cls, *_: None)
     is_pin_memory_available = classmethod(lambda cls: False)
+    get_punica_wrapper = classmethod(
+        lambda cls: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+    )
     opaque_attention_op = support_hybrid_kv_cache = classmethod(lambda cls: True)
 
     @classmethod

@@ -4,6 +4,7 @@ import gc
 
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
 
 from tests.engines.inside import watch
@@ -27,8 +28,13 @@ def serve(rounds, builds_ahead=False, **options):
     results = []
     for requests in rounds:
         prompts = [dict(prompt_token_ids=request.pop("prompt")) for request in requests]
+        folders = [request.pop("adapter", None) for request in requests]
+        adapters = [
+            folder and LoRARequest(folder, 1 + i, folder) for i, folder in enumerate(folders)
+        ]
         settings = [SamplingParams(ignore_eos=True, **request) for request in requests]
-        results.append([describe(o) for o in llm.generate(prompts, settings, use_tqdm=False)])
+        outputs = llm.generate(prompts, settings, lora_request=adapters, use_tqdm=False)
+        results.append(list(map(describe, outputs)))
     counters = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
     first_worker, *_ = llm.collective_rpc("observations")
     llm.llm_engine.engine_core.shutdown()
