@@ -112,6 +112,17 @@ def nvfp4(w):
     return value, dict(globals, weight_packed=codes, weight_scale=scales)
 
 
+def modelopt_fp8(w):
+    return fp8_static(w)
+
+
+def modelopt_nvfp4(w):
+    value, parts = nvfp4(w)
+    factor = 1 / parts["weight_global_scale"][0]
+    scales = dict(weight_scale=parts["weight_scale"], weight_scale_2=factor, input_scale=factor)
+    return value, dict(scales, weight=parts["weight_packed"])
+
+
 def _compressed_tensors(format, weights, inputs=None):
     group = dict(targets=["Linear"], weights=weights, input_activations=inputs and weights | inputs)
     ignored = ["lm_head", "re:.*mlp.gate$"]
@@ -127,6 +138,7 @@ PER_TOKEN = dict(strategy="token", dynamic=True)
 INT4 = dict(num_bits=4, type="int", strategy="group", group_size=64)
 FP4 = dict(num_bits=4, type="float", symmetric=True)
 SKIPPED = dict(modules_to_not_convert=["lm_head", *(f"model.layers.{i}.mlp.gate" for i in (0, 1))])
+MODELOPT = dict(quant_method="modelopt", ignore=SKIPPED["modules_to_not_convert"])
 CONFIGS = {
     awq: dict(quant_method="awq", bits=4, group_size=64, zero_point=True, version="gemm"),
     gptq: dict(quant_method="gptq", bits=4, group_size=64, sym=True, desc_act=False),
@@ -136,6 +148,8 @@ CONFIGS = {
         SKIPPED, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]
     ),
     fp8_static: dict(SKIPPED, quant_method="fp8", activation_scheme="static"),
+    modelopt_fp8: dict(MODELOPT, quant_algo="FP8"),
+    modelopt_nvfp4: dict(MODELOPT, quant_algo="NVFP4", group_size=16),
     fp8_rows: _compressed_tensors(
         "float-quantized", dict(num_bits=8, type="float", strategy="channel"), PER_TOKEN
     ),

@@ -92,6 +92,7 @@ def test_hybrid_model_goes_on_from_states_that_were_saved_within_a_chunk(serve):
     ("kind", "scheme", "tolerance"),
     [
         ("llama", quantizers.w4a16, ROUNDING),
+        ("llama", quantizers.modelopt_nvfp4, ROUNDING),
         ("llama", quantizers.int8_rows, EIGHT_BITS),
         ("qwen3_moe", quantizers.awq, ROUNDING),
         ("qwen3_moe", quantizers.gptq, ROUNDING),
@@ -100,6 +101,7 @@ def test_hybrid_model_goes_on_from_states_that_were_saved_within_a_chunk(serve):
         ("qwen3_moe", quantizers.nvfp4, ROUNDING),
         ("qwen3_moe", quantizers.fp8_blocks, EIGHT_BITS),
         ("qwen3_moe", quantizers.fp8_static, EIGHT_BITS),
+        ("qwen3_moe", quantizers.modelopt_fp8, EIGHT_BITS),
         ("qwen3_moe", quantizers.fp8_rows, EIGHT_BITS),
     ],
 )

@@ -86,13 +86,21 @@ def _nvfp4(scheme: Any, parts: Parts, widths: Any) -> Matrix:
     return Matrix(rk.Quantized(codes, scales, rk.NVFP4, global_scale=factors))
 
 
-FP4 = (_mxfp4, _nvfp4)
+def _modelopt_nvfp4(scheme: Any, parts: Parts, widths: Any) -> Matrix:
+    codes, scales = parts("weight"), parts("weight_scale")
+    factors = weights.per_row(parts("weight_scale_2"), codes, widths)
+    return Matrix(rk.Quantized(codes, scales, rk.NVFP4, global_scale=factors))
+
+
+FP4 = (_mxfp4, _nvfp4, _modelopt_nvfp4)
 Reader = Callable[[Any, Parts, Any], Matrix]
 # By the class of a layer's scheme, or of its method where it has none.
 READERS: dict[str, Reader] = {
     **dict.fromkeys(("AWQLinearScheme", "AWQMarlinLinearScheme", "AWQMoEScheme"), _awq),
     **dict.fromkeys(("GPTQMarlinLinearScheme", "GPTQMarlinMoEScheme"), _gptq),
     **dict.fromkeys(("Fp8LinearMethod", "Fp8MoEMethod"), _eight_bits),
+    **dict.fromkeys(("ModelOptFp8LinearMethod", "ModelOptFp8MoEMethod"), _eight_bits),
+    "ModelOptFp4LinearMethod": _modelopt_nvfp4,
     "CompressedTensorsWNA16": _packed,
     "CompressedTensorsWNA16MoE": _packed_stack,
     "CompressedTensorsWNA16TritonMoE": _packed_stack,
@@ -128,6 +136,7 @@ def _why_not_scheme(scheme: Any) -> str | None:
         (blocks and {*blocks, *_blocks(scheme)} != {128}, f"the scales' blocks are {blocks}"),
         (getattr(scheme, "is_fp4_expert", False), "FP4 experts are among FP8 layers"),
         (not getattr(scheme, "input_symmetric", True), "its input has zero points"),
+        (getattr(config, "is_awq", False), "its input is smoothed"),
         (has_better, "SGLang has a better kernel for this GPU"),
     )
 
