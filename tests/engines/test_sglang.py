@@ -1,10 +1,12 @@
 """SGLang's own scheduler, model runner and models, on our kernels, against transformers."""
 
+import contextlib
+
 import pytest
 import torch
 
 from tests.engines import models, quantizers
-from tests.engines.launch import needs_engines
+from tests.engines.launch import Session, needs_engines
 from tests.engines.models import (
     EIGHT_BITS,
     ROUNDING,
@@ -110,6 +112,16 @@ def test_quantized_checkpoints(serve, tmp_path, kind, scheme, tolerance):
     result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)])
     check_logprobs(model, result, tolerance)
     assert not not_ours(result)
+
+
+def test_experts_that_sglang_left_empty_are_refused(tmp_path, capfd):
+    quantizers.save_quantized(tiny("qwen3_moe", head_dim=64), quantizers.mxfp4, tmp_path)
+    with (
+        contextlib.closing(Session(ENGINE, tmp_path)) as session,  # which does not outlive that
+        pytest.raises((RuntimeError, EOFError)),
+    ):
+        session.serve([greedy(prompts(7))], model=str(tmp_path), **SMALL)
+    assert "has not loaded the codes of these MXFP4 experts" in capfd.readouterr().err
 
 
 def test_fp8_from_a_16_bit_checkpoint(serve):

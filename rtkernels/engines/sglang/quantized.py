@@ -108,7 +108,6 @@ READERS: dict[str, Reader] = {
     "CompressedTensorsW8A8Fp8MoE": _eight_bits,
     "CompressedTensorsW8A8Int8": _eight_bits,
     "CompressedTensorsW4A16Mxfp4": _mxfp4,
-    "CompressedTensorsW4A16Mxfp4MoE": _mxfp4,
     "Mxfp4MoEMethod": _mxfp4,
     "CompressedTensorsW4A16Fp4": _nvfp4,
     "CompressedTensorsW4A16Nvfp4MoE": _nvfp4,
@@ -230,6 +229,10 @@ class Method:
         if is_clamped(layer):
             for name, rows in weights.gates_then_ups(layer).items():
                 getattr(layer, name).data = rows
+        elif type(self).__name__ == "Mxfp4MoEMethod" and not layer.w13_weight.any():
+            raise ValueError(  # it skips `weight_packed`, for which it has no parameter
+                "SGLang has not loaded the codes of these MXFP4 experts; serve them with vLLM"
+            )
         scheme, widths = _scheme(layer), getattr(layer, "logical_widths", None)
         read = READERS[type(scheme).__name__]
         found = [read(scheme, weights.parts_of(layer, p), widths) for p in _prefixes(layer)]
