@@ -20,6 +20,7 @@ from tests.engines.models import (
 pytestmark = needs_engines
 
 ENGINE = "sglang"
+FP8_CARD = "sm_90"  # on sm_80 the plug-in leaves FP8 to SGLang
 SMALL = dict(
     device="cpu",
     random_seed=0,
@@ -109,7 +110,8 @@ def test_hybrid_model_goes_on_from_states_that_were_saved_within_a_chunk(serve):
 )
 def test_quantized_checkpoints(serve, tmp_path, kind, scheme, tolerance):
     model = quantizers.save_quantized(tiny(kind, head_dim=64), scheme, tmp_path)
-    result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)])
+    target = FP8_CARD if "fp8" in scheme.__name__ else None
+    result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)], target=target)
     check_logprobs(model, result, tolerance)
     assert not not_ours(result)
 
@@ -126,7 +128,7 @@ def test_experts_that_sglang_left_empty_are_refused(tmp_path, capfd):
 
 def test_fp8_from_a_16_bit_checkpoint(serve):
     model = tiny("qwen3_moe", head_dim=64)
-    result = serve(model, [greedy(prompts(7), tokens=2)], quantization="fp8")
+    result = serve(model, [greedy(prompts(7), tokens=2)], quantization="fp8", target=FP8_CARD)
     check_logprobs(model, result, 2 * EIGHT_BITS)  # its weights are rounded too
     assert "fused_moe(input_quant)" in result["calls"]
 
@@ -145,7 +147,8 @@ def test_sinks_and_mxfp4_experts(serve, tmp_path):
 
 def test_mla_and_shared_experts_in_fp8(serve, tmp_path):
     model = quantizers.save_quantized(tiny("deepseek_v3"), quantizers.fp8_rows, tmp_path)
-    check_logprobs(model, serve(str(tmp_path), [greedy(prompts(7), tokens=2)]), EIGHT_BITS)
+    result = serve(str(tmp_path), [greedy(prompts(7), tokens=2)], target=FP8_CARD)
+    check_logprobs(model, result, EIGHT_BITS)
 
 
 @pytest.mark.parametrize("branches", [1, 2])

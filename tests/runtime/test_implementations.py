@@ -7,7 +7,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.runtime import Implementation, Ranking, Slower
 from rtkernels.runtime.device import TYPICAL_DEVICES
-from rtkernels.runtime.implementations import explaining
+from rtkernels.runtime.implementations import RANKINGS, explaining
 from rtkernels.runtime.recording import record
 from rtkernels.tools import cli
 from tests.conformance.examples import collect
@@ -26,6 +26,7 @@ def refuse_odd_or_small(size, device):
 
 WIDE = named("wide", rk.Feature.wgmma | rk.Feature.tma, refuse_odd_or_small)
 RANKING = Ranking("job", WIDE, named("paired", rk.Feature.clusters), named("plain"))
+RANKINGS.remove(RANKING)  # or test_cards.py would look for its kernels
 
 
 @pytest.mark.parametrize(

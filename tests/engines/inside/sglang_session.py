@@ -78,9 +78,11 @@ def answer(engine, requests):
     return list(map(describe, prompts, outputs))
 
 
-def serve(rounds, model, builds_ahead=False, preempts=False, **options):
+def serve(rounds, model, builds_ahead=False, preempts=False, target=None, **options):
     scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = preempts, 1
     watch.builds_ahead = builds_ahead
+    if target:
+        os.environ["RTKERNELS_TARGET"] = target
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(
             SGLANG_CPU_OMP_THREADS_BIND="0|1",

@@ -74,7 +74,7 @@ ATTENTION = [
         "k has blocks of .*; expected scales per tensor, head or token",
     ),
     (lambda: both(quantized(5, 2, 64, global_scale=2.0)), ValueError, "k has a global_scale"),
-    (lambda: both(quantized(5, 2, 64, format=rk.NVFP4)), TypeError, "k has e2m1 codes"),
+    (lambda: both(quantized(5, 2, 64, format=rk.Format("int2"))), TypeError, "k has int2 codes"),
 ]
 
 PAGED_ATTENTION = [

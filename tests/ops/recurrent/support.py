@@ -6,7 +6,8 @@ import rtkernels as rk
 from tests.reference import recurrent as reference
 from tests.support import assert_close, device, host, normal, poisoned, rounding_error, xp
 
-PER_TOKEN = ("q", "k", "v", "g", "beta", "x", "dt", "b", "c")
+PER_TOKEN = ("q", "k", "v", "g", "beta")
+MAMBA_PER_TOKEN = ("x", "dt", "b", "c")
 
 
 def starts_of(lengths):
@@ -50,7 +51,8 @@ def random_call(
 
 
 def tokens_of(call, rows, **changes):
-    return {name: x[rows] if name in PER_TOKEN else x for name, x in call.items()} | changes
+    names = PER_TOKEN + MAMBA_PER_TOKEN
+    return {name: x[rows] if name in names else x for name, x in call.items()} | changes
 
 
 def op_name(call):
