@@ -14,7 +14,7 @@ from rtkernels.compat.fastdeploy_ops import _kernels  # isort: skip (Paddle may 
 
 def test_every_name_is_called_by_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests/fastdeploy").glob("test_*.py"))
-    assert len(ops.__all__) == 83
+    assert len(ops.__all__) == 84
     assert set(ops.__all__) <= set(re.findall(r'(?:"|ops\.)(\w+)', tests))
 
 

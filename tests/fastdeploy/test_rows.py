@@ -99,6 +99,14 @@ def test_eagle_get_hidden_states(rng):
     assert_equal(rows, x[[0, 1, 2, 3, 4, 11, 14, 15]], x.dtype)
 
 
+def test_eagle_get_self_hidden_states(rng):
+    """Prefills that go on and end, an idle slot, and decodes that end and go on."""
+    x, lengths = normal(rng, 7, 8), dict(last_seq_lens_this_time=ints(9, 4, 0, 2, 2, 1))
+    lengths |= dict(seq_lens_this_time=ints(1, 0, 0, 0, 1, 1), step_idx=ints(1, 1, 1, 5, 7, 2))
+    (rows,) = call("eagle_get_self_hidden_states", lengths, input=x)
+    assert_equal(rows, x[[0, 5, 6]], x.dtype)
+
+
 def test_positions():
     positions, mask = np.full((2, 14), -1, "int32")
     outputs = dict(position_ids=positions, mask_encoder_batch=mask)

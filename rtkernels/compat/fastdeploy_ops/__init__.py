@@ -39,6 +39,7 @@ from rtkernels.compat.fastdeploy_ops.drafting import (
     draft_model_preprocess,
     draft_model_update,
     eagle_get_hidden_states,
+    eagle_get_self_hidden_states,
     mtp_step_paddle,
     ngram_match,
 )
@@ -132,6 +133,7 @@ __all__ = [
     "dynamic_per_token_scaled_fp8_quant",
     "dynamic_scaled_fp8_quant",
     "eagle_get_hidden_states",
+    "eagle_get_self_hidden_states",
     "ep_moe_expert_combine",
     "ep_moe_expert_dispatch",
     "ep_moe_expert_dispatch_fp8",
@@ -209,6 +211,7 @@ def install(ops: ModuleType) -> None:
 
 _GIVE_ONE = (
     "eagle_get_hidden_states",
+    "eagle_get_self_hidden_states",
     "extract_text_token_output",
     "moe_deepgemm_depermute",
     "multi_head_latent_attention",

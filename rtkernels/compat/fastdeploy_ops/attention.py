@@ -235,11 +235,8 @@ def get_block_shape_and_split_kv_block(
 
     Then `max_len_kv` and `set_max_lengths`. Counts and lengths are on the host.
     """
-    slots = len(seq_lens_this_time)
-    tiles, totals = indices(seq_lens_encoder, slots, 3), indices(seq_lens_encoder, 12, fill=0)
-    launch("measure_step", locals())
-    totals = totals.cpu()
-    *_, longest_prompt, _, most_keys, longest_decode = totals[:9].tolist()
+    tiles, starts, totals = _measure(locals())
+    longest_prompt, _, most_keys, longest_decode = totals[7:11].tolist()
     kinds = (
         (longest_prompt, -(-most_keys * group_size // encoder_block_shape_q)),
         (longest_prompt, -(-most_keys // block_size)),
@@ -247,24 +244,31 @@ def get_block_shape_and_split_kv_block(
     )
     lists = []
     for kind, (is_there, most_tiles) in enumerate(kinds):
-        lists += _list_tiles(tiles[:, kind], most_tiles if is_there else 0)
+        lists += _list_tiles(tiles[kind], starts[kind], most_tiles if is_there else 0)
         lists += [totals[kind : kind + bool(is_there)].clone()]
-    return [*lists, totals[3:4].clone(), totals[4:].clone()]
+    return [*lists, totals[5:6].clone(), totals[6:].clone()]
 
 
 def pre_cache_len_concat(
     seq_lens_decoder: Tensor, seq_lens_this_time: Tensor, max_dec_len: int, block_size: int
 ) -> list[Tensor]:
     """`cu_seqlens_k`, the list of cached blocks, and on the host the counts of blocks and keys."""
-    slots = len(seq_lens_this_time)
-    tiles, cu_seqlens_k, totals = (indices(seq_lens_decoder, n) for n in (slots, slots + 1, 2))
-    launch("measure_prefixes", locals())
-    lists = _list_tiles(tiles, -(-int(max_dec_len) // block_size))
-    return [cu_seqlens_k, *lists, *totals.cpu().split(2)]
+    unused = dict(encoder_block_shape_q=1, decoder_block_shape_q=1, group_size=1)
+    tiles, starts, totals = _measure(locals() | unused)
+    lists = _list_tiles(tiles[3], starts[3], -(-int(max_dec_len) // block_size))
+    return [starts[4], *lists, totals[3:4].clone(), totals[4:5].clone()]
 
 
-def _list_tiles(tiles: Tensor, most_per_slot: int) -> list[Tensor]:
-    slots = len(tiles)
-    batch_ids, tile_ids = (indices(tiles, slots * most_per_slot) for _ in range(2))
-    launch("list_tiles", locals(), slots)
-    return [batch_ids, tile_ids]
+def _measure(step: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """The results that measure_step.cu describes, with the totals on the host."""
+    like = step["seq_lens_this_time"]
+    slots = len(like)
+    tiles, starts = indices(like, 5, slots), indices(like, 5, slots + 1, fill=0)
+    totals = indices(like, 14, fill=0)
+    launch("measure_step", step, tiles=tiles, starts=starts, totals=totals, slots=slots)
+    return tiles, starts, totals.cpu()
+
+
+def _list_tiles(tiles: Tensor, starts: Tensor, most_per_slot: int) -> list[Tensor]:
+    """A tile is to its slot as a token to its request."""
+    return [*rk.token_positions(tiles, cu_seqlens_q=starts, num_tokens=len(tiles) * most_per_slot)]

@@ -5,10 +5,11 @@ its cached tokens, and `seq_lens_this_time` its tokens in this step. The length 
 is the size of the batch.
 """
 
+import paddle
 from paddle import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.fastdeploy_ops._kernels import blocks_for, launch
+from rtkernels.compat.fastdeploy_ops._kernels import launch
 from rtkernels.compat.fastdeploy_ops._tensors import indices, is_on, launch_for_host
 
 STOPS_ALL = "PREFILL_NODE_ONE_STEP_STOP"
@@ -63,7 +64,7 @@ def set_value_by_flags_and_idx(
     step_idx: Tensor,
     stop_flags: Tensor,
 ) -> None:
-    launch("record_inputs", locals(), slots=len(seq_lens_this_time))
+    launch("record_tokens", locals(), tokens=input_ids, slots=len(seq_lens_this_time))
 
 
 def set_stop_value_multi_ends(
@@ -87,7 +88,7 @@ def set_stop_value_multi_seqs(
     stop_seqs_len: Tensor,
     end_ids: Tensor,
 ) -> None:
-    launch("stop_at_sequences", locals(), slots=len(topk_ids))
+    launch("stop_at_sequences", locals(), tokens=topk_ids, slots=len(topk_ids))
 
 
 def update_inputs(
@@ -120,7 +121,10 @@ def get_position_ids_and_mask_encoder_batch(
 
 def text_image_index_out(token_type_ids: Tensor, text_input: Tensor, image_input: Tensor) -> None:
     """Write each token's row among its own kind, to the array of that kind."""
-    launch("rank_modalities", locals(), text_index=text_input, image_index=image_input)
+    text, images, *_ = rk.serving.modality_rows(token_type_ids.flatten())
+    ranks = paddle.arange(len(text), dtype=text_input.dtype, device=text.place)[:, None]
+    rk.scatter_rows(ranks, text, _as_column(text_input))
+    rk.scatter_rows(ranks, images, _as_column(image_input))
 
 
 def text_image_gather_scatter(
@@ -133,12 +137,18 @@ def text_image_gather_scatter(
     is_scatter: bool,
 ) -> None:
     """Copy the rows of `input` to the arrays of their kinds, or back."""
-    parts = text_input, image_input
-    text_rows, image_rows = (indices(x, len(input if is_scatter else x), fill=-1) for x in parts)
-    launch("route_modalities", locals(), blocks_for(len(input)))
-    for part, rows in zip(parts, (text_rows, image_rows), strict=True):
-        source, destination = (input, part) if is_scatter else (part, input)
-        rk.scatter_rows(source, rows, destination)
+    text, images, *_ = rk.serving.modality_rows(token_type_ids.flatten()[: len(input)])
+    for part, tokens, index in (text_input, text, text_index), (image_input, images, image_index):
+        ranks = rk.gather_rows(_as_column(index), tokens)
+        if is_scatter:  # the other kind's tokens have -1, and so are skipped
+            rows = rk.scatter_rows(ranks, tokens, ranks.new_full(ranks.shape, -1))
+            rk.scatter_rows(input, rows.flatten(), part)
+        else:
+            rk.scatter_rows(rk.gather_rows(part, ranks.flatten()), tokens, input)
+
+
+def _as_column(x: Tensor) -> Tensor:
+    return x.reshape([len(x), 1])
 
 
 def extract_text_token_output(

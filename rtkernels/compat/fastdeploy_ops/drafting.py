@@ -1,6 +1,7 @@
 """Making drafts, by n-grams or with a draft model whose target's arrays are `base_model_*`."""
 
 import os
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -75,10 +76,21 @@ def eagle_get_hidden_states(
     actual_draft_token_num: int,
 ) -> list[Tensor]:
     """The target's hidden states that the draft model reads. It waits to learn how many."""
-    slots = len(seq_lens_this_time)
-    rows, num_rows = indices(input, len(input)), indices(input, 1, fill=0)
-    launch("find_draft_rows", locals(), slots)
-    return [rk.gather_rows(input, rows[: num_rows.item()])]
+    last_seq_lens_this_time = base_model_seq_lens_this_time
+    return _hidden_states(input, locals())
+
+
+def eagle_get_self_hidden_states(
+    input: Tensor, last_seq_lens_this_time: Tensor, seq_lens_this_time: Tensor, step_idx: Tensor
+) -> list[Tensor]:
+    """Likewise of the draft model's own: the last of each slot that goes on."""
+    return _hidden_states(input, dict(locals(), actual_draft_token_num=0))
+
+
+def _hidden_states(x: Tensor, step: dict[str, Any]) -> list[Tensor]:
+    slots, rows, count = len(step["seq_lens_this_time"]), indices(x, len(x)), indices(x, 1, fill=0)
+    launch("find_draft_rows", step, slots, rows=rows, num_rows=count, slots=slots)
+    return [rk.gather_rows(x, rows[: count.item()])]
 
 
 def draft_model_update(

@@ -1,9 +1,12 @@
 """Choosing experts, and counting their tokens."""
 
+import functools
+
+import paddle
 from paddle import Tensor
 
 import rtkernels as rk
-from rtkernels.compat.fastdeploy_ops._kernels import blocks_for, launch
+from rtkernels.compat.fastdeploy_ops._kernels import launch
 from rtkernels.compat.fastdeploy_ops._tensors import as_matrix, copy_integers, in_int64, indices
 
 ROW_ALIGNMENT = 128  # of each expert's rows, for DeepGEMM
@@ -65,8 +68,15 @@ def noaux_tc(
     _, ids = rk.moe_route(
         scores_with_bias, top_k=topk, scoring="none", num_groups=n_group, top_groups=topk_group
     )
-    launch("keep_chosen", locals(), len(scores))
-    return [scores]
+    weights, _ = rk.moe_route(
+        scores, top_k=topk, scoring="none", picks=ids, scale=routed_scaling_factor
+    )
+    return [rk.moe_combine(_one_hot_rows(scores.shape[1], scores.place), weights, ids, out=scores)]
+
+
+@functools.cache
+def _one_hot_rows(count: int, place: paddle.base.core.Place) -> Tensor:
+    return paddle.eye(count, dtype="float32", device=place)
 
 
 def route(
@@ -84,18 +94,14 @@ def route_within_groups(logits: Tensor, top_k: int, renormalize: bool) -> tuple[
     if width % top_k:
         raise ValueError(f"moe_topk is {top_k}; with group_moe it must divide {width} experts")
     size = width // top_k
-    best = route(logits.reshape([tokens * top_k, size]), None, 1, renormalize=False)
-    given_weights, places = (x.reshape([tokens, top_k]) for x in best)
+    probs = rk.softmax(logits.reshape([tokens * top_k, size]))
+    places = rk.top_k(probs, 1)[1].reshape([tokens, top_k])
     ids = copy_integers(places, indices(places, tokens, top_k), step=size)
-    weights = given_weights.new_empty(given_weights.shape)
-    options = dict(capacity=0, are_weights_by_row=False, scale=1.0)
-    launch("weigh_choices", locals() | options, blocks_for(tokens))
-    return weights, ids
+    probs = probs.reshape([tokens, width])
+    return rk.moe_route(probs, top_k=top_k, scoring="none", picks=ids, renormalize=renormalize)
 
 
-def sum_counts(
-    counts: Tensor, multiple: int = 1, padded: Tensor | None = None, always_pads: bool = False
-) -> Tensor:
+def sum_counts(counts: Tensor, multiple: int = 1, padded: Tensor | None = None) -> Tensor:
     """Where each expert's rows end, in int64."""
     ends = counts.new_empty([len(counts)], dtype="int64")
     launch("sum_counts", locals())
@@ -113,9 +119,9 @@ def count_tokens_per_expert_func(topk_ids: Tensor, num_experts: int) -> Tensor:
 
 def get_expert_token_num(topk_ids: Tensor, num_experts: int) -> list[list[int]]:
     """On the host: the counts, the next multiples of 128 above them, and the sums of the two."""
-    order, padded = rk.moe_sort(topk_ids, num_experts=num_experts), indices(topk_ids, num_experts)
-    ends = sum_counts(order.counts, ROW_ALIGNMENT, padded, always_pads=True)
-    return [order.counts.tolist(), padded.tolist(), [order.offsets[-1].item(), ends[-1].item()]]
+    counts = rk.moe_sort(topk_ids, num_experts=num_experts).counts.tolist()
+    padded = [count and count + ROW_ALIGNMENT - count % ROW_ALIGNMENT for count in counts]
+    return [counts, padded, [sum(counts), sum(padded)]]
 
 
 def tritonmoe_preprocess_func(

@@ -108,7 +108,7 @@ def speculate_set_stop_value_multi_seqs(
     stop_seqs_len: Tensor,
     end_ids: Tensor,
 ) -> None:
-    launch("stop_accepted", locals(), slots=len(accept_tokens))
+    launch("stop_at_sequences", locals(), tokens=accept_tokens, slots=len(accept_tokens))
 
 
 def speculate_update_v3(
@@ -124,7 +124,7 @@ def speculate_update_v3(
     is_block_step: Tensor,
     stop_nums: Tensor,
 ) -> None:
-    launch_for_host("end_verified_step", locals())
+    launch_for_host("end_step", locals(), next_tokens=accept_tokens, input_ids=draft_tokens)
 
 
 def speculate_set_value_by_flags_and_idx(
@@ -137,7 +137,7 @@ def speculate_set_value_by_flags_and_idx(
     seq_lens_decoder: Tensor,
     step_idx: Tensor,
 ) -> None:
-    launch("record_accepted", locals(), slots=len(seq_lens_this_time))
+    launch("record_tokens", locals(), tokens=accept_tokens, slots=len(seq_lens_this_time))
 
 
 def speculate_clear_accept_nums(accept_num: Tensor, seq_lens_decoder: Tensor) -> None:

@@ -7,13 +7,11 @@ struct Params {
   Ints<OPTIONAL> padded;
   Ints<> ends;
   int multiple;
-  bool always_pads;  // a count that is a multiple already, unless it is 0
 };
 
 extern "C" __global__ void sum_counts(const __grid_constant__ Params p) {
   const auto pad = [&](int64_t expert) {
-    const int64_t count = p.counts[expert];
-    return ceil_div(count + (p.always_pads && count > 0), p.multiple) * p.multiple;
+    return ceil_div(int64_t(p.counts[expert]), p.multiple) * p.multiple;
   };
   running_total(p.counts.all.rows, pad, [&](int64_t expert, int64_t before, int64_t own) {
     p.padded[expert] = own;

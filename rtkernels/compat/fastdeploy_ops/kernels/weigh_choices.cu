@@ -7,8 +7,8 @@ struct Params {
   const Ints<> places;  // `[tokens, choices]`: rows, or with a `capacity` rows within a slab
   const Ints<> ids;
   const Reals<> given_weights;
-  Ints<OPTIONAL> rows;
-  Ints<OPTIONAL> experts;
+  Ints<> rows;
+  Ints<> experts;
   Reals<> weights;
   int capacity;
   bool are_weights_by_row;
