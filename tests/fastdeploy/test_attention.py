@@ -42,9 +42,10 @@ def rotate(x, angles, neox):
     return out
 
 
-def attend(q, k, v, scale, causal):
+def attend(q, k, v, scale, causal, hidden=False):
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     seen = np.tri(len(q), len(k), len(k) - len(q), dtype=bool) | (not causal)
+    seen[:, -len(q) :] &= ~np.asarray(hidden)
     probs = softmax(np.where(seen, np.einsum("qhd,khd->hqk", q, k) * scale, -np.inf), axis=-1)
     return np.einsum("hqk,khd->qhd", probs, v).reshape(len(q), -1)
 
@@ -116,10 +117,12 @@ class Layer:
         for cache, values in zip(self.caches, np.split(x[:, HEADS:], 2, axis=1), strict=True):
             cache.assert_holds(entries(self.step, SLOTS, POSITIONS), values)
 
-    def attention(self, x, causal=True):
+    def attention(self, x, causal=True, hidden=None):
         def of(slot):
             k, v = (cache.read(held_by(self.step, slot)) for cache in self.caches)
-            return attend(x[slot == SLOTS, :HEADS], k, v, DIM**-0.5, causal)
+            return attend(
+                x[slot == SLOTS, :HEADS], k, v, DIM**-0.5, causal, (hidden or {}).get(slot, False)
+            )
 
         return np.concatenate([of(slot) for slot in np.flatnonzero(NEW)])
 
@@ -145,6 +148,14 @@ def test_append_attention(rng, options, causal):
     layer.assert_written(x)
     assert (before != layer.caches[0].array).any(-1).sum() == len(SLOTS) * KV_HEADS
     assert_near(out, layer.attention(wide(qkv).reshape(x.shape), causal), roundings=6)
+
+
+def test_a_mask_is_for_the_drafts_of_a_decode(rng):
+    layer, mask = Layer(rng), np.ones((6, 4, 4), bool)
+    mask[1, :3, :3] = hidden = np.array([[0, 1, 1], [0, 0, 1], [0, 1, 0]], bool)
+    out, qkv = call("append_attention", layer.arguments, attn_mask=mask)
+    x = wide(qkv).reshape(len(SLOTS), -1, DIM)
+    assert_near(out, layer.attention(x, hidden={1: hidden}), roundings=6)
 
 
 def test_append_attention_without_rope(rng):
@@ -178,7 +189,7 @@ def test_append_attention_between_quantized_products(rng, bound):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict(attn_mask=np.ones(3, bool)), "does not take attn_mask"),
+        (dict(attn_mask=np.ones(3, bool)), "attn_mask is paddle.bool of shape"),
         (dict(qkv_bias=np.ones(3)), "does not take qkv_bias"),
         (dict(cache_quant_type_str="cache_int2"), "quant type is 'cache_int2'"),
         (dict(cache_quant_type_str="cache_int8"), "needs its quant_scales"),

@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 from scipy.special import softmax
 
 from rtkernels import compat
@@ -114,9 +115,45 @@ def test_ffn_wint2(rng):
     check_ffn(rng, "moe_expert_ffn_wint2", given, matrices, has_slabs=False)
 
 
-def test_w4a8_is_refused(rng):
+def as_w4a8(codes):
+    """`[experts, K, N]`. Four features have 64 inputs each in turn, whose runs of four are dealt
+    from each half of 32 in turn, and then spread over a word with the next run."""
+    tiles = codes.reshape(EXPERTS, -1, 64, codes.shape[2] // 4, 4).transpose(0, 3, 1, 4, 2)
+    runs = tiles.reshape(-1, 8, 4)[:, [0, 4, 1, 5, 2, 6, 3, 7]]
+    nibbles = runs.reshape(-1, 8)[:, [0, 4, 1, 5, 2, 6, 3, 7]] & 15
+    return as_words(nibbles).view("int8").reshape(EXPERTS, codes.shape[2], -1)
+
+
+@pytest.mark.parametrize("has_slabs", [False, True])
+def test_ffn_w4a8(rng, monkeypatch, has_slabs):
+    monkeypatch.setenv("FLAGS_hardamard_moe_block_size", "32")
+    given, matrices = dict(quant_method="w4a8", used_in_ep_low_latency=has_slabs), []
+    for name, shape in SHAPES.items():
+        codes = rng.integers(-8, 8, (EXPERTS, *shape))
+        scales = rng.uniform(1e-5, 2e-5, (EXPERTS, shape[1])).astype("bfloat16")
+        given |= {f"{name}_weight": as_w4a8(codes), f"{name}_scale": scales}
+        matrices.append(16 * codes * wide(scales)[:, None])
+    counts, in_scale = np.array([3, 0, 1, 4, 0, 0, 2, 1]), rng.uniform(0.2, 0.4, EXPERTS)
+    slabs, used = (
+        rng.integers(-127, 128, (EXPERTS, 4, HIDDEN), "int8"),
+        np.arange(4) < counts[:, None],
+    )
+    x, groups = (slabs, counts) if has_slabs else (slabs[used], counts.cumsum())
+    given |= dict(permute_input=x, tokens_expert_prefix_sum=groups)
+    y = call("moe_expert_ffn", given, down_proj_in_scale=in_scale.astype("float32"))
+
+    experts = np.repeat(range(EXPERTS), counts)
+    gate, up = np.split(np.einsum("tk,tkn->tn", slabs[used], matrices[0][experts]), 2, axis=1)
+    inner = (gate / (1 + np.exp(-gate)) * up) @ np.kron(np.eye(INNER // 32), hadamard(32))
+    codes = np.clip(np.round(127 * in_scale[experts, None] * inner), -128, 127)
+    assert np.abs(codes).max() > 60
+    assert y.dtype == "bfloat16"
+    expected = np.einsum("tk,tkn->tn", codes, matrices[1][experts])
+    assert_near(y[used] if has_slabs else y, expected, roundings=8)
+    with pytest.raises(ValueError, match="needs down_proj_in_scale"):
+        call("moe_expert_ffn", given)
     with pytest.raises(ValueError, match='does not take quant_method="w4a8"'):
-        call("moe_expert_ffn", new_experts(rng, "none")[0], quant_method="w4a8")
+        call("fused_moe", given)
 
 
 def test_a_converted_weight_is_kept_while_it_is_true(rng):
@@ -138,9 +175,11 @@ def test_a_converted_weight_is_kept_while_it_is_true(rng):
     down.set_value(given["down_proj_weight"])  # which Paddle does not count as an update
     compat.weights_changed()
     np.testing.assert_array_equal(run(down), first)
+    gc.collect()
+    before = len(_weights._entries)
     del down
     gc.collect()
-    assert len(_weights._entries) == 1
+    assert len(_weights._entries) == before - 1
 
 
 def as_words(codes):

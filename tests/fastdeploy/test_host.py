@@ -65,11 +65,14 @@ def test_a_message_for_each_layer(rng, queues, monkeypatch):
     call("init_kv_signal_per_query", lengths, rank=1, num_layers=2)
     ops.get_output_kv_signal(x, 1, False)
     assert x.tolist()[:3] == [-1, -1, 0]
-    for _ in range(2):
-        call("append_attention", layer.arguments)
+    for longest_prompt in 18, 0, 18:  # a step of decodes alone sends nothing
+        call("append_attention", layer.arguments, set_max_lengths=ints(18, longest_prompt, 20, 22))
     for number in range(2):
         ops.get_output_kv_signal(x, 1, True)
         assert x.tolist() == [2, number, 0, 0, 18, 3, 20, 2, 0, 0]
+    signals._relay()._thread.submit(int).result()
+    ops.get_output_kv_signal(x, 1, False)
+    assert x.tolist()[:2] == [-1, -1]
 
 
 def test_the_shared_words(rng, monkeypatch, tmp_path):

@@ -6,7 +6,8 @@ from paddle import Tensor
 
 import rtkernels as rk
 from rtkernels.compat.fastdeploy_ops._kernels import blocks_for, launch
-from rtkernels.compat.fastdeploy_ops._tensors import as_matrix, in_float32, indices
+from rtkernels.compat.fastdeploy_ops._tensors import as_matrix, indices
+from rtkernels.compat.fastdeploy_ops._weights import in_float32
 
 WARP_SIZE = 32
 ELEMENTS = dict(none=None, cache_int8="int8", cache_fp8="e4m3", cache_int4_zp="int4")
@@ -86,7 +87,7 @@ def quantized(
         return cache, cache
     if quant_scales is None or dequant_scales is None:
         raise ValueError("a quantized cache needs its quant_scales and its dequant_scales")
-    heads, writing = cache.shape[1], in_float32(quant_scales, numerator=1.0)
+    heads, writing = cache.shape[1], in_float32(quant_scales, 1.0)
     is_per_head = len(writing) == heads
     shape = [heads] if is_per_head else [heads, -1]
     zeros = in_float32(zeros).reshape(shape) if element == "int4" and zeros is not None else None

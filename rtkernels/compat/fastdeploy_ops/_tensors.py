@@ -32,14 +32,6 @@ def join_heads(x: Tensor) -> Tensor:
     return x.reshape([len(x), math.prod(x.shape[1:])])
 
 
-def in_float32(x: Tensor, numerator: float = 0.0) -> Tensor:
-    """The elements as a vector, or with a `numerator` that over each."""
-    x = x.flatten()
-    out = x.new_empty(x.shape, dtype="float32")
-    launch("copy_reals", locals(), blocks_for(len(x)))
-    return out
-
-
 def copy_integers(x: Tensor, out: Tensor, lengths: Tensor | None = None, step: int = 0) -> Tensor:
     launch("copy_integers", locals(), blocks_for(math.prod(out.shape)))
     return out

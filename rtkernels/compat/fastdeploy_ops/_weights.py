@@ -1,4 +1,4 @@
-"""Experts' weights in our layouts, converted at their first use and kept."""
+"""Weights and scales in our layouts, converted at their first use and kept."""
 
 import functools
 import weakref
@@ -9,7 +9,6 @@ import paddle
 from paddle import Tensor
 
 import rtkernels as rk
-from rtkernels.compat._refusals import refuse
 from rtkernels.compat.fastdeploy_ops._kernels import blocks_for, launch
 
 _entries: dict[Hashable, tuple[Hashable, Any]] = {}
@@ -39,12 +38,22 @@ def _state_of(x: Any) -> Hashable:
     return (x.data_ptr(), x.inplace_version, *x.shape) if isinstance(x, Tensor) else x
 
 
+@kept
+def in_float32(x: Tensor, numerator: float = 0.0) -> Tensor:
+    """The elements as a vector to read, or with a `numerator` that over each."""
+    x = x.flatten()
+    out = x.new_empty(x.shape, dtype="float32")
+    launch("copy_reals", locals(), blocks_for(len(x)))
+    return out
+
+
 class _Shuffle(NamedTuple):
     """How the codes of a matrix are stored, in tiles."""
 
     code_bits: int
     order: str  # what the bits of an index in a tile are, from the lowest: of a feature or a column
     tiles_follow_columns: bool
+    is_offset: bool = True  # by half the range, in place of a sign
 
     def undo(self, stored: Tensor, features: int, columns: int, result_bits: int) -> Tensor:
         """`[experts, features, bytes]` of signed codes."""
@@ -62,32 +71,26 @@ class _Shuffle(NamedTuple):
         experts, width, stored = len(stored), columns * result_bits // 8, stored.flatten(1)
         dtype = "int8" if result_bits == 8 else "uint8"
         codes = stored.new_empty([experts * features, width], dtype=dtype)
-        launch(
-            "unshuffle_codes", locals(), blocks_for(len(codes) * width), code_bits=self.code_bits
-        )
+        launch("unshuffle_codes", locals() | self._asdict(), blocks_for(len(codes) * width))
         return codes.reshape([experts, features, width])
 
 
 # Those of `paddle.nn.quant.weight_quantize` from sm_80 on, and Marlin's.
-_WEIGHT_ONLY = dict(
+_BY_METHOD = dict(
     weight_only_int8=_Shuffle(8, "k3 k0 k1 k2 k4 k5 n0", tiles_follow_columns=True),
     weight_only_int4=_Shuffle(4, "k3 k4 k0 k1 k2 k5 n0 n1", tiles_follow_columns=True),
+    w4a8=_Shuffle(4, "k4 k0 k1 k2 k3 k5 n0 n1", tiles_follow_columns=True, is_offset=False),
 )
 _MARLIN_CODES = _Shuffle(4, "k3 n3 k0 n4 n5 k1 k2 n0 n1 n2", tiles_follow_columns=False)
 _MARLIN_ZEROS = _Shuffle(4, "n4 n5 n3 n0 n1 n2", tiles_follow_columns=False)
 MARLIN_TILE_COLUMNS = 16
+W4A8_FACTOR = 16.0  # its scales are for a code in the high half of a byte
 
 
 @kept
 def expert_weights(weight: Tensor, scales: Tensor | None, quant_method: str) -> Any:
     """`[experts, out_features, in_features]`. In 16 bits, FastDeploy has the transpose."""
-    if quant_method == "w4a8":
-        refuse(
-            "moe_expert_ffn, fused_moe",
-            'quant_method="w4a8"',
-            "load the checkpoint for rk.grouped_linear",
-        )
-    if (shuffle := _WEIGHT_ONLY.get(quant_method)) is None:
+    if (shuffle := _BY_METHOD.get(quant_method)) is None:
         return weight.transpose([0, 2, 1]).contiguous()
     if scales is None:
         raise ValueError(f"quant_method is {quant_method!r}, which needs the weights' scales")
@@ -95,7 +98,9 @@ def expert_weights(weight: Tensor, scales: Tensor | None, quant_method: str) -> 
     columns = weight.shape[1] * weight.shape[2] * 8 // bits // features
     format = rk.Format(f"int{bits}", (1, -1), scales.dtype)
     codes = shuffle.undo(weight, features, columns, bits)
-    return rk.prepare_weight(rk.Quantized(codes, scales.reshape([len(weight), features]), format))
+    scales = scales.reshape([len(weight), features])
+    factor = W4A8_FACTOR if quant_method == "w4a8" else None
+    return rk.prepare_weight(rk.Quantized(codes, scales, format, global_scale=factor))
 
 
 @kept

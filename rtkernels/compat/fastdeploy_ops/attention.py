@@ -12,10 +12,18 @@ import rtkernels as rk
 from rtkernels.compat._refusals import refuse
 from rtkernels.compat.fastdeploy_ops import _caches, signals
 from rtkernels.compat.fastdeploy_ops._kernels import launch
-from rtkernels.compat.fastdeploy_ops._tensors import in_float32, indices, join_heads, split_heads
+from rtkernels.compat.fastdeploy_ops._tensors import indices, join_heads, split_heads
+from rtkernels.compat.fastdeploy_ops._weights import in_float32
 from rtkernels.compat.fastdeploy_ops.products import dequant_int8
 
 COMPUTE_DTYPES = dict(bf16="bfloat16", fp16="float16")
+
+# A mask is among the new tokens of a decode, of which the first is never hidden.
+_IS_IN_TREE = """
+const int row = query - cached(request), column = key - cached(request);
+const bool is_covered = column > 0 && column < hidden.size(2) && row < hidden.size(1);
+return prompts(request) > 0 || !is_covered || !hidden(request, row, column);
+"""
 
 
 def append_attention(
@@ -69,8 +77,7 @@ def append_attention(
     speculate_decoder: bool,
 ) -> list[Tensor]:
     """The result, and the rotated `qkv`. That is the argument, unless it holds int32 sums."""
-    if attn_mask is not None:
-        refuse("append_attention", "attn_mask", "FastDeploy ignores it; see rk.paged_attention")
+    tree = None if attn_mask is None else _tree(attn_mask, seq_lens_encoder, seq_lens_decoder)
     if qkv_bias is not None and qkv_out_scales is None:
         refuse("append_attention", "qkv_bias without qkv_out_scales", "add it in the projection")
     if out_linear_in_scale > 0 and quant_max_bound not in (127, 448):
@@ -95,14 +102,16 @@ def append_attention(
     )
     q, k, v = _split(qkv, key_cache.shape[1], head_dim)
     _rotate_and_write(q, k, v, new_keys, new_values, places, use_neox_rotary_style)
-    signals.announce_layer(key_cache, kv_signal_data)
+    most_queries, longest_prompt, _, most_keys, *_ = set_max_lengths.tolist()
+    if longest_prompt > 0:
+        signals.announce_layer(key_cache, kv_signal_data)
 
-    most_queries, _, _, most_keys, *_ = set_max_lengths.tolist()
     out = rk.paged_attention(
         *(q, keys, values, places.block_table, places.seq_lens),
         cu_seqlens_q=places.cu_seqlens_q,
         causal=causal,
         layout="HND",
+        mask_hook=tree,
         max_seqlen_q=most_queries or None,
         max_seqlen_k=most_keys or None,
     )
@@ -177,6 +186,15 @@ def gqa_rope_write_cache(
         for new, every in zip((k, v), gathered, strict=True):
             rk.scatter_rows(join_heads(new), places.key_rows, join_heads(every))
     return [q.contiguous(), *gathered, rotated]
+
+
+def _tree(mask: Tensor, prompts: Tensor, cached: Tensor) -> rk.Hook:
+    if rk.DType(mask.dtype) != "bool" or mask.ndim != 3:
+        raise ValueError(
+            f"attn_mask is {mask.dtype} of shape {list(mask.shape)}; expected bool of [slots,"
+            " tokens, tokens], in which True hides a key"
+        )
+    return rk.Hook(_IS_IN_TREE, hidden=mask, prompts=prompts.flatten(), cached=cached.flatten())
 
 
 def _split(qkv: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:

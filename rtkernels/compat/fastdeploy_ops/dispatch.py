@@ -11,13 +11,8 @@ from paddle import Tensor
 
 import rtkernels as rk
 from rtkernels.compat.fastdeploy_ops._kernels import blocks_for, launch
-from rtkernels.compat.fastdeploy_ops._tensors import (
-    as_matrix,
-    copy_integers,
-    in_float32,
-    in_int64,
-    indices,
-)
+from rtkernels.compat.fastdeploy_ops._tensors import as_matrix, copy_integers, in_int64, indices
+from rtkernels.compat.fastdeploy_ops._weights import in_float32
 from rtkernels.compat.fastdeploy_ops.routing import (
     ROW_ALIGNMENT,
     route,
@@ -150,7 +145,7 @@ def _sorted_rows(x: Tensor, tokens: Tensor, offsets: Tensor, in_scale: Tensor | 
     """With a scale, `round(127 * in_scale[expert] * x)`."""
     if in_scale is None:
         return rk.gather_rows(as_matrix(x), tokens)
-    scale = in_float32(in_scale, numerator=1 / 127)
+    scale = in_float32(in_scale, 1 / 127)
     return rk.quantize(as_matrix(x), rk.INT8_ROW, scale=scale, offsets=offsets, rows=tokens).values
 
 

@@ -1,5 +1,6 @@
 """The experts' products. A first layer's features are `[gate | up]`."""
 
+import os
 from typing import Any
 
 from paddle import Tensor
@@ -10,6 +11,9 @@ from rtkernels.compat.fastdeploy_ops import _weights
 from rtkernels.compat.fastdeploy_ops._kernels import blocks_for, launch
 from rtkernels.compat.fastdeploy_ops._tensors import as_matrix, copy_integers, indices
 from rtkernels.compat.fastdeploy_ops.routing import route, route_within_groups
+
+# The size of the transform before the second product of W4A8.
+HADAMARD_VARIABLE, HADAMARD_SIZE = "FLAGS_hardamard_moe_block_size", 512
 
 
 def fused_moe(
@@ -27,6 +31,8 @@ def fused_moe(
     group_moe: bool,
 ) -> Tensor:
     """A whole layer, with its float32 router of `[hidden, experts]`."""
+    if quant_method == "w4a8":
+        refuse("fused_moe", 'quant_method="w4a8"', "use moe_expert_ffn, as FastDeploy does")
     gate_up = _weights.expert_weights(up_gate_proj_weight, up_gate_proj_scale, quant_method)
     down = _weights.expert_weights(down_proj_weight, down_proj_scale, quant_method)
     x = as_matrix(input)
@@ -60,7 +66,20 @@ def moe_expert_ffn(
     gate_up = _weights.expert_weights(up_gate_proj_weight, up_gate_proj_scale, quant_method)
     down = _weights.expert_weights(down_proj_weight, down_proj_scale, quant_method)
     groups = _groups(tokens_expert_prefix_sum, used_in_ep_low_latency)
-    return _ffn(permute_input, gate_up, down, up_gate_proj_bias, groups)
+    if quant_method != "w4a8":
+        return _ffn(permute_input, gate_up, down, up_gate_proj_bias, groups)
+    if down_proj_in_scale is None:
+        raise ValueError('quant_method is "w4a8", which needs down_proj_in_scale')
+
+    # The weights' scales include those of their inputs, so the codes are taken as they are.
+    options = dict(groups, out_dtype=gate_up.scales.dtype)
+    inner = _gated_product(_unscaled(permute_input), gate_up, up_gate_proj_bias, options)
+    size = int(os.environ.get(HADAMARD_VARIABLE, HADAMARD_SIZE))
+    rk.hadamard_transform(inner, size=size, scale=1.0, out=inner)
+    by_expert = rk.Format("int8", (-1, -1)) if used_in_ep_low_latency else rk.INT8_ROW
+    scale = _weights.in_float32(down_proj_in_scale, 1 / 127)
+    codes = rk.quantize(inner, by_expert, scale=scale, **groups).values
+    return rk.grouped_linear(_unscaled(codes), down, **options)
 
 
 def moe_expert_ffn_wint2(
@@ -157,5 +176,12 @@ def _groups(prefix_sum: Tensor, has_slabs: bool) -> dict[str, Any]:
 
 
 def _ffn(x: Tensor, gate_up: Any, down: Any, bias: Tensor | None, groups: dict[str, Any]) -> Tensor:
-    inner = rk.grouped_linear(x, gate_up, bias=_bias(bias), activation="silu", gated=True, **groups)
-    return rk.grouped_linear(inner, down, **groups)
+    return rk.grouped_linear(_gated_product(x, gate_up, bias, groups), down, **groups)
+
+
+def _gated_product(x: Any, gate_up: Any, bias: Tensor | None, options: dict[str, Any]) -> Tensor:
+    return rk.grouped_linear(x, gate_up, bias=_bias(bias), activation="silu", gated=True, **options)
+
+
+def _unscaled(codes: Tensor) -> rk.Quantized:
+    return rk.Quantized(codes, codes.new_ones([], dtype="float32"), rk.Format("int8", -1))

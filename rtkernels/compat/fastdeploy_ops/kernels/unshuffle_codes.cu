@@ -1,5 +1,5 @@
 // Plain signed codes, `[experts * features, columns]` in bytes, from a layout that is shuffled for
-// tensor cores and offset by half the range. A thread makes a byte. It runs once for a weight.
+// tensor cores. A thread makes a byte. It runs once for a weight.
 //
 // Every such layout cuts the matrix into tiles, and within a tile permutes the bits of a code's
 // index.
@@ -17,6 +17,7 @@ struct Params {
   int column_step;
   int features;
   int code_bits;
+  bool is_offset;   // by half the range
   int result_bits;  // the codes' own, or 8 for a byte each
 };
 
@@ -34,7 +35,8 @@ __device__ int code_at(const Params& p, int64_t expert, int64_t feature, int64_t
                         spread(column % p.tile_columns, p.column_bits);
   const int64_t bit = index * p.code_bits;
   const int word_bits = 8 * p.stored.all.width, range = 1 << p.code_bits;
-  return (p.stored(expert, bit / word_bits) >> bit % word_bits & (range - 1)) - range / 2;
+  const int code = p.stored(expert, bit / word_bits) >> bit % word_bits & (range - 1);
+  return (p.is_offset ? code : code ^ range / 2) - range / 2;
 }
 
 extern "C" __global__ void unshuffle_codes(const __grid_constant__ Params p) {
