@@ -10,7 +10,8 @@ from rtkernels.compat._kept import kept
 from rtkernels.compat._tensors import counting
 
 ELEMENTS = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
-ACTIVATIONS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}  # the others have our names
+# The others have our names.
+ACTIVATIONS = {"swish": "silu", "swiglu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 PER_ROW = 1, -1
 PER_CHANNEL = -1, 1, -1, 1  # of a cache
 

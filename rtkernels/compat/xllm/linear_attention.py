@@ -1,6 +1,5 @@
 """The steps of a Gated DeltaNet layer."""
 
-import math
 from typing import Any
 
 import torch
@@ -86,9 +85,8 @@ def fused_gdn_gating(
         refuse("xllm.fused_gdn_gating", "a threshold below 15", "leave it 20")
     if beta != 1:
         a, dt_bias = multiply(a.float(), beta), multiply(dt_bias.float(), beta)
-        A_log = A_log.float() - math.log(beta)  # noqa: N806
     g, strength = rk.gated_delta_gates(a, b, A_log, dt_bias)
-    return g[None], strength[None]
+    return (g if beta == 1 else multiply(g, 1 / beta))[None], strength[None]
 
 
 def chunk_gated_delta_rule(
@@ -106,16 +104,33 @@ def chunk_gated_delta_rule(
     head_first: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The outputs, and new float32 states of `[requests, heads, key_dim, value_dim]`."""
+    """The outputs, and new float32 states of `[requests, heads, key_dim, value_dim]`.
+
+    `cu_seqlens` packs the requests into a batch of one. In a larger batch each has a row, which is
+    padded beyond its length.
+    """
     if head_first:
         q, k, v, g, beta = (x.transpose(1, 2).contiguous() for x in (q, k, v, g, beta))
     starts = _starts(q, cu_seqlens)
-    states = q.new_zeros(len(starts) - 1, v.shape[2], q.shape[3], v.shape[3], dtype=torch.float32)
+    states = _zero_states(q, v, starts)
     if initial_state is not None:
         states.copy_(initial_state)
+    slots = None
+    if cu_seqlens is not None and len(q) > 1:
+        starts, slots = _between_padding(_starts(q, None), cu_seqlens.diff())
     options = dict(cu_seqlens=starts, normalize_qk=use_qk_l2norm_in_kernel, scale=scale)
-    y = _delta_rule((q, k, v, g, beta), states, None, **options)
+    y = _delta_rule((q, k, v, g, beta), states, slots, **options)
     return y.transpose(1, 2) if head_first else y, states if output_final_state else None
+
+
+def _between_padding(rows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Starts and slots, in which the rest of each row is a request without a slot."""
+    if len(rows) != len(lengths) + 1:
+        raise ValueError(f"cu_seqlens has {len(lengths)} requests; expected one for each row of q")
+    starts, slots = rows.repeat_interleave(2)[:-1], rows.new_full([2 * len(lengths)], -1)
+    starts[1::2] += lengths
+    slots[::2] = counting(len(lengths), rows.device)
+    return starts, slots
 
 
 def fused_recurrent_gated_delta_rule(
@@ -126,7 +141,7 @@ def fused_recurrent_gated_delta_rule(
     g: Tensor,
     beta: Tensor | None = None,
     scale: float | None = None,
-    initial_state: Tensor,
+    initial_state: Tensor | None = None,
     inplace_final_state: bool = True,
     cu_seqlens: Tensor | None = None,
     ssm_state_indices: Tensor | None = None,
@@ -140,7 +155,9 @@ def fused_recurrent_gated_delta_rule(
     """
     starts, states, slots = _starts(q, cu_seqlens), initial_state, ssm_state_indices
     columns = None if num_accepted_tokens is None else num_accepted_tokens - 1
-    if not inplace_final_state:
+    if states is None:
+        states, slots, columns = _zero_states(q, v, starts), None, None
+    elif not inplace_final_state:
         slots = counting(len(starts) - 1, q.device) if slots is None else slots
         firsts = _column(slots.view(len(slots), -1), columns)
         states = rk.gather_rows(states.flatten(1), firsts).unflatten(1, states.shape[1:])
@@ -152,6 +169,10 @@ def fused_recurrent_gated_delta_rule(
 
 def _starts(q: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return counting(len(q) + 1, q.device) * q.shape[1] if cu_seqlens is None else cu_seqlens
+
+
+def _zero_states(q: Tensor, v: Tensor, starts: Tensor) -> Tensor:
+    return q.new_zeros(len(starts) - 1, v.shape[2], q.shape[3], v.shape[3], dtype=torch.float32)
 
 
 def _delta_rule(
@@ -182,7 +203,8 @@ def recurrent_gated_delta_rule(
     accepted one.
     """
     decay = beta.new_zeros(beta.shape) if g is None else g
-    decay = decay if gk is None else decay[..., None] + gk
+    if gk is not None:
+        decay = rk.scaled_add(gk, decay[..., None].expand(gk.shape).contiguous())
     starts, tokens = actual_seq_lengths.cumsum(0), counting(len(query), query.device)
     rows = (starts[:-1, None] + tokens).clamp(max=len(query) - 1)
     slots = ssm_state_indices[rows].masked_fill(tokens >= actual_seq_lengths[1:, None], -1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import rtkernels as rk
 from rtkernels.compat._refusals import refuse
-from rtkernels.compat._tensors import counting
+from rtkernels.compat._tensors import counting, multiply
 from rtkernels.compat.xllm._operands import (
     PER_CHANNEL,
     PER_ROW,
@@ -191,10 +191,11 @@ def masked_indexer_select_paged_kv(
     """
     q, weights = query.flatten(0, -3), weights.reshape(-1, query.shape[-2])
     starts = cu_seq_q_lens if is_prefill else counting(len(query) + 1, q.device) * query.shape[1]
-    if q_scale is not None and q_scale.numel():  # a positive factor passes through the ReLU
-        q, weights = q.bfloat16(), weights * q_scale.view(weights.shape)
+    queries: Any = q
+    if q_scale is not None and q_scale.numel():
+        queries = quantized(q, q_scale.view(weights.shape))
     if softmax_scale <= 0:  # any other leaves the order as it is
-        weights = weights * softmax_scale
+        weights = multiply(weights, softmax_scale)
     table, lengths, packing = k_cache_block_table, k_context_lens, None
     if table is None and cu_seq_k_lens is not None:
         table, packing = counting(len(k_cache), q.device), cu_seq_k_lens
@@ -206,7 +207,14 @@ def masked_indexer_select_paged_kv(
     if k_scale_cache is not None and k_scale_cache.numel():
         keys = quantized(keys, k_scale_cache.view(keys.shape[:2]))
     slots, counts = rk.indexer_select(
-        q, weights, keys, table, lengths, top_k=index_topk, cu_seqlens_q=starts, page_indptr=packing
+        queries,
+        weights,
+        keys,
+        table,
+        lengths,
+        top_k=index_topk,
+        cu_seqlens_q=starts,
+        page_indptr=packing,
     )
     if table is not kv_cache_block_table or block_size != kv_cache_block_size:
         requests, _ = rk.token_positions(lengths, cu_seqlens_q=starts, num_tokens=len(q))

@@ -41,12 +41,15 @@ def moe_active_topk(
     x = input.flatten(0, -2)
     if mask is not None or over_all:
         x = rk.softmax(x) if scoring == "softmax" else rk.activation(x.float(), activation=scoring)
-        x, scoring = x if mask is None else (x.view(input.shape) * mask).view(x.shape), "none"
+        scoring = "none"
+    if mask is not None:
+        rows = x.view(-1, mask.numel())
+        rk.scaled_add(rows, rows, x_scale=mask.flatten(), y_scale=0.0, out=rows)
+    if over_all:
+        rk.filter_probs(x, out=x)  # which only makes their sum 1
     weights, ids = rk.moe_route(
         x, scoring=scoring, renormalize=normalize and not over_all, **options
     )
-    if over_all:
-        weights = weights / x.sum(-1, keepdim=True)
     shape = *input.shape[:-1], topk
     weights, ids = weights.view(shape), ids.view(shape)
     if finished is not None:

@@ -71,7 +71,7 @@ def test_the_convolution(rng, form):
 
 @pytest.mark.parametrize("head_first", [False, True])
 def test_prefill(rng, head_first):
-    tensors, initial = inputs(rng, 2, 12), pool(rng, 2).bfloat16()
+    tensors, initial = inputs(rng, *((2, 12) if head_first else (1, 24))), pool(rng, 2).bfloat16()
     before, starts = host(initial), [0, 12, 24] if head_first else [0, 5, 24]
     given = {name: x.transpose(1, 2) if head_first else x for name, x in tensors.items()}
     y, final = xllm.chunk_gated_delta_rule(
@@ -84,6 +84,32 @@ def test_prefill(rng, head_first):
     assert_close((y.transpose(1, 2) if head_first else y).flatten(0, 1), out, **CLOSE)
     assert_close(final, states, **CLOSE)
     assert_close(initial, before, rtol=0)
+
+
+def test_prefill_of_padded_rows(rng):
+    """As xLLM's Qwen3-Next calls it."""
+    tensors, used = inputs(rng, 3, 12), np.arange(12) < np.array([[5], [12], [10]])
+    y, final = xllm.chunk_gated_delta_rule(
+        **tensors, cu_seqlens=ints([0, 5, 17, 27]), output_final_state=True
+    )
+    out, states = recurrent.gated_delta_rule(
+        *(host(x)[used] for x in tensors.values()), np.zeros(final.shape), cu_seqlens=[0, 5, 17, 27]
+    )
+    assert_close(y[torch.from_numpy(used)], out, **CLOSE)
+    assert not host(y)[~used].any()
+    assert_close(final, states, **CLOSE)
+    with pytest.raises(ValueError, match="expected one for each row of q"):
+        xllm.chunk_gated_delta_rule(**tensors, cu_seqlens=ints([0, 5, 36]))
+
+
+def test_steps_without_an_initial_state(rng):
+    tensors = inputs(rng, 2, 3)
+    y, final = xllm.fused_recurrent_gated_delta_rule(**tensors)
+    out, states = recurrent.gated_delta_rule(
+        *packed(tensors), np.zeros(final.shape), cu_seqlens=[0, 3, 6]
+    )
+    assert_close(y.flatten(0, 1), out, atol=1e-5)
+    assert_close(final, states, atol=1e-5)
 
 
 @pytest.mark.parametrize("is_in_place", [True, False])

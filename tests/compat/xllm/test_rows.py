@@ -102,12 +102,12 @@ def test_an_activation_with_the_biases_of_some_experts(rng):
     assert_close(y, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("is_in_place", [False, True])
-def test_a_gated_activation(rng, is_in_place):
+@pytest.mark.parametrize(("is_in_place", "name"), [(False, "swish"), (True, "swiglu")])
+def test_a_gated_activation(rng, is_in_place, name):
     x = normal(rng, 3, 2 * WIDTH)
     gate, up = np.split(host(x), 2, 1)
     out = x[:, :WIDTH] if is_in_place else normal(rng, 3, WIDTH)
-    xllm.active(input=x, output=out, act_mode="swish", is_gated=True)
+    xllm.active(input=x, output=out, act_mode=name, is_gated=True)
     assert_close(out, silu(gate) * up, atol=1e-4)
 
 
