@@ -12,9 +12,11 @@ import rtkernels as rk
 from rtkernels.transformers import _probe
 from rtkernels.transformers._masks import may_synchronize
 from rtkernels.transformers._probe import Epilogue
-from rtkernels.transformers._replacement import HALVES, is_plain
+from rtkernels.transformers._replacement import HALVES, is_plain, is_watched
 
-_EPILOGUES: weakref.WeakKeyDictionary[Module, Epilogue | None] = weakref.WeakKeyDictionary()
+# For each module of experts, by its children: one of them may be its activation.
+_EPILOGUES: weakref.WeakKeyDictionary[Module, dict[tuple[Module, ...], Epilogue | None]]
+_EPILOGUES = weakref.WeakKeyDictionary()
 
 
 def is_on_interface(module: Module) -> bool:
@@ -45,7 +47,7 @@ def run_experts(experts: Module, hidden_states: Any, *args: Any, **kwargs: Any) 
     if experts.is_transposed and may_synchronize(hidden_states):
         store_transposed(experts, True)
     first, down = (matrix(experts, name) for name in matrix_names(experts))
-    epilogue = _known_epilogue(experts)
+    epilogue = None if is_watched(*experts._modules.values()) else _known_epilogue(experts)
     y = compute(experts, hidden_states.to(down.dtype), first, down, ids, weights, epilogue)
     return y.to(hidden_states.dtype)
 
@@ -92,9 +94,10 @@ def store_transposed(experts: Module, transposed: bool) -> None:
 
 @torch.compiler.assume_constant_result
 def _known_epilogue(experts: Module) -> tuple[Any, ...] | None:
-    if experts not in _EPILOGUES:
-        _EPILOGUES[experts] = probe_gate(experts, interleaved=False)
-    found = _EPILOGUES[experts]
+    known, children = _EPILOGUES.setdefault(experts, {}), tuple(experts._modules.values())
+    if children not in known:
+        known[children] = probe_gate(experts, interleaved=False)
+    found = known[children]
     return found and tuple(found)
 
 

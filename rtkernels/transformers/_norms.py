@@ -16,6 +16,7 @@ from rtkernels.transformers._replacement import (
     Replacement,
     has_dense_rows,
     is_plain,
+    is_watched,
 )
 
 EPSILON_NAMES = ("variance_epsilon", "eps", "epsilon")
@@ -75,12 +76,12 @@ def _epsilon_name(module: Module) -> str | None:
     return next((name for name in EPSILON_NAMES if isinstance(vars(module).get(name), float)), None)
 
 
-def _fits(x: Any, weight: Any, bias: Any, facts: NormFacts) -> bool:
-    if not has_dense_rows(x, FLOATS):
+def _fits(norm: Any, x: Any, weight: Any, bias: Any) -> bool:
+    if not has_dense_rows(x, FLOATS) or is_watched(*norm._modules.values()):
         return False
     if weight is None:
         return bias is None
-    dtypes = (x.dtype, torch.float32) if facts.takes_float32_weight else (x.dtype,)
+    dtypes = (x.dtype, torch.float32) if norm._facts.takes_float32_weight else (x.dtype,)
     return (
         is_plain(weight) and weight.dtype in dtypes and (bias is None or bias.dtype == weight.dtype)
     )
@@ -121,7 +122,7 @@ class Norm(Replacement):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weight, bias = _weight_and_bias(self)
-        if len(args) != 1 or kwargs or not _fits(args[0], weight, bias, self._facts):
+        if len(args) != 1 or kwargs or not _fits(self, args[0], weight, bias):
             return super().forward(*args, **kwargs)
         options: Any = dict(bias=bias, eps=self._eps, weight_offset=self._facts.weight_offset)
         if self._facts.is_centred:
@@ -148,7 +149,7 @@ class GatedNorm(Replacement):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weight, bias = _weight_and_bias(self)
-        if len(args) != 2 or kwargs or not _fits(args[0], weight, bias, self._facts):
+        if len(args) != 2 or kwargs or not _fits(self, args[0], weight, bias):
             return super().forward(*args, **kwargs)
         (x, gate), facts = args, self._facts
         if not has_dense_rows(gate, (x.dtype,)) or gate.shape != x.shape:

@@ -96,13 +96,17 @@ def may_skip_calling(*modules: Module) -> bool:
         return False
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return False
+    return not is_watched(*modules) and not any("_old_forward" in vars(m) for m in modules)
+
+
+def is_watched(*modules: Module) -> bool:
+    """Whether any has a hook or a wrapped forward of its own."""
     for module in modules:
-        state = module.__dict__
-        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-            return False
-        if "forward" in state and ("_old_forward" in state or has_foreign_forward(module)):
-            return False
-    return True
+        if module._forward_hooks or module._forward_pre_hooks:
+            return True
+        if "forward" in module.__dict__ and has_foreign_forward(module):
+            return True
+    return False
 
 
 def is_plain(tensor: Any) -> bool:

@@ -17,6 +17,7 @@ from rtkernels.transformers._replacement import (
     Replacement,
     has_dense_rows,
     is_plain,
+    is_watched,
 )
 
 MAX_EXPERTS, MAX_GROUPS = 2048, 32
@@ -104,6 +105,7 @@ class Router(Replacement):
         weight, facts = self.weight, self._facts
         is_usual = len(args) == 1 + (TABLE in self._buffers) and not kwargs
         fits = is_usual and has_dense_rows(args[0], HALVES) and is_plain(weight)
+        fits = fits and not is_watched(*self._modules.values())
         if not fits or facts.config._experts_implementation != NAME:
             return super().forward(*args, **kwargs)
         x, bias = args[0].reshape(-1, weight.shape[1]), self._parameters.get("bias")

@@ -9,7 +9,7 @@ import rtkernels as rk
 from tests.torch_support import DEVICE
 from tests.transformers.families import HIDDEN, VOCABULARY, halved, tiny_model
 from tests.transformers.test_families import FAIL_WHEN_LOADED, check, loaded_in_float16
-from tests.transformers.test_patch import assert_close, ops_of, prompts, random_model
+from tests.transformers.test_patch import assert_close, negate, ops_of, prompts, random_model
 
 pytestmark = pytest.mark.usefixtures("inference")
 OPS = {
@@ -55,6 +55,24 @@ def test_deepseek_v4s_routers_and_clamps():
         assert called == dict(linear=3, moe_route=1, fused_moe=1)
         expected = theirs.mlp(x.float(), tokens)
         torch.testing.assert_close(ours.mlp(x, tokens).float(), expected, rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize("change", ["hook", "wrapper", "module", "scores"])
+def test_the_activations_of_experts_and_routers_may_change(change):
+    original = tiny_model("deepseek_v4", mlp_layer_types=["moe"] * 2)
+    model, x = rk.transformers.patch(halved(original)), torch.randn(2, 3, HIDDEN).half().to(DEVICE)
+    ours, theirs = (each.model.layers[0].mlp for each in (model, original))
+    ours(x)
+    for mlp in ours, theirs:
+        if change == "hook":
+            mlp.experts.act_fn.register_forward_hook(negate)
+        elif change == "wrapper":
+            mlp.experts.act_fn.forward = torch.tanh
+        elif change == "module":
+            mlp.experts.act_fn = torch.nn.Tanh()
+        else:
+            mlp.gate.score_fn.register_forward_hook(lambda _, args, scores: scores**4)
+    torch.testing.assert_close(ours(x).float(), theirs(x.float()), rtol=0, atol=3e-3)
 
 
 @pytest.mark.parametrize(
