@@ -1,5 +1,6 @@
-"""A tensor that our attention can do without, and that any other reader gets in full."""
+"""Tensors that our kernels can do without, and that any other reader gets in full."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -11,8 +12,14 @@ _METADATA = {
 }
 
 
+def _name_of(func: Any) -> str:
+    """That of a function, or of the attribute that it gets or sets."""
+    is_accessor = func.__name__ in ("__get__", "__set__")
+    return getattr(func.__self__ if is_accessor else func, "__name__", "")
+
+
 def _reads_values(func: Any) -> bool:
-    name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+    name = _name_of(func)
     return name not in _METADATA and not name.startswith("is_")
 
 
@@ -34,3 +41,27 @@ class Lazy(torch.Tensor):
     def compute(self) -> torch.Tensor:
         """The same tensor at every call, since the reader may change it in place."""
         raise NotImplementedError
+
+
+class ReadOnly(Lazy):
+    """A quantized weight in 16 bits. Each reader gets a copy, so a write would be lost."""
+
+    dequantize: Callable[[], torch.Tensor]
+    _is_hf_initialized = True
+
+    def compute(self) -> torch.Tensor:
+        return self.dequantize()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _name_of(func)
+        if args and isinstance(args[0], ReadOnly):
+            is_in_place = name.endswith("_") and not name.endswith(("__", "grad_"))
+            if is_in_place or name == "__setitem__" or (name, func.__name__) == ("data", "__set__"):
+                raise RuntimeError(
+                    "a quantized weight cannot be changed, as by merging an adapter; change the"
+                    " 16-bit model, save it, and load that with quantize="
+                )
+            if name in ("data", "detach"):
+                return args[0]
+        return super().__torch_function__(func, types, args, kwargs)

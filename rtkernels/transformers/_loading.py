@@ -1,5 +1,6 @@
 """`load`: finds out what a folder holds, and has transformers load it."""
 
+import copy
 import functools
 import json
 from pathlib import Path
@@ -26,6 +27,7 @@ FORMATS = {
 # Files in which older releases of the tools kept their settings, and the method of each.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "force_download")
+_OWN_OPTIONS = ("quantization_config", "output_loading_info", "state_dict")
 _SCALE_WORDS = ("weight_scale", "qweight", "weight_packed")
 
 
@@ -51,6 +53,8 @@ def locate(name: Any, gguf_file: str | None = None) -> tuple[str, str | None]:
 def load(name: Any, quantize: Any, options: dict[str, Any]) -> Any:
     if not isinstance(quantize, rk.Format | None) and quantize not in list(FORMATS):
         raise ValueError(f"quantize is {quantize!r}; expected a Format or {', '.join(FORMATS)}")
+    if refused := [key for key in _OWN_OPTIONS if options.pop(key, None)]:
+        raise ValueError(f"load does not take {refused[0]}; use from_pretrained and patch")
     folder, gguf_file = locate(name, options.pop("gguf_file", None))
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     device = (
@@ -60,22 +64,24 @@ def load(name: Any, quantize: Any, options: dict[str, Any]) -> Any:
     )
     source: Any
     if gguf_file is None:
-        trust = dict(trust_remote_code=options.get("trust_remote_code", False))
-        config = transformers.AutoConfig.from_pretrained(folder, **hub, **trust)
+        config = _config(folder, options, hub)
         stored = _take_quantization_config(config, folder, hub)
         source = stored and functools.partial(_open_safetensors, checkpoints.read_config(stored))
     else:
         from rtkernels.transformers._gguf import GgufModel
 
         file = GgufModel(cached_file(folder, gguf_file, **hub))
-        config, source = file.config, lambda _: file.source()
+        config, source = copy.deepcopy(options.pop("config", file.config)), lambda _: file.source()
     if source and quantize is not None:
         raise ValueError(f"quantize is {quantize!r}, but {name} is quantized already")
-    options["dtype"] = dtype = _dtype(options.get("dtype"), config)
+    dtype = _dtype(options.pop("dtype", options.pop("torch_dtype", None)), config)
+    format = FORMATS.get(quantize, quantize)
+    if format == rk.LOSSLESS and dtype != torch.bfloat16:
+        raise ValueError(f"the model is {dtype}; lossless weights need bfloat16")
+    config.update({key: options.pop(key) for key in list(options) if hasattr(config, key)})
+    options["dtype"] = dtype
     if source or quantize is not None:
-        options["quantization_config"] = Settings(
-            device, source or None, FORMATS.get(quantize, quantize)
-        )
+        options["quantization_config"] = Settings(device, source or None, format)
     elif is_accelerate_available():
         options.setdefault("device_map", device)
     if gguf_file is not None:
@@ -84,7 +90,20 @@ def load(name: Any, quantize: Any, options: dict[str, Any]) -> Any:
 
     model = _from_pretrained(None if gguf_file else folder, config, options)
     is_placed = "quantization_config" in options or "device_map" in options
-    return rk.transformers.patch(model if is_placed else model.to(device))
+    model = rk.transformers.patch(model if is_placed else model.to(device))
+    if attention := options.get("attn_implementation"):
+        model.set_attn_implementation(attention)
+    if experts := options.get("experts_implementation"):
+        model.set_experts_implementation(experts)
+    return model
+
+
+def _config(folder: str, options: dict[str, Any], hub: dict[str, Any]) -> Any:
+    given = options.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given)
+    trust = options.get("trust_remote_code", False)
+    return transformers.AutoConfig.from_pretrained(given or folder, trust_remote_code=trust, **hub)
 
 
 def _take_quantization_config(config: Any, folder: str, hub: Any) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """Linear layers and experts whose weights stay quantized. `unpatch` leaves them as they are."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,9 +10,10 @@ from torch.nn import Module, Parameter
 import rtkernels as rk
 from rtkernels.checkpoints import arrays_of, concatenate, gates_then_ups
 from rtkernels.transformers import _experts
+from rtkernels.transformers._lazy import ReadOnly
 from rtkernels.transformers._linear import Projection, as_integers, stack_in_place
 from rtkernels.transformers._probe import Epilogue
-from rtkernels.transformers._replacement import HALVES, Replacement, replace
+from rtkernels.transformers._replacement import HALVES, Replacement, is_watched, replace
 
 
 class Held(NamedTuple):
@@ -24,25 +25,22 @@ class Held(NamedTuple):
     scale_axis: int  # along which the scales follow the rows
 
 
-def _parameter_name(weight: str, field: str) -> str:
-    return weight if field == "values" else f"{weight}_{field}"
-
-
 class HoldsQuantized(Replacement):
     """The arrays are parameters of integer dtypes, which a cast of the model leaves alone."""
 
     _is_permanent = True
     _facts: dict[str, Held]
+    _dtype: torch.dtype  # that the weights would have
     _views: dict[str, tuple[Parameter, rk.Quantized]]
 
     def _hold(self, name: str, weight: rk.Quantized) -> None:
         prepared = rk.prepare_weight(weight)
         arrays = arrays_of(prepared)
+        self._dtype = self._parameters.pop(name, self.__dict__.pop(name, None)).dtype
         for field, array in arrays.items():
             parameter = Parameter(as_integers(array), requires_grad=False)
             parameter._is_hf_initialized = True
-            self.__dict__.pop(_parameter_name(name, field), None)
-            self._parameters[_parameter_name(name, field)] = parameter
+            self._parameters[f"{name}_{field}"] = parameter
         others = [f.name for f in dataclasses.fields(prepared) if f.name not in arrays]
         self._facts[name] = Held(
             type(prepared),
@@ -60,11 +58,12 @@ class HoldsQuantized(Replacement):
     def _attach(self) -> None:
         self._views = {}
         for name, held in self._facts.items():
-            arrays = {f: self._parameters[_parameter_name(name, f)].data for f in held.dtypes}
-            self._views[name] = self._parameters[name], self._assembled(name, arrays)
+            arrays = {field: self._parameters[f"{name}_{field}"].data for field in held.dtypes}
+            self._views[name] = self._parameters[f"{name}_values"], self._assembled(name, arrays)
 
     def _weight(self, name: str) -> rk.Quantized:
-        if not torch.compiler.is_compiling() and self._views[name][0] is not self._parameters[name]:
+        codes = self._parameters[f"{name}_values"]
+        if not torch.compiler.is_compiling() and self._views[name][0] is not codes:
             self._attach()
         return self._views[name][1]
 
@@ -72,8 +71,9 @@ class HoldsQuantized(Replacement):
         elements = sorted({held.plain_fields["format"].element for held in self._facts.values()})
         return f"{'linear' if 'weight' in self._facts else 'experts'} in {' and '.join(elements)}"
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
+    def _apply(self, convert: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Self:
+        super()._apply(convert, *args, **kwargs)
+        self._dtype = convert(torch.empty(0, dtype=self._dtype)).dtype
         self._attach()
         return self
 
@@ -86,6 +86,15 @@ class HoldsQuantized(Replacement):
 
 
 class QuantizedLinear(HoldsQuantized, Projection):
+    @property
+    def weight(self) -> torch.Tensor:
+        """For other code that reads it, as DoRA does. Only a product can read prepared codes."""
+        weight = self._weight("weight")
+        like: Any = dict(dtype=self._dtype, device=weight.values.device)
+        lazy = ReadOnly.standing_for(weight.shape, **like)
+        lazy.dequantize = lambda: self._product(torch.eye(self.in_features, **like)).T
+        return lazy
+
     def _operand(self, dtype: torch.dtype) -> rk.Quantized:
         return self._weight("weight")
 
@@ -103,7 +112,7 @@ class QuantizedLinear(HoldsQuantized, Projection):
             return None
         arrays = {
             field: stack_in_place(
-                [part._parameters[_parameter_name("weight", field)] for part in parts],
+                [part._parameters[f"weight_{field}"] for part in parts],
                 0 if field == "values" else held.scale_axis,
             )
             for field in held.dtypes
@@ -116,7 +125,7 @@ class QuantizedLinear(HoldsQuantized, Projection):
     @staticmethod
     def _stack_lossless(parts: Sequence[Any]) -> rk.Quantized | None:
         """The parts share its codes, and keep their own headers and escapes."""
-        codes = stack_in_place([part._parameters["weight"] for part in parts])
+        codes = stack_in_place([part._parameters["weight_values"] for part in parts])
         if codes is None:
             return None
         for part in parts:
@@ -124,10 +133,19 @@ class QuantizedLinear(HoldsQuantized, Projection):
         whole = concatenate([part._weight("weight") for part in parts])
         return dataclasses.replace(whole, values=codes.view(torch.uint8))
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """A lossless stack has a copy of the headers. It is given up once they have moved."""
+        if self._weight("weight").format == rk.LOSSLESS:
+            self.weight_scales.data = self.weight_scales.data.clone()
+            self._attach()
+        super()._load_from_state_dict(*args, **kwargs)
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        x = input.bfloat16() if input.dtype == torch.float32 else input
-        weight = self._weight("weight")
-        return rk.linear(x.contiguous(), weight, bias=self.bias, out_dtype=input.dtype)
+        return self._product(input, self.bias)
+
+    def _product(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        rows = (x if x.dtype in HALVES else x.bfloat16()).contiguous()
+        return rk.linear(rows, self._weight("weight"), bias=bias, out_dtype=x.dtype)
 
 
 class QuantizedExperts(HoldsQuantized):
@@ -160,7 +178,9 @@ class QuantizedExperts(HoldsQuantized):
             for name in _experts.matrix_names(self)
         )
         x = hidden_states if hidden_states.dtype in HALVES else hidden_states.bfloat16()
-        y = _experts.compute(self, x, first, down, ids, weights, self._activation)
+        is_fused = self._was_interleaved or not is_watched(*self._modules.values())
+        epilogue = self._activation if is_fused else None
+        y = _experts.compute(self, x, first, down, ids, weights, epilogue)
         return y.to(hidden_states.dtype)
 
 

@@ -143,7 +143,9 @@ def _can_stay_quantized(model: Module, parameter: str) -> bool:
     if name != "weight" or kind.forward is not torch.nn.Linear.forward:
         return False
     parent, child = _owner(model, parameter.removesuffix(".weight"))
-    return f"self.{child}.weight" not in _source_code(parent.__class__)  # it would read the codes
+    return f"self.{child}.weight" not in _source_code(
+        parent.__class__
+    )  # it would dequantize each time
 
 
 @functools.cache

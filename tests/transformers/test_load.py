@@ -55,10 +55,9 @@ def test_a_tools_folder(name):
             y, bias = linear(torch.cat([x, 0 * x])).float().chunk(2)
             rounding = torch.finfo(model.dtype).eps / 2  # which shows in a real model's outliers
             assert_near(y - bias, products, 0.04, rounding)
-    down = [
-        p for key, p in model.named_parameters() if key.endswith(("down_proj", "down_proj.weight"))
-    ]
-    assert {matrix.dtype for matrix in down} == {torch.int8}  # codes
+    down = {key.rpartition("down_proj")[2] for key, _ in model.named_parameters()}
+    assert down & {"_values", ".weight_values"}
+    assert not down & {"", ".weight"}
 
 
 def test_skipped_modules_keep_16_bits_and_the_layer_is_fused():
@@ -86,6 +85,34 @@ def test_lora_on_quantized_layers():
     lora, x = model.model.layers[0].mlp.up_proj, expected_of("awq")["x64"]
     update = lora.lora_B["default"](lora.lora_A["default"](x))
     assert_near(lora(x.half()), linear(x.half()) + update, 0.02)
+
+
+@pytest.mark.parametrize("name", ["ct-fp8", "gptq-act-order"])
+def test_other_code_reads_a_weight_and_cannot_change_it(name):
+    peft = pytest.importorskip("peft")
+    model, expected = rk.transformers.load(FOLDERS / name), expected_of(name)
+    path = "model.layers.0.self_attn.q_proj"
+    x, weight = expected["x64"], model.get_submodule(path).weight
+    assert_near(x @ weight.float().T, expected[f"{path}.weight"], 0.04)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
+    magnitudes = model.base_model.model.get_submodule(path).lora_magnitude_vector["default"].weight
+    torch.testing.assert_close(magnitudes.float(), weight.float().norm(dim=1), rtol=0.01, atol=0)
+    for safe_merge in True, False:
+        with pytest.raises(RuntimeError, match="quantized weight cannot be changed"):
+            model.merge_and_unload(safe_merge=safe_merge)
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        rk.transformers.load(FOLDERS / name).load_state_dict({f"{path}.weight": weight.clone()})
+
+
+def test_the_keywords_of_from_pretrained():
+    options = dict(torch_dtype=torch.bfloat16, attn_implementation="eager", rms_norm_eps=0.5)
+    model = rk.transformers.load(FOLDERS / "awq", **options)
+    assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, "eager")
+    assert model.model.norm.variance_epsilon == 0.5
+    config = transformers.AutoConfig.from_pretrained(FOLDERS / "awq", rms_norm_eps=0.25)
+    assert rk.transformers.load(FOLDERS / "awq", config=config).config.rms_norm_eps == 0.25
+    with pytest.raises(ValueError, match="does not take quantization_config"):
+        rk.transformers.load(FOLDERS / "awq", quantization_config=dict(bits=8))
 
 
 @pytest.mark.parametrize(
@@ -130,6 +157,13 @@ def test_lossless_loading_changes_no_weight(tmp_path, family):
     if family == "llama":
         stacked, plain = (each._stacked(torch.bfloat16).weight for each in (layer, plain_layer))
         assert rk.dequantize(stacked, dtype="bfloat16").equal(plain)
+        doubled = {k: v + v if "v_proj" in k else v for k, v in exact.state_dict().items()}
+        exact.save_pretrained(tmp_path, state_dict=doubled)
+        other = rk.transformers.load(tmp_path, quantize="lossless")
+        packed.load_state_dict(other.state_dict())
+        assert_near(packed(tokens).logits, other(tokens).logits.float(), 0.1)
+    with pytest.raises(ValueError, match="need bfloat16"):
+        rk.transformers.load(tmp_path, quantize="lossless", dtype="float16")
 
 
 def edited(name, tmp_path, **changes):
