@@ -5,14 +5,16 @@
 // and the tensor cores do. Either way the sums leave through shared memory, where the warps'
 // slices are added in a fixed order and a token's outputs come to lie side by side.
 //
-// Constants: those of linear/tiling.cuh, STAGES, MAX_SPAN, X_ALIGNMENT, WEIGHT_ALIGNMENT,
-// WEIGHT_SCALE_VECTOR, OUT_VECTOR, RELEASE_STEPS, USES_TMA (a kernel's own `feed` brings the
-// codes).
+// Constants: those of linear/tiling.cuh and linear/norm_ahead.cuh, STAGES, MAX_SPAN, X_ALIGNMENT,
+// WEIGHT_ALIGNMENT, WEIGHT_SCALE_VECTOR, OUT_VECTOR, RELEASE_STEPS, USES_TMA (a kernel's own `feed`
+// brings the codes).
 #pragma once
 
 #include "common/ptx/sync.cuh"
 #include "linear/epilogue.cuh"
 #include "linear/norm.cuh"
+#include "linear/norm_ahead.cuh"
+#include "linear/norm_factor.cuh"
 #include "linear/warp_product.cuh"
 
 constexpr int SUM_PADDING = 4;  // sends the four token pairs of an mma to different banks
@@ -67,6 +69,11 @@ __device__ XLoader x_loader(const Problem& problem, const AnyTile& tile) {
           [&](int token) { return tile.x_row(token); }};
 }
 
+template <typename AnyTile>
+__device__ const auto* x_row(const Problem& problem, const AnyTile& tile, int token) {
+  return problem.x.values.row(tile.batch, tile.x_row(token));
+}
+
 __device__ inline void share_sums(const WarpSums& sums, const Squares& squares) {
   const Place place;
   auto& slice = shared_memory<Shared>().sums[place.slice];
@@ -85,13 +92,6 @@ __device__ inline void share_sums(const WarpSums& sums, const Squares& squares) 
   __syncthreads();
 }
 
-__device__ inline float sum_of_squares(int token) {
-  float sum = 0.0f;
-#pragma unroll
-  for (const auto& slice : shared_memory<Shared>().sums) sum += slice[token][SQUARES_COLUMN];
-  return sum;
-}
-
 // Leaves the tile's sums in shared memory. Codes are on their way STAGES - 1 steps ahead; scales
 // and zero points pass through registers, two steps ahead. The next kernel may start once
 // RELEASE_STEPS are left: much sooner, and its blocks would crowd onto the SMs that have room.
@@ -106,7 +106,7 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
       if (step < tile.end_step) feed->load(ring.tiles[stage], step);
     } else if (step < tile.end_step) {
       weights.codes.template copy<READS_WEIGHTS_ONCE>(ring.tiles[stage].weights, step);
-      xs.codes.copy(ring.tiles[stage].xs, step);
+      if constexpr (!NORMALIZES_AHEAD) xs.codes.copy(ring.tiles[stage].xs, step);
       if constexpr (NORMALIZES) norm.copy(norm_tile(stage), step);
     }
     if (!USES_TMA) cp_async_commit();
@@ -129,6 +129,7 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_codes(stage, tile.first_step + stage);
   if constexpr (WEIGHT_IS_WINT2) read_lines(problem, tile.weight_batch(), tile.first_output);
+  if constexpr (NORMALIZES_AHEAD) normalize_x(problem, x_row(problem, tile, 0));
   publish_groups(tile.first_step);
   fetch_groups(tile.first_step + 1);
 
@@ -149,7 +150,8 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
     if (RELEASE_STEPS > 0 && step == tile.end_step - RELEASE_STEPS) release_next_kernel();
     copy_codes(free_stage, step + STAGES - 1);
     decoders.step_k = step * STEP_DEPTH;
-    multiply_step(sums, ring.tiles[stage], ring.groups[step & 1], decoders,
+    const XTile& x = NORMALIZES_AHEAD ? normalized_x(step) : ring.tiles[stage].xs;
+    multiply_step(sums, ring.tiles[stage].weights, x, ring.groups[step & 1], decoders,
                   problem.depth - step * STEP_DEPTH, weigh);
     if constexpr (USES_TMA) feed->release();
     publish_groups(step + 1);
@@ -177,11 +179,20 @@ __device__ void for_each_output(const Problem& problem, const AnyTile& tile, Use
   }
 }
 
+// What all of a token's sums have yet to be multiplied by.
+template <typename AnyTile>
+__device__ float token_factor(const Problem& problem, const AnyTile& tile, int token) {
+  if (!NORMALIZES) return token_factor(problem, tile.batch, tile.x_row(token));
+  float squares = 0.0f;
+#pragma unroll
+  for (const auto& slice : shared_memory<Shared>().sums) squares += slice[token][SQUARES_COLUMN];
+  return norm_factor(problem, x_row(problem, tile, token), squares);
+}
+
 template <typename AnyTile>
 __device__ void store_results(const Problem& problem, const AnyTile& tile) {
   for_each_output(problem, tile, [&](int token, int output, const auto& sums) {
-    const float factor = NORMALIZES ? norm_factor(problem, sum_of_squares(token))
-                                    : token_factor(problem, tile.batch, tile.x_row(token));
+    const float factor = token_factor(problem, tile, token);
     put_results(problem, problem.out.row(tile.batch, tile.out_row(token)) + output,
                 sums.results(problem, factor, tile.weight_batch(), output));
   });

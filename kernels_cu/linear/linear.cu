@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   WeightLoader weights = weight_loader(problem, tile);
   if (!HAS_LAYER && blockIdx.x < p.early_tiles && problem.depth > 0)
     weights.prefetch(tile.first_step);
-  if (NORMALIZES && blockIdx.x == 0 && threadIdx.x == 0) {
+  if ((NORMALIZES || NORMALIZES_AHEAD) && blockIdx.x == 0 && threadIdx.x == 0) {
     prefetch_l2(problem.norm_weight, problem.depth * sizeof(T));
   }
   wait_for_prior_kernel();

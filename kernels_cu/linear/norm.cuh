@@ -56,7 +56,3 @@ __device__ inline void weigh_run(Pairs (&x)[TOKEN_MMAS], Squares& squares, const
     for (int p = 0; p < RUN_PAIRS; ++p) x[t][p] = fma_pair<T>(x[t][p], weight[p], codes::SIGNS);
   }
 }
-
-__device__ inline float norm_factor(const Problem& problem, float sum_of_squares) {
-  return rsqrtf(__fdividef(sum_of_squares, problem.depth) + problem.norm_eps);
-}

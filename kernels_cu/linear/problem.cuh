@@ -109,7 +109,7 @@ struct Problem {
   int depth;
   Rows<const float> slopes;   // [batch, feature, 1], only for wint2.cuh
   Rows<const float> offsets;  // likewise
-  const T* norm_weight;       // [depth], only for norm.cuh
+  const T* norm_weight;       // [depth], only for a norm of x
   float norm_eps;             // likewise
   float gate_limit;           // only if HAS_GATE_LIMIT
   float* overflow;     // laid out as `out`, only if the product KEEPS_OVERFLOW (epilogue.cuh)

@@ -32,9 +32,12 @@ constexpr Order ORDER = NEEDS_MMA_ORDER           ? Order::mma
 template <typename Format>
 constexpr int STEP_BYTES = STEP_DEPTH * Format::BITS / 8;
 
+using WeightTile = CodeTile<BLOCK_FEATURES, STEP_BYTES<WeightFormat>>;
+using XTile = CodeTile<X_ROWS, STEP_BYTES<XFormat>>;
+
 struct StepTiles {
-  CodeTile<BLOCK_FEATURES, STEP_BYTES<WeightFormat>> weights;
-  CodeTile<X_ROWS, STEP_BYTES<XFormat>> xs;
+  WeightTile weights;
+  XTile xs;
 };
 
 struct StepGroups {

@@ -91,11 +91,12 @@ __device__ inline void add_span(WarpSums& sums, const WarpSums& span_sums,
 
 // `depth_left` counts from the start of the step. `weigh(x, k)` may change each run of x first.
 template <typename Weigh>
-__device__ void multiply_step(WarpSums& sums, const StepTiles& tiles, const StepGroups& groups,
-                              Decoders& decoders, int depth_left, Weigh weigh) {
+__device__ void multiply_step(WarpSums& sums, const WeightTile& weight_tile, const XTile& x_tile,
+                              const StepGroups& groups, Decoders& decoders, int depth_left,
+                              Weigh weigh) {
   const Place place;
-  const WeightReader weights{{tiles.weights, groups.weights, place.feature}, decoders};
-  const XReader xs{tiles.xs, groups.xs, place.token};
+  const WeightReader weights{{weight_tile, groups.weights, place.feature}, decoders};
+  const XReader xs{x_tile, groups.xs, place.token};
   const int slice_left = depth_left - int(xs.slice_k());
 #pragma unroll
   for (int span = 0; span < WARP_DEPTH; span += SUM_SPAN) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/row_tile.cuh"
+#include "norm/unit.cuh"
 
 template <typename Term>
 __device__ float sum_over(const Tile<float>& tile, Term term) {
@@ -16,16 +17,6 @@ __device__ float sum_over(const Tile<float>& tile, Term term) {
 
 __device__ inline float sum_of_squares(const Tile<float>& tile) {
   return sum_over(tile, [](float x) { return x * x; });
-}
-
-// Whether a row's squares have left the range of float32, given their mean plus eps.
-__device__ inline bool needs_unit(float mean_square) {
-  return !(mean_square >= 0x1p-100f && mean_square < infinity());
-}
-
-// What to multiply the row by, so that they fit.
-__device__ inline float unit_for(float mean_square) {
-  return !needs_unit(mean_square) ? 1.0f : mean_square < 1.0f ? 0x1p80f : 0x1p-80f;
 }
 
 __device__ inline Tile<float> in_unit(const Tile<float>& x, float unit) {

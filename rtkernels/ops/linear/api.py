@@ -11,7 +11,7 @@ from rtkernels.ops.common.quantized_argument import values_of
 from rtkernels.ops.common.rows import row_grid
 from rtkernels.ops.common.views import with_leading_axes
 from rtkernels.ops.linear import choice, operands
-from rtkernels.ops.linear.problem import Problem
+from rtkernels.ops.linear.problem import Config, Problem
 from rtkernels.ops.norm import Rmsnorm
 from rtkernels.ops.quant import ReorderedWeight, permute_launch
 from rtkernels.runtime import FLOATS, A, Array, Device, DType, Launch, Op, Spec
@@ -217,19 +217,34 @@ class Linear(Op):
         )
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
-        x, norm = self.x, self._norm()
+        earlier, problem, config = self.product(y, device)
+        yield from earlier
+        yield from config.launches(problem, device)
+
+    def product(self, y: Spec, device: Device) -> tuple[list[Launch], Problem, Config]:
+        """The launches that prepare x, what is then left to compute, and how."""
+        x, norm, earlier = self.x, self._norm(), list[Launch]()
         problem = self._problem(x, y)
-        if norm and norm.weight and choice.takes_norm(problem, norm.weight, device):
-            problem = dataclasses.replace(problem, norm_weight=norm.weight, norm_eps=norm.eps)
-        elif norm and problem.depth:
+        with_norm = dataclasses.replace(
+            problem, norm_weight=self.norm_weight, norm_eps=self.norm_eps
+        )
+        if choice.takes_norm(with_norm, device):
+            return [], with_norm, choice.chosen(with_norm, device)
+        if norm and problem.depth:
             x = norm.check()
-            yield from norm.plan(x, device)
-            problem = self._problem(x, y)
+            earlier += norm.plan(x, device)
         if isinstance(self.weight, ReorderedWeight) and isinstance(x, Spec):
             reordered = Spec((*x.shape[:-1], self.weight.order.shape[-1]), x.dtype)
-            yield permute_launch(x, self.weight.order, reordered)
-            problem = self._problem(reordered, y)
-        yield from choice.chosen(problem, device).launches(problem, device)
+            earlier.append(permute_launch(x, self.weight.order, reordered))
+            x = reordered
+        problem = self._problem(x, y) if earlier else problem
+        config = choice.chosen(problem, device)
+        ahead = dataclasses.replace(with_norm, normalizes_ahead=True)
+        if not isinstance(self.weight, ReorderedWeight) and choice.takes_norm_ahead(
+            config, ahead, device
+        ):
+            return [], ahead, config
+        return earlier, problem, config
 
 
 class BatchedLinear(Linear):

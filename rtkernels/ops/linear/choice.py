@@ -1,17 +1,20 @@
 """Which GEMM kernel computes a product."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
 from rtkernels.ops.common.tiling import VECTOR_BYTES, next_power_of_2
 from rtkernels.ops.linear import code_mma, portable_choice, sm90
+from rtkernels.ops.linear.portable import Tiles
 from rtkernels.ops.linear.problem import Config, Operand, Problem
 from rtkernels.ops.linear.sm100 import tma
-from rtkernels.runtime import Device, DType, Implementation, Ranking, Spec, choose
+from rtkernels.runtime import Device, DType, Implementation, Ranking, choose
 
 # H100, a Llama-3.1-8B layer: norms within the products save 1.3 us at one token and 1.0 at 16. They
 # cost 7 us at 64 tokens in the Hopper GEMM, and 2 with int4 weights at one.
 MAX_NORM_TOKENS = 16
+MAX_AHEAD_DEPTH = 8192  # a block holds the row and the norm's weight in its registers
 
 # Constants that a problem's name in an autotune file leaves out where they have these values.
 _IMPLIED_CONSTANTS = dict(
@@ -48,16 +51,38 @@ def configs(problem: Problem, device: Device) -> Iterator[Config]:
     return itertools.chain.from_iterable(RANKING.plans(problem, device))
 
 
-def takes_norm(problem: Problem, norm_weight: Spec, device: Device) -> bool:
-    """Whether a product should apply the norm itself. In float16, `x * weight` might overflow."""
+def _may_fuse_norm(problem: Problem) -> bool:
+    weight = problem.norm_weight
     return (
-        problem.depth > 0
-        and problem.tokens <= MAX_NORM_TOKENS
+        weight is not None
+        and problem.depth > 0
         and not problem.batch_invariant
+        and problem.mma_dtype == weight.dtype
+        and Operand(weight).alignment == VECTOR_BYTES
+    )
+
+
+def takes_norm(problem: Problem, device: Device) -> bool:
+    """Whether the main loop should apply the norm. In float16, `x * weight` might overflow."""
+    return (
+        _may_fuse_norm(problem)
+        and problem.tokens <= MAX_NORM_TOKENS
         and problem.weight.is_exact
-        and problem.mma_dtype == norm_weight.dtype == DType.bfloat16
-        and Operand(norm_weight).alignment == VECTOR_BYTES
+        and problem.mma_dtype == DType.bfloat16
         and portable_choice.configs(problem, device)[0].splits == 1
+    )
+
+
+def takes_norm_ahead(config: Config, problem: Problem, device: Device) -> bool:
+    """Whether the config can normalize a lone token first, and keep its blocks on an SM."""
+    if not (_may_fuse_norm(problem) and isinstance(config, Tiles)):
+        return False
+    plain = dataclasses.replace(problem, norm_weight=None, normalizes_ahead=False)
+    return (
+        problem.batches * problem.tokens == 1
+        and problem.depth <= MAX_AHEAD_DEPTH
+        and problem.x.alignment == VECTOR_BYTES
+        and config.resident(problem, device) >= config.resident(plain, device)
     )
 
 

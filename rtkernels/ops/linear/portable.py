@@ -78,6 +78,12 @@ class Tiles:
         feature_tiles = ceil_div(problem.features, self.block_features)
         return feature_tiles * ceil_div(problem.tokens, self.block_tokens)
 
+    def steps(self, problem: Problem) -> int:
+        return ceil_div(problem.depth, self.step_depth)
+
+    def _x_rows(self, problem: Problem) -> int:
+        return 1 if problem.normalizes_ahead else self.block_tokens
+
     def constants(self, problem: Problem) -> dict[str, Any]:
         return dict(
             THREADS=self.threads,
@@ -90,7 +96,8 @@ class Tiles:
             WarpSum=DType.int32 if _multiplies_integers(problem) else DType.float32,
             CODE_MMA=self.code_mma(problem),
             USES_TMA=False,
-            X_ROWS=self.block_tokens,
+            X_ROWS=self._x_rows(problem),
+            NORM_STEPS=self.steps(problem) if problem.normalizes_ahead else 0,
             STAGES=self.stages,
             RELEASE_STEPS=0,
             MAX_SPAN=self._max_span(problem),
@@ -103,14 +110,23 @@ class Tiles:
     def shared_bytes(self, problem: Problem) -> int:
         """A little more than the ring of stages takes. The sums that follow it always fit."""
         total = WINT2_LINE_BYTES * self.block_features if problem.weight.lines else 0
-        total += self.stages * self.step_depth * 2 if problem.norm_weight else 0
-        for operand, rows in (problem.weight, self.block_features), (problem.x, self.block_tokens):
+        if problem.norm_weight:
+            held = self.steps(problem) if problem.normalizes_ahead else self.stages
+            total += held * self.step_depth * problem.norm_weight.dtype.itemsize
+        for operand, rows in (
+            (problem.weight, self.block_features),
+            (problem.x, self._x_rows(problem)),
+        ):
             span = math.gcd(operand.group, self._max_span(problem))
             tables = bool(operand.group) + bool(operand.zeros)
             table_bytes = (rows + 2) * (self.step_depth // span) * 4  # see group_table.cuh
             total += self.stages * rows * self.step_depth * operand.plain_bits // 8
             total += 2 * tables * table_bytes + PADDING_BYTES
         return total
+
+    def resident(self, problem: Problem, device: Device) -> int:
+        """How many blocks an SM's shared memory holds."""
+        return device.shared_bytes // self.shared_bytes(problem)
 
     def _max_span(self, problem: Problem) -> int:
         """How much of the depth may be summed before a group's scale goes on."""
@@ -128,7 +144,7 @@ class Tiles:
 
     def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
         problem = self.as_taken(problem)
-        split_steps = ceil_div(ceil_div(problem.depth, self.step_depth), self.splits)
+        split_steps = ceil_div(self.steps(problem), self.splits)
         partials = split.partial_sums(problem, self.splits) if self.splits > 1 else None
         early_blocks = EARLY_BLOCKS_PER_SM * device.multiprocessors
         constants = problem.constants() | self.constants(problem)

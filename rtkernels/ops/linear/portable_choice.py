@@ -102,7 +102,7 @@ def fitted(tiles: Tiles, problem: Problem) -> Tiles:
 def _with_splits(tiles: Tiles, problem: Problem, device: Device) -> Iterator[Tiles]:
     yield tiles
     room = BUSY_BLOCKS * device.multiprocessors // (tiles.count(problem) * problem.batches)
-    steps = ceil_div(problem.depth, tiles.step_depth)
+    steps = tiles.steps(problem)
     most = min(room, steps // MIN_SPLIT_STEPS, MAX_SPLITS)
     if most > 1 and not problem.batch_invariant:
         yield dataclasses.replace(tiles, splits=ceil_div(steps, ceil_div(steps, most)))
@@ -111,10 +111,10 @@ def _with_splits(tiles: Tiles, problem: Problem, device: Device) -> Iterator[Til
 def _picoseconds(tiles: Tiles, element_ps: int, problem: Problem, device: Device) -> int:
     blocks = tiles.count(problem) * problem.batches * tiles.splits
     sm_blocks = max(ceil_div(blocks, device.multiprocessors), BUSY_BLOCKS)
-    resident = device.shared_bytes // tiles.shared_bytes(problem)
+    resident = tiles.resident(problem, device)
     if problem.weight.is_exact and sm_blocks == resident + 1:
         sm_blocks = resident + BUSY_BLOCKS  # a second wave, too thin to keep the SMs busy
-    steps = ceil_div(ceil_div(problem.depth, tiles.step_depth), tiles.splits)
+    steps = ceil_div(tiles.steps(problem), tiles.splits)
     time = sm_blocks * tiles.block_features * steps * tiles.step_depth * element_ps
     if tiles.splits > 1:
         sums = tiles.splits * problem.batches * problem.tokens * problem.features

@@ -115,6 +115,7 @@ class Problem:
     accumulates: bool = False  # `+=` in place of `=`
     norm_weight: Spec | None = None  # [depth], for an RMS norm of x (linear/norm.cuh)
     norm_eps: float = 0.0
+    normalizes_ahead: bool = False  # as linear/norm_ahead.cuh does, in place of that
     overflow: Spec | None = None  # float32, laid out as `out`: the results that float16 cannot hold
     gate_limit: float | None = None
     layer: Layer | None = None
@@ -179,7 +180,7 @@ class Problem:
             HAS_LAYER=self.layer is not None,
             UP_FIRST=self.up_first,
             ACCUMULATES=self.accumulates,
-            NORMALIZES=self.norm_weight is not None,
+            NORMALIZES=self.norm_weight is not None and not self.normalizes_ahead,
             KEEPS_OVERFLOW=self.overflow is not None,
         )
 

@@ -58,6 +58,11 @@ FULL_SIZE = [
         )
         for rows in (1, 64)
     ),
+    Example(
+        rk.linear,
+        *(_halves(1, 4096), _quantized(28672, 4096, rk.INT4_GROUP, 4)),
+        **dict(norm_weight=_halves(4096), activation="silu", gated=True),
+    ),
     Example(rk.linear, _halves(16, 4096), _quantized(28672, 4096, rk.NVFP4, 4)),
     Example(
         rk.linear, _quantized(16, 4096, rk.FP8_GROUP, 8), _quantized(28672, 4096, rk.FP8_BLOCK, 8)

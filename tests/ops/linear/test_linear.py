@@ -112,6 +112,8 @@ def test_the_rounded_result_is_added_to_a_residual(rng, shape, dtype):
         ((1, 136, 840), "bfloat16", {}, 1),
         ((13, 136, 840), "bfloat16", dict(activation="silu", gated=True), 1),
         ((13, 136, 840), "float16", {}, 2),
+        ((1, 136, 840), "float16", dict(activation="silu", gated=True), 1),
+        ((1, 24, 4104), "bfloat16", {}, 2),  # the second is split-K's
         ((50, 136, 840), "bfloat16", {}, 2),
         pytest.param((16, 28672, 4096), "bfloat16", {}, 1, marks=pytest.mark.gpu),
     ],
@@ -130,6 +132,16 @@ def test_a_norm_comes_first(rng, shape, dtype, options, kernels):
     halves = [rk.Spec(array.shape, dtype) for array in (x, weight, norm["norm_weight"])]
     call = rk.linear, halves[:2], dict(options, norm_weight=halves[2])
     assert len(record(*call, device=TYPICAL_DEVICES["sm_90a"])) == kernels
+
+
+@pytest.mark.parametrize("shape", [(1, 136, 840), (13, 136, 840), (1, 24, 4104)])
+@pytest.mark.parametrize(("size", "eps"), [(1e30, 1e-5), (1e-30, 0.0)])
+def test_a_norm_takes_rows_whose_squares_leave_float32(rng, shape, size, eps):
+    (x, weight), norm_weight = operands(rng, *shape), normal(rng, shape[2], "bfloat16")
+    assign(x[-1], host(x[-1]) * size)
+    expected = reference.linear(rmsnorm(host(x), host(norm_weight), eps=eps), host(weight))
+    y = rk.linear(x, weight, norm_weight=norm_weight, norm_eps=eps)
+    assert_close(y, expected, atol=3 * rounding_error("bfloat16") * np.abs(expected).max())
 
 
 def test_a_batch_invariant_norm_has_the_bits_of_rmsnorm(rng):

@@ -9,6 +9,7 @@ from rtkernels.ops.linear.api import Linear
 from rtkernels.runtime.recording import record
 from tests.reference import linear as reference
 from tests.reference import quant
+from tests.reference.norm import rmsnorm
 from tests.support import (
     ON_GPU,
     Padded,
@@ -18,6 +19,7 @@ from tests.support import (
     device,
     host,
     normal,
+    rounding_error,
 )
 
 FP8_E5M2 = rk.Format("e5m2", -1)
@@ -349,6 +351,20 @@ def test_no_tokens_or_no_depth():
 def test_mismatched_formats_are_refused_by_name(rng, x_format, weight_format, error, message):
     with pytest.raises(error, match=message):
         rk.linear(operand(rng, (4, 256), x_format)[0], operand(rng, (8, 256), weight_format)[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"), [("bfloat16", rk.FP8_BLOCK), ("float16", INT4_32_ZEROS)], ids=name
+)
+def test_one_token_is_normalized_within_the_product(rng, dtype, format):
+    x, norm_weight = normal(rng, (1, 704), dtype), normal(rng, 704, dtype)
+    assign(x, 5000 * host(x))  # times the norm's weight, float16 could not hold it
+    weight, values = operand(rng, (136, 704), format)
+    call = rk.linear, [x, rk.prepare_weight(weight)], dict(norm_weight=norm_weight)
+    assert "rmsnorm" not in [kernel.name for _, kernel in record(*call)]
+    expected = reference.linear(rmsnorm(host(x), host(norm_weight)), values)
+    y = rk.linear(*call[1], **call[2])
+    assert_close(y, expected, atol=3 * rounding_error(dtype) * np.abs(expected).max())
 
 
 def test_mismatched_shapes_are_refused_by_name(rng):
