@@ -78,7 +78,7 @@ from rtkernels.ops.recurrent import (
     mamba2_scan,
     split_gated_projection,
 )
-from rtkernels.ops.rope import qk_norm_rope, rope, rope_frequencies, rope_magnitude
+from rtkernels.ops.rope import project_qkv, qk_norm_rope, rope, rope_frequencies, rope_magnitude
 from rtkernels.ops.sampling import (
     apply_penalties,
     apply_token_bitmask,
@@ -186,6 +186,7 @@ __all__ = [
     "paged_seq_lens",
     "precompile",
     "prepare_weight",
+    "project_qkv",
     "qk_norm_rope",
     "quantize",
     "rmsnorm",

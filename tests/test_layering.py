@@ -36,7 +36,7 @@ BUILDS_ON = {
     "lora": set(),
     "activation": {"quant"},
     "norm": {"activation", "quant"},
-    "rope": {"kv_cache", "norm"},
+    "rope": {"kv_cache", "linear", "norm"},
     "attention": {"kv_cache", "quant"},
     "mla": {"attention", "kv_cache"},
     "sparse": {"attention", "sampling"},

@@ -83,9 +83,13 @@ class Model:
         options = dict(cu_seqlens_q=cu_seqlens_q, batch_invariant=self.batch_invariant)
 
         def add_attention(x: Array, layer: Layer, k_cache: Array, v_cache: Array) -> Array:
-            qkv = self.linear(x, layer.qkv, bias=layer.qkv_bias, norm_weight=layer.attention_norm)
-            q, k_cache, v_cache = rk.qk_norm_rope(
-                *(qkv.reshape(count, -1, self.head_dim), positions, k_cache, v_cache, slots),
+            q, k_cache, v_cache = rk.project_qkv(
+                *(x, layer.qkv, positions, k_cache, v_cache, slots),
+                bias=layer.qkv_bias,
+                norm_weight=layer.attention_norm,
+                norm_eps=self.eps,
+                batch_invariant=self.batch_invariant,
+                constant_weight=True,
                 q_weight=layer.q_norm,
                 k_weight=layer.k_norm,
                 eps=self.eps,

@@ -60,7 +60,18 @@ using XLoader = Loader<XFormat, BLOCK_TOKENS, X_ALIGNMENT, false, 1, X_ROWS>;
 template <typename AnyTile>
 __device__ WeightLoader weight_loader(const Problem& problem, const AnyTile& tile) {
   return {problem.weight, tile.weight_batch(), BLOCK_FEATURES, problem.depth,
-          [&](int tile_row) { return weight_row(problem, tile.first_output, tile_row); }};
+          [&](int tile_row) { return weight_row(problem, tile, tile_row); }};
+}
+
+// Safe before wait_for_prior_kernel. The first `early_tiles` may start while that kernel runs.
+__device__ inline void prefetch_weights(const Problem& problem, const Tile& tile,
+                                        const WeightLoader& weights, int early_tiles) {
+  if (!HAS_LAYER && blockIdx.x < early_tiles && problem.depth > 0) {
+    weights.prefetch(tile.first_step);
+  }
+  if ((NORMALIZES || NORMALIZES_AHEAD) && blockIdx.x == 0 && threadIdx.x == 0) {
+    prefetch_l2(problem.norm_weight, problem.depth * sizeof(T));
+  }
 }
 
 template <typename AnyTile>
@@ -122,13 +133,11 @@ __device__ void multiply_tile(const Problem& problem, const AnyTile& tile, Weigh
   };
 
   Decoders decoders = {problem.escapes};
-  if constexpr (WeightFormat::IS_LOSSLESS) {
-    decoders.read_headers(problem, tile.weight_batch(), tile.first_output);
-  }
+  if constexpr (WeightFormat::IS_LOSSLESS) decoders.read_headers(problem, tile);
   fetch_groups(tile.first_step);
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) copy_codes(stage, tile.first_step + stage);
-  if constexpr (WEIGHT_IS_WINT2) read_lines(problem, tile.weight_batch(), tile.first_output);
+  if constexpr (WEIGHT_IS_WINT2) read_lines(problem, tile);
   if constexpr (NORMALIZES_AHEAD) normalize_x(problem, x_row(problem, tile, 0));
   publish_groups(tile.first_step);
   fetch_groups(tile.first_step + 1);

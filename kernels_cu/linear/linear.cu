@@ -18,7 +18,7 @@ struct Params {
   Problem problem;
   Rows<float> partials;  // [split, batch, token, feature]
   int split_steps;
-  int early_tiles;  // those that may start while the kernel before this one still runs (PDL)
+  int early_tiles;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
@@ -27,11 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   if constexpr (HAS_LAYER) wait_for_prior_kernel();
   const Tile tile = tile_in_bands(problem, p.split_steps);
   WeightLoader weights = weight_loader(problem, tile);
-  if (!HAS_LAYER && blockIdx.x < p.early_tiles && problem.depth > 0)
-    weights.prefetch(tile.first_step);
-  if ((NORMALIZES || NORMALIZES_AHEAD) && blockIdx.x == 0 && threadIdx.x == 0) {
-    prefetch_l2(problem.norm_weight, problem.depth * sizeof(T));
-  }
+  prefetch_weights(problem, tile, weights, p.early_tiles);
   wait_for_prior_kernel();
 
   multiply_tile<HOLDS_ALL_TOKENS>(problem, tile, weights);

@@ -133,10 +133,12 @@ struct Decoders {
   uint32_t step_k;
   StripDecoder strips[FEATURE_MMAS];
 
-  __device__ void read_headers(const Problem& problem, int batch, int first_output) {
+  template <typename AnyTile>
+  __device__ void read_headers(const Problem& problem, const AnyTile& tile) {
+    const int batch = tile.weight_batch();
 #pragma unroll
     for (int i = 0; i < 2 * FEATURE_MMAS; ++i) {
-      const int feature = weight_row(problem, first_output, Place().feature_of(i / 2, i % 2 * 2));
+      const int feature = weight_row(problem, tile, Place().feature_of(i / 2, i % 2 * 2));
       strips[i / 2].rows[i % 2] = lossless::RowDecoder::from(header_of(problem, batch, feature));
     }
   }

@@ -60,12 +60,14 @@ struct Tile {
   __device__ int weight_batch() const { return HAS_LAYER ? matrix : batch; }
   __device__ int x_row(int token) const { return first_token + token; }
   __device__ int out_row(int token) const { return first_token + token; }
+  __device__ static int feature(int output) { return output; }
 };
 
 // The row of the weight behind a row of the tile. A gated tile holds gates, then ups. Past the
 // last output, that one's rows repeat.
-__device__ inline int weight_row(const Problem& problem, int first_output, uint32_t tile_row) {
+template <typename AnyTile>
+__device__ int weight_row(const Problem& problem, const AnyTile& tile, uint32_t tile_row) {
   const int part = GATED && tile_row >= BLOCK_OUTPUTS;
-  const int output = first_output + tile_row - part * BLOCK_OUTPUTS;
-  return part * problem.outputs + min(output, problem.outputs - 1);
+  const int output = tile.first_output + tile_row - part * BLOCK_OUTPUTS;
+  return part * problem.outputs + tile.feature(min(output, problem.outputs - 1));
 }

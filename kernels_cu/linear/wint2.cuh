@@ -32,9 +32,11 @@ __device__ inline Line* tile_lines() {
 }
 
 // By the whole block, which must synchronise before it decodes.
-__device__ inline void read_lines(const Problem& problem, int batch, int first_output) {
+template <typename AnyTile>
+__device__ void read_lines(const Problem& problem, const AnyTile& tile) {
+  const int batch = tile.weight_batch();
   for (int row = threadIdx.x; row < BLOCK_FEATURES; row += THREADS) {
-    const int feature = weight_row(problem, first_output, row);
+    const int feature = weight_row(problem, tile, row);
     tile_lines()[row] = {load_word<float>(problem.slopes.row(batch, feature)),
                          load_word<float>(problem.offsets.row(batch, feature))};
   }

@@ -145,6 +145,10 @@ CALLS = dict(
     qk_norm_rope=lambda n, *_: rk.qk_norm_rope(
         qkv(n), ints(n), *CACHES, ints(n), inv_freq=floats(DIM // 2)
     ),
+    project_qkv=lambda n, *_: rk.project_qkv(
+        *(empty(n, HIDDEN), empty(6144, HIDDEN), ints(n), *CACHES, ints(n)),
+        **dict(norm_weight=empty(HIDDEN), inv_freq=floats(DIM // 2)),
+    ),
     write_kv_cache=lambda n, *_: rk.write_kv_cache(*qkv(n)[1:], *CACHES, ints(n)),
     kv_slots=lambda n, batch, width: rk.kv_slots(
         ints(batch, width), ints(n), ints(n), page_size=16

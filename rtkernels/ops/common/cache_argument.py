@@ -78,7 +78,7 @@ def _check_codes(cache: Cache, name: str) -> Spec:
 
 
 class CacheSide(NamedTuple):
-    """Keys or values as kv_cache/cache_head.cuh takes them."""
+    """Keys or values as kv_cache/slots.cuh takes them."""
 
     elements: Spec | None
     scales: Spec | None

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, next_power_of_2, vector_size
@@ -30,6 +30,12 @@ class CodeMma(enum.Enum):
     int8 = enum.auto()
     fp8 = enum.auto()
     block_scaled = enum.auto()
+
+
+class LaunchParts(NamedTuple):
+    constants: dict[str, Any]
+    grid: tuple[int, int, int]
+    params: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,28 +148,29 @@ class Tiles:
         per_thread = next_power_of_2(ceil_div(self.block_features * step_scales, self.threads))
         return min(vector_size(rows.shape[-1], rows), step_scales, per_thread)
 
-    def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
+    def launch_parts(self, problem: Problem, device: Device) -> LaunchParts:
+        """What linear/linear.cu is launched with, or a kernel with an epilogue of its own."""
         problem = self.as_taken(problem)
-        split_steps = ceil_div(self.steps(problem), self.splits)
-        partials = split.partial_sums(problem, self.splits) if self.splits > 1 else None
-        early_blocks = EARLY_BLOCKS_PER_SM * device.multiprocessors
         constants = problem.constants() | self.constants(problem)
         if problem.weight.is_exact:
             constants.update(RELEASE_STEPS=RELEASE_STEPS)
         elif problem.weight.bits <= 4 and problem.tokens == 1:
             constants.update(X_ROWS=1)  # or rows that do not exist would take most of each stage
-        yield Launch(
-            Kernel("linear/linear.cu", IS_SPLIT=partials is not None, **constants),
-            grid=(self.count(problem), self.splits, problem.batches),
-            params=dict(
-                problem=problem.params(),
-                partials=partials,
-                split_steps=split_steps,
-                early_tiles=early_blocks // (self.splits * problem.batches),
-            ),
+        early_blocks = EARLY_BLOCKS_PER_SM * device.multiprocessors
+        params = dict(
+            problem=problem.params(),
+            split_steps=ceil_div(self.steps(problem), self.splits),
+            early_tiles=early_blocks // (self.splits * problem.batches),
         )
+        return LaunchParts(constants, (self.count(problem), self.splits, problem.batches), params)
+
+    def launches(self, problem: Problem, device: Device) -> Iterator[Launch]:
+        constants, grid, params = self.launch_parts(problem, device)
+        partials = split.partial_sums(problem, self.splits) if self.splits > 1 else None
+        kernel = Kernel("linear/linear.cu", IS_SPLIT=partials is not None, **constants)
+        yield Launch(kernel, grid=grid, params=dict(params, partials=partials))
         if partials is not None:
-            yield split.finish(problem, partials)
+            yield split.finish(self.as_taken(problem), partials)
 
 
 def _multiplies_integers(problem: Problem) -> bool:
