@@ -1,6 +1,7 @@
 """The file in which `autotune` and `rtkernels tune` keep one GPU model's winners."""
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import json
@@ -8,7 +9,7 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rtkernels.runtime import cache_folders
@@ -58,17 +59,29 @@ class TuningFile:
         Tells whether the file could be written.
         """
         self.winners.update(winners)
-        with contextlib.suppress(ValueError):
-            self.winners = self.winners | self._read() | dict(winners)
-        draft = self.path.with_suffix(f".{uuid.uuid4().hex}")
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"version": VERSION, "winners": self.winners}, indent=1))
-            os.replace(draft, self.path)
+            with _locked(self.path.parent):
+                with contextlib.suppress(ValueError):
+                    self.winners = self.winners | self._read() | dict(winners)
+                content = {"version": VERSION, "winners": self.winners}
+                draft = self.path.with_suffix(f".{uuid.uuid4().hex}")
+                draft.write_text(json.dumps(content, indent=1))
+                os.replace(draft, self.path)
         except OSError as error:
             logger.warning("cannot keep tuning results in %s: %s", self.path, error)
             return False
         return True
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @functools.cache

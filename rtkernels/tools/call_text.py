@@ -66,12 +66,17 @@ class CallText:
                 return make(*array(node))
             if isinstance(node, (ast.Tuple, ast.List)):
                 return tuple(map(evaluate, node.elts))
-            if isinstance(node, ast.Name) and node.id in (TOKENS, *rtkernels.__all__):
-                return self.tokens if node.id == TOKENS else _find(node.id)
+            if (name := ast.unparse(node).removeprefix("rk.")) in (TOKENS, *rtkernels.__all__):
+                return self.tokens if name == TOKENS else _find(name)
             try:
                 return ast.literal_eval(node)
             except ValueError:
                 raise _not_understood(node) from None
+
+        def size_of(node: ast.expr) -> Any:
+            if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+                return _OPERATORS[type(node.op)](size_of(node.left), size_of(node.right))
+            return evaluate(node)
 
         def array(node: ast.expr) -> tuple[Spec, Callable[[Any], Any]]:
             if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
@@ -80,8 +85,8 @@ class CallText:
                     return spec, lambda values: _OPERATORS[type(node.op)](fill(values), operand)
             if not isinstance(node, ast.Subscript):
                 raise _not_understood(node)
-            shape = evaluate(node.slice)
-            shape = shape if isinstance(shape, tuple) else (shape,)
+            sizes = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            shape = tuple(map(size_of, sizes))
             if not all(isinstance(size, int) and size >= 0 for size in shape):
                 raise ValueError(f"{ast.unparse(node)} has a size that is not a whole number")
             return Spec(shape, DType(ast.unparse(node.value))), lambda values: values
@@ -103,10 +108,12 @@ def _to_device(array: Any) -> Any:
 
 def _find(name: str) -> Any:
     """One of our public names, or the user's own from the current folder."""
-    if name in rtkernels.__all__:
-        return getattr(rtkernels, name)
-    sys.path.append("")
+    own = name.removeprefix("rk.")
+    if own.partition(".")[0] in rtkernels.__all__:
+        name = f"rtkernels:{own}"
+    elif "" not in sys.path:
+        sys.path.append("")
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
-        raise ValueError(f"found no op {name}: {error}") from None
+        raise ValueError(f"found no op {own}: {error}") from None

@@ -1,13 +1,13 @@
 """The `rtkernels` command."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
 from rtkernels import __version__
 from rtkernels.runtime.device import TYPICAL_DEVICES
-from rtkernels.runtime.errors import CompileError, DeviceError
-from rtkernels.tools import bench, doctor, generation, inspection, tuning
+from rtkernels.tools import bench, doctor, generation, inspection, supervision, tuning
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,17 +39,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    if arguments.command == "generate":
-        return generation.run(arguments)
-    if arguments.command == "doctor":
-        return 0 if doctor.examine() else 1
     try:
+        if arguments.command == "doctor":
+            return 0 if doctor.examine() else 1
         if arguments.command == "inspect":
             device = TYPICAL_DEVICES[arguments.target]
             inspection.show(arguments.call, device, arguments.ptx, arguments.trials)
         else:
-            {"tune": tuning, "bench": bench}[arguments.command].run(arguments)
-    except (OSError, ValueError, TypeError, CompileError, DeviceError) as error:
+            commands = {"generate": generation, "tune": tuning, "bench": bench}
+            commands[arguments.command].run(arguments)
+    except supervision.REPORTED as error:
         print(f"rtkernels {arguments.command}: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print(f"\nrtkernels {arguments.command}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     return 0

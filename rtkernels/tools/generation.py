@@ -1,13 +1,19 @@
 """`rtkernels generate`."""
 
 import argparse
-import sys
 
 from rtkernels import transformers
 from rtkernels.backends import device_info
-from rtkernels.runtime.errors import CompileError, DeviceError
 
 SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
+RANGES = {
+    "max_tokens": (1, 2**31 - 1),
+    "temperature": (0, 10**6),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "seed": (0, 2**32 - 1),  # as transformers' `set_seed` takes it
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,28 +29,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _check(arguments: argparse.Namespace) -> None:
+    if not arguments.prompt:
+        raise ValueError("expected a prompt that is not empty")
+    for name, (low, high) in RANGES.items():
+        if (value := getattr(arguments, name)) is not None and not low <= value <= high:
+            raise ValueError(f"--{name.replace('_', '-')} is {value}; expected {low} to {high}")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    device_info()  # says what is missing before a model is downloaded
     given = {name: getattr(arguments, name) for name in SAMPLING}
-    sampling = {name: value for name, value in given.items() if value is not None}
-    try:
-        if arguments.max_tokens < 1 or not arguments.prompt:
-            raise ValueError("--max-tokens must be at least 1, and the prompt not empty")
-        device_info()  # says what is missing before a model is downloaded
-        speed = transformers._load("_generation").run(
-            *(arguments.model, arguments.prompt),
-            raw=arguments.raw,
-            count=arguments.max_tokens,
-            seed=arguments.seed,
-            sampling=sampling,
-            quantize=arguments.quantize,
-            gguf_file=arguments.gguf_file,
-        )
-    except ImportError as error:
-        print(f"rtkernels generate: {error}; install rtkernels[transformers]", file=sys.stderr)
-    except (OSError, ValueError, CompileError, DeviceError) as error:
-        print(f"rtkernels generate: {error}", file=sys.stderr)
-    else:
-        rate = f", {speed.per_second:.1f} tokens per second" if speed.per_second else ""
-        print(f"\n{speed.tokens} tokens ({speed.note}){rate}")
-        return 0
-    return 1
+    speed = transformers._load("_generation").run(
+        *(arguments.model, arguments.prompt),
+        raw=arguments.raw,
+        count=arguments.max_tokens,
+        seed=arguments.seed,
+        sampling={name: value for name, value in given.items() if value is not None},
+        quantize=arguments.quantize,
+        gguf_file=arguments.gguf_file,
+    )
+    rate = f", {speed.per_second:.1f} tokens per second" if speed.per_second else ""
+    print(f"\n{speed.tokens} tokens ({speed.note}){rate}")

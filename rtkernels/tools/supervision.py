@@ -1,9 +1,12 @@
 """Runs contests in a child process, so that a kernel that hangs or faults costs only its turn."""
 
 import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from rtkernels.backends import device_info
 from rtkernels.runtime.choosing import setting
@@ -13,6 +16,9 @@ from rtkernels.tools.contest import Attempt, Judge, Outcome, Progress
 
 Steps: TypeAlias = Iterable[tuple[str, Callable[[], object]]]
 """Functions that call ops, each with a name."""
+
+REPORTED = (ImportError, MemoryError, OSError, TypeError, ValueError, CompileError, DeviceError)
+"""The errors whose message is all that a user of a command needs."""
 
 
 def outcomes(
@@ -63,13 +69,22 @@ def _work(
     workload: Callable[[], Steps], progress: Progress, outbox: Connection, is_survey: bool
 ) -> None:
     """Its last message is None, or what went wrong."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     judge = Judge(progress, outbox.send, is_survey)
     try:
         device_info()  # says what is missing before a model is downloaded
         for judge.step, function in workload():
             with setting(INTERCEPTOR, judge):
                 function()
-    except (ImportError, OSError, TypeError, ValueError, CompileError, DeviceError) as error:
+    except REPORTED as error:
         outbox.send(f"{judge.step}: {error}" if judge.step else str(error))
     else:
         outbox.send(None)
+
+
+def _end_with_parent() -> None:
+    """Or else a kernel that hangs would keep the GPU after the command has been killed."""
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os._exit(1)

@@ -42,7 +42,7 @@ def token_counts(most: int) -> list[int]:
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
     try:
-        text = path.read_text("utf-8-sig")
+        text = path.expanduser().read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text") from None
     for number, line in enumerate(text.splitlines(), start=1):
@@ -106,10 +106,10 @@ def run(arguments: argparse.Namespace) -> None:
     file = None
     workload = functools.partial(_steps, arguments, calls)
     for outcome in supervision.outcomes(workload, arguments.seconds):
-        print(_summary(outcome), *failure_lines(outcome), sep="\n", flush=True)
         file = file or TuningFile(folder, outcome.device)
         if not file.add(outcome.winners):
             raise OSError(f"cannot write {file.path}")
+        print(_summary(outcome), *failure_lines(outcome), sep="\n", flush=True)
     print(f"The winners are in {file.path}" if file else "These calls have nothing to choose.")
 
 

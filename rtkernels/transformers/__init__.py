@@ -74,7 +74,11 @@ def _is_recent(version: str) -> bool:
 
 
 def _load(name: str) -> Any:
-    version = importlib.import_module("transformers").__version__
+    try:
+        version = importlib.import_module("transformers").__version__
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError(f"{error}; install rtkernels[transformers]") from None
     if not _is_recent(version):
         raise ImportError(f"transformers is {version}; expected {_OLDEST[0]}.{_OLDEST[1]} or later")
     importlib.import_module("transformers.modeling_utils")  # which calls _register

@@ -1,7 +1,11 @@
 """`rtkernels tune` and `bench`, and what later processes make of the winners."""
 
+import concurrent.futures
 import json
 import re
+import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -17,7 +21,7 @@ from rtkernels.tools import bench, cli
 from rtkernels.tools.call_text import CallText
 from rtkernels.tools.comparison import difference
 from tests.runtime.on_trial import RANKING, Seven
-from tests.support import device, fetch
+from tests.support import ROOT, device, fetch
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +116,34 @@ def test_stored_tiles_serve_a_range_of_token_counts(folder):
         with explaining() as verdicts:
             assert (fetch(rk.linear(ones[:tokens], ones)) == 256).all()
         assert bool(verdicts) == is_planned
+
+
+def test_writers_keep_each_others_winners(folder):
+    card = rk.device_info()
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        pool.map(lambda i: tuning_file.TuningFile(folder, card).add({str(i): ""}), range(200))
+    assert len(tuning_file.TuningFile(folder, card).winners) == 200
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_run_that_is_ended_leaves_no_process(ending):
+    command = [sys.executable, "-m", "rtkernels", "tune", seven("right"), seven("hangs")]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
+        signal.signal(signal.SIGINT, before)
+        assert "with right" in process.stdout.readline()
+        process.send_signal(ending)
+        _, errors = process.communicate(timeout=120)  # the child holds these pipes too
+    assert ending != signal.SIGINT or errors.strip() == "rtkernels tune: interrupted"
+    assert picked("right") == "right"
+
+
+def test_calls_take_our_prefix_sums_and_lossless_weights():
+    text = "rk.linear(bfloat16[2 * tokens + 1, 64], quantize(bfloat16[32, 64], rk.LOSSLESS))"
+    results = []
+    record(lambda: results.append(CallText(text, 4).on_specs()), device=rk.device_info())
+    assert results[0].shape == (9, 32)
 
 
 def test_bench_prints_a_table_and_stores_nothing(folder, capsys):

@@ -93,6 +93,8 @@ def test_bad_input_gets_a_message(capsys, tmp_path):
     for arguments, message in [
         ([tmp_path / "missing", "1"], "there is no"),
         ([tmp_path, ""], "not empty"),
+        ([tmp_path, "1", "--top-p=90"], "--top-p is 90.0; expected 0 to 1"),
+        ([tmp_path, "1", "--temperature=nan"], "--temperature is nan"),
         ([tmp_path, "1", "--quantize=int3"], "quantize is 'int3'"),
         ([tmp_path, "1 " * 64], "the model's limit is 64"),
     ]:

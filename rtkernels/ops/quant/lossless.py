@@ -45,7 +45,7 @@ def compress(x: Array) -> Quantized:
     """Waits for the device, since the values decide how large the result is."""
     surveys, list_size = MeasureRows.call(x)
     if surveys is not None:
-        size = int(list_size)
+        size = 0 if isinstance(list_size, Spec) else int(list_size)
         if size <= min(math.prod(x.shape) // WEIGHTS_PER_LIST_ENTRY, MAX_INT32 - 1):
             return pack(x, surveys, size)
     return LosslessWeight(x, None, LOSSLESS, escapes=None)
