@@ -10,14 +10,17 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import custom_partitioning as partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
-from rtkernels.frameworks.jax_axes import SUMMED, Names, Rule, axes_of
+from rtkernels.frameworks.jax_axes import Names, axes_of
 from rtkernels.frameworks.jax_program import Program, arguments_of, text_of
+from rtkernels.frameworks.jax_rules import GATED, SUMMED, Rule
 from rtkernels.runtime import tree
 from rtkernels.runtime.dispatch import describe_call
+from rtkernels.runtime.op import REGISTRY, Op
 from rtkernels.runtime.plan import Call
 from rtkernels.runtime.spec import Array, Spec
 
@@ -54,11 +57,12 @@ class _Divisible:
         ]
         self._inputs = range(len(inputs))
         self._outputs = [*call.written_slots, *range(len(inputs), len(names))]
-        self._most_shards = dict(self._rule.most_shards)
+        self._most_shards: dict[str, int] = {}
         for own, shape in zip(self._names, self._shapes, strict=True):
             for name, size in zip(own, shape, strict=True):
                 if name:
-                    self._most_shards[name] = math.gcd(self._most_shards.get(name, 0), size)
+                    so_far = self._most_shards.get(name) or self._rule.most_shards.get(name, 0)
+                    self._most_shards[name] = math.gcd(so_far, size)
 
     def map_shards(self, mesh: Any, specs: Sequence[Any], inputs: Sequence[Array]) -> list[Array]:
         def reshard(array: Array, spec: PartitionSpec) -> Array:
@@ -110,6 +114,8 @@ class _Divisible:
             for name, entry in zip(self._names[slot], specs[slot], strict=False):
                 over = (entry,) if isinstance(entry, str) else tuple(entry or ())
                 is_free = not any(axis in taken for taken in division.values() for axis in over)
+                if name == GATED and over != tuple(a for a in mesh.axis_names if a in over):
+                    continue  # `ppermute` numbers the shards in the mesh's order of its axes
                 shards = math.prod(mesh.shape[axis] for axis in over)
                 if name and over and is_free and self._most_shards[name] % shards == 0:
                     division.setdefault(name, over)
@@ -130,11 +136,15 @@ class _Divisible:
             if (spec := getattr(op, field)) is not None and (over := division.get(axis)):
                 own[spec] = adjust(own[spec], jax.lax.axis_index(over), jax.lax.axis_size(over))
         given = dict(zip(op._fields, arguments_of(op), strict=True)) | self._rule.options
+        if GATED in division:
+            given |= dict(gated=False, activation=None, out_dtype="float32")
         arguments = tree.map_leaves(
             lambda leaf, _: own[leaf] if isinstance(leaf, Spec) else leaf, [*given.values()]
         )
-        _, call, arrays = describe_call(type(op), arguments)
-        outputs = tuple(Program(call).trace(*arrays))
+        outputs = _trace_whole(type(op), arguments)
+        if GATED in division:
+            result = _gate(outputs[0], op.activation, division[GATED])  # type: ignore[attr-defined]
+            return (result.astype(self._call.new_results[0].dtype.value),)
         return jax.lax.psum(outputs, division[SUMMED]) if SUMMED in division else outputs
 
     def _sharding_rule(self) -> partitioning.SdyShardingRule:
@@ -162,3 +172,28 @@ class _Divisible:
             reduction_factors=(SUMMED,) if self._most_shards.get(SUMMED, 1) > 1 else (),
             **{name: size for name, size in sizes.items() if name not in plain},
         )
+
+
+def _trace_whole(op: type[Op], arguments: Sequence[Any]) -> tuple[Array, ...]:
+    _, call, arrays = describe_call(op, arguments)
+    return tuple(Program(call).trace(*arrays))
+
+
+def _gate(sums: Array, activation: Any, over: tuple[str, ...]) -> Array:
+    """A shard's part of `activation(gate) * up`, from its part of `[gate | up]`.
+
+    Cut into two pieces for each of `n` shards, the gate is pieces 0 to `n - 1`. Shard `i` has
+    pieces `2 * i` and the next, and needs `i` and `n + i`.
+    """
+    shards, own = jax.lax.axis_size(over), jnp.split(sums, 2, -1)
+
+    def fetch(first: int) -> Array:
+        moves = [
+            [((first + i) // 2, i) for i in range(shards) if (first + i) % 2 == k] for k in (0, 1)
+        ]
+        even, odd = (jax.lax.ppermute(x, over, pairs) for x, pairs in zip(own, moves, strict=True))
+        return jnp.where((first + jax.lax.axis_index(over)) % 2 == 0, even, odd)
+
+    op = REGISTRY["rtkernels.GatedActivation"]
+    given = dict(x=jnp.concatenate([fetch(0), fetch(shards)], -1), activation=activation)
+    return _trace_whole(op, [given.get(field) for field in op._fields])[0]

@@ -75,6 +75,21 @@ def test_an_exported_program_runs_in_a_process_that_never_traced_it(rng, tmp_pat
     """)
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_exporting_from_automatic_axes():
+    pytest.importorskip("flatbuffers")
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    x = jax.device_put(jnp.full((4, 64), 3.0), jax.NamedSharding(mesh, jax.P("rows")))
+    norm = jax.sharding.explicit_axes(
+        lambda x: rk.rmsnorm(x, eps=7.0), in_sharding=(jax.P("rows"),)
+    )
+    with jax.set_mesh(mesh):
+        exported = jax.export.export(jax.jit(norm), disabled_checks=OURS)(x)
+        program = jax.jit(jax.export.deserialize(exported.serialize()).call).lower(x).compile()
+    assert "all-" not in program.as_text()
+    np.testing.assert_allclose(program(x), 0.75, rtol=1e-6)
+
+
 def test_a_program_that_was_traced_with_too_little_scratch_is_refused(monkeypatch):
     monkeypatch.setattr(jax_program, "_programs", {})
     jax.eval_shape(lambda x: rk.quantize(x, rk.FP8_TENSOR), jnp.ones((64, 4096)))

@@ -76,6 +76,79 @@ def test_tensor_parallel_products_need_one_sum(rng, mesh):
     assert run_sharded(mesh, mlp, arguments, (P(), P("model"), by_depth, P()))[1] == ["all-reduce"]
 
 
+def test_a_prepared_weight_under_an_activation(rng, mesh):
+    weight = rk.prepare_weight(rk.quantize(normal(rng, 128, 256) / 16, rk.INT4_GROUP))
+    by_features = jax.tree.unflatten(jax.tree.structure(weight), [P("model"), HEADS])
+    up = functools.partial(rk.linear, activation="silu")
+    assert run_sharded(mesh, up, (normal(rng, 3, 256), weight), (P(), by_features))[1] == []
+
+
+def test_gated_weights_stay_and_their_sums_move(rng, mesh):
+    def mlp(x, gate_up, bias, down):
+        return rk.linear(rk.linear(x, gate_up, bias=bias, activation="silu", gated=True), down)
+
+    arguments = normal(rng, 3, 64), normal(rng, 256, 64), normal(rng, 256), normal(rng, 64, 128)
+    _, sent = run_sharded(mesh, mlp, arguments, (P(), P("model"), P("model"), HEADS))
+    assert set(sent) == {"collective-permute", "all-reduce"}
+
+    experts = functools.partial(rk.grouped_linear, activation="gelu", gated=True)
+    arguments = normal(rng, 5, 64), normal(rng, 2, 128, 64), jnp.array([0, 1, 4])
+    assert set(run_sharded(mesh, experts, arguments, (P(), HEADS, P()))[1]) == {
+        "collective-permute"
+    }
+
+
+@pytest.mark.parametrize(
+    ("specs", "expected"),
+    [
+        ((P("model"), P("model"), P(), P(), P("model")), []),
+        ((HEADS, P(), P(), HEADS, P()), []),
+        ((P(), HEADS, P(None, None, "model"), P(), P()), ["all-reduce"]),
+    ],
+    ids=["tokens", "out_features", "in_features"],
+)
+def test_adapters(rng, mesh, specs, expected):
+    a, b = normal(rng, 3, 8, 128) / 8, normal(rng, 3, 64, 8) / 2
+    arguments = normal(rng, 4, 64), normal(rng, 4, 128), a, b, jnp.array([2, -1, 0, 2])
+    add = functools.partial(rk.add_lora, scales=0.5, parts=(64,))
+    assert run_sharded(mesh, add, arguments, specs)[1] == expected
+
+
+def test_hyper_connections_by_token(rng, mesh):
+    gates = normal(rng, 8, 128) / 8, normal(rng, 3), normal(rng, 8)
+    ends = gates[0][:2], gates[1][:1], gates[2][:2]
+
+    def two_blocks(streams):
+        x, post, comb = rk.hyper_connection(streams, *gates)
+        x, post, comb, streams = rk.hyper_connection(streams, *gates, previous=(x, post, comb))
+        streams = rk.hyper_mix(streams, x, post, comb)
+        return rk.hyper_head(streams, *ends), rk.hyper_gate(streams, streams)
+
+    assert run_sharded(mesh, two_blocks, (normal(rng, 4, 2, 64),), (P("model"),))[1] == []
+
+
+def test_indexers(rng, mesh):
+    q, cache, rows = normal(rng, 2, 2, 64), normal(rng, 4, 16, 64), P("model")
+    pages = jnp.array([[2, 0], [1, 3]]), jnp.array([30, 20])
+    keys = functools.partial(rk.indexer_select, top_k=4)
+    arguments = q, normal(rng, 2, 2), cache, *pages
+    assert run_sharded(mesh, keys, arguments, (rows, rows, P(), rows, rows))[1] == []
+    blocks = functools.partial(rk.indexer_select_blocks, block_size=4, top_k=3)
+    assert run_sharded(mesh, blocks, (q, cache, *pages), (HEADS, P(), P(), P()))[1] == []
+    pooled = functools.partial(rk.compress_kv, compress_ratio=4)
+    arguments, wide = (cache, cache, pages[0], jnp.arange(2), pages[1] - 1), P(None, None, "model")
+    assert run_sharded(mesh, pooled, arguments, (wide, wide, P(), P(), P()))[1] == []
+
+
+def test_steps_between_attentions_and_experts(rng, mesh):
+    def join(x, lses, rows):
+        merged, _ = rk.merge_states([x, 2 * x], [lses, -lses])
+        return rk.concat_heads(merged, x), rk.moe_combine(x.reshape(3, -1), None, rows)
+
+    arguments = normal(rng, 3, 2, 64), normal(rng, 3, 2).astype("float32"), jnp.array([[2, 0]])
+    assert run_sharded(mesh, join, arguments, (HEADS, HEADS, P()))[1] == []
+
+
 def test_experts_stay_on_their_devices(rng, mesh):
     experts = normal(rng, 4, 128, 64), normal(rng, 4, 64, 64)
     arguments = (
@@ -91,7 +164,7 @@ def test_experts_stay_on_their_devices(rng, mesh):
 
 def test_what_cannot_be_divided_is_gathered(rng, mesh):
     x, weight = normal(rng, 2, 64), normal(rng, 128, 64)
-    gated = functools.partial(rk.linear, activation="silu", gated=True)
+    gated = functools.partial(rk.linear, activation="silu", gated=True, gate_limit=1.0)
     assert "all-gather" in run_sharded(mesh, gated, (x, weight), (P(), P("model")))[1]
     assert run_sharded(mesh, rk.rmsnorm, (x,), (HEADS,))[1]
     hook = rk.Hook("return score * head;")
@@ -132,6 +205,15 @@ def test_requests_and_heads_on_two_axes():
             out = program(*jax.device_put(qkv, sharding))
             assert out.addressable_shards[0].data.shape == (1, 5, 2, 64)
             np.testing.assert_array_equal(out, attend(*qkv))
+
+        x, weight = (jnp.asarray(rng.standard_normal((n, 64)), "bfloat16") for n in (3, 256))
+        gated = lambda weight: rk.linear(x, weight, activation="silu", gated=True)
+        for kind in AxisType.Auto, AxisType.Explicit:
+            mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
+            for over, width in [("model", 64), (("data", "model"), 32), (("model", "data"), None)]:
+                out = jax.jit(gated)(jax.device_put(weight, jax.NamedSharding(mesh, jax.P(over))))
+                assert not width or out.addressable_shards[0].data.shape == (3, width)
+                np.testing.assert_allclose(*(np.float32(y) for y in (out, gated(weight))), 2**-7)
         """,
         JAX_PLATFORMS="cpu",
         JAX_NUM_CPU_DEVICES="4",
