@@ -4,6 +4,7 @@
 // Constants: any one of type Scaling.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/scaling.cuh"
 #include "kv_cache/zero_points.cuh"
 
@@ -18,22 +19,22 @@ __device__ int scale_index(int channel) {
 
 struct Slot {
   bool exists;
-  int64_t layer, page, position;
+  int layer, page, position;
 };
 
 struct Slots {
   Integers of_token;
   Integers layer;
-  int64_t count;
-  int num_layers;
-  int page_size;
+  uint32_t count;
+  uint32_t num_layers;
+  IndexDivisor page_size;
 
-  // `slot` is a token's entry of `of_token`.
+  // `slot` is a token's entry of `of_token`. Without branches, since a decode step waits for it.
   __device__ Slot locate(int64_t slot) const {
     const int64_t index = layer[0];
-    if (slot < 0 || slot >= count || index < 0 || index >= num_layers) return {};
-    const int64_t page = slot / page_size;
-    return {true, index, page, slot - page * page_size};
+    const bool exists = uint64_t(slot) < count && uint64_t(index) < num_layers;
+    const int own = exists ? slot : 0;
+    return {exists, exists ? int(index) : 0, page_size.quotient(own), page_size.remainder(own)};
   }
 };
 

@@ -72,7 +72,7 @@ __device__ void finish_channels(const Params& p, const PairedTile& tile, int til
   const PendingInteger slot_index = p.slots.of_token.fetch(token, !is_query);
   const Position position = p.angles.position_of(token);
   const Rotation rotation = p.angles.at(position, channels.have_partners() ? channels.pair : 0);
-  const Slot slot = is_query ? Slot{} : p.slots.locate(slot_index.get());
+  const Slot slot = p.slots.locate(slot_index.get());
 
   const float factor = token_factor(p.problem, tile, tile_token);
   Vector<float, VECTOR> halves[2];

@@ -132,7 +132,7 @@ __device__ __forceinline__ bool process_heads(const Params& p, uint32_t block) {
   for (int turn = 0; turn < ROTATIONS; ++turn) {
     rotations[turn] = p.angles.at(position, columns.rotates(turn) ? columns.pair(turn) : 0);
   }
-  const Slot slot = is_cached && columns.exist ? p.slots.locate(slot_index.get()) : Slot{};
+  const Slot slot = HAS_CACHE ? p.slots.locate(columns.exist ? slot_index.get() : -1) : Slot{};
 
   if (is_normalized) {
     if (__any_sync(FULL_WARP, transform<NORM>(p, heads, weight, rotations))) return false;

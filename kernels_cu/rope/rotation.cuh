@@ -69,9 +69,10 @@ __device__ Rotation look_up(const Rows<const Element>& table, int64_t rows, Posi
 #pragma unroll
   for (int start = 0; start < VECTOR; start += RUN) {
     const int64_t row = position.of_pair(pair + start);
-    Vector<Element, RUN> cos, sin = {};
+    Vector<float, RUN> ones;
 #pragma unroll
-    for (Element& one : cos.elements) one = from_float<Element>(1.0f);
+    for (int i = 0; i < RUN; ++i) ones[i] = 1.0f;
+    Vector<Element, RUN> cos = from_floats<Element>(ones), sin = {};
     if (row >= 0 && row < rows) {
       cos = load<RUN>(table.row(row) + pair + start);
       sin = load<RUN>(table.row(row) + pair + start + PAIRS);

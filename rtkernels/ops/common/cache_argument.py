@@ -22,9 +22,12 @@ from rtkernels.ops.common.quantized_argument import (
     values_of,
     zero_grid,
 )
+from rtkernels.ops.common.ranges import MAX_INT32
+from rtkernels.ops.common.tiling import divisor
 from rtkernels.runtime import FLOATS, INDICES, Array, DType, Spec
 
 MAX_HEAD_DIM = 4096
+MAX_SLOTS = MAX_INT32
 ELEMENTS = (Element.e4m3, Element.e5m2, Element.int8, Element.int4, Element.e2m1)
 
 Cache: TypeAlias = Spec | Quantized
@@ -95,7 +98,7 @@ class CacheSide(NamedTuple):
         return dict(elements=self.elements, scales=self.scales, zeros=zero_points(self.zeros))
 
 
-NO_SLOTS = dict(of_token=None, layer=None, count=0, num_layers=0, page_size=1)
+NO_SLOTS = dict(of_token=None, layer=None, count=0, num_layers=0, page_size=divisor(1))
 
 
 class Caches(NamedTuple):
@@ -158,7 +161,11 @@ class Caches(NamedTuple):
 
     def slot_params(self) -> dict[str, Any]:
         layers, pages, page_size, _, _ = cache_rows(values_of(self.k_cache), self.layout).shape
-        sizes = dict(count=pages * page_size, num_layers=layers, page_size=page_size)
+        if pages * page_size > MAX_SLOTS:
+            raise ValueError(f"k_cache has {pages * page_size} slots; the limit is {MAX_SLOTS}")
+        sizes = dict(
+            count=pages * page_size, num_layers=layers, page_size=divisor(max(page_size, 1))
+        )
         return dict(sizes, of_token=self.slots, layer=self.layer)
 
 

@@ -52,7 +52,8 @@ def write_kv_cache(
     Args:
         k: `[tokens, kv_heads, head_dim]`; float16, bfloat16 or float32. `head_dim` is at most 4096.
         v: Like `k`; its `head_dim` may differ.
-        k_cache: `[pages, page_size, kv_heads, head_dim]`, in the dtype of `k` or quantized.
+        k_cache: `[pages, page_size, kv_heads, head_dim]`, in the dtype of `k` or quantized. It
+            has fewer than 2**31 slots.
         v_cache: The same for `v`.
         slots: `[tokens]`, int32 or int64: `page * page_size + position in the page`, as from
             `kv_slots`. A token whose slot is negative, or past the end, is skipped. No two tokens

@@ -88,6 +88,12 @@ def test_pages_beyond_32_bit_offsets(rng):
         assert_same_bits(rk.gather_kv_cache(pool[:, 0], pool[:, 1], device([2**21 * 16 + 5]))[1], v)
 
 
+def test_too_many_slots_are_refused():
+    k, pool = rk.Spec((1, 1, 8), "float16"), rk.Spec((2**27, 16, 1, 8), "float16")
+    with pytest.raises(ValueError, match="k_cache has 2147483648 slots; the limit is 2147483647"):
+        rk.precompile(rk.write_kv_cache, k, k, pool, pool, rk.Spec((1,), "int32"))
+
+
 def test_no_tokens(rng):
     k = poisoned((0, HEADS, 64), "float16")
     write_and_compare(k, k, *normal(rng, (2, *cache_shape(64)), "float16"), device([], "int32"))
