@@ -1,4 +1,4 @@
-// NVFP4 keys and values. Codes and scales stay as they are in shared memory, and meet in registers:
+// NVFP4 keys and values. Codes and scales land in shared memory as they are, and meet in registers:
 // float16 holds every product of an e2m1 code and an e4m3 scale exactly.
 //
 // Constants: GROUP_VECTOR (scales per load).
@@ -30,6 +30,12 @@ struct GroupTable {
     }
   }
 
+  // A group's scales of two keys, as a pair of float16.
+  __device__ uint32_t pair(uint32_t first_key, uint32_t second_key, uint32_t group) const {
+    const uint32_t bytes = scales[first_key][group] | scales[second_key][group] << 8;
+    return widen_pair<float16, float8_e4m3fn>(bytes, 0);
+  }
+
   // Two `read_fragment`s of a tile of codes, side by side, times their scales.
   template <bool TRANSPOSED, typename Tile>
   __device__ void read(Fragment (&fragments)[2], Tile& tile, uint32_t first_key,
@@ -45,12 +51,11 @@ struct GroupTable {
     for (int half = 0; half < 2; ++half) {
       const uint32_t key =
           first_key + 8 * half + (TRANSPOSED ? lane % ROW_LANES * 2 : lane / ROW_LANES);
-      const uint32_t bytes = scales[key][group] | scales[key + TRANSPOSED][group] << 8;
-      const uint32_t factors = widen_pair<float16, float8_e4m3fn>(bytes, 0);
+      const uint32_t factors = pair(key, key + TRANSPOSED, group);
 #pragma unroll
       for (int code = 0; code < 4; ++code) {
-        const uint32_t pair = decode_apart<float16, float4_e2m1>(codes[half], code);
-        fragments[code / 2][code % 2 * 2 + half] = fma_pair<float16>(pair, factors, codes::SIGNS);
+        const uint32_t both = decode_apart<float16, float4_e2m1>(codes[half], code);
+        fragments[code / 2][code % 2 * 2 + half] = fma_pair<float16>(both, factors, codes::SIGNS);
       }
     }
   }

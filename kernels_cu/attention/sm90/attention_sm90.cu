@@ -4,8 +4,8 @@
 // pieces from the queues that plan_pieces.cu filled. Its first warpgroup copies (producer.cuh), and
 // each of the other two computes 64 rows (consumer.cuh). Tensor cores bound it, or in FP8 softmax.
 //
-// Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, and BOX_KEYS (how many keys TMA
-// moves at once; 0 if it cannot be used).
+// Further constants: Q_STAGES (buffers for q), Q_IN_REGISTERS, BOX_KEYS (how many keys TMA moves at
+// once; 0 if it cannot be used), K_HAS_ZEROS and V_HAS_ZEROS (zero points).
 
 #include "attention/padding.cuh"
 #include "attention/sm90/consumer.cuh"

@@ -31,7 +31,7 @@ class Consumer {
  private:
   // Goes on up to a piece in which this consumer has no rows, and gives that one.
   __device__ __forceinline__ const HeadPiece* attend_from(const HeadPiece* piece) {
-    read_queries();
+    read_queries(*piece);
     start_products<false>();
     begin(*piece);
     weigh<false>(*piece);
@@ -48,7 +48,7 @@ class Consumer {
         finish(finished, softmax);
         return piece;
       }
-      read_queries();
+      read_queries(*piece);
       start_products<true>();
       const Softmax finished_softmax = softmax;
       begin(*piece);
@@ -113,8 +113,9 @@ class Consumer {
     q_slot.advance();
   }
 
-  __device__ void read_queries() {
-    queries.read(shared.q[q_slot.stage], warp);
+  __device__ void read_queries(const HeadPiece& piece) {
+    const auto channels = HeadChannels::of(p.k_scales, p.k_channels, p.layer(), piece.kv_head);
+    queries.read(shared.q[q_slot.stage], warp, channels);
     if (Q_IN_REGISTERS) release_queries();
   }
 
@@ -123,6 +124,7 @@ class Consumer {
     for (int i = 0; i < 2; ++i) {
       rows[i] = query_row(p, piece.request, piece.tile, piece.kv_head, thread_row(warp, i));
       if (CONVERTS_QUERIES) rows[i].scale *= queries.units[i];
+      if (IS_NVFP4) rows[i].scale *= params.groups.k.global_scale[0];
     }
     softmax = {};
     if (piece.is_first) softmax.start_with_sinks(p, rows);
@@ -165,7 +167,9 @@ class Consumer {
     pin_registers(scores);
     release_keys();
     if (!Q_IN_REGISTERS && Q_STAGES == 1 && key_tiles.begin == key_tiles.end) release_queries();
-    if (HAS_KEY_SCALES) scale_keys(scores, notes.k_scales);
+    if (K_HAS_ZEROS)
+      scores = Scores::of([&](int e) { return scores[e] + queries.bases[e / 2 % 2]; });
+    if (SCALES_EACH_KEY) scale_keys(scores, notes.k_scales);
     modify_scores(scores, p, piece.request, rows, first_key);
     if (has_holes || !seen_by_all.covers({first_key, first_key + TILE_KEYS})) {
       mask_outside_window(scores, rows, first_key, has_holes ? notes.holes.of_thread() : 0);
@@ -186,6 +190,8 @@ class Consumer {
   }
 
   __device__ void finish(const HeadPiece& piece, const Softmax& its_softmax) {
+    if (V_BY_CHANNEL)
+      values.dequantize(HeadChannels::of(p.v_scales, p.v_channels, p.layer(), piece.kv_head));
     write_results(params, piece, warp, values.sums, values.completed(its_softmax));
     values.clear();
   }

@@ -125,8 +125,10 @@ struct TileCopier {
   }
 };
 
-// Keys that may not be read get scales of 0.
-__device__ inline void copy_scales(KeyNotes& to, const Problem& p, const KeyTile& keys) {
+// Calls `copy(row, source, is_read)` for each key of a tile, where `source(scales)` finds the
+// key's.
+template <typename Copy>
+__device__ void for_each_key(const Problem& p, const KeyTile& keys, Copy copy) {
 #pragma unroll 1
   for (int row = lane_index(); row < TILE_KEYS; row += WARP_SIZE) {
     const int key = keys.first_key + row;
@@ -136,7 +138,27 @@ __device__ inline void copy_scales(KeyNotes& to, const Problem& p, const KeyTile
     const auto source = [&](auto& scales) {
       return scales.row(keys.layer, at.page, at.slot, keys.kv_head);
     };
-    cp_async<4>(to.k_scales + row, source(p.k_scales), is_wanted && at.exists());
-    cp_async<4>(to.v_scales + row, source(p.v_scales), is_wanted && at.exists());
+    copy(row, source, is_wanted && at.exists());
   }
+}
+
+// Keys that may not be read get scales of 0.
+__device__ inline void copy_scales(KeyNotes& to, const Problem& p, const KeyTile& keys,
+                                   Mbarrier& filled) {
+  for_each_key(p, keys, [&](int row, auto source, bool is_read) {
+    cp_async<4>(to.k_scales + row, source(p.k_scales), is_read);
+    cp_async<4>(to.v_scales + row, source(p.v_scales), is_read);
+  });
+  filled.arrive_after_cp_async();
+}
+
+// The same for NVFP4. Vectors too short for cp_async are stored at once.
+__device__ inline void copy_groups(Unwidened& to, Slot<1> slot, const Params& params,
+                                   const KeyTile& keys, Mbarrier& filled) {
+  for_each_key(params.problem, keys, [&](int row, auto source, bool is_read) {
+    to.k_groups[slot.parity].copy<HEAD_DIM>(row, source(params.groups.k.scales), is_read);
+    to.v_groups[slot.parity].copy<VALUE_DIM>(row, source(params.groups.v.scales), is_read);
+  });
+  filled.hold_for_cp_async();
+  filled.arrive();
 }

@@ -1,7 +1,9 @@
 // What the Hopper kernel's producers and consumers share: parameters, buffers and barriers.
 #pragma once
 
+#include "attention/channels.cuh"
 #include "attention/holes.cuh"
+#include "attention/nvfp4.cuh"
 #include "attention/sm90/queues.cuh"
 #include "common/pipeline.cuh"
 #include "common/ptx/tma.cuh"
@@ -18,18 +20,20 @@ static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP_SIZE && TILE_ROWS == CONSUM
 
 constexpr int KEY_BYTES = HEAD_DIM * sizeof(Query);
 constexpr int VALUE_BYTES = VALUE_DIM * sizeof(Query);
-constexpr int VALUE_COLUMNS = ceil_div(VALUE_BYTES, LINE_BYTES) * LINE_BYTES / sizeof(Query);
+constexpr int PANEL_CHANNELS = LINE_BYTES / sizeof(Query);
+constexpr int VALUE_COLUMNS = ceil_div(VALUE_DIM, PANEL_CHANNELS) * PANEL_CHANNELS;
 
 // wgmma takes an 8-bit operand only with its rows along the sum, so FP8 values are transposed.
 constexpr bool MULTIPLIES_FP8 = sizeof(Query) == 1;
 static_assert(!MULTIPLIES_FP8 || TILE_KEYS == LINE_BYTES);
 constexpr int TRANSPOSED_ROWS = VALUE_COLUMNS + 8;  // the last ones hold 1
 
-// 8-bit keys and values for a 16-bit q are widened on their way to a stage. Codes become float16 in
-// the fewest instructions, but weights that carry their values' scales may need bfloat16's range.
+// Quantized keys and values for a 16-bit q are widened on their way to a stage. Codes become
+// float16 in the fewest instructions, but weights that carry their values' scales may need
+// bfloat16's range.
 constexpr bool WIDENS = sizeof(Cached) < sizeof(Query);
-using Key = TypeIf<WIDENS, float16, Query>;                        // what q and k are multiplied as
-using Weight = TypeIf<WIDENS && !HAS_KEY_SCALES, float16, Query>;  // and weights and v
+using Key = TypeIf<WIDENS, float16, Query>;  // what q and k are multiplied as
+using Weight = TypeIf<WIDENS && !SCALES_EACH_VALUE, float16, Query>;  // and weights and v
 
 // A tile's scales and holes are written only once the consumers have come to the third tile before
 // it, so their place needs no release.
@@ -48,6 +52,7 @@ struct Params {
   Problem problem;
   Queues work;
   Splits splits;
+  KeyAndValueGroups groups;
 };
 
 // Rows of bytes, since the types in them change on the way. Past ROW_BYTES they hold zeros.
@@ -74,13 +79,16 @@ struct Untransposed {
 
 // A third buffer was no faster on an H100. Widening within the stages was 6% slower.
 struct Unwidened {
-  Panels<TILE_KEYS, HEAD_DIM> k[1];
-  Panels<TILE_KEYS, VALUE_DIM> v[1];
+  Panels<TILE_KEYS, HEAD_DIM / PACKING<Cached>> k[1];
+  Panels<TILE_KEYS, VALUE_DIM / PACKING<Cached>> v[1];
   Pipeline<1> k_pipeline;  // a filled buffer also announces the tile's notes
   Pipeline<1> v_pipeline;
+  // NVFP4's scales come with the keys, while the values of the tile before may still be widening.
+  GroupTable<TILE_KEYS, KeyPanels::PANELS * PANEL_CHANNELS> k_groups[2];
+  GroupTable<TILE_KEYS, VALUE_COLUMNS> v_groups[2];
 
   __device__ void init() {
-    k_pipeline.init((HAS_KEY_SCALES ? 2 : 1) * WARP_SIZE, VALUE_WARPS * WARP_SIZE);
+    k_pipeline.init((HAS_KEY_SCALES || IS_NVFP4 ? 2 : 1) * WARP_SIZE, VALUE_WARPS * WARP_SIZE);
     v_pipeline.init(WARP_SIZE, VALUE_WARPS * WARP_SIZE);
   }
 };
@@ -96,6 +104,9 @@ struct KeyNotes {
   TileHoles holes;
 };
 
+// The weights' product with these is their sum, as they were rounded.
+using Ones = Panels<8, TILE_KEYS * sizeof(Weight)>;
+
 struct Shared {
   QueryPanels q[Q_STAGES];
   KeyPanels k[KV_STAGES];
@@ -110,6 +121,7 @@ struct Shared {
   Pipeline<Q_STAGES> q_pipeline;  // a filled stage also announces the next piece
   Pipeline<KV_STAGES> k_pipeline;
   Pipeline<KV_STAGES> v_pipeline;
+  TypeIf<V_HAS_ZEROS, Ones, SharedTile<uint8_t, 1, CHUNK_BYTES>> ones;
 };
 
 // Tells the compiler that the lanes agree on a value. Branches on such values let it keep stages

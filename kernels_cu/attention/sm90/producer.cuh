@@ -106,10 +106,9 @@ __device__ inline void copy_keys(const Params& params, Unwidened& codes) {
     step.ask_for_next_piece();
     KeyNotes& notes = shared_memory<Shared>().notes[note_slot.stage];
     k_copier.copy(keys, codes.k, codes.k_pipeline, slot, &notes.holes);
-    if constexpr (HAS_KEY_SCALES) {
-      copy_scales(notes, p, keys);
-      codes.k_pipeline.filled[slot.stage].arrive_after_cp_async();
-    }
+    Mbarrier& filled = codes.k_pipeline.filled[slot.stage];
+    if constexpr (HAS_KEY_SCALES) copy_scales(notes, p, keys, filled);
+    if constexpr (IS_NVFP4) copy_groups(codes, slot, params, keys, filled);
     v_copier.copy(keys, codes.v, codes.v_pipeline, slot);
     slot.advance();
     note_slot.advance();
@@ -127,22 +126,33 @@ __device__ inline void provide_values(const Params& params, Unstaged&, int first
   });
 }
 
+// By both warps that widen. The fence and barrier of their first tile publish them.
+template <typename Tile>
+__device__ void fill_with_ones(Tile& tile) {
+  constexpr uint32_t ONES = codes::powers_of_two<Weight>(0), LANES = VALUE_WARPS * WARP_SIZE;
+  for (int chunk = threadIdx.x % LANES; chunk < sizeof(tile) / CHUNK_BYTES; chunk += LANES)
+    store_word(tile.data + chunk * CHUNK_BYTES, uint4{ONES, ONES, ONES, ONES});
+}
+
 template <typename Code = Cached>
 __device__ void provide_values(const Params&, Unwidened& codes, int first_key) {
   Shared& shared = shared_memory<Shared>();
   Slot<1> code_slot = {};
   Slot<KV_STAGES> slot = {};
-  const auto widen = [&](auto as, auto& to, auto& pipeline, auto& from, auto& code_pipeline) {
+  if constexpr (V_HAS_ZEROS) fill_with_ones(shared.ones);
+  const auto widen = [&](auto as, auto& to, auto& pipeline, auto& from, auto& code_pipeline,
+                         auto& groups) {
     code_pipeline.wait_filled(code_slot);
     Mbarrier& filled = pipeline.acquire(slot);
-    widen_rows<decltype(as), Code>(to[slot.stage], from[code_slot.stage], first_key);
+    widen_rows<decltype(as), Code>(to[slot.stage], from[code_slot.stage], groups[code_slot.parity],
+                                   first_key);
     fence_async_shared();
     code_pipeline.release(code_slot);
     filled.arrive();
   };
   for_each_step([&](Step) {
-    widen(Key{}, shared.k, shared.k_pipeline, codes.k, codes.k_pipeline);
-    widen(Weight{}, shared.v, shared.v_pipeline, codes.v, codes.v_pipeline);
+    widen(Key{}, shared.k, shared.k_pipeline, codes.k, codes.k_pipeline, codes.k_groups);
+    widen(Weight{}, shared.v, shared.v_pipeline, codes.v, codes.v_pipeline, codes.v_groups);
     code_slot.advance();
     slot.advance();
   });

@@ -36,13 +36,20 @@ __device__ void write_row(const ResultRow<WIDTH>& result, Mass mass, const Outpu
   if (pass.column == 0) output.write_mass(at, mass);
 }
 
+// The one scale of all of a head's values; 1 if there is none, or there are more.
+__device__ inline float value_scale(const Params& params, int kv_head) {
+  const Problem& p = params.problem;
+  if (IS_NVFP4) return params.groups.v.global_scale[0];
+  return V_BY_CHANNEL ? 1.0f : head_scale(p.v_scales, p.layer(), kv_head);
+}
+
 template <int WIDTH>
 __device__ void write_results(const Params& params, const HeadPiece& piece, int warp,
                               const Accumulator<WIDTH>& sums, const Softmax& softmax) {
   const Problem& p = params.problem;
   const QueryTile tile = piece.tile;
   const int kv_head = piece.kv_head, slot = uniform(piece.slot);
-  const auto [factors, masses] = softmax.totals(head_scale(p.v_scales, p.layer(), kv_head));
+  const auto [factors, masses] = softmax.totals(value_scale(params, kv_head));
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int row = thread_row(warp, i);

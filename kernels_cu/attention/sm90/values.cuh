@@ -22,8 +22,12 @@ template <typename Element, int BYTES = sizeof(Element)>
 class WeightedValues {
  public:
   Accumulator<VALUE_COLUMNS> sums;
+  Accumulator<8> weight_sums;  // in every column, if V_HAS_ZEROS
 
-  __device__ WeightedValues() { define_sums(sums); }
+  __device__ WeightedValues() {
+    define_sums(sums);
+    if (V_HAS_ZEROS) define_sums(weight_sums);
+  }
 
   __device__ void weigh(Scores& scores, Softmax& softmax, const QueryRow (&rows)[2],
                         const float* value_scales) {
@@ -35,11 +39,18 @@ class WeightedValues {
     for (int step = 0; step < VALUE_STEPS; ++step) weights[step] = scores.rounded<Element>(step);
   }
 
-  __device__ void shrink() { shrink_sums(sums, shrinkage); }
+  __device__ void shrink() {
+    shrink_sums(sums, shrinkage);
+    if (V_HAS_ZEROS) weight_sums.scale_rows(shrinkage);
+  }
 
   __device__ void start(const ValueOperand& tile) {
     warpgroup_mma<VALUE_STEPS, Element>(sums, weights, TileOperand<ValueOperand, true>(tile),
                                         has_sums);
+    if constexpr (V_HAS_ZEROS) {
+      const TileOperand ones(shared_memory<Shared>().ones);
+      warpgroup_mma<VALUE_STEPS, Element>(weight_sums, weights, ones, has_sums);
+    }
     has_sums = true;
   }
 
@@ -47,7 +58,25 @@ class WeightedValues {
 
   __device__ void collect() {
     pin_registers(sums);
+    if (V_HAS_ZEROS) pin_registers(weight_sums);
     pin_registers(weights);
+  }
+
+  // At a piece's end, if the sums are of codes with scales per channel.
+  __device__ void dequantize(const HeadChannels& head) {
+    const WarpChannels<VALUE_DIM> channels(head);
+#pragma unroll
+    for (int block = 0; block < VALUE_DIM / 8; ++block) {
+      const float2 scales = channels.scales(block);
+      const float2 zeros = V_HAS_ZEROS ? channels.zeros(block) : float2{};
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        float& sum = sums[4 * block + e];
+        if (V_HAS_ZEROS) sum -= (e % 2 ? zeros.y : zeros.x) * weight_sums[e];
+        sum *= e % 2 ? scales.y : scales.x;
+      }
+    }
+    pin_registers(sums);
   }
 
   __device__ Softmax completed(const Softmax& softmax) const { return softmax; }
@@ -120,6 +149,8 @@ class WeightedValues<Element, 1> {
 #pragma unroll
     for (int i = 0; i < sums.ENTRIES; ++i) sums[i] += product[i] * scales[i / 2 % 2];
   }
+
+  __device__ void dequantize(const HeadChannels&) const {}
 
   // Softmax itself has only counted the sinks.
   __device__ Softmax completed(Softmax softmax) const {

@@ -12,7 +12,7 @@ MMA_COLUMNS = 32
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    if problem.needs_portable or problem.options.batch_invariant:
+    if not problem.is_plain or problem.options.batch_invariant:
         return "it has no rotation, 4-bit codes, scales per channel or batch_invariant"
     if element_of(problem.options.q) not in FP8 or element_of(problem.keys.k) not in FP8:
         return "q and k are not both FP8"

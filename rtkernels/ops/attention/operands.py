@@ -73,11 +73,15 @@ def four_bit_element(operand: Operand) -> Element | None:
     return element if element and element.bits == 4 else None
 
 
+def has_zeros(operand: Operand) -> bool:
+    return isinstance(operand, Quantized) and operand.zeros is not None
+
+
 def is_by_channel(operand: Operand) -> bool:
     """Whether it has scales per channel or zero points, which attention/channels.cuh applies."""
     if isinstance(operand, Spec) or has_groups(operand):
         return False
-    return operand.zeros is not None or scale_grid(operand).shape[-1] > 1
+    return has_zeros(operand) or scale_grid(operand).shape[-1] > 1
 
 
 def element_of(operand: Operand) -> DType:

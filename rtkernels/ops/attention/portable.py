@@ -216,21 +216,15 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
         MULTIPLIES_FP8=tiles.multiplies_fp8,
         Q_VECTOR=vector_size(q_width, problem.q, problem.latent_q),
         KV_VECTOR=vector_size(kv_width, problem.k, problem.v),
-        GROUP_VECTOR=_group_vector(problem),
+        GROUP_VECTOR=problem.group_vector,
         **problem.constants(),
         **constants,
     )
 
 
-def _group_vector(problem: Problem) -> int:
-    k, v = problem.k_groups.scales, problem.v_groups.scales
-    return vector_size(math.gcd(k.shape[-1], v.shape[-1]), k, v) if k and v else 1
-
-
 def params(problem: Problem, served: range = ALL_REQUESTS) -> dict[str, object]:
     """The fields of `Params` that every kernel on attend.cuh has."""
-    groups = dict(k=problem.k_groups._asdict(), v=problem.v_groups._asdict())
-    return dict(problem=problem.params(served), groups=groups)
+    return dict(problem=problem.params(served), groups=problem.group_params())
 
 
 def _launch(

@@ -1,6 +1,7 @@
 """One checked attention call in the form that every attention kernel takes (problem.cuh)."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -161,9 +162,18 @@ class Problem:
     @property
     def needs_portable(self) -> bool:
         """Whether it has a feature that only the kernels on attend.cuh know."""
-        has_rope = self.options.rope_inv_freq is not None
-        is_narrow = four_bit_element(self.keys.k) is not None
-        return has_rope or is_narrow or any(self.by_channel) or self.has_head_tables
+        return self.options.rope_inv_freq is not None or self.has_head_tables
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has none of those, and no 4-bit codes, scales per channel or zero points."""
+        return not (self.needs_portable or four_bit_element(self.keys.k) or any(self.by_channel))
+
+    @property
+    def group_vector(self) -> int:
+        """How many of NVFP4's scales one load takes."""
+        k, v = self.k_groups.scales, self.v_groups.scales
+        return vector_size(math.gcd(k.shape[-1], v.shape[-1]), k, v) if k and v else 1
 
     @property
     def writes_padding(self) -> bool:
@@ -218,6 +228,10 @@ class Problem:
         """The fields of `Output`."""
         scales = dict(quant_scale=self.quant_scale, scale=self.out_scale)
         return dict(scales, out=self.out, lse=self.lse, group=divisor(self.group))
+
+    def group_params(self) -> dict[str, object]:
+        """The fields of `KeyAndValueGroups`."""
+        return dict(k=self.k_groups._asdict(), v=self.v_groups._asdict())
 
     def params(self, served: range = ALL_REQUESTS) -> dict[str, object]:
         """The fields of `Problem`, for a launch that serves the requests of so many queries."""

@@ -107,6 +107,10 @@ FULL_SIZE = [
         rope_inv_freq=rk.Spec((64,), "float64"),
     ),
     Example(rk.paged_attention, rk.Spec((64, 32, 128), "bfloat16"), _NVFP4, _NVFP4, *_PAGES[2:]),
+    *(
+        Example(rk.paged_attention, rk.Spec((64, 512, 32, 128), "bfloat16"), x, x, *_PAGES[2:])
+        for x in (_INT4, _NVFP4)
+    ),
     Example(
         rk.merge_states, rk.Spec((2, 64, 32, 128), "bfloat16"), rk.Spec((2, 64, 32), "float32")
     ),

@@ -49,6 +49,20 @@ def test_long_requests(rng, lengths, dtype, dims, k_quant, v_quant):
     batch.check(batch.paged())
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("dims", "k_quant", "v_quant"),
+    [
+        ((128, 128), ("int4", "token"), ("int4", "token")),
+        ((160, 96), ("int4", "head", "int8"), INT4_FRACTIONS),
+    ],
+)
+def test_prefill_with_split_keys_and_growing_scores(rng, dims, k_quant, v_quant):
+    lengths = [(1, 3000), (70, 2100), (5, 0), (130, 100)]
+    batch = batch_of(rng, lengths, k_quant, v_quant, dims=dims, dtype="bfloat16")
+    batch.check(batch.paged(), scale=0.5, sinks=normal(rng, 4, "float32", 3))
+
+
 def test_quantized_queries_without_pages_and_with_a_soft_cap(rng):
     quant = ("e5m2", "channel")
     batch = batch_of(

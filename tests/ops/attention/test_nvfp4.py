@@ -59,6 +59,12 @@ def test_other_heads_without_pages(rng, dims):
     batch.check(batch.ragged(), causal=True)
 
 
+@pytest.mark.hopper
+def test_prefill_with_scales_that_are_copied_singly(rng):
+    batch = batch_of(rng, [(70, 300), (3, 20)], (96, 32), "float16")
+    batch.check(batch.ragged(), causal=True)
+
+
 def keys(width=64, format=rk.NVFP4):
     scales = ones(5, 2, -(-width // format.block[1]), dtype="uint8")
     return rk.Quantized(ones(5, 2, width // 2, dtype="uint8"), scales, format)

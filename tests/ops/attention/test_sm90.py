@@ -31,6 +31,17 @@ def test_choice_of_kernels():
     assert "attention_sm90" not in planned(*specs(4096, 4096, head_dim=512))
 
 
+@pytest.mark.parametrize(
+    "format", [rk.Format("int4", (1, -1)), rk.Format("int8", (-1, 1, 1)), rk.NVFP4], ids=str
+)
+def test_prefill_over_any_codes_takes_it(format):
+    def prefill(q, k, v):
+        rk.attention(q, rk.quantize(k, format), rk.quantize(v, format))
+
+    kernels = record(prefill, specs(4096, 4096), {}, device=TYPICAL_DEVICES["sm_90a"])
+    assert kernels[-1][1].name == "attention_sm90"
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("page_size", [1, 8, 16, 96])
 def test_pages_by_gather_and_by_box(rng, page_size):

@@ -27,7 +27,7 @@ def _tiles(problem: Problem, device: Device) -> Tiles | None:
 def refusal(problem: Problem, device: Device) -> str | None:
     if Feature.wgmma in device.features:
         return "Hopper has a core of its own"
-    if problem.needs_portable or problem.has_key_scales or problem.options.batch_invariant:
+    if not problem.is_plain or problem.has_key_scales or problem.options.batch_invariant:
         return "it has no rotation, 4-bit codes, scales per key or channel, or batch_invariant"
     if problem.keys.run_starts or (problem.is_paged and problem.page_size % BOX_KEYS):
         return "a page is no multiple of 8 keys"

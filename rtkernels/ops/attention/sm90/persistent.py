@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rtkernels.ops.attention.operands import element_of
+from rtkernels.ops.attention.operands import element_of, has_zeros
 from rtkernels.ops.attention.problem import Problem
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits, in_one_array
 from rtkernels.ops.common import wgmma
+from rtkernels.ops.common.cache_groups import GROUP_CHANNELS
 from rtkernels.ops.common.tiling import ceil_div, round_up
 from rtkernels.ops.common.tma import has_map, has_whole_vectors
 from rtkernels.runtime import (
@@ -34,8 +35,9 @@ MAX_TINY_TOKENS = 64  # portable, and here, on an H100: 32 tokens 5.5 and 10 us,
 VALUE_WARPS = 2
 KV_STAGES = 2
 PANEL_BYTES = 128
-FP8_ROWS_OF_ONES = 8
+ROWS_OF_ONES = 8
 NOTE_STAGES = 4
+GROUP_STAGES = 2
 BUFFER_BYTES = 224 * 1024  # of shared memory; barriers and pieces take the rest
 
 MAX_TILE_REGISTERS = 176  # of a consumer's thread, for scores, weights and their product
@@ -64,11 +66,11 @@ class Tiles:
 
 def refusal(problem: Problem, device: Device) -> str | None:
     if problem.needs_portable:
-        return "it has no rotation of keys, 4-bit codes, scales per channel or tables per head"
+        return "it has no rotation of keys or tables per head"
     query, cached = element_of(problem.options.q), element_of(problem.keys.k)
     is_fp8 = query == cached == DType.float8_e4m3fn and problem.value_dim <= MAX_FP8_VALUE_DIM
-    if not (query in HALVES or (is_fp8 and not problem.has_key_scales)):
-        return "an 8-bit q needs e4m3 throughout, values of up to 128, and no scales per token"
+    if not (query in HALVES or (is_fp8 and problem.is_plain and not problem.has_key_scales)):
+        return "an 8-bit q needs e4m3 throughout, values of up to 128, and one scale a head"
     if max(problem.head_dim, problem.value_dim) > MAX_HEAD_DIM:
         return "heads are larger than 256"
     if not all(map(has_whole_vectors, (problem.q, problem.k, problem.v, problem.out))):
@@ -86,6 +88,17 @@ def _widens(problem: Problem) -> bool:
     return problem.k.dtype.itemsize < problem.q.dtype.itemsize
 
 
+def _staged_bytes(problem: Problem, widened_bytes: int) -> int:
+    """Of shared memory that a key and its value take beside the stages: codes, notes and ones."""
+    if not _widens(problem):
+        return 0
+    codes = sum(round_up(array.shape[-1], PANEL_BYTES) for array in (problem.k, problem.v))
+    scales = 2 * DType.float32.itemsize if problem.has_key_scales else 0
+    groups = widened_bytes // 2 // GROUP_CHANNELS if problem.k_groups.scales else 0
+    ones = 2 * ROWS_OF_ONES if has_zeros(problem.keys.v) else 0
+    return codes + NOTE_STAGES * scales + GROUP_STAGES * groups + ones
+
+
 def choose_tiles(problem: Problem) -> Tiles:
     """As many keys as registers and shared memory allow, then a second buffer for queries.
 
@@ -98,12 +111,11 @@ def choose_tiles(problem: Problem) -> Tiles:
     if max(dims) <= 128 and not modifies_scores:
         return Tiles(keys=128, q_stages=1, q_in_registers=True)
     key_bytes, value_bytes = (round_up(2 * dim, PANEL_BYTES) for dim in dims)
-    code_bytes = sum(round_up(dim, PANEL_BYTES) for dim in dims) if _widens(problem) else 0
-    scale_bytes = NOTE_STAGES * 2 * DType.float32.itemsize if problem.has_key_scales else 0
+    staged_bytes = _staged_bytes(problem, key_bytes + value_bytes)
 
     def fits(tiles: Tiles) -> bool:
         queries = tiles.q_stages * TILE_ROWS * key_bytes
-        keys = tiles.keys * (KV_STAGES * (key_bytes + value_bytes) + code_bytes + scale_bytes)
+        keys = tiles.keys * (KV_STAGES * (key_bytes + value_bytes) + staged_bytes)
         results = TILE_ROWS // 2 * value_bytes
         registers = tiles.keys // 2 + tiles.keys // 4 + value_bytes // 4
         return queries + keys + results <= BUFFER_BYTES and registers <= MAX_TILE_REGISTERS
@@ -131,7 +143,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
         MIN_PART_KEY_TILES=part_tiles if slots else MIN_PART_KEY_TILES,
         **constants,
     )
-    key_bytes = (problem.head_dim + problem.value_dim) * problem.k.dtype.itemsize
+    key_bytes = (problem.k.shape[-1] + problem.v.shape[-1]) * problem.k.dtype.itemsize
     limits = dict(num_slots=slots, section_keys=device.l2_bytes // L2_SECTIONS // key_bytes)
     yield Launch(plan, grid=1, params=dict(params, records=split_params["records"], **limits))
 
@@ -140,7 +152,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     yield Launch(
         _kernel(problem, tiles, dict(constants, BOX_KEYS=box_keys)),
         grid=device.multiprocessors,
-        params=dict(params, splits=split_params, **maps),
+        params=dict(params, splits=split_params, groups=problem.group_params(), **maps),
     )
     if slots:
         yield splits.merge()
@@ -153,16 +165,21 @@ def _kernel(problem: Problem, tiles: Tiles, constants: dict[str, Any]) -> Kernel
     dtype = element_of(problem.options.q)
     value_columns = round_up(problem.value_dim, PANEL_BYTES // dtype.itemsize)
     if dtype not in HALVES:
-        value_columns += FP8_ROWS_OF_ONES
+        value_columns += ROWS_OF_ONES
     key = DType.float16 if _widens(problem) else dtype
-    weight = dtype if problem.has_key_scales else key
-    forms = wgmma.Form(tiles.keys, key, key), wgmma.Form(value_columns, weight, weight)
+    weight = dtype if problem.has_key_scales and not problem.by_channel[1] else key
+    forms = [wgmma.Form(tiles.keys, key, key), wgmma.Form(value_columns, weight, weight)]
+    if has_zeros(problem.keys.v):
+        forms.append(wgmma.Form(ROWS_OF_ONES, weight, weight))
     return Kernel(
         "attention/sm90/attention_sm90.cu",
         THREADS=THREADS,
         headers=problem.headers | wgmma.headers(*forms),
         Q_IN_REGISTERS=tiles.q_in_registers,
         Q_STAGES=tiles.q_stages,
+        K_HAS_ZEROS=has_zeros(problem.keys.k),
+        V_HAS_ZEROS=has_zeros(problem.keys.v),
+        GROUP_VECTOR=problem.group_vector,
         **constants,
     )
 

@@ -41,7 +41,7 @@ class Division:
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    if problem.needs_portable:
+    if not problem.is_plain:
         return "it has no scales per channel"
     if problem.value_dim not in LATENT_DIMS or problem.head_dim not in PE_DIMS:
         return "the latents are not 256 or 512 wide, with a rotary part of 64 or none"
