@@ -68,37 +68,49 @@ struct Units {
 
 // Half a step is decoded while the half before is multiplied.
 template <typename Sums>
-__device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
+__device__ void add_decoded_step(Sums& sums, Units& units, Consumer& consumer,
+                                 const GroupWords* groups, int index) {
   constexpr int HALF = STEP_PRODUCTS / 2;
+  const auto b = operand<!WEIGHTS_ARE_A>(consumer.stage());
+  consumer.wait_for_stage();
+  StepCodes codes;
+  codes.read(consumer.stage(), groups, Strip(consumer.warp));
+#pragma unroll
+  for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
+    Fragment a[HALF];
+#pragma unroll
+    for (int i = 0; i < 4 * HALF; ++i) a[i / 4][i % 4] = codes.decode(first + i / 4, i % 4);
+    pin_registers(a);
+    if (KEEPS_UNITS && (first == 0 || STEP_GROUPS > 1)) {
+      wgmma_wait<0>();  // meanwhile the other consumer has the tensor cores
+      pin_registers(sums);
+      units.change(sums, codes.group_word(first, 0).parts().unit,
+                   codes.group_word(first, 1).parts().unit);
+      pin_registers(sums);
+    }
+    wgmma_fence();
+    warpgroup_mma<HALF, OperandA, OperandB>(sums, a, b, index > 0 || first > 0, first);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (first == 0) consumer.move_on();
+  }
+}
+
+// Chunk by chunk. At 33 tokens on an H100, a flat loop over the steps was 4 to 16% slower.
+template <typename Sums>
+__device__ void sum_decoding(Sums& sums, Consumer& consumer, int steps) {
   Units units;
   if (KEEPS_UNITS) sums = {};
 #pragma unroll 1
-  for (int index = 0; index < steps; ++index) {
-    const auto b = operand<!WEIGHTS_ARE_A>(consumer.stage());
-    const GroupWords* groups = consumer.wait_for_words(index);
-    consumer.wait_for_stage();
-    StepCodes codes;
-    codes.read(consumer.stage(), groups, Strip(consumer.warp));
-#pragma unroll
-    for (int first = 0; first < STEP_PRODUCTS; first += HALF) {
-      Fragment a[HALF];
-#pragma unroll
-      for (int i = 0; i < 4 * HALF; ++i) a[i / 4][i % 4] = codes.decode(first + i / 4, i % 4);
-      pin_registers(a);
-      if (KEEPS_UNITS && (first == 0 || STEP_GROUPS > 1)) {
-        wgmma_wait<0>();  // meanwhile the other consumer has the tensor cores
-        pin_registers(sums);
-        units.change(sums, codes.group_word(first, 0).parts().unit,
-                     codes.group_word(first, 1).parts().unit);
-        pin_registers(sums);
-      }
-      wgmma_fence();
-      warpgroup_mma<HALF, OperandA, OperandB>(sums, a, b, index > 0 || first > 0, first);
-      wgmma_commit();
-      if (first > 0) consumer.release_words(index, steps);
-      wgmma_wait<1>();
-      if (first == 0) consumer.move_on();
-    }
+  for (int index = 0; index < steps;) {
+    const GroupWords* groups = consumer.wait_for_words(0);
+    const int end = HAS_CHUNKS ? min(index + CHUNK_STEPS, steps) : steps;
+#pragma unroll 1
+    do {
+      add_decoded_step(sums, units, consumer, groups, index);
+      groups += STEP_GROUPS;
+    } while (++index < end);
+    consumer.release_words(end - 1, end);
   }
   wgmma_wait<0>();
   pin_registers(sums);
