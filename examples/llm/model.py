@@ -118,10 +118,8 @@ class Model:
         y = rk.rmsnorm(x, layer.mlp_norm, eps=self.eps)
         logits = self.linear(y, layer.router, out_dtype="float32")
         routing = rk.moe_route(logits, top_k=self.experts_per_token, renormalize=self.renormalize)
-        y = rk.fused_moe(
-            y, layer.gate_up, layer.down, *routing, batch_invariant=self.batch_invariant
-        )
-        return rk.scaled_add(x, y)
+        experts = layer.gate_up, layer.down
+        return rk.fused_moe(y, *experts, *routing, residual=x, batch_invariant=self.batch_invariant)
 
     def linear(self, x: Array, weight: Weight, **options: Any) -> Array:
         options.update(norm_eps=self.eps, batch_invariant=self.batch_invariant)
