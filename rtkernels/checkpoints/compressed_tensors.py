@@ -2,6 +2,8 @@
 
 import re
 
+import torch
+
 import rtkernels as rk
 from rtkernels.checkpoints.integer import act_order
 from rtkernels.checkpoints.scheme import (
@@ -70,7 +72,7 @@ class CompressedTensors(Scheme):
     def weight(self, module: str, tensors: Tensors) -> rk.Quantized:
         settings, scales = self._settings(module), tensors["weight_scale"]
         block = _block(settings)
-        zeros = None if settings.get("symmetric", True) else tensors["weight_zero_point"]
+        zeros = _zero_points(settings, tensors)
         g_idx = act_order(tensors.get("weight_g_idx"), block[1])
         if "weight_packed" not in tensors:
             if g_idx is not None:
@@ -94,6 +96,14 @@ class CompressedTensors(Scheme):
             group_size=block[1],
             in_features=int(tensors["weight_shape"][-1]),
         )
+
+
+def _zero_points(weights: Config, tensors: Tensors) -> torch.Tensor | None:
+    if not weights.get("symmetric", True):
+        return tensors["weight_zero_point"]
+    if "weight_zero_point" in tensors and tensors["weight_zero_point"].float().any():
+        raise ValueError("it has zero points, but quantization_config calls it symmetric")
+    return None
 
 
 def _block(weights: Config) -> tuple[int, int]:

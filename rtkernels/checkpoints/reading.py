@@ -32,7 +32,10 @@ class StoredWeight(NamedTuple):
 
 def read_config(config: Config) -> Scheme:
     """Raises a `ValueError` that names any method, key or value that is not implemented."""
-    return SCHEMES[choice(config, "quant_method", SCHEMES)](config)
+    try:
+        return SCHEMES[choice(config, "quant_method", SCHEMES)](config)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"quantization_config is malformed ({error!r}): {config}") from None
 
 
 def find_weights(scheme: Scheme, names: Iterable[str]) -> dict[str, StoredWeight]:

@@ -71,6 +71,8 @@ def byte_weight(
         scales = scales.view(torch.float8_e8m0fnu)
     scales = scales.float()
     if block == (1, -1):
+        if scales.numel() not in (1, len(codes)):
+            raise ValueError(f"it has scales of shape {list(scales.shape)}, but no block size")
         scales = scales.view(-1, 1).expand(len(codes), 1).contiguous()
         zeros = None if zeros is None else zeros.view(-1, 1).expand_as(scales).contiguous()
     format = rk.Format(elements[codes.dtype], block, zero_point=zeros is not None)

@@ -190,6 +190,7 @@ def test_settings_in_a_file_of_their_own(tmp_path, name):
         ("gptq-v1", "checkpoint_format", "marlin"),
         ("gptq-v1", "rotation", "hadamard"),
         ("gptq-v1", "dynamic", {".*": {"adapter": {"rank": 8}}}),
+        ("ct-fp8", "config_groups", ["group_0"]),
         ("ct-fp8", "transform_config", {"config_groups": {}}),
         ("ct-fp8", "sparsity_config", {"format": "sparse-24-bitmask"}),
         ("modelopt-fp8", "quant_algo", "W4A8_AWQ"),
@@ -219,6 +220,15 @@ def test_a_tensor_too_many_or_too_few(tmp_path, added, removed, message):
     )
     with pytest.raises(ValueError, match=message):
         rk.transformers.load(path.parent)
+
+
+def test_settings_that_contradict_the_tensors(tmp_path):
+    with pytest.raises(ValueError, match="no block size"):
+        rk.transformers.load(edited("fp8-blocks", tmp_path, weight_block_size=None))
+    config = shutil.copytree(FOLDERS / "ct-w4a16", tmp_path / "copy") / "config.json"
+    config.write_text(config.read_text().replace('"symmetric": false', '"symmetric": true'))
+    with pytest.raises(ValueError, match="has zero points"):
+        rk.transformers.load(config.parent)
 
 
 def test_codes_without_their_settings_are_refused(tmp_path):
