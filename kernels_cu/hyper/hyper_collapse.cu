@@ -1,9 +1,9 @@
 // A hyper-connection's gates from the sums of hyper_project.cu, and the next block's input.
 //
 //   logit = scale (weight . rmsnorm(all streams)) + bias, in three parts: pre, post and comb
-//   x     = sum over i of (sigmoid(pre[i]) + eps) streams[i], and if it NORMALIZES, the norm of
-//   that post  = 2 sigmoid(post) comb  = softmax(each row) + eps, whose columns and rows are then
-//   made to sum to one in turn
+//   x     = sum over i of (sigmoid(pre[i]) + eps) streams[i], or if it NORMALIZES, its norm
+//   post  = 2 sigmoid(post)
+//   comb  = softmax(each row) + eps, whose columns and rows are then made to sum to one in turn
 //
 // A head has only the first part. A block takes a token, and the last tokens come first, since L2
 // may still hold them. Memory bounds the speed.
@@ -123,7 +123,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   find_logits(p, token, shared);
 
-  Run<T> x[TILES];
+  using Held = TypeIf<NORMALIZES && is_same<T, float16>, float, T>;  // only its norm need fit T
+  Run<Held> x[TILES];
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) {
     Run<float> sums = {};
@@ -131,8 +132,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < STREAMS; ++i) {
       add_multiple(sums, sigmoid(shared.logits[i]) + p.eps, runs[tile].streams[i]);
     }
-    x[tile] = from_floats<T>(sums);
-    if (!NORMALIZES) store_run<PIECE>(p.x.row(token), own_start(tile), p.hidden, x[tile]);
+    x[tile] = from_floats<Held>(sums);
+    if (!NORMALIZES) {
+      store_run<PIECE>(p.x.row(token), own_start(tile), p.hidden, from_floats<T>(sums));
+    }
   }
   if constexpr (NORMALIZES) {
     p.norm.write(p.x.row(token), 0, p.hidden, shared.squares, [&](int tile) { return x[tile]; });

@@ -9,7 +9,8 @@
 #include "common/arrays.cuh"
 #include "common/run_product.cuh"
 
-__device__ inline float sum_of_squares(const Run<T>& run) {
+template <typename Element>
+__device__ float sum_of_squares(const Run<Element>& run) {
   const Run<float> values = to_floats(run);
   float sum = 0.0f;
 #pragma unroll

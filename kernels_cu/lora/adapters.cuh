@@ -13,6 +13,10 @@
 
 constexpr int TILE_ROWS = WARP_SIZE, ROW_RUNS = TILE_ROWS / RUN_ROWS;
 
+// What the shrink leaves for the expand. It may lie outside float16's range.
+constexpr bool LOW_IS_SCALED = is_same<T, float16>;
+using Low = TypeIf<LOW_IS_SCALED, float, T>;
+
 // The rows of a tile that share a matrix.
 struct Group {
   int adapter;

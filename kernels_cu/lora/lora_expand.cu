@@ -6,15 +6,16 @@
 // Constants: those of adapters.cuh, Y_PIECE (elements that the parts of y are aligned to).
 
 #include "common/ptx/sync.cuh"
+#include "common/reduce.cuh"
 #include "lora/adapters.cuh"
 
 constexpr int MAX_PARTS = 8;
-constexpr int MIN_BLOCKS = 512 / THREADS;  // 128 registers each
+constexpr int MIN_BLOCKS = (LOW_IS_SCALED ? 384 : 512) / THREADS;  // 168 or 128 registers each
 static_assert(2 * FEATURE_TILES == RUN);
 
 struct Params {
   Adapters adapters;
-  Rows<const T> low;     // [row, part, r]
+  Rows<const Low> low;   // [row, part, r]
   Rows<const Weight> b;  // [adapter, expert, column, r]
   Floats scales;         // [adapter]
   Rows<T> y;
@@ -53,7 +54,37 @@ __device__ Run<Weight> load_ranks(const Weight* row, int start, int rank) {
   return run;
 }
 
-__device__ Sums multiply(const Params& p, const Group& group, const Columns& columns) {
+// The power of two that brings the largest magnitude in a row of `low` just below 2^15.
+__device__ float scale_of(const Low* row, int rank) {
+  constexpr uint32_t EXPONENT = 0x7F800000;
+  float largest = 0x1p-64f;
+  for (int r = 0; r < rank; r += RUN_STEP) {
+    const Run<float> values = to_floats(load_run<RUN>(row, r + run_start(), rank));
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) largest = fmaxf(largest, fabsf(values[i]));
+  }
+  largest = reduce_lanes<ROW_LANES>(largest, Max{});
+  return __uint_as_float(__float_as_uint(largest * 0x1p-14f) & EXPONENT);
+}
+
+__device__ Run<T> narrowed(const Run<Low>& run, float scale) {
+  if constexpr (!LOW_IS_SCALED) return reinterpret_cast<const Run<T>&>(run);
+  Run<float> values = to_floats(run);
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) values[i] *= 1.0f / scale;
+  return from_floats<T>(values);
+}
+
+// Leaves in `scales` what each row of the sums must be multiplied by.
+__device__ Sums multiply(const Params& p, const Group& group, const Columns& columns,
+                         float (&scales)[ROW_RUNS]) {
+  const auto low_row = [&](int run) {
+    return group.has(run) ? p.low.row(group.row(run), columns.part) : nullptr;
+  };
+#pragma unroll
+  for (int run = 0; run < ROW_RUNS; ++run) {
+    scales[run] = LOW_IS_SCALED ? scale_of(low_row(run), group.rank) : 1.0f;
+  }
   Sums sums;
   for (int r = 0; r < group.rank; r += RUN_STEP) {
     Operands step;
@@ -66,8 +97,8 @@ __device__ Sums multiply(const Params& p, const Group& group, const Columns& col
     }
 #pragma unroll
     for (int run = 0; run < ROW_RUNS; ++run) {
-      const T* row = group.has(run) ? p.low.row(group.row(run), columns.part) : nullptr;
-      step.rows[run] = load_run<RUN>(row, r + run_start(), group.rank);
+      const Run<Low> low = load_run<RUN>(low_row(run), r + run_start(), group.rank);
+      step.rows[run] = narrowed(low, scales[run]);
     }
     sums.add(step);
   }
@@ -90,13 +121,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
       const T* row = group.has(run) ? p.y.row(group.row(run)) : nullptr;
       old[run] = load_run<Y_PIECE>(row, start, columns.end);
     }
-    Sums sums = multiply(p, group, columns);
+    float row_scales[ROW_RUNS];
+    Sums sums = multiply(p, group, columns, row_scales);
 #pragma unroll
     for (int run = 0; run < ROW_RUNS; ++run) {
       if (!group.has(run)) continue;
+      const float factor = LOW_IS_SCALED ? scale * row_scales[run] : scale;
       Run<float> values = to_floats(old[run]);
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) values[i] = fmaf(scale, sums.at(run, i / 2, i % 2), values[i]);
+      for (int i = 0; i < RUN; ++i) values[i] = fmaf(factor, sums.at(run, i / 2, i % 2), values[i]);
       store_run<Y_PIECE>(p.y.row(group.row(run)), start, columns.end, from_floats<T>(values));
     }
   });

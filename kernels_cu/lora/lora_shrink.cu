@@ -15,7 +15,7 @@ struct Params {
   Adapters adapters;
   Rows<const T> x;       // [row, depth]
   Rows<const Weight> a;  // [adapter, expert, part * max_rank + r, depth]
-  Rows<T> low;           // [row, part, r], filled up with zeros to a whole run
+  Rows<Low> low;         // [row, part, r], filled up with zeros to a whole run
   int depth;
   int part_blocks;
 };
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       float sum = 0.0f;
 #pragma unroll
       for (int warp = 0; warp < WARPS; ++warp) sum += shared[warp][row][r];
-      store_word(p.low.row(group.first_row + row, part) + first + r, from_float<T>(sum));
+      store_word(p.low.row(group.first_row + row, part) + first + r, from_float<Low>(sum));
     }
     __syncthreads();
   });

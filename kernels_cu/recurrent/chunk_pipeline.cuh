@@ -71,6 +71,15 @@ struct Strip {
     return __all_sync(FULL_WARP, zero == 0.0f);
   }
 
+  // Whether Mamba's time steps were too small for float16 to hold their writes. By the whole warp.
+  __device__ bool has_underflowed() const {
+    if (!SELECTIVE || !is_same<T, float16>) return false;
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < state.ENTRIES; ++i) largest = fmaxf(largest, fabsf(state[i]));
+    return __all_sync(FULL_WARP, largest < 0x1p-13f);
+  }
+
   // Calls `visit(entry in registers, entry in memory)`.
   template <typename Element, typename Function>
   __device__ void pair_up(Element* head, int64_t stride, int first_column, Function visit) {
@@ -155,7 +164,7 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
       advance(strip, shared_memory<Shared>().stages[stage], warp, p.scale);
       announce(Event::used, stage);
     }
-    const bool has_failed = !strip.is_finite();
+    const bool has_failed = !strip.is_finite() || strip.has_underflowed();
     if (lane_index() == 0) store_word(p.failure(index, head, column), uint8_t(has_failed));
     if (has_failed) return;
     strip.pair_up(p.new_states.row(p.layer[0], request.slot, head), p.new_states.strides[3], column,

@@ -48,7 +48,8 @@ def add_lora(
 ) -> A:
     """`y[t] += scales[i] * b[i] @ a[i] @ x[t]` in place, where `i` is token `t`'s adapter.
 
-    `a[i] @ x[t]` is rounded to the dtype of `x`. A row's bits never depend on the other rows.
+    `a[i] @ x[t]` is rounded to the precision of `x`, though not to float16's range. A row's bits
+    never depend on the other rows.
 
     Args:
         y: `[rows, out_features]`: the result of the layer's own weight, in whatever format that is.
@@ -148,7 +149,8 @@ class AddLora(Op):
         if self.b.size == 0:
             return
         a, b = (self._by_expert(matrices) for matrices in (self.a, self.b))
-        low = Spec((rows, len(widths), round_up(max_rank, RUN)), y.dtype)
+        low_dtype = DType.float32 if y.dtype == DType.float16 else y.dtype
+        low = Spec((rows, len(widths), round_up(max_rank, RUN)), low_dtype)
         shared = dict(adapters=self._adapters(), low=low)
 
         tiles = 1 if rows <= FEW_ROWS else min(ceil_div(max_rank, RUN_ROWS), FEATURE_TILES)

@@ -60,6 +60,16 @@ def test_a_connection_after_a_block(rng, shape, dtype, shift):
     assert_close(comb, expected[2], atol=NOISE)
 
 
+def test_only_the_norm_of_the_input_need_fit_float16(rng):
+    streams = padded(rng, (3, 3, 37), "float16", 1).array
+    assign(streams, rng.uniform(4e4, 6e4, streams.shape))
+    learned, gain = parameters(rng, 3, 37), normal(rng, 37, "float32")
+    assign(learned[2], 9)
+    expected, *_ = reference.hyper_connection(*map(host, (streams, *learned)))
+    x, *_ = rk.hyper_connection(streams, *learned, norm_weight=gain)
+    assert_close(x, rmsnorm(expected, host(gain)), atol=4 * NOISE)
+
+
 def test_the_first_connection_and_the_head(rng):
     streams = normal(rng, (5, 4, 1032), "bfloat16")
     learned, of_head = parameters(rng, 4, 1032), parameters(rng, 4, 1032, parts=1)

@@ -58,6 +58,13 @@ def test_odd_sizes_and_views_with_float32_adapters(rng):
     y.assert_padding_untouched()
 
 
+def test_the_low_rank_values_need_not_fit_float16(rng):
+    call = random_call(rng, 9, 37, (5, 0, 34), [3, 1], "float16", "float32")
+    for x, a, b in (1e4, 1e2, 1e-3), (1e-3, 1e-3, 1e4):
+        factors = dict(y=0, x=x, a=a, b=b)
+        check(call | {n: device(f * host(call[n]), call[n].dtype) for n, f in factors.items()})
+
+
 def test_one_adapter_for_all(rng):
     call = random_call(rng, 40, 64, (264,), [16, 16])
     check({name: call[name] for name in "yxab"} | dict(adapter_ids=1, scales=0.5))

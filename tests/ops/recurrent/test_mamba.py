@@ -72,6 +72,16 @@ def test_a_state_beyond_float16s_range_is_done_again(rng):
     check(call)
 
 
+def test_a_state_below_float16s_range_is_done_again(rng):
+    call = random_call(rng, [40], dtype="float16")
+    assign(call["states"], 0)
+    assign(call["dt_bias"], -17)
+    expected = device(host(call["states"]), "float32")
+    rk.mamba2_scan(**call | dict(states=expected), batch_invariant=True)
+    assert_close(rk.mamba2_scan(**call)[1], host(expected), atol=1e-10)
+    check(call)
+
+
 def test_rejected_drafts_leave_no_trace(rng):
     call = random_call(rng, [6], slots=3) | dict(cu_seqlens=starts_of([3]))
     kept, before = device([[0, 1, 2]], "int32"), device(host(call["states"]), "float32")
