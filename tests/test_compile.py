@@ -40,6 +40,11 @@ def variants(file, target):
     return kernels
 
 
+@functools.cache
+def compiled(kernel, target):
+    return compile_offline(kernel, TYPICAL_DEVICES[target])
+
+
 def assert_clean(report, kernel, device):
     assert report.warnings == [], kernel
     assert report.shared_bytes <= (device.shared_bytes if device.hopper else PORTABLE_SHARED_BYTES)
@@ -60,9 +65,16 @@ def tolerated_spills(kernel):
 def test_kernel_compiles(file, target):
     device = TYPICAL_DEVICES[target]
     for kernel in variants(file, target):
-        report = compile_offline(kernel, device)
+        report = compiled(kernel, target)
         assert_clean(report, kernel, device)
         assert spills_in_main_loops(report) <= tolerated_spills(kernel), kernel
+
+
+def test_hoppers_mla_spills_nothing_even_with_stream_k_over_codes():
+    """Its roles have the fewest registers there, and the most to remember."""
+    kernels = variants("mla/sm90/mla_sm90.cu", "sm_90a")
+    assert any(k.constants["SPLITS_KEYS"] and k.constants["HAS_PACKED_ROWS"] for k in kernels)
+    assert [k for k in kernels if compiled(k, "sm_90a").spilled_bytes] == []
 
 
 @pytest.mark.parametrize("file", FILES)

@@ -82,4 +82,5 @@ struct Shared {
   Pipeline<STAGES> key_pipeline;
   Pipeline<1> handover_pipeline;
   ShareSearch search;
+  Share share;
 };

@@ -38,6 +38,14 @@ __device__ void visit_own_tile(const Problem& p, Visit visit) {
   });
 }
 
+// By the whole block. Where codes widen, the roles have no registers to spare for their share.
+__device__ const Share& set_aside(const Share& share) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.share = share;
+  __syncthreads();
+  return shared.share;
+}
+
 // Each role walks the block's pieces for itself.
 template <typename Role>
 __device__ __forceinline__ SplitTile play(const Params& params, const Share& share) {
@@ -87,10 +95,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   wait_for_prior_kernel();
 
   const int worker = blockIdx.x / ROW_PEERS;
-  Share share = {};
+  Share found = {};
   if (SPLITS_KEYS)
-    share = find_share<PIECE_ROWS, TILE>(p, worker, gridDim.x / ROW_PEERS, shared.search,
+    found = find_share<PIECE_ROWS, TILE>(p, worker, gridDim.x / ROW_PEERS, shared.search,
                                          params.tile_parts);
+  const Share& share = SPLITS_KEYS && WIDENS ? set_aside(found) : found;
   if (warpgroup_index() == 0) {
     shrink_registers<PRODUCER_REGISTERS>();
     const SplitTile record =

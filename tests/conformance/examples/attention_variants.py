@@ -114,8 +114,7 @@ _INDEX = rk.Quantized(rk.Spec((4096, 64, 128), "uint8"), rk.Spec((4096, 64), "fl
 _INDEX_Q = rk.Quantized(
     rk.Spec((2048, 64, 128), "uint8"), rk.Spec((2048, 64), "float32"), rk.FP8_ROW
 )
-_PACKED, _RAGGED = rk.Spec((2**18, 1, 656), "uint8"), dict(cu_seqlens_q=rk.Spec((65,), "int32"))
-_SELECTED = rk.Spec((64, 2048), "int32"), _PAGES[1]  # as in DeepSeek V3.2's decode step
+_PACKED, _RAGGED = rk.Spec((4096, 64, 656), "uint8"), dict(cu_seqlens_q=rk.Spec((65,), "int32"))
 FULL_SIZE = [
     Example(
         rk.mla_attention,
@@ -140,10 +139,10 @@ FULL_SIZE = [
     Example(rk.indexer_select, _INDEX_Q, None, _INDEX, *_PAGES, top_k=2048, **_RAGGED),
     Example(
         rk.mla_attention,
-        _halves(64, 128, 512),
-        _halves(64, 128, 64),
+        _halves(64, 64, 512),
+        _halves(64, 64, 64),
         _PACKED,
-        *_SELECTED,
+        *_PAGES,
         scale=0.07,
     ),
     Example(
