@@ -56,7 +56,12 @@ class Linear:
         self, x: Tensor, norm: Norm | None = None, addend: Tensor | None = None, **options: Any
     ) -> Tensor:
         """The product of `norm(x + addend)`. The options are those of `rk.linear`."""
+        return rk.linear(**self.arguments(x, norm, addend) | options)
+
+    def arguments(self, x: Tensor, norm: Norm | None, addend: Tensor | None) -> dict[str, Any]:
+        """Those of that product. What it cannot do itself is done here."""
         operand: Operand = x
+        options: dict[str, Any] = dict(bias=self.bias, out_dtype=self.dtype, constant_weight=True)
         if norm is None:
             operand = self._encoded(x)
         elif self.input_format and self.input_limit is None:
@@ -65,10 +70,7 @@ class Linear:
             operand = self._encoded(norm(x, addend))
         else:
             options.update(norm_weight=norm.weight, norm_eps=norm.eps)
-        options.setdefault("bias", self.bias)
-        return rk.linear(
-            operand, self.weight, out_dtype=self.dtype, constant_weight=True, **options
-        )
+        return dict(options, x=operand, weight=self.weight)
 
     def rehearse(self, plan: Rehearsal, most: int, dtype: torch.dtype, bias: Tensor | None) -> None:
         """For inputs of `dtype`, with the bias and without: an engine may add it later."""
@@ -122,14 +124,12 @@ class Rotation:
         """`qkv` is one tensor or three."""
         return rk.qk_norm_rope(qkv, positions, *cache, slots, **self._options)[0]
 
-    def rehearse(self, plan: Rehearsal, most: int, row: Tensor, cache: KvCache) -> None:
-        """`row` is like one token of `qkv`."""
-
-        def run(tokens: int) -> None:
-            indices = plan.empty(tokens, dtype=torch.int64)
-            self(row.new_empty(tokens, *row.shape), indices, cache, indices)
-
-        plan.add_by_tokens(run, most, self, row, cache)
+    def of_product(
+        self, product: dict[str, Any], positions: Tensor, cache: KvCache, slots: Tensor
+    ) -> Tensor:
+        """The same from the projection's `arguments`, in one kernel where there are few tokens."""
+        written = dict(k_cache=cache[0], v_cache=cache[1], slots=slots)
+        return rk.project_qkv(positions=positions, **product, **written, **self._options)[0]
 
 
 @dataclasses.dataclass(eq=False)

@@ -38,11 +38,11 @@ def not_ours(result):
 @pytest.mark.parametrize(
     ("kind", "ops", "declined"),
     [
-        ("llama", {"qk_norm_rope", "linear(norm_weight)", "linear(residual)"}, set()),
-        ("qwen2", {"qk_norm_rope", "linear(bias)"}, set()),
-        ("qwen3", {"qk_norm_rope(q_weight)"}, set()),
-        ("mistral", {"qk_norm_rope", "paged_attention(window)"}, set()),
-        ("qwen3_moe", {"qk_norm_rope", "moe_route", "fused_moe"}, set()),
+        ("llama", {"project_qkv", "linear(norm_weight)", "linear(residual)"}, set()),
+        ("qwen2", {"project_qkv(bias)"}, set()),
+        ("qwen3", {"project_qkv(q_weight)"}, set()),
+        ("mistral", {"project_qkv", "paged_attention(window)"}, set()),
+        ("qwen3_moe", {"project_qkv", "moe_route", "fused_moe"}, set()),
         ("gemma2", {"paged_attention(softcap)", "paged_attention(window)"}, {"fused layer"}),
         ("deepseek_v2", {"mla_attention", "rope", "fused_moe"}, {"fused layer"}),
     ],

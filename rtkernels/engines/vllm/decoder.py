@@ -63,15 +63,19 @@ class Block:
     mlp: GatedMlp | None
 
     def queries(self, stream: Tensor, addend: Tensor | None, positions: Tensor) -> Tensor:
-        qkv = self.qkv(stream, self.attention_norm, addend)
         _, layer, cache, slots = get_attention_context(self.layer_name)
         if slots is None or not cache.numel():  # vLLM is measuring its memory
-            return qkv.new_zeros(len(qkv), self.query_width)
-        if len(slots) < len(qkv):  # the rows that pad a batch have none
-            slots = torch.nn.functional.pad(slots, (0, len(qkv) - len(slots)), value=-1)
+            product = stream.new_zeros(len(stream), self.qkv.out_features)
+            return product[:, : self.query_width].contiguous()
+        if len(slots) < len(stream):  # the rows that pad a batch have none
+            slots = torch.nn.functional.pad(slots, (0, len(stream) - len(slots)), value=-1)
         caches = layer.impl.caches(layer, cache)
-        heads = qkv.view(len(qkv), -1, layer.head_size)
-        return self.rotation(heads, positions.view(-1), caches, slots[: len(qkv)]).flatten(1)
+        return self.project(stream, addend, positions.view(-1), caches, slots[: len(stream)])
+
+    def project(self, stream: Tensor, addend: Tensor | None, *written: Any) -> Tensor:
+        """`written` are the positions, the caches and the slots."""
+        product = self.qkv.arguments(stream, self.attention_norm, addend)
+        return self.rotation.of_product(product, *written).flatten(1)
 
     def add_output(self, stream: Tensor, attended: Tensor, _: None) -> None:
         self.output(attended, residual=stream)
@@ -126,9 +130,6 @@ class Layer:
                 return plan.empty(tokens, width, dtype=block.output.dtype)
 
             stream, addend = rows(block.output.out_features), rows(block.output.out_features)
-            block.qkv(stream, block.attention_norm)
-            if self.carries_addend:
-                block.qkv(stream, block.attention_norm, addend)
             if self.is_sharded:
                 block.output(rows(block.query_width))
             else:
@@ -141,9 +142,19 @@ class Layer:
         plan.add_by_tokens(run, most, traits)
 
     def rehearse_with_cache(self: Any, plan: rehearsal.Rehearsal, most: int) -> None:
-        qkv, layer = self.block.qkv, self.self_attn.attn
-        row = plan.empty(qkv.out_features // layer.head_size, layer.head_size, dtype=qkv.dtype)
-        self.block.rotation.rehearse(plan, most, row, layer.impl.caches(layer, layer.kv_cache))
+        block, layer = self.block, self.self_attn.attn
+        caches = layer.impl.caches(layer, layer.kv_cache)
+
+        def run(tokens: int) -> None:
+            stream, addend = (
+                plan.empty(tokens, block.qkv.in_features, dtype=block.qkv.dtype) for _ in range(2)
+            )
+            indices = plan.empty(tokens, dtype=torch.int64)
+            block.project(stream, None, indices, caches, indices)
+            if self.carries_addend:
+                block.project(stream, addend, indices, caches, indices)
+
+        plan.add_by_tokens(run, most, dataclasses.replace(block, layer_name=""), caches)
 
 
 class NativeLayer(Layer):
