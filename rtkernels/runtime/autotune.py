@@ -89,13 +89,13 @@ class _Tuner:
             known = {**stored_winners(device), **file.winners}
             if choice.is_risky or not isinstance(framework, EagerFramework):
                 return choice.follow(known)
-            if file.winners.get(choice.entry) not in choice.options:
+            if choice.winner_in(file.winners) is None:
                 winner = _race(Stopwatch(framework, call, arrays, addresses), choice, known)
                 if winner is None:
                     is_final = False
                     return choice.options[0]
                 file.add({choice.entry: winner})
-            return file.winners[choice.entry]
+            return choice.follow(file.winners)
 
         with setting(CHOOSER, quickest):
             runner = framework.bind(call, arrays)

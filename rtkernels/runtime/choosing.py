@@ -18,15 +18,21 @@ class Choice(NamedTuple):
         entry: Its name in a tuning file.
         options: Their names there, the default first.
         is_risky: Whether trying them might harm the caller, so that only `rtkernels tune` may.
+        earlier: The same point as an earlier release stored it, if it had other options then.
     """
 
     entry: str
     options: list[str]
     is_risky: bool
+    earlier: "Choice | None" = None
+
+    def winner_in(self, winners: Mapping[str, str]) -> str | None:
+        if winners.get(self.entry) in self.options:
+            return winners[self.entry]
+        return self.earlier.winner_in(winners) if self.earlier else None
 
     def follow(self, winners: Mapping[str, str]) -> str:
-        winner = winners.get(self.entry, "")
-        return winner if winner in self.options else self.options[0]
+        return self.winner_in(winners) or self.options[0]
 
 
 Chooser: TypeAlias = Callable[[Choice], str]
@@ -65,19 +71,25 @@ def choose(
     device: Device,
     *,
     reads_result: bool = False,
+    earlier: Iterable[Config] = (),
 ) -> Config:
     """For `Op.plan`: the first of its ways to compute a call, or the quickest once it is tuned.
 
     The `repr` of a config, and of what `describe` gives, must be the same in every process. Calls
     whose configs and descriptions are equal share a winner. A call that `reads_result` cannot be
-    run twice on the caller's arrays, so `autotune` does not time it.
+    run twice on the caller's arrays, so `autotune` does not time it. A winner that an earlier
+    release stored among its `earlier` configs holds until the call is tuned again.
     """
     chooser = chooser_for(device)
     if chooser is None:
         return next(iter(configs))
-    listed = list(configs)
-    if len(listed) == 1:
+    listed, former = list(configs), list(earlier)
+    if max(len(listed), len(former)) == 1:
         return listed[0]
-    names = [*map(repr, listed)]
-    entry = entry_name(PLANNED_OP.get(), describe(), listed)
-    return listed[names.index(chooser(Choice(entry, names, reads_result)))]
+
+    def among(options: list[Config], earlier: Choice | None = None) -> Choice:
+        entry = entry_name(PLANNED_OP.get(), describe(), options)
+        return Choice(entry, [*map(repr, options)], reads_result, earlier)
+
+    winner = chooser(among(listed, among(former) if former else None))
+    return next(config for config in listed + former if repr(config) == winner)

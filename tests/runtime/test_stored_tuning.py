@@ -28,19 +28,19 @@ def products(tokens):
     rk.linear(quantized(tokens, rk.FP8_GROUP), quantized(FEATURES, rk.FP8_BLOCK))
 
 
-def last_configs(device):
-    found = {}
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a"])
+def test_every_stored_winner_is_still_taken_by_its_call(target):
+    device, taken = TYPICAL_DEVICES[target], {}
+    winners = TuningFile(STORED, device).winners
 
-    def note(choice):
-        return found.setdefault(choice.entry, choice.options[-1])
+    def follow(choice):
+        winner = choice.follow(winners)
+        if choice.entry.startswith("linear "):
+            taken[(choice.earlier or choice).entry] = winner
+        return winner
 
-    with setting(CHOOSER, note):
+    with setting(CHOOSER, follow):
         for tokens in (1, 64, 2048):
             record(products, (tokens,), device=device)
-    return found
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-def test_every_stored_winner_is_still_a_choice_for_its_call(target):
-    device = TYPICAL_DEVICES[target]
-    assert TuningFile(STORED, device).winners == last_configs(device)
+    assert len(winners) > 10
+    assert winners.items() <= taken.items()

@@ -32,8 +32,15 @@ _IMPLIED_CONSTANTS = dict(
 ).items()
 
 
-def _portable_configs(problem: Problem, device: Device) -> Iterable[Config]:
-    return portable_choice.configs(problem, device, may_split=problem.norm_weight is None)
+def _portable_configs(problem: Problem, device: Device, fills_sms: bool = True) -> Iterable[Config]:
+    may_split = problem.norm_weight is None
+    return portable_choice.configs(problem, device, may_split=may_split, fills_sms=fills_sms)
+
+
+def _first_release_configs(problem: Problem, device: Device) -> Iterator[Config]:
+    """Users' tuning files name these, on the cards that now get tiles with more warps."""
+    if device.has_small_sms and type(next(configs(problem, device))) is Tiles:
+        yield from _portable_configs(problem, device, fills_sms=False)
 
 
 RANKING: Ranking[Problem, Iterable[Config]] = Ranking(
@@ -97,4 +104,5 @@ def chosen(problem: Problem, device: Device) -> Config:
     legal = configs(problem, device)
     if problem.batch_invariant:
         return next(iter(legal))
-    return choose(legal, describe, device, reads_result=problem.accumulates)
+    earlier = _first_release_configs(problem, device)
+    return choose(legal, describe, device, reads_result=problem.accumulates, earlier=earlier)

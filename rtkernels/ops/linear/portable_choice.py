@@ -63,14 +63,16 @@ FINISH_PS = 1_800_000  # the second kernel of split-K, on an H100
 PARTIAL_SUM_PS = 3  # to write one and read it back
 
 
-def configs(problem: Problem, device: Device, *, may_split: bool = True) -> list[Tiles]:
+def configs(
+    problem: Problem, device: Device, *, may_split: bool = True, fills_sms: bool = True
+) -> list[Tiles]:
     """The legal tiles, the one that is expected to be fastest first."""
     block_tokens = min(max(next_power_of_2(problem.tokens), MIN_BLOCK_TOKENS), MAX_BLOCK_TOKENS)
     times = {}
     key = max(problem.weight.bits, 4), block_tokens
     for candidate, element_ps in _CANDIDATES.get(key, _CANDIDATES[16, block_tokens]).items():
         whole = fitted(_undivided(candidate) if problem.batch_invariant else candidate, problem)
-        if (full := filling(whole, problem, device)) is None:
+        if (full := filling(whole, problem, device) if fills_sms else whole) is None:
             continue
         for tiles in _with_splits(full, problem, device) if may_split else [full]:
             times[tiles] = _picoseconds(tiles, element_ps, problem, device)
