@@ -114,6 +114,32 @@ def test_a_native_products_loop_decodes_nothing(target, name):
     assert (loop["QMMA"], loop["HMMA"], loop["F2FP"]) == (64, 0, 0)
 
 
+_PAGES = "int32[64, 256], int32[64]"
+_MLA = (
+    "mla_attention(bfloat16[64, {0}, 512], bfloat16[64, {0}, 64], {1}, " + _PAGES + ", scale=0.1)"
+)
+_WIDE = "paged_attention(bfloat16[64, 512, 32, 256], {0}, {0}, " + _PAGES + ")"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        _WIDE.format("bfloat16[999, 16, 8, 256]"),
+        _WIDE.format("quantize(bfloat16[999, 16, 8, 256], FP8_TENSOR)"),
+        _MLA.format(16, "bfloat16[999, 64, 576]"),
+        _MLA.format(128, "quantize(bfloat16[999, 64, 576], FP8_ROW)"),
+    ],
+    ids=["prefill", "fp8-prefill", "mla", "fp8-mla"],
+)
+def test_wide_heads_keep_eight_warps_on_a_small_sm(text):
+    device = TYPICAL_DEVICES["sm_89"]
+    launched = record(CallText(text).on_specs, device=device)
+    (kernel,) = (kernel for _, kernel in launched if kernel.name == "attention")
+    report = compiled(kernel, "sm_89")
+    assert device.holds_enough_warps(kernel.constants["THREADS"] // 32, report.shared_bytes)
+    assert spills_in_main_loops(report) == 0
+
+
 def in_format(array, format):
     if format == rk.LOSSLESS:
         return lossless.pack(array, lossless.MeasureRows.call(array)[0], 0)

@@ -51,11 +51,9 @@ def assert_clean(report, kernel, device):
 
 
 def tolerated_spills(kernel):
-    """Two variants have a few in their loops. They may not gain more."""
-    constants = kernel.constants
-    if kernel.name == "attention" and constants["HAS_LATENT"] and constants["HAS_KEY_SCALES"]:
-        return 8
-    return 3 if kernel.name == "attention_sm90" and constants["Query"] == "float8_e4m3fn" else 0
+    """Hopper's FP8 prefill loads a word in each step, and spills another where it masks."""
+    is_fp8 = kernel.name == "attention_sm90" and kernel.constants["Query"] == "float8_e4m3fn"
+    return 3 if is_fp8 else 0
 
 
 @pytest.mark.parametrize(

@@ -113,12 +113,19 @@ __device__ void add_weighted_values(Values& values, const Scores& weights, Input
   }
 }
 
+// How many of a tile's rows `attend` leaves in the results.
+__device__ int count_first_rows(const QueryTile& tile) {
+  return RESULT_PASSES > 1 ? min(tile.num_rows, RESULT_ROWS) : tile.num_rows;
+}
+
+template <int FIRST_ROW = 0>
 __device__ void stage_results(Results& results, const Values& values, const Mass (&masses)[2],
                               int num_rows, WarpPlace warp) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int row = warp.thread_row(i);
+    const int row = warp.thread_row(i) - FIRST_ROW;
     if (row >= num_rows) break;
+    if (FIRST_ROW > 0 && row < 0) continue;
     float* columns = results.values[warp.key_warp][row] + warp.column;
 #pragma unroll
     for (int e = 0; e < WARP_COLUMNS / 2; ++e) {
@@ -194,11 +201,13 @@ __device__ __forceinline__ void multiply(Scores& scores, PerRow base, Inputs& in
   if (SCALES_EACH_KEY) scale_keys(scores, inputs.k_scales[stage] + warp.key);
 }
 
-// Leaves the piece's results in `buffers`, for `merge_key_warps`. A Loader may need `more`.
-template <typename Loader = KeyLoader, typename... More>
+// Leaves the piece's results in `buffers`, for `merge_key_warps`. If only RESULT_ROWS fit, the
+// later ones lie there before, during a call of `write(first_row, num_rows)`. A Loader may need
+// `more`.
+template <typename Loader = KeyLoader, typename Write = decltype(nullptr), typename... More>
 __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p,
                                        const KeyAndValueGroups& groups, const Piece& piece,
-                                       int kv_head, const More&... more) {
+                                       int kv_head, Write write = nullptr, const More&... more) {
   Inputs& inputs = buffers.inputs;
   const WarpPlace warp;
   Loader loader(p, groups, piece, kv_head, more...);
@@ -242,6 +251,13 @@ __device__ __forceinline__ void attend(Buffers& buffers, const Problem& p,
   values.scale_rows(factors);
   if constexpr (V_BY_CHANNEL) inputs.v_channels.dequantize(values, warp.column);
   __syncthreads();  // the results take the inputs' place
-  stage_results(buffers.results, values, masses, piece.tile.num_rows, warp);
+  if constexpr (RESULT_PASSES > 1) {
+    const int later_rows = max(piece.tile.num_rows - RESULT_ROWS, 0);
+    stage_results<RESULT_ROWS>(buffers.results, values, masses, later_rows, warp);
+    __syncthreads();
+    write(RESULT_ROWS, later_rows);
+    __syncthreads();
+  }
+  stage_results(buffers.results, values, masses, count_first_rows(piece.tile), warp);
   __syncthreads();
 }

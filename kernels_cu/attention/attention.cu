@@ -23,15 +23,19 @@ __device__ __forceinline__ void attend_and_write(const Params& params, const Pie
                                                  int kv_head) {
   const Output& output = params.problem.output;
   Buffers& buffers = shared_memory<Shared>().buffers;
-  attend(buffers, params.problem, params.groups, piece, kv_head);
-  for_each_run(piece.tile.num_rows, [&](int row, int column) {
-    const auto state = merge_key_warps(buffers.results, row, column);
-    if (piece.slot == NOT_SPLIT) {
-      output.write(output.place(piece.tile, kv_head, row), column, state);
-    } else {
-      params.splits.write(piece.slot, kv_head, row, column, state);
-    }
-  });
+  const auto write = [&](int first_row, int num_rows) {
+    for_each_run(num_rows, [&](int staged_row, int column) {
+      const auto state = merge_key_warps(buffers.results, staged_row, column);
+      const int row = first_row + staged_row;
+      if (piece.slot == NOT_SPLIT) {
+        output.write(output.place(piece.tile, kv_head, row), column, state);
+      } else {
+        params.splits.write(piece.slot, kv_head, row, column, state);
+      }
+    });
+  };
+  attend(buffers, params.problem, params.groups, piece, kv_head, write);
+  write(0, count_first_rows(piece.tile));
   __syncthreads();  // the next piece's inputs take the results' place
 }
 

@@ -1,6 +1,7 @@
 // The portable kernel's tiles: their sizes, their places in shared memory, and each warp's part.
 //
-// Constants: USES_TMA (whose swizzle the keys then have), MULTIPLIES_FP8 (q then stays in codes).
+// Constants: USES_TMA (whose swizzle the keys then have), MULTIPLIES_FP8 (q then stays in codes),
+// RESULT_PASSES (1 or 2, in which a tile's rows of results go through shared memory).
 #pragma once
 
 #include "attention/channels.cuh"
@@ -9,6 +10,7 @@
 #include "attention/rotation.cuh"
 
 constexpr int TILE_ROWS = QUERY_WARPS * FRAGMENT;
+constexpr int RESULT_ROWS = TILE_ROWS / RESULT_PASSES;
 constexpr int TILE_KEYS = KEY_WARPS * WARP_KEYS;
 constexpr int COLUMN_STEP = FRAGMENT * PACKING<Cached>;
 constexpr int KEY_STEPS = HEAD_DIM > 0 ? ceil_div(HEAD_DIM, COLUMN_STEP) : 1;  // no tile is empty
@@ -20,8 +22,9 @@ constexpr bool WIDENS = sizeof(Cached) == 1;
 static_assert(THREADS == QUERY_WARPS * KEY_WARPS * VALUE_WARPS * WARP_SIZE);
 
 // A decode's keys are read once. Evicting them first is 1% faster on an H100, though up to 14%
-// slower where many requests share most of their pages.
-constexpr bool IS_DECODE = KEY_WARPS > 1;
+// slower where many requests share most of their pages. With two passes, a prefill has key warps
+// too.
+constexpr bool IS_DECODE = KEY_WARPS > 1 && (QUERY_WARPS == 1 || RESULT_PASSES == 1);
 
 // What the two products multiply. Codes widen to float16 in the fewest instructions.
 using Key = TypeIf<WIDENS, float16, T>;
@@ -61,8 +64,8 @@ struct Inputs {
 };
 
 struct Results {
-  alignas(16) float values[KEY_WARPS][TILE_ROWS][VALUE_COLUMNS + 8];  // padded against conflicts
-  Mass masses[KEY_WARPS][TILE_ROWS];
+  alignas(16) float values[KEY_WARPS][RESULT_ROWS][VALUE_COLUMNS + 8];  // padded against conflicts
+  Mass masses[KEY_WARPS][RESULT_ROWS];
 };
 
 union Buffers {

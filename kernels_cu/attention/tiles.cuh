@@ -75,6 +75,18 @@ __device__ auto one_of_each_unit(const Vector<Source, 8>& run, int first) {
 template <typename Element, int ROWS, int COLUMNS>
 using HeadTile = SharedTile<Element, ROWS, COLUMNS / PACKING<Element>, Swizzle::rows>;
 
+// `tile.at`, where a column is `first` + `offset`. Latent codes take so many addresses that they
+// spill on cards before Hopper. There, whole lines are added apart, which takes no register.
+template <typename Tile>
+__device__ auto* fragment_row(Tile& tile, uint32_t row, uint32_t first, uint32_t offset = 0) {
+  constexpr uint32_t LINE = LINE_CHUNKS * Tile::CHUNK;
+  if constexpr (HAS_LATENT && sizeof(Cached) == 1 && __CUDA_ARCH__ < 900) {
+    return tile.at(row, first % LINE + offset) + first / LINE * LINE;
+  } else {
+    return tile.at(row, first + offset);
+  }
+}
+
 // The 16 x 16 elements from here: matrix m is at row 8 * (m % 2) and column 8 * (m / 2). Codes that
 // are read as they are come in twice the columns.
 template <typename As, bool TRANSPOSED = false, typename Tile>
@@ -83,10 +95,10 @@ __device__ Fragment read_fragment(Tile& tile, uint32_t first_row, uint32_t first
   const uint32_t lane = threadIdx.x % WARP_SIZE, row = first_row + lane % FRAGMENT;
   Fragment matrices;
   if constexpr (sizeof(Element) == sizeof(As)) {
-    const Element* start = tile.at(row, first_column + lane / FRAGMENT * Tile::CHUNK);
+    const Element* start = fragment_row(tile, row, first_column, lane / FRAGMENT * Tile::CHUNK);
     TRANSPOSED ? ldmatrix_transposed(matrices.elements, start) : ldmatrix(matrices.elements, start);
   } else {
-    const Element* start = tile.at(row, first_column / CHUNK_CODES * Tile::CHUNK);
+    const Element* start = fragment_row(tile, row, first_column / CHUNK_CODES * Tile::CHUNK);
     const int first_code = first_column % CHUNK_CODES / 8;
     uint32_t bytes[2];
     TRANSPOSED ? ldmatrix_transposed(bytes, start) : ldmatrix(bytes, start);

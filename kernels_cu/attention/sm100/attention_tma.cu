@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   wait_for_prior_kernel();
 
   visit_whole_tile<TILE_ROWS, TILE_KEYS>(p, number, [&](const Piece& piece) {
-    attend<BoxLoader>(buffers, p, params.groups, piece, kv_head, params);
+    attend<BoxLoader>(buffers, p, params.groups, piece, kv_head, nullptr, params);
     for_each_run(piece.tile.num_rows, [&](int row, int column) {
       const RowPlace place = p.output.place(piece.tile, kv_head, row);
       p.output.write(place, column, merge_key_warps(buffers.results, row, column));

@@ -42,6 +42,7 @@ class Tiles:
     blocks_per_sm: int
     multiplies_fp8: bool = False
     uses_tma: bool = False
+    result_passes: int = 1
 
     @property
     def warps(self) -> int:
@@ -152,23 +153,37 @@ def tiles_on(device: Device, problem: Problem, rows: int) -> Tiles:
     """`tiles_for`, but on an SM of 100 KB with eight warps, unless the heads are too wide for that.
 
     A long prefill takes one block of twice the rows, and all else two blocks with half the stages.
+    Wide heads then write their results in two passes, or take one block of twice the key warps.
     """
     tiles = tiles_for(problem, rows)
     if not device.has_small_sms:
         return tiles
     sizes = rows, problem.head_dim, problem.value_dim, _bits(problem)
-    tall = dataclasses.replace(tiles, query_warps=2 * WARPS, blocks_per_sm=1)
-    may_be_tall = rows >= tall.rows and tiles.query_warps == WARPS and tiles.keys > FRAGMENT
-    for each in [tiles, *[tall] * may_be_tall, choose_tiles(*sizes, STAGE_BYTES // 2)]:
+    halved, quartered = (choose_tiles(*sizes, STAGE_BYTES // parts) for parts in (2, 4))
+    wide = *_tall(tiles, rows), *_tall(halved, rows), halved, _deep(halved), _deep(quartered)
+    in_two_passes = (dataclasses.replace(each, result_passes=2) for each in wide)
+    for each in tiles, *_tall(tiles, rows), halved, *in_two_passes:
         if device.holds_enough_warps(each.warps, shared_bytes(problem, each)):
             return each
     return tiles
 
 
+def _tall(tiles: Tiles, rows: int) -> list[Tiles]:
+    """With twice the rows, if a request has them and each warp still has keys to copy."""
+    tall = dataclasses.replace(tiles, query_warps=2 * WARPS, blocks_per_sm=1)
+    is_possible = rows >= tall.rows and tiles.query_warps == WARPS and tiles.keys > FRAGMENT
+    return [tall] if is_possible else []
+
+
+def _deep(tiles: Tiles) -> Tiles:
+    """With twice the keys, for twice the warps."""
+    return dataclasses.replace(tiles, key_warps=2 * tiles.key_warps, blocks_per_sm=1)
+
+
 def shared_bytes(problem: Problem, tiles: Tiles) -> int:
     """A bound on `Buffers` in layout.cuh and what lies beside it."""
     columns = round_up(problem.value_dim, 2 * FRAGMENT * tiles.value_warps) + RESULT_PADDING
-    results = 4 * tiles.key_warps * tiles.rows * columns + SMALL_SHARED_BYTES
+    results = 4 * tiles.key_warps * tiles.rows // tiles.result_passes * columns + SMALL_SHARED_BYTES
     return max(input_bytes(problem, tiles), results)
 
 
@@ -212,6 +227,7 @@ def kernel(file: str, problem: Problem, tiles: Tiles, **constants: int) -> Kerne
         WARP_KEYS=tiles.warp_keys,
         STAGES=tiles.stages,
         MIN_BLOCKS=tiles.blocks_per_sm,
+        RESULT_PASSES=tiles.result_passes,
         USES_TMA=tiles.uses_tma,
         MULTIPLIES_FP8=tiles.multiplies_fp8,
         Q_VECTOR=vector_size(q_width, problem.q, problem.latent_q),

@@ -50,9 +50,10 @@ def test_fp8_scores(rng, simulate, target, name, lengths, dims):
     assert checked_with_short_sums(batch, batch.paged()) == {name}
 
 
-def test_a_small_sm_gets_eight_warps(rng, simulate):
+@pytest.mark.parametrize("dim", [128, 256])
+def test_a_small_sm_gets_eight_warps(rng, simulate, dim):
     card = simulate("sm_86")
-    batch = Batch(rng, UNEVEN, dims=(128, 128))
+    batch = Batch(rng, UNEVEN, dims=(dim, dim))
     arguments = batch.paged()
     batch.check(arguments, modify=spoil_pages(rng, arguments))
     launched = record(rk.paged_attention, kwargs=arguments, device=card)
