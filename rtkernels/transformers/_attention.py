@@ -11,7 +11,7 @@ from torch.nn import Module, functional
 import rtkernels as rk
 from rtkernels.transformers._latent import latents_of
 from rtkernels.transformers._masks import LazyMask, Rule, additive, may_synchronize
-from rtkernels.transformers._replacement import HALVES
+from rtkernels.transformers._replacement import HALVES, original_class
 from rtkernels.transformers._selection import as_mask, attend_to, has_selector, visible_keys
 
 NAME = "rtkernels"
@@ -149,11 +149,8 @@ def _selected_keys(
     if not (is_shared and is_plain) or options.get("position_bias") is not None:
         return None
     if (indices := options.get("indices")) is not None:
-        return (
-            (_with_heads(indices),)
-            if has_selector(module) and options.get("s_aux") is None
-            else None
-        )
+        is_ours = has_selector(module) and options.get("s_aux") is None
+        return (_with_heads(indices),) if is_ours else None
     return visible_keys(mask) if key is value and key.shape[1] == 1 and mask is not None else None
 
 
@@ -187,9 +184,7 @@ def _why_not_ours(query: Any, key: Any, value: Any, options: Any) -> str | None:
 def _own_attention(
     reason: str, module: Module, query: Any, key: Any, value: Any, mask: Any, options: Any
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    family = sys.modules[
-        inspect.unwrap(getattr(module, "_original", type(module)).forward).__module__
-    ]
+    family = sys.modules[inspect.unwrap(original_class(module).forward).__module__]
     if not torch.compiler.is_compiling():
         warnings.warn(f"{type(module).__name__} runs its eager attention: {reason}", stacklevel=1)
     mask = additive(mask, query.dtype) if mask.dtype == torch.bool else mask

@@ -87,12 +87,8 @@ def recognise(function: Any, context: Context) -> Callable[..., Any] | None:
     for overlap_groups in 0, 1:
         bias, tail = normal(3, 8), None
         for end, tokens in (8, 8), (13, 5):
-            arguments = (
-                normal(2, tokens, 8),
-                normal(2, tokens, 8),
-                bias,
-                counts_of([end, end - 4], end),
-            )
+            kv, gate = normal(2, 2, tokens, 8)
+            arguments = kv, gate, bias, counts_of([end, end - 4], end)
             options: Any = dict(tail=tail, overlap_groups=overlap_groups)
             found = function(*arguments, **options)
             if not all(map(same, found, compress(prepare, *arguments, **options))):

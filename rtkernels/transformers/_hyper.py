@@ -163,11 +163,8 @@ class GatedConnection(Connection):
         if count > MAX_STREAMS or width > count * MAX_HIDDEN or len(linears) not in (2, 3):
             return None
         taps = {name: Tap(*TOKENS, child.out_features) for name, child in linears}
-        normed, (down, up, *inject), given = (
-            Tap(*TOKENS, width),
-            taps.values(),
-            normal(*TOKENS, width),
-        )
+        down, up, *inject = taps.values()
+        normed, given = Tap(*TOKENS, width), normal(*TOKENS, width)
         for tap in taps.values():
             tap.result = 3 * normal(*tap.result.shape)  # lest the gates saturate
         found = twin_of(module, **taps, **{norm_name: normed})(given.clone())

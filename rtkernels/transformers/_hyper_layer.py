@@ -54,13 +54,8 @@ class _Spy(Module):
         self, name: str, child: Module, hidden: int, calls: list[_Call], paired: bool
     ) -> None:
         super().__init__()
-        self.name, self.child, self.hidden, self.calls, self.paired = (
-            name,
-            child,
-            hidden,
-            calls,
-            paired,
-        )
+        self.name, self.child, self.hidden = name, child, hidden
+        self.calls, self.paired = calls, paired
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x, child, gates = normal(*TOKENS, self.hidden), self.child, []

@@ -85,9 +85,8 @@ def _keys_of_best_blocks(
         top_k=top_k,
         cu_seqlens_q=torch.arange(batch + 1, **integers) * tokens,
     )
-    return (
-        torch.where(slots < 0, -1, slots % capacity).unflatten(0, (batch, tokens)).transpose(1, 2)
-    )
+    lists = torch.where(slots < 0, -1, slots % capacity)
+    return lists.unflatten(0, (batch, tokens)).transpose(1, 2)
 
 
 def _suits_indexer_select(heads: int, head_dim: int, ratio: int) -> bool:
@@ -194,10 +193,8 @@ class EntryIndexer(Indexer):
                 keys, self.layer_idx, attention_mask, tokens, **kept
             )
         q = turned(self.q_b_proj(q_residual).unflatten(-1, (-1, self.head_dim)), position_ids)
-        weights, seen = (
-            self.scorer.weights_proj(hidden_states),
-            _seen_counts(attention_mask, tokens),
-        )
+        weights = self.scorer.weights_proj(hidden_states)
+        seen = _seen_counts(attention_mask, tokens)
         return _best_groups(q, weights, keys, seen, ratio, self.index_topk).long()
 
 

@@ -95,12 +95,8 @@ class _Run:
         return FAR
 
     def update(self, k: Any, v: Any, layer_idx: int, kwargs: Any = None) -> tuple[Any, Any]:
-        self.k, self.v, self.layer_idx, self.cache_takes_kwargs = (
-            k,
-            v,
-            layer_idx,
-            kwargs is not None,
-        )
+        self.k, self.v, self.layer_idx = k, v, layer_idx
+        self.cache_takes_kwargs = kwargs is not None
         return self.cached
 
     def attend(self, module: Module, q: Any, *rest: Any, **options: Any) -> tuple[Any, None]:

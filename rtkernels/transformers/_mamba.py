@@ -12,6 +12,7 @@ from rtkernels.transformers._probe import TOKENS, normal, same
 from rtkernels.transformers._replacement import FLOATS, Context
 
 MAX_STATE_SIZE = 512
+_NOT_FOLLOWED = "seq_idx", "cu_seqlens", "state_batch_indices"
 
 
 def recognise(function: Callable[..., Any], context: Context) -> tuple[str, ...] | None:
@@ -48,9 +49,7 @@ def run(own: Callable[..., Any], names: tuple[str, ...], *args: Any, **kwargs: A
     is_usual = (
         given.get("dt_softplus")
         and all(given.get(name) is not None for name in ("D", "dt_bias"))
-        and all(
-            given.get(name) is None for name in ("seq_idx", "cu_seqlens", "state_batch_indices")
-        )
+        and all(given.get(name) is None for name in _NOT_FOLLOWED)
         and x.dtype == b.dtype == c.dtype
         and x.dtype in FLOATS
         and b.shape[-1] <= MAX_STATE_SIZE
@@ -70,15 +69,12 @@ def _per_head(x: torch.Tensor, axes: int) -> torch.Tensor | None:
 
 
 def _step(given: dict[str, Any]) -> torch.Tensor | None:
-    per_head: list[Any] = [
-        _per_head(given[n], 1 + (n == "dt")) for n in ("dt", "A", "D", "dt_bias")
-    ]
+    axes = dict(dt=2, A=1, D=1, dt_bias=1)
+    per_head: list[Any] = [_per_head(given[name], count) for name, count in axes.items()]
     if any(each is None for each in per_head) or given["state"].stride(-1) != 1:
         return None
-    (dt, a, d, bias), (x, b, c) = (
-        per_head,
-        (_dense_rows(given[n]) for n in ("hidden_states", "B", "C")),
-    )
+    dt, a, d, bias = per_head
+    x, b, c = (_dense_rows(given[name]) for name in ("hidden_states", "B", "C"))
     y, _ = rk.mamba2_scan(x, dt, a, b, c, given["state"], d=d, dt_bias=bias)
     return y if given.get("z") is None else y * functional.silu(given["z"])
 

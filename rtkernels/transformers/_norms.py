@@ -38,9 +38,8 @@ def _formula(twin: Module, facts: NormFacts, x: torch.Tensor, gate: Any = None) 
     x = x if facts.norm_before_gate else x * factor
     x = x - x.mean(-1, keepdim=True) if facts.is_centred else x
     groups = x.unflatten(-1, (-1, twin.group_size if facts.is_grouped else x.shape[-1]))
-    y = functional.rms_norm(groups, groups.shape[-1:], eps=getattr(twin, facts.eps_name)).flatten(
-        -2
-    )
+    eps = getattr(twin, facts.eps_name)
+    y = functional.rms_norm(groups, groups.shape[-1:], eps=eps).flatten(-2)
     weight, bias = _weight_and_bias(twin)
     y = y if weight is None else y * (weight + facts.weight_offset)
     y = y if bias is None else y + bias

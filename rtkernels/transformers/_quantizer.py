@@ -35,6 +35,8 @@ from rtkernels.transformers._quantized import QuantizedExperts, install
 _EXPERT = re.compile(r"(.+)\.(\d+|all)\.(gate_proj|w1|up_proj|w3|down_proj|w2)\.weight")
 _ROLES = dict(w1="gate_proj", w3="up_proj", w2="down_proj")
 _CACHE_SCALES = r"\.([kvq]|kv|prob)_(scale|zero_point)$"  # the cache keeps 16 bits
+# A parent that would have its child's weight dequantized at each call. Mamba's does so to train.
+_READS_WEIGHT = r"(?<!outproj_weight=)self\.{}\.weight(?!\.(dtype|device))"
 _ROUTERS = ("gate", "router")
 _GROUP = 32
 _ELEMENT_BYTES = dict(e4m7=1.5, e4m3=1, e5m2=1, int8=1)
@@ -143,9 +145,7 @@ def _can_stay_quantized(model: Module, parameter: str) -> bool:
     if name != "weight" or kind.forward is not torch.nn.Linear.forward:
         return False
     parent, child = _owner(model, parameter.removesuffix(".weight"))
-    return f"self.{child}.weight" not in _source_code(
-        parent.__class__
-    )  # it would dequantize each time
+    return not re.search(_READS_WEIGHT.format(child), _source_code(parent.__class__))
 
 
 @functools.cache

@@ -92,7 +92,7 @@ class Router(Replacement):
         if not same(logits, functional.linear(x, twin.weight, twin._parameters.get("bias"))):
             return None
         found = torch.zeros_like(logits).scatter(-1, ids, weights)
-        is_float32 = twin_of(module).bfloat16()(x.bfloat16(), *token_ids)[0].dtype == torch.float32
+        is_float32 = twin_of(twin).bfloat16()(x.bfloat16(), *token_ids)[0].dtype == torch.float32
         for scoring, renormalize, group_score in itertools.product(
             SCORINGS, (True, False), ("max", "top2")
         ):

@@ -132,6 +132,8 @@ def test_quantizing_a_16_bit_folder(tmp_path, family, quantize, error):
     assert error / 10 < (rounded(tokens).logits - logits).std() / logits.std() < error
     assert rounded.get_memory_footprint() < 0.7 * exact.get_memory_footprint()
     assert rounded.lm_head.weight.equal(exact.lm_head.weight)
+    replaced = rk.transformers.report(rounded).replaced
+    assert not [name for name, note in replaced.items() if "_proj" in name and note == "linear"]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

@@ -14,9 +14,7 @@ from rtkernels.runtime.spec import ShapePattern
 UNIT, UNIT_BYTES = 64, 96
 HEADER_WORDS = 4
 SURVEY_WORDS = 3
-MAX_WIDTH = (
-    63 * 1024
-)  # an escape's column has 16 bits, and so must the end of a product's last step
+MAX_WIDTH = 63 * 1024  # 16 bits hold an escape's column, and the end of a product's last step
 WEIGHTS_PER_LIST_ENTRY = 256  # at the least, since escapes are decoded one at a time
 SCAN_THREADS = 1024
 UNPACK_THREADS = 128
