@@ -8,8 +8,10 @@
 constexpr int NORM_VECTOR = 8;  // x and the norm's weight are aligned to 16 bytes
 
 __device__ inline float sum_of_squares(const Vector<T, NORM_VECTOR>& x, float unit = 1.0f) {
+  const auto values = to_floats(x);
   float sum = 0.0f;
-  for (const float value : to_floats(x).elements) sum = fmaf(value * unit, value * unit, sum);
+#pragma unroll
+  for (int i = 0; i < NORM_VECTOR; ++i) sum = fmaf(values[i] * unit, values[i] * unit, sum);
   return sum;
 }
 
