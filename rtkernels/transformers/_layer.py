@@ -198,11 +198,12 @@ class DecoderLayer(Stacking):
         if (qkv := self._stacked(x.dtype)) is None:
             return None
 
-        heads = rk.linear(
-            x, qkv.weight, bias=qkv.bias, norm_weight=weights[0], norm_eps=norms[0]._eps
+        product = dict(
+            weight=qkv.weight, bias=qkv.bias, norm_weight=weights[0], norm_eps=norms[0]._eps
         )
+        rope = dict(zip(("q_weight", "k_weight"), weights[2:], strict=False), eps=norms[-1]._eps)
         cache = kwargs.pop(CACHE_NAMES[0], kwargs.pop(CACHE_NAMES[1], None))
-        q, k, v = self._rotate_and_cache(heads, table, weights[2:], norms[-1]._eps, cache, kwargs)
+        q, k, v = self._project(x, product, rope, table, cache, kwargs)
         options = {option: getattr(attention, OPTIONS[option]) for option in facts.options}
         attended = attend(attention, q, k, v, attention_mask, **kwargs | options)[0]
         h = children["o_proj"](attended.flatten(2))
@@ -211,31 +212,27 @@ class DecoderLayer(Stacking):
         y, h = rk.add_rmsnorm(x, h, weights[1], eps=norms[1]._eps)
         return self._add_mlp(y, h)
 
-    def _rotate_and_cache(
-        self, heads: Any, table: _rope.Table, norms: list[Any], eps: float, cache: Any, kwargs: Any
+    def _project(
+        self, x: Any, product: Any, rope: Any, table: _rope.Table, cache: Any, kwargs: Any
     ) -> tuple[Any, Any, Any]:
-        """From the stacked projection to the queries, and all keys and values so far."""
-        attention, (q_weight, k_weight) = self._modules["self_attn"], norms or (None, None)
-        (batch, tokens, _), head_dim = heads.shape, attention.head_dim
-        written = arrays_to_write(cache, attention.layer_idx)
-        q, k, v = rk.qk_norm_rope(
-            heads.view(batch * tokens, -1, head_dim),
-            table.rows.view(-1),
-            *written,
-            kv_heads=attention._modules["k_proj"].out_features // head_dim,
-            q_weight=q_weight,
-            k_weight=k_weight,
-            eps=eps,
-            cos_sin=table.cos_sin,
-            interleaved=self._facts.interleaved[table.kind],
-            layout="HND",
-        )
-        q = q.view(batch, tokens, -1, head_dim).transpose(1, 2)
-        if not written:
-            k, v = (y.view(batch, tokens, -1, head_dim).transpose(1, 2) for y in (k, v))
-            if cache is not None:
-                extra = dict(kwargs=kwargs) if self._facts.cache_takes_kwargs else {}
-                k, v = cache.update(k, v, attention.layer_idx, **extra)
+        """The queries, and all keys and values so far, by the options of `linear` and of rope."""
+        attention, (batch, tokens, _) = self._modules["self_attn"], x.shape
+        head_dim, positions = attention.head_dim, table.rows.view(-1)
+        rope.update(cos_sin=table.cos_sin, interleaved=self._facts.interleaved[table.kind])
+
+        def by_head(y: torch.Tensor) -> torch.Tensor:
+            return y.view(batch, tokens, -1, head_dim).transpose(1, 2)
+
+        if written := arrays_to_write(cache, attention.layer_idx):
+            rope.update(zip(("k_cache", "v_cache", "slots"), written, strict=True), layout="HND")
+            q, k, v = rk.project_qkv(x.flatten(0, 1), positions=positions, **product, **rope)
+            return by_head(q), k, v
+        heads = rk.linear(x, **product).view(batch * tokens, -1, head_dim)
+        kv_heads = attention._modules["k_proj"].out_features // head_dim
+        q, k, v = map(by_head, rk.qk_norm_rope(heads, positions, kv_heads=kv_heads, **rope))
+        if cache is not None:
+            extra = dict(kwargs=kwargs) if self._facts.cache_takes_kwargs else {}
+            k, v = cache.update(k, v, attention.layer_idx, **extra)
         return q, k, v
 
     def _add_mlp(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:

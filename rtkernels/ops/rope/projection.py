@@ -11,6 +11,7 @@ from rtkernels.ops.linear import Config, Linear, Problem, portable
 from rtkernels.ops.rope.angles import Angles
 from rtkernels.ops.rope.fused import QkNormRope
 from rtkernels.runtime import A, Array, CacheOrA, Device, DType, Kernel, Launch, Op, Spec
+from rtkernels.runtime.choosing import PLANNED_OP, setting
 
 MAX_FUSED_TOKENS = 32  # one tile holds them all
 # The scales of any other cache depend on channels that other blocks compute.
@@ -46,7 +47,7 @@ def project_qkv(
     layer: int | Array | None = None,
     out: Array | None = None,
 ) -> tuple[A, CacheOrA, CacheOrA]:
-    """`linear`, then `qk_norm_rope` of its result, with the same bits unless either is tuned.
+    """`linear`, then `qk_norm_rope` of its result, with the same bits.
 
     A decode step's rope and cache write are the product's epilogue, and take no kernel of their
     own. docs/rope.md says when.
@@ -149,7 +150,8 @@ class ProjectQkv(Op):
         product = linear.check()
         if 0 in product.shape:
             return
-        earlier, problem, config = linear.product(product, device)
+        with setting(PLANNED_OP, "linear"):  # so that the two ops share their tuned tiles
+            earlier, problem, config = linear.product(product, device)
         yield from earlier
         if launch := self._fused(problem, config, q, device):
             yield launch
