@@ -19,10 +19,10 @@ constexpr int GROUP_THREADS = THREADS / GROUPS;
 constexpr int STRIP = GROUP_THREADS * VECTOR, STRIPS = ceil_div(VALUE_DIM, STRIP);
 constexpr int RUNS = ceil_div(KEY_DIM / KEY_VECTOR, GROUPS), ROWS = RUNS * KEY_VECTOR;
 constexpr int GATE_VECTOR = PER_CHANNEL ? KEY_VECTOR : 1;
-// 128 registers each, unless the gates of many channels, or the addresses of many columns, need
-// more.
-constexpr int MIN_BLOCKS = AHEAD > 0 ? 1 : (PER_CHANNEL || VALUE_MAJOR ? 384 : 512) / THREADS;
 constexpr bool SQUARES_MAY_OVERFLOW = NORMALIZES && !is_same<T, float16>;
+// The gates of many channels, the addresses of many columns, or a second try would spill from 128.
+constexpr bool NEEDS_REGISTERS = PER_CHANNEL || VALUE_MAJOR || SQUARES_MAY_OVERFLOW;
+constexpr int MIN_BLOCKS = AHEAD > 0 ? 1 : (NEEDS_REGISTERS ? 384 : 512) / THREADS;
 
 using Columns = Vector<float, VECTOR>;
 
