@@ -34,7 +34,6 @@ class DeltaRule:
     def recur(
         self, qkv: Tensor, a: Tensor, b: Tensor, states: Tensor, slots: Tensor, **requests: Any
     ) -> Tensor:
-        """The engines allot `[value_dim, key_dim]` to a state, which ours fills the other way."""
         q, k, v = qkv.tensor_split([n * self.key_heads * self.key_dim for n in (1, 2)], dim=1)
         return rk.gated_delta_rule(
             q.unflatten(1, (-1, self.key_dim)),
@@ -42,10 +41,11 @@ class DeltaRule:
             v.unflatten(1, (len(self.a_log), -1)),
             a,
             b,
-            states.view(*states.shape[:2], self.key_dim, -1),
+            states,
             slots,
             a_log=self.a_log,
             dt_bias=self.dt_bias,
             normalize_qk=True,
+            layout="VK",
             **requests,
         )[0]

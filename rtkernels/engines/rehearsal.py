@@ -13,7 +13,6 @@ import rtkernels as rk
 
 TOKEN_STEP = 16  # above 4 of these, no tile's choice changes between its multiples
 LONG_QUERY = 128  # attention treats all longer queries alike
-MAX_TOP_LOGPROBS = 128
 
 
 def token_counts(most: int) -> list[int]:
@@ -68,7 +67,7 @@ class Rehearsal:
 
         def run(rows: int) -> None:
             logits = self.empty(rows, vocabulary, dtype=dtype)
-            for count in range(min(MAX_TOP_LOGPROBS, vocabulary) + 1) if rows == 1 else (1,):
+            for count in (0, *_doubling(1, vocabulary)) if rows == 1 else (1,):
                 rk.token_logprobs(logits, self.empty(rows, dtype=torch.int32), top_k=count)
 
         self.add_by_tokens(run, most, vocabulary, dtype)

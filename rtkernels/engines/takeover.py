@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import rtkernels as rk
@@ -25,7 +26,7 @@ def _derived(base: type, overrides: type) -> type:
     # That class may have been given methods by an `__init_subclass__`, so ours are named again.
     names = ["__module__", *(name for name in dir(overrides) if not name.startswith("__"))]
     members = {name: inspect.getattr_static(overrides, name) for name in names}
-    return type(base.__name__, (same_layout, overrides, base), members)
+    return type(base.__name__, (same_layout, *overrides.__mro__[:-1], base), members)
 
 
 def class_path(instance: Any) -> str:
@@ -35,6 +36,23 @@ def class_path(instance: Any) -> str:
 def first(*reasons: tuple[Any, str]) -> str | None:
     """The first reason that holds for leaving a layer to the engine."""
     return next((reason for holds, reason in reasons if holds), None)
+
+
+def feed_forward_of(layer: Any) -> Any:
+    """A decoder layer's MLP or mixture of experts."""
+    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+
+
+def selectors_and_mixers(model: Any) -> Iterator[tuple[str, Any]]:
+    """A model's indexers, KV compressors and hyper-connections, each with its kind."""
+    counted: set[Any] = set()
+    for module in model.modules():
+        name = type(module).__name__
+        if hasattr(module, "hc_attn_fn") or name.endswith(("HyperConnection", "GatedResidual")):
+            yield "hyper-connection", module
+        elif name.endswith(("Indexer", "Compressor")) and module not in counted:
+            counted.update(module.modules())
+            yield "indexer" if name.endswith("Indexer") else "KV compressor", module
 
 
 class Report:

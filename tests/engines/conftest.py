@@ -21,6 +21,8 @@ def session(request, tmp_path_factory):
 def serve(request, session, tmp_path):
     def serve(model, rounds, **options):
         folder = model if isinstance(model, str) else models.save(model, tmp_path)
-        return session.serve(rounds, model=folder, **(request.module.SMALL | options))
+        result = session.serve(rounds, model=folder, **(request.module.SMALL | options))
+        assert result["late_builds"] == [], "a request would wait for these kernels"
+        return result
 
     return serve

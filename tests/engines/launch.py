@@ -44,6 +44,7 @@ def environment(engine, folder):
         VLLM_NO_USAGE_STATS="1",
         VLLM_HOST_IP="127.0.0.1",
         VLLM_CACHE_ROOT=str(folder / "cache"),
+        VLLM_USE_BREAKABLE_CUDAGRAPH="1",  # which need no compiler
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
     )
 

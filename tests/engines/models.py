@@ -4,10 +4,11 @@ import copy
 import json
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = [
@@ -46,6 +47,28 @@ LATENT = dict(
     head_dim=16,
     v_head_dim=32,
 )
+GROUPED = dict(
+    LATENT,
+    n_routed_experts=4,
+    num_experts_per_tok=4,
+    n_group=2,
+    topk_group=2,
+    q_lora_rank=64,
+    routed_scaling_factor=1.5,
+    topk_method="noaux_tc",
+    scoring_func="sigmoid",
+)
+SPARSE = dict(GROUPED, index_topk=16, index_n_heads=8, index_head_dim=128)
+PACKED_ROWS = dict(kv_lora_rank=512, qk_rope_head_dim=64, head_dim=64, num_hidden_layers=1)
+HYPER = dict(
+    mhc=True,
+    mla_use_nope=True,
+    num_key_value_heads=4,
+    layer_types=["linear_attention"] * 2,
+    mlp_layer_types=["dense"] * 2,
+    linear_num_heads=1,
+    linear_head_dim=32,
+)
 CONFIGS = dict(
     llama=dict(
         rope_parameters=dict(
@@ -80,16 +103,10 @@ CONFIGS = dict(
         q_lora_rank=None,
         scoring_func="softmax",
     ),
-    deepseek_v3=dict(
-        LATENT,
-        n_routed_experts=4,
-        num_experts_per_tok=4,
-        n_group=2,
-        topk_group=2,
-        q_lora_rank=64,
-        routed_scaling_factor=1.5,
-        topk_method="noaux_tc",
-        scoring_func="sigmoid",
+    deepseek_v3=GROUPED,
+    deepseek_v32=SPARSE,
+    glm_moe_dsa=dict(
+        SPARSE, num_hidden_layers=3, index_topk_pattern="FSF", indexer_rope_interleave=True
     ),
     nemotron_h=dict(
         layers_block_type=["mamba", "attention", "moe"],
@@ -117,19 +134,42 @@ CONFIGS = dict(
 
 
 def tiny(kind, **changes):
-    """In float32, with random weights that bfloat16 holds exactly."""
     config = transformers.AutoConfig.for_model(kind, **(SHARED | CONFIGS[kind] | changes))
+    make = transformers.AutoModelForCausalLM.from_config
+    return _randomized(lambda: make(config, attn_implementation="eager"))
+
+
+def _randomized(make):
+    """In float32, with random weights that bfloat16 holds exactly."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = make()
     for name, parameter in model.requires_grad_(False).named_parameters():
         noise = torch.randn_like(parameter)
         if parameter.ndim == 1 or name.endswith("bias"):
             parameter += 0.2 * noise
         else:
-            is_table = "embed" in name and not config.tie_word_embeddings
+            is_table = "embed" in name and not model.config.tie_word_embeddings
             parameter.copy_(noise if is_table else noise * parameter.shape[-1] ** -0.5)
         parameter.copy_(parameter.bfloat16())
     return model.eval()
+
+
+def tiny_glm5(folder):
+    """Saves it. transformers has its text model only with a vision tower, and vLLM also without."""
+    text = dict(SHARED, **HYPER)
+    vision = dict(depth=0, hidden_size=16, num_heads=1, out_hidden_size=16, intermediate_size=16)
+    config = transformers.Glm5NextConfig(text_config=text, vision_config=vision)
+    model = _randomized(lambda: transformers.Glm5NextForConditionalGeneration(config))
+    for layer in model.model.language_model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+    stored = load_file(f"{save(model, folder)}/model.safetensors")
+    text_only = {
+        n.replace("language_model.", ""): x for n, x in stored.items() if "visual" not in n
+    }
+    save_file(text_only, folder / "model.safetensors")
+    config.text_config.architectures = ["Glm5NextForCausalLM"]
+    config.text_config.save_pretrained(folder)
+    return model
 
 
 def save(model, folder):
@@ -199,6 +239,18 @@ def check_logprobs(model, result, tolerance, among=slice(None), adjust=None):
             wanted = row[list(map(int, given))].numpy()
             np.testing.assert_allclose(list(given.values()), wanted, rtol=0, atol=tolerance)
             assert row[token] >= row[among].max() - 2 * tolerance
+
+
+def check_sparse(model, result, indexers):
+    """The indexer's FP8 swaps keys that nearly tie, but attending to all would be further off."""
+    check_logprobs(model, result, EIGHT_BITS)
+    assert ("indexer", indexers, None) in result["table"]
+    assert {"indexer_select", "replay"} <= set(result["calls"])
+    for module in model.modules():
+        if hasattr(module, "index_topk"):
+            module.index_topk = model.config.max_position_embeddings
+    with pytest.raises(AssertionError):
+        check_logprobs(model, result, 2 * EIGHT_BITS)
 
 
 def trained():

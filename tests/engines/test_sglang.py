@@ -25,7 +25,9 @@ SMALL = dict(
     device="cpu",
     random_seed=0,
     dtype="bfloat16",
-    disable_cuda_graph=True,
+    cuda_graph_config=dict(
+        decode=dict(backend="full", bs=[3]), prefill=dict(backend="breakable", bs=[8, 32])
+    ),
     grammar_backend="none",
     context_length=96,
     chunked_prefill_size=32,
@@ -33,6 +35,8 @@ SMALL = dict(
     max_running_requests=4,
     max_total_tokens=512,
 )
+NO_GRAPHS = dict(decode=dict(backend="disabled"), prefill=dict(backend="disabled"))
+SPARSE = dict(chunked_prefill_size=64, context_length=128)  # its pages hold 64 tokens
 HYBRID = dict(mamba_radix_cache_strategy="extra_buffer", max_mamba_cache_size=24)
 # They favour repeats, so that tokens are counted more than once.
 PENALTIES = dict(frequency_penalty=-1.0, presence_penalty=-0.5, repetition_penalty=0.8)
@@ -66,7 +70,7 @@ def test_chunks_and_cached_prefixes(serve, kind, ops, declined):
     result = serve(model, mixed_rounds())
     check_logprobs(model, result, ROUNDING)
     assert result["rounds"][1][0]["cached"] == 32
-    assert ops | {"sample", "token_logprobs"} <= set(result["calls"])
+    assert ops | {"replay", "sample", "token_logprobs"} <= set(result["calls"])
     assert result["has_window_pool"] == (kind == "gemma2")
     assert not_ours(result) == declined
 
@@ -75,10 +79,22 @@ def test_mla_expands_the_keys_of_long_prompts(serve):
     """The second chunk has cached keys, and a decode behind it."""
     model = tiny("deepseek_v3")
     rounds = [greedy(prompts(5, 290), tokens=3)]
-    result = serve(model, rounds, context_length=320, chunked_prefill_size=160, builds_ahead=True)
+    result = serve(model, rounds, context_length=320, chunked_prefill_size=160)
     check_logprobs(model, result, ROUNDING)
     assert {"attention", "merge_states", "mla_attention", "moe_route(bias)"} <= set(result["calls"])
-    assert result["late_builds"] == []
+
+
+def test_sparse_attention_on_rows_of_656_bytes(serve):
+    model = tiny("deepseek_v32", **models.PACKED_ROWS)
+    result = serve(model, mixed_rounds(), kv_cache_dtype="fp8_e4m3", **SPARSE)
+    models.check_sparse(model, result, 1)
+
+
+def test_a_layer_without_an_indexer_keeps_the_latest_selection(serve):
+    model = tiny("glm_moe_dsa", router_fp32=True)
+    result = serve(model, mixed_rounds(), **SPARSE)
+    models.check_sparse(model, result, 2)
+    assert "router_logits" in result["calls"]
 
 
 def test_hybrid_model_goes_on_from_states_that_were_saved_within_a_chunk(serve):
@@ -192,7 +208,8 @@ def test_seeded_draws_ignore_the_batch_and_penalties_outlast_a_preemption(serve)
 def test_a_trained_model_through_chunks_preemption_and_a_cached_prefix(serve):
     folder, model, (first, second) = models.trained()
     rounds = [greedy([first[:7], second[:3]], tokens=3), greedy([first[:6]], tokens=1)]
-    result = serve(folder, rounds, page_size=1, chunked_prefill_size=6, preempts=True)
+    options = dict(page_size=1, chunked_prefill_size=6, cuda_graph_config=NO_GRAPHS)
+    result = serve(folder, rounds, preempts=True, **options)
     check_logprobs(model, result, models.TRAINED_ROUNDING)
     assert any(answer["preemptions"] for answer in result["rounds"][0])
     assert result["rounds"][1][0]["cached"] == 5
@@ -218,14 +235,13 @@ def test_a_backend_that_was_asked_for_stays(serve):
     assert "paged_attention" not in result["calls"]
 
 
-def test_draws_keep_to_the_filter_and_no_kernel_is_built_while_serving(serve):
-    model, (prompt,) = tiny("qwen3_moe"), prompts(6)
+def test_draws_keep_to_the_filter(serve):
+    model, (prompt,) = tiny("llama"), prompts(6)
     drawn = [dict(prompt=prompt, max_tokens=4, temperature=2.0, top_k=3, logprobs=8) for _ in "abc"]
-    result = serve(model, [*mixed_rounds(), drawn], builds_ahead=True)
+    result = serve(model, [drawn])
     answers = result["rounds"][-1]
     for answer in answers:
         for token, top in zip(answer["tokens"], answer["logprobs"], strict=True):
             assert top[token] >= sorted(top.values())[-3]  # bfloat16 logits may tie at the cut
     assert len({tuple(answer["tokens"]) for answer in answers}) > 1
     assert "sample(top_k)" in result["calls"]
-    assert result["late_builds"] == []

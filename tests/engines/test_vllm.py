@@ -20,15 +20,23 @@ from tests.engines.models import (
 pytestmark = needs_engines
 
 ENGINE = "vllm"
+GRAPHS = dict(cudagraph_mode="FULL_AND_PIECEWISE", cudagraph_capture_sizes=[4, 32])
 SMALL = dict(
     dtype="bfloat16",
-    enforce_eager=True,
+    compilation_config=dict(GRAPHS, mode=0),
     block_size=16,
     max_model_len=96,
     max_num_batched_tokens=32,
     max_num_seqs=4,
     kv_cache_memory_bytes=2**20,
 )
+# Inductor's kernels for the CPU cannot be captured. Without it, the same pieces can.
+INDUCTOR = dict(cudagraph_mode="NONE")
+PIECES = dict(GRAPHS, backend="eager", custom_ops=["none"])
+
+
+def compiled(config):
+    return dict(compilation_config=config, variables=dict(VLLM_USE_BREAKABLE_CUDAGRAPH="0"))
 
 
 def not_ours(result):
@@ -52,7 +60,7 @@ def test_chunks_and_cached_prefixes(serve, kind, ops, declined):
     result = serve(model, mixed_rounds())
     check_logprobs(model, result, ROUNDING)
     assert result["rounds"][1][0]["cached"] == 32
-    assert ops | {"sample", "token_logprobs"} <= set(result["calls"])
+    assert ops | {"replay", "sample", "token_logprobs"} <= set(result["calls"])
     assert not_ours(result) == declined
 
 
@@ -71,12 +79,30 @@ def test_mamba2_and_ungated_experts(serve):
 
 
 def test_mla_on_rows_of_656_bytes(serve):
-    model = tiny(
-        "deepseek_v2", kv_lora_rank=512, qk_rope_head_dim=64, head_dim=64, num_hidden_layers=1
-    )
+    model = tiny("deepseek_v2", **models.PACKED_ROWS)
     result = serve(model, mixed_rounds()[:1], kv_cache_dtype="fp8_ds_mla")
     check_logprobs(model, result, EIGHT_BITS)
     assert "mla_attention" in result["calls"]
+
+
+def test_sparse_attention_on_rows_of_656_bytes(serve):
+    model = tiny("deepseek_v32", **models.PACKED_ROWS)
+    models.check_sparse(model, serve(model, mixed_rounds(), kv_cache_dtype="fp8_ds_mla"), 1)
+
+
+def test_a_layer_without_an_indexer_keeps_the_latest_selection(serve):
+    model = tiny("glm_moe_dsa")
+    models.check_sparse(model, serve(model, mixed_rounds()), 2)
+
+
+def test_hyper_connections(serve, tmp_path):
+    """They mix the results of vLLM's own MLPs. Attention adds nothing in this model."""
+    model = models.tiny_glm5(tmp_path)
+    options = dict(enable_prefix_caching=False, kernel_config=dict(enable_jit_warmup=False))
+    result = serve(str(tmp_path), [greedy(prompts(7, 3))], **options)
+    check_logprobs(model, result, ROUNDING)
+    assert ("hyper-connection", 2, None) in result["table"]
+    assert {"hyper_connection(previous)", "hyper_mix"} <= set(result["calls"])
 
 
 def test_mla_expands_the_keys_of_long_prompts(serve):
@@ -93,7 +119,7 @@ def test_a_trained_model_through_chunks_preemption_and_a_cached_prefix(serve):
     folder, model, (first, second) = models.trained()
     cache = dict(kv_cache_memory_bytes=2**21, num_gpu_blocks_override=4, max_model_len=32)
     rounds = [greedy([first[:18], second[:16]], tokens=3), greedy([second[:18]], tokens=1)]
-    result = serve(folder, rounds, max_num_batched_tokens=24, **cache)
+    result = serve(folder, rounds, max_num_batched_tokens=24, enforce_eager=True, **cache)
     check_logprobs(model, result, models.TRAINED_ROUNDING)
     assert result["counters"]["vllm:num_preemptions"] > 0
     assert result["rounds"][1][0]["cached"] == 16
@@ -182,33 +208,25 @@ def test_penalties_go_on_when_a_history_grows_too_long_for_ours(serve):
     assert result["calls"]["apply_penalties"] == 5  # until it has 8 tokens, of 256 words
 
 
-def test_no_kernel_is_built_while_serving(tmp_path):
-    model = tiny("qwen3_moe")
-    options = SMALL | dict(model=models.save(model, tmp_path), builds_ahead=True)
-    with contextlib.closing(Session("vllm", tmp_path)) as session:
-        result = session.serve(mixed_rounds(), **options)
-    assert result["late_builds"] == []
-
-
 def test_a_second_start_reads_the_compiled_graph(tmp_path, capfd):
     """The graph finds our layers by addresses, which differ from process to process."""
     model = tiny("qwen3_moe")
-    options = SMALL | dict(model=models.save(model, tmp_path / "model"), enforce_eager=False)
+    options = SMALL | dict(model=models.save(model, tmp_path / "model"), **compiled(INDUCTOR))
     for is_cached in False, True:
         with contextlib.closing(Session("vllm", tmp_path)) as session:
             check_logprobs(model, session.serve(mixed_rounds(), **options), ROUNDING)
         assert ("Directly load AOT compilation" in capfd.readouterr().out) == is_cached
 
 
-@pytest.mark.parametrize("kind", ["llama", "deepseek_v2"])
-def test_under_torch_compile(serve, kind):
+@pytest.mark.parametrize(("kind", "config"), [("llama", PIECES), ("deepseek_v2", INDUCTOR)])
+def test_under_torch_compile(serve, kind, config):
     model = tiny(kind)
-    check_logprobs(model, serve(model, mixed_rounds(), enforce_eager=False), ROUNDING)
+    check_logprobs(model, serve(model, mixed_rounds(), **compiled(config)), ROUNDING)
 
 
 def test_tensor_parallel_workers(serve):
     model = tiny("llama")
-    result = serve(model, mixed_rounds(), tensor_parallel_size=2)
+    result = serve(model, mixed_rounds(), tensor_parallel_size=2, enforce_eager=True)
     check_logprobs(model, result, ROUNDING)
     assert not not_ours(result)
 

@@ -48,7 +48,7 @@ def _choose_defaults(arguments: Any, resolve_rest: Callable[[Any], None]) -> Non
     values, chosen = resolving_view(arguments), dict[str, Any]()
     if scope.why_not_attention(arguments) is None:
         chosen.update(attention_backend=scope.BACKEND)
-        if not caller_supplied(arguments, "page_size"):
+        if not (caller_supplied(arguments, "page_size") or scope.is_sparse(arguments)):
             has_no_buffer = values.uses_mamba_radix_cache and not mamba_extra_buffer_of(values)
             needs_single = has_no_buffer or scope.drafts_branch(arguments)
             chosen.update(page_size=1 if needs_single else PAGE_SIZE)

@@ -26,8 +26,9 @@ from rtkernels.engines.sglang import (
     quantized,
     sampler,
     scope,
+    sparse_mla,
 )
-from rtkernels.engines.takeover import Report, first, layer_over
+from rtkernels.engines.takeover import Report, first, layer_over, selectors_and_mixers
 
 MAX_PROMPT_LOGITS = 2048  # SGLang scores a prompt in chunks of so many tokens
 
@@ -36,6 +37,8 @@ MAX_PROMPT_LOGITS = 2048  # SGLang scores a prompt in chunks of so many tokens
 def _make_backend(runner: Any) -> attention.Backend:
     if reason := scope.why_not_attention(runner.server_args):
         raise ValueError(f"rtkernels cannot be the attention backend: {reason}")
+    if scope.is_sparse(runner.server_args):
+        return sparse_mla.Backend(runner)
     return (mla.Backend if runner.use_mla_backend else attention.Backend)(runner)
 
 
@@ -63,7 +66,10 @@ class Adoption:
 
     def adopt(self) -> None:
         is_draft = first((self.runner.is_draft_worker, "it drafts"))
-        if reason := scope.why_nothing(self.arguments) or is_draft:
+        reason = scope.why_nothing(self.arguments) or is_draft
+        for kind, _ in selectors_and_mixers(self.runner.model):
+            self.report.add(kind, reason)
+        if reason:
             self.report.add("model", reason)
             return
         self._visit(self.runner.model, fused=False)
@@ -173,13 +179,13 @@ class Adoption:
 
     def _latent_attention(self, module: Any) -> None:
         self.report.add("rope", None)
-        layer_over(module, mla.SelfAttention)
+        layer_over(module, sparse_mla.SelfAttention if module.use_dsa else mla.SelfAttention)
         module.prepare()
         self.backend.rehearse(module.attn_mha, self.plan, self.max_tokens)
 
         def run(tokens: int) -> None:
             positions = self.plan.empty(tokens, dtype=torch.int64)
-            module.queries_and_rows(self._rows(tokens, module.hidden_size), positions)
+            module.project(self._rows(tokens, module.hidden_size), positions)
 
         self.plan.add_by_tokens(run, self.max_tokens)
 
@@ -199,7 +205,9 @@ class Adoption:
 
     def _mlp(self, module: Any, fused: bool) -> None:
         linear = getattr(module.gate_up_proj, "rtkernels_linear", None)
-        if self.report.add("activation", first((not linear, "it goes with the product"))):
+        is_clamped = getattr(module, "swiglu_limit", None) is not None
+        reason = first((not linear, "it goes with the product"), (is_clamped, "it is clamped"))
+        if self.report.add("activation", reason):
             layer_over(module, modules.Mlp)
             is_silu = isinstance(module.act_fn, activation.SiluAndMul)
             module.activation = "silu" if is_silu else "gelu_tanh"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rtkernels.engines import rehearsal
 from rtkernels.engines.layers import GatedMlp, Linear, plain
+from rtkernels.engines.takeover import feed_forward_of
 
 # A class belongs here once its forward is known to be the one that `Layer` computes.
 LAYERS = {
@@ -23,17 +24,13 @@ def _with_bias(module: Any) -> Linear:
     return dataclasses.replace(module.rtkernels_linear, bias=plain(module.bias))
 
 
-def _mlp_of(layer: Any) -> Any:
-    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-
-
 class Layer:
     """Overrides for a layer whose modules are ours already."""
 
     def prepare(self: Any) -> None:
         self.qkv, self.output = map(_with_bias, (self.self_attn.qkv_proj, self.self_attn.o_proj))
         self.dense = None
-        mlp = _mlp_of(self)
+        mlp = feed_forward_of(self)
         if hasattr(mlp, "gate_up_proj"):
             gate_up, down = map(_with_bias, (mlp.gate_up_proj, mlp.down_proj))
             self.dense = GatedMlp(gate_up, mlp.activation, down)
@@ -57,7 +54,7 @@ class Layer:
         if self.dense:
             self.dense(stream, norm, residual=stream)
             return stream
-        return ledger.record(_mlp_of(self)(norm(stream)), PLAIN_ADD)
+        return ledger.record(feed_forward_of(self)(norm(stream)), PLAIN_ADD)
 
     def rehearse(self: Any, plan: rehearsal.Rehearsal, most: int) -> None:
         first, second = self.input_layernorm.norm, self.post_attention_layernorm.norm

@@ -68,7 +68,9 @@ class DeepseekMixture:
     """Overrides for `DeepseekV2MoE`, which leaves the routed experts' factor to the router."""
 
     def prepare(self: Any) -> None:
-        self.scores = Linear(plain(self.gate.weight), torch.float32)
+        weight = plain(self.gate.weight)
+        exact = functools.partial(rk.router_logits, weight=weight)
+        self.scores = exact if weight.dtype == torch.float32 else Linear(weight, torch.float32)
 
     @staticmethod
     def add(routed: Tensor, shared: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """DeepSeek's multi-head latent attention: the backend, and overrides for the layer."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -56,11 +57,7 @@ class Backend(attention.Backend):
     def rehearse(self, layer: Any, plan: rehearsal.Rehearsal, most: int) -> None:
         cache = self.caches(layer)
         table = plan.empty(*self.page_starts.shape, dtype=torch.int32)
-
-        def run(tokens: int, split: latent.Split) -> None:
-            q = plan.empty(tokens, layer.tp_q_head_num, layer.qk_head_dim, dtype=self.dtype)
-            new = plan.empty(tokens, cache.shape[-1], dtype=self.dtype)
-            self._serve(layer, q, new, plan.empty(tokens, dtype=torch.int64), split, None)
+        run = functools.partial(self._run_on_stand_ins, layer, plan)
 
         def verify() -> None:
             for *shape, tree in self.drafts.batches():
@@ -69,6 +66,14 @@ class Backend(attention.Backend):
         longest = table.shape[1] * self.page_size
         latent.rehearse(plan, run, table, most, longest, cache)
         plan.add(verify, cache)
+
+    def _run_on_stand_ins(
+        self, layer: Any, plan: rehearsal.Rehearsal, tokens: int, split: latent.Split
+    ) -> None:
+        _, latent_dim, nope_dim = layer.attend.k_up.shape
+        q = plan.empty(tokens, layer.tp_q_head_num, layer.qk_head_dim, dtype=self.dtype)
+        new = q.new_empty(tokens, latent_dim + layer.qk_head_dim - nope_dim)
+        self._serve(layer, q, new, plan.empty(tokens, dtype=torch.int64), split, None)
 
 
 class SelfAttention:
@@ -98,18 +103,24 @@ class SelfAttention:
         parts = q[..., self.qk_nope_head_dim :], pe[:, None]
         rk.rope(*parts, positions, out=parts, **modules.angles_of(self.rotary_emb))
 
-    def queries_and_rows(self: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def for_indexer(self, x: Tensor, q_latent: Tensor, positions: Tensor) -> Tensor | None:
+        return None
+
+    def project(self: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The queries, the cache's new rows, and what an indexer needs."""
         if self.q_lora_rank is None:
-            q, new = self.q_proj(x)[0], self.kv_a_proj_with_mqa(x)[0]
+            q, new, projected = self.q_proj(x)[0], self.kv_a_proj_with_mqa(x)[0], None
         else:
             q, new = self.fused_qkv_a_proj_with_mqa(x)[0].tensor_split([self.q_lora_rank], dim=1)
-            q = self.q_b_proj(self.q_a_layernorm(q))[0]
+            q_latent = self.q_a_layernorm(q)
+            q, projected = self.q_b_proj(q_latent)[0], self.for_indexer(x, q_latent, positions)
         q = q.unflatten(1, (-1, self.qk_head_dim))
         self.rotate(q, new, positions)
-        return q, new
+        return q, new, projected
 
     def forward(
         self: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any, **_: Any
     ) -> Tensor:
-        q, new = self.queries_and_rows(hidden_states, positions)
-        return self.o_proj(self.attn_mha(q, None, None, forward_batch, k_rope=new))[0]
+        q, new, projected = self.project(hidden_states, positions)
+        attended = self.attn_mha(q, None, None, forward_batch, k_rope=new, projected=projected)
+        return self.o_proj(attended)[0]

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import caller_supplied
 from sglang.srt.arg_groups.speculative_hook import _auto_choose_speculative_params
+from sglang.srt.configs.model_config import dsa_supports_dense_attention, is_deepseek_dsa
 from sglang.srt.environ import envs
 from sglang.srt.utils import is_blackwell
 
+from rtkernels.engines import indexer
 from rtkernels.engines.layers import HALVES
 from rtkernels.engines.takeover import first
 
@@ -21,8 +24,14 @@ ARCHITECTURES = {
     f"{name}ForCausalLM"
     for name in (
         *("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next", "Gemma2"),
-        *("DeepseekV2", "DeepseekV3", "GptOss"),
+        *("DeepseekV2", "DeepseekV3", "DeepseekV32", "GlmMoeDsa", "GptOss"),
     )
+}
+# Any other field of a config that starts so changes what SGLang's indexer computes.
+INDEXER_FIELDS = {
+    *("index_head_dim", "index_n_heads", "index_topk", "index_topk_freq", "index_topk_pattern"),
+    *("index_skip_topk_offset", "index_share_for_mtp_iteration", "indexer_rope_interleave"),
+    "indexer_types",
 }
 SPECULATION = (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
 # Those that read a checkpoint as it was published, and then let each layer repack its weights.
@@ -38,11 +47,17 @@ def _flags(arguments: Arguments, switches: str = "", sizes: str = "") -> str | N
 
 
 def why_nothing(arguments: Arguments) -> str | None:
+    """SGLang's sparse attention reads the weights around it, so they go together."""
+    if reason := _why_not_model(arguments):
+        return reason
+    return why_not_attention(arguments) if is_sparse(arguments) else None
+
+
+def _why_not_model(arguments: Arguments) -> str | None:
     model, values = model_config_of(arguments), resolving_view(arguments)
     architecture = model.hf_config.architectures[0]
     return first(
         (architecture not in ARCHITECTURES, f"the model is a {architecture}"),
-        (getattr(model.hf_config, "index_topk", None), "its attention is sparse"),
         (model.dtype not in HALVES, f"the model is in {model.dtype}"),
         (values.model_impl not in ("auto", "sglang"), f"--model-impl is {values.model_impl}"),
         (values.offload_group_size > 0, "--offload-group-size is set"),
@@ -60,7 +75,7 @@ def why_not_attention(arguments: Arguments) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     rope_type = "mrope" if "mrope_section" in rope else rope.get("rope_type", "default")
     backends = "attention_backend", "prefill_attention_backend", "decode_attention_backend"
-    reason = why_nothing(arguments) or first(
+    reason = _why_not_model(arguments) or first(
         (any(caller_supplied(arguments, name) for name in backends), "this backend was asked for"),
         (rope_type not in TABLED_ROPE_TYPES, f"rope is of the type {rope_type}"),
         (getattr(config, "dual_chunk_attention_config", None), "it attends by dual chunks"),
@@ -72,12 +87,41 @@ def why_not_attention(arguments: Arguments) -> str | None:
     )
     return (
         reason
-        or _why_not_verify(arguments)
+        or (_why_not_sparse if is_sparse(arguments) else _why_not_verify)(arguments)
         or _flags(
             arguments,
             switches="dllm_algorithm enable_mis enable_hisparse speculative_adaptive"
             " enable_unified_memory enable_page_major_kv_layout enable_kv_cache_sharding",
         )
+    )
+
+
+def is_sparse(arguments: Arguments) -> bool:
+    return is_deepseek_dsa(model_config_of(arguments).hf_config)
+
+
+def _why_not_sparse(arguments: Arguments) -> str | None:
+    """Our indexer's keys lack SGLang's Hadamard transform, so no other server may read them."""
+    values, model = resolving_view(arguments), model_config_of(arguments)
+    config = model.hf_config
+    fields = {name for name, value in config.to_dict().items() if value}
+    unknown = sorted(name for name in fields - INDEXER_FIELDS if name.startswith("index"))
+    has_extras = "learnable_sink" in fields or not dsa_supports_dense_attention(config)
+    options = "dsa_prefill_backend", "dsa_decode_backend", "indexer_kv_cache_dtype"
+    return first(
+        (any(caller_supplied(arguments, name) for name in options), "this backend was asked for"),
+        (is_blackwell(), "SGLang has a better kernel for this GPU"),
+        (unknown, f"no kernel for an indexer with {', '.join(unknown)}"),
+        (config.index_n_heads > indexer.MAX_HEADS, "no kernel for the indexer's heads"),
+        (has_extras or not config.q_lora_rank, "no kernel for its kind of sparse attention"),
+        (model.dtype != torch.bfloat16, f"the model is in {model.dtype}"),
+        (values.disaggregation_mode != "null", "it sends the indexer's keys"),
+    ) or _flags(
+        arguments,
+        switches="speculative_algorithm enable_fp4_indexer enable_flashindexer"
+        " enable_return_indexer_topk enable_dsa_cache_layer_split hicache_storage_backend"
+        " enable_lmcache enable_flexkv enable_unified_cache_external_linker",
+        sizes="pp_size",
     )
 
 
@@ -112,11 +156,10 @@ def why_not_delta_rule(arguments: Arguments) -> str | None:
     is_asked_for = any(caller_supplied(arguments, name) for name in backends)
     return first(
         (is_asked_for or values.linear_attn_backend != "triton", "this backend was asked for"),
-        (values.disaggregation_mode != "null", "it sends states, which ours keep transposed"),
     ) or _flags(
         arguments,
         switches="speculative_algorithm enable_linear_replayssm enable_int8_mamba_checkpoint"
-        " enable_mis enable_unified_memory enable_page_major_kv_layout hicache_storage_backend",
+        " enable_mis enable_unified_memory enable_page_major_kv_layout",
     )
 
 

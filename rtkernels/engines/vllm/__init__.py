@@ -15,6 +15,6 @@ from rtkernels.engines.vllm.platform import BACKENDS, Platform
 
 @functools.cache
 def install() -> None:
-    for name, path in BACKENDS.values():
+    for name, path in BACKENDS.items():
         register_backend(name, path)
     layer_over(current_platform, Platform)

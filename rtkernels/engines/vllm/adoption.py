@@ -16,21 +16,28 @@ from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as MAX_PROMPT_LO
 from rtkernels.engines import lossless
 from rtkernels.engines.layers import GatedMlp
 from rtkernels.engines.rehearsal import Rehearsal
-from rtkernels.engines.takeover import Report, first, layer_over
+from rtkernels.engines.takeover import Report, first, layer_over, selectors_and_mixers
 from rtkernels.engines.vllm import (
     attention,
     decoder,
     delta_rule,
     experts,
+    hyper,
     lora,
     mamba2,
     mla,
     modules,
+    sparse_mla,
     standalone,
 )
 from rtkernels.engines.vllm.linear import Dense
 from rtkernels.engines.vllm.platform import declined_attention
-from rtkernels.engines.vllm.scope import is_lossless, why_not_layers, why_not_weights
+from rtkernels.engines.vllm.scope import (
+    is_lossless,
+    why_not_layers,
+    why_not_sparse,
+    why_not_weights,
+)
 
 RECURRENCES = {kind.LAYER: kind for kind in (delta_rule, mamba2)}
 
@@ -57,6 +64,7 @@ class Adoption:
         language_model = model.get_language_model() if is_multimodal else model
         if is_lossless(self.config):
             self._shrink(language_model)
+        self._selectors_and_mixers(language_model)
         self._visit(language_model, None, fused=False)
         for module in model.modules():
             if module not in self._seen and hasattr(module, "rtkernels_product"):
@@ -140,8 +148,24 @@ class Adoption:
         reason = f"{name}: {declined_attention.get(name, 'the model asks for it')}"
         self.report.add("attention", None if is_ours else reason)
         if isinstance(layer.impl, mla.Impl):
-            layer_over(layer, mla.Layer)
+            layer_over(layer, sparse_mla.Layer if layer.impl.is_sparse else mla.Layer)
             layer.prepare()
+
+    def _selectors_and_mixers(self, model: Any) -> None:
+        for module in filter(sparse_mla.is_ours, model.modules()):
+            layer_over(module, sparse_mla.SelfAttention)
+            module.prepare()
+            if stock := module.indexer:  # these are no longer called
+                self._seen |= {stock.k_norm, stock.wk, stock.weights_proj}
+        for kind, module in selectors_and_mixers(model):
+            if kind != "hyper-connection":
+                reason = (
+                    self.why_not_fused or why_not_sparse(self.config) or "it goes with attention"
+                )
+                self.report.add(kind, None if hasattr(module, "ours") else reason)
+            elif self.report.add(kind, hyper.why_not(module, model, self.config)):
+                layer_over(module, hyper.Layer)
+                module.rehearse(self.plan, self.max_tokens)
 
     def _decoder_layer(self, layer: Any, model: Any) -> bool:
         is_first = model is not self._fused_model

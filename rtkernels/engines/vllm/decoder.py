@@ -16,7 +16,7 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from rtkernels.engines import rehearsal
 from rtkernels.engines.layers import GatedMlp, Linear, Norm, Rotation
-from rtkernels.engines.takeover import class_path, layer_over
+from rtkernels.engines.takeover import class_path, feed_forward_of, layer_over
 from rtkernels.engines.vllm import attention, modules
 from rtkernels.engines.vllm.steps import Step
 
@@ -118,7 +118,7 @@ class Layer:
     def mlp_result(self: Any, stream: Tensor, attended: Tensor | None) -> Tensor:
         result = self.feed(None if attended is None else all_reduce(attended), stream=stream)
         if self.has_experts:
-            return _mlp_of(self)(result)
+            return feed_forward_of(self)(result)
         return all_reduce(result) if self.is_sharded else result
 
     def rehearse(self: Any, plan: rehearsal.Rehearsal, most: int) -> None:
@@ -189,10 +189,6 @@ class TransformersLayer(Layer):
         return stream
 
 
-def _mlp_of(layer: Any) -> Any:
-    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-
-
 def _rope(layer: Any, decoder: Any) -> dict[str, Any]:
     if class_path(layer) in NATIVE_LAYERS:
         rope = layer.self_attn.rotary_emb
@@ -211,7 +207,7 @@ def _block(layer: Any, decoder: Any) -> Block:
     def linear(module: Any) -> Linear:
         return _required(modules.linear_of(module), "a product is not ours")
 
-    parts, mlp = layer.self_attn, _mlp_of(layer)
+    parts, mlp = layer.self_attn, feed_forward_of(layer)
     attn = parts.attn
     _required(
         type(attn) is Attention and isinstance(attn.impl, attention.Impl), "attention is not ours"

@@ -17,10 +17,7 @@ LAYER = "QwenGatedDeltaNetAttention"
 
 
 def why_not(layer: Any, config: Any) -> str | None:
-    return scope.why_not_states(layer, config) or first(
-        (config.kv_transfer_config, "a connector reads the states, which ours keep transposed"),
-        (layer.beta_scale != 1.0, "beta is scaled"),
-    )
+    return scope.why_not_states(layer, config) or first((layer.beta_scale != 1.0, "beta is scaled"))
 
 
 class Layer:

@@ -1,5 +1,6 @@
 """The attention backend for multi-head latent attention."""
 
+import functools
 from typing import Any
 
 import torch
@@ -87,24 +88,25 @@ class Impl(interface.MLAAttentionImpl):
         raise NotImplementedError("rtkernels serves MLA only through MLAAttention.forward")
 
     def rehearse(self, layer: Any, table: Tensor, plan: rehearsal.Rehearsal, config: Any) -> None:
-        most, cache = config.scheduler_config.max_num_batched_tokens, layer.kv_cache
-
-        def run(tokens: int, split: latent.Split) -> None:
-            def rows(*shape: int) -> Tensor:
-                return plan.empty(tokens, *shape, dtype=layer.act_dtype)
-
-            new = rows(layer.kv_lora_rank), rows(1, layer.qk_rope_head_dim)
-            slots = plan.empty(tokens, dtype=torch.int64)
-            self.do_kv_cache_update(*new, cache, slots, self.kv_cache_dtype, layer._k_scale)
-            q, out = (
-                rows(self.num_heads, layer.qk_head_dim),
-                rows(self.num_heads * layer.v_head_dim),
-            )
-            layer.forward_impl(q, *new, cache, split, out)
-
-        traits = cache, vars(self), layer.kv_b_proj.quant_method.__class__
+        most = config.scheduler_config.max_num_batched_tokens
         cached = 0 if self.kv_cache_dtype == PACKED else config.model_config.max_model_len
+        run = functools.partial(self.run_on_stand_ins, layer, plan, layer.kv_cache)
+        traits = layer.kv_cache, vars(self), layer.kv_b_proj.quant_method.__class__
         latent.rehearse(plan, run, table, most, cached, *traits)
+
+    def run_on_stand_ins(
+        self, layer: Any, plan: rehearsal.Rehearsal, read: Tensor, tokens: int, split: latent.Split
+    ) -> None:
+        """`read` is the cache as attention sees it."""
+
+        def rows(*shape: int) -> Tensor:
+            return plan.empty(tokens, *shape, dtype=layer.act_dtype)
+
+        new, scale = (rows(layer.kv_lora_rank), rows(1, layer.qk_rope_head_dim)), layer._k_scale
+        slots = plan.empty(tokens, dtype=torch.int64)
+        self.do_kv_cache_update(*new, layer.kv_cache, slots, self.kv_cache_dtype, scale)
+        q, out = (rows(self.num_heads, dim) for dim in (layer.qk_head_dim, layer.v_head_dim))
+        layer.attend(q, *new, self.cache(read, scale), split, out)
 
 
 class Layer:
@@ -139,15 +141,14 @@ class Layer:
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        step = attn_metadata
-        if step is None:  # vLLM is measuring its memory: take what a long prompt would
-            keys = max(latent.CHUNK_KEYS, len(q))
+        if attn_metadata is None:  # vLLM is measuring its memory: take what a long prompt would
             width = self.qk_nope_head_dim + self.qk_head_dim + 2 * self.v_head_dim
-            q.new_empty(keys, self.num_heads, width)
+            expanded = max(latent.CHUNK_KEYS, len(q)) * width
+            q.new_empty(self.num_heads, max(expanded, len(q) * 2 * self.kv_lora_rank))
             return output.zero_()
         cache = self.impl.cache(kv_cache, self._k_scale)
         out = output.view(len(output), self.num_heads, -1)
-        self.attend(q, k_c_normed, k_pe, cache, step, out)
+        self.attend(q, k_c_normed, k_pe, cache, attn_metadata, out)
         return output
 
 

@@ -11,14 +11,23 @@ from rtkernels.engines.vllm import scope
 
 STOCK_WORKER = "vllm.v1.worker.gpu_worker.Worker"
 WORKER = "rtkernels.engines.vllm.worker.Worker"
-# By whether the layer is MLA.
 BACKENDS = {
-    False: ("RTKERNELS", "rtkernels.engines.vllm.attention.Backend"),
-    True: ("RTKERNELS_MLA", "rtkernels.engines.vllm.mla.Backend"),
+    "RTKERNELS": "rtkernels.engines.vllm.attention.Backend",
+    "RTKERNELS_MLA": "rtkernels.engines.vllm.mla.Backend",
+    "RTKERNELS_MLA_SPARSE": "rtkernels.engines.vllm.sparse_mla.Backend",
 }
 
 declined_attention: dict[str, str] = {}
 """For the table: by the name of each of vLLM's backends that was chosen, why ours was not."""
+
+
+def _our_backend(layer: Any, config: Any) -> tuple[str, str | None]:
+    """The name of the one for this kind of layer, and any reason against it."""
+    if not layer.use_mla:
+        return "RTKERNELS", scope.why_nothing(config)
+    if not layer.use_sparse:
+        return "RTKERNELS_MLA", scope.why_not_layers(config)
+    return "RTKERNELS_MLA_SPARSE", scope.why_not_layers(config) or scope.why_not_sparse(config)
 
 
 class Platform:
@@ -46,19 +55,15 @@ class Platform:
         cls: Any, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         config, layer = get_current_vllm_config(), attn_selector_config
-        name, path = BACKENDS[layer.use_mla]
+        name, reason = _our_backend(layer, config)
         if selected_backend is not None and selected_backend.name != name:
             reason = "this backend was asked for"
-        else:
-            capability = cls.get_device_capability()
-            backend = resolve_obj_by_qualname(path)
-            invalid = backend.validate_configuration(
-                device_capability=capability, **layer._asdict()
-            )
-            why_not = scope.why_not_layers if layer.use_mla else scope.why_nothing
-            reason = why_not(config) or ", ".join(invalid)
         if not reason:
-            return path
+            validate = resolve_obj_by_qualname(BACKENDS[name]).validate_configuration
+            capability = cls.get_device_capability()
+            reason = ", ".join(validate(device_capability=capability, **layer._asdict()))
+        if not reason:
+            return BACKENDS[name]
         path = super().get_attn_backend_cls(selected_backend, layer, num_heads)  # type: ignore[misc]
         declined_attention[resolve_obj_by_qualname(path).get_name()] = reason
         return path

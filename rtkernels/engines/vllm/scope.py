@@ -4,21 +4,61 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.platforms import current_platform
 
+from rtkernels.engines import indexer
 from rtkernels.engines.layers import HALVES
 from rtkernels.engines.takeover import first
 
 Config = Any  # a VllmConfig
 
+# With the class that vLLM has for each on other platforms.
+SPARSE_MODELS = {
+    "DeepseekV32ForCausalLM": "DeepseekV3ForCausalLM",
+    "GlmMoeDsaForCausalLM": "GlmMoeDsaForCausalLM",
+}
+
+
+def why_no_kernels(config: Config) -> str | None:
+    dtype = config.model_config.dtype
+    return first(
+        (dtype not in HALVES, f"the model is in {dtype}"),
+        (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
+    )
+
 
 def why_nothing(config: Config) -> str | None:
+    """For all layers but hyper-connections."""
     model = config.model_config
+    if model.architecture in SPARSE_MODELS:
+        return why_no_kernels(config) or why_not_sparse(config)
     module = getattr(model.registry.models.get(model.architecture), "module_name", "")
     has_own_kernels = module.startswith("vllm.models.") and module != "vllm.models.nemotron_h"
+    return why_no_kernels(config) or first(
+        (has_own_kernels, "vLLM builds this model around kernels of its own")
+    )
+
+
+def why_not_sparse(config: Config) -> str | None:
+    """For an indexer and the attention that goes by it."""
+    model, parallel = config.model_config, config.parallel_config
+    if model.architecture not in SPARSE_MODELS:
+        return f"no indexer for {model.architecture}"
+    text, attention = model.hf_text_config, config.attention_config
+    drafts = config.speculative_config
+    heads_fit = text.index_head_dim == indexer.HEAD_DIM and text.index_n_heads <= indexer.MAX_HEADS
+    shares = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     return first(
-        (model.dtype not in HALVES, f"the model is in {model.dtype}"),
-        (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
-        (has_own_kernels, "vLLM builds this model around kernels of its own"),
+        (attention.backend, "this backend was asked for"),
+        (model.model_class_overrides, "this model class was asked for"),
+        (current_platform.has_device_capability(100), "vLLM has a better kernel for this GPU"),
+        (not heads_fit, "no kernel for the indexer's heads"),
+        (attention.indexer_kv_dtype not in ("auto", "fp8"), "the indexer's keys are not in FP8"),
+        (getattr(text, "llama_4_scaling", None), "queries are scaled by position"),
+        (attention.hisparse_config, "HiSparse is enabled"),
+        (config.lora_config, "LoRA is enabled"),
+        (drafts and drafts.method != "ngram", "a draft model shares the indexer's selections"),
+        (shares * parallel.pipeline_parallel_size > 1, "ranks share its layers or its context"),
     )
 
 

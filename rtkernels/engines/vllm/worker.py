@@ -9,7 +9,7 @@ from vllm.v1.worker import gpu_worker
 from rtkernels.engines import vllm as plugin
 from rtkernels.engines.rehearsal import Rehearsal
 from rtkernels.engines.takeover import Report
-from rtkernels.engines.vllm import experts, linear, sampler
+from rtkernels.engines.vllm import experts, linear, sampler, sparse_mla
 from rtkernels.engines.vllm.adoption import Adoption
 
 logger = init_logger("vllm.rtkernels")
@@ -20,6 +20,7 @@ class Worker(gpu_worker.Worker):
         plugin.install()  # a Ray worker gets this class, but not the switch
         linear.register()
         config, runner = self.vllm_config, self.model_runner
+        sparse_mla.register_model(config)
         with experts.taken_over(config):
             super().load_model(**options)
         self.rtkernels_report, self._plan = Report("vLLM"), Rehearsal(self.device)

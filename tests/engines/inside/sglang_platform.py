@@ -8,10 +8,15 @@ from sglang.srt.platforms.interface import PlatformCapabilities
 
 class Simulator(CpuSRTPlatform):
     _enum = PlatformEnum.OOT
-    capabilities = PlatformCapabilities()
+    capabilities = PlatformCapabilities(graph_capture=True)
 
     def get_default_attention_backend(self):
         return "torch_native"
+
+    def get_graph_runner_cls(self):
+        from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
+
+        return DecodeCudaGraphRunner
 
     def supports_speculative_algorithm(self, algorithm):
         return True
@@ -25,6 +30,7 @@ def pass_for_hopper():
 
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
     from sglang.srt.layers import quantization
+    from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
     from sglang.srt.layers.quantization import marlin_utils
     from sglang.srt.layers.quantization.awq import awq
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
@@ -33,6 +39,8 @@ def pass_for_hopper():
     factory.get_rope_cpu = lambda *options: factory.get_rope(*options[:-1])
     cache_locs._is_xpu = spec_tree._is_xpu = True  # which has these steps in Triton
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
+    Indexer._can_use_dsa_indexer_fusion = lambda _, config, is_neox_style: not is_neox_style
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch.Tensor.pin_memory = lambda tensor: tensor
     awq._is_cuda = marlin_utils._is_cuda = True
     marlin_utils.get_device_capability = lambda: (9, 0)

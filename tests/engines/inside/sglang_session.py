@@ -6,10 +6,11 @@ import pickle
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from tests.engines.inside import watch
+from tests.engines.inside import graphs, watch
 from tests.engines.inside.jobs import answer_jobs
 
 if torch.version.cuda is None:  # then torchvision's library, which defines these, cannot load
@@ -39,8 +40,10 @@ def watch_runner():
     init_graphs = ModelRunner.init_cuda_graphs
 
     def init_cuda_graphs(self, *args, **options):
-        init_graphs(self, *args, **options)
         watch.start()
+        # Unlike its name, this device is not sent to the CPU's compiler.
+        with mock.patch.object(self, "device", torch.device("cpu")), graphs.without_kernels():
+            init_graphs(self, *args, **options)
 
     def noted(method):
         def run_and_note(self, *args, **options):
@@ -52,6 +55,7 @@ def watch_runner():
         return run_and_note
 
     watch.install()
+    graphs.install()
     ModelRunner.init_cuda_graphs = init_cuda_graphs
     ModelRunner.forward, ModelRunner.sample = map(noted, (ModelRunner.forward, ModelRunner.sample))
 
@@ -78,9 +82,8 @@ def answer(engine, requests):
     return list(map(describe, prompts, outputs))
 
 
-def serve(rounds, model, builds_ahead=False, preempts=False, target=None, **options):
+def serve(rounds, model, preempts=False, target=None, **options):
     scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = preempts, 1
-    watch.builds_ahead = builds_ahead
     if target:
         os.environ["RTKERNELS_TARGET"] = target
     with tempfile.TemporaryDirectory() as folder:
@@ -102,6 +105,7 @@ def serve_in_child(**job):
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
+    torch.compiler.set_stance("force_eager")  # a graph cannot hold Inductor's kernels for the CPU
     pass_for_hopper()
     watch_runner()
     answer_jobs(serve_in_child)

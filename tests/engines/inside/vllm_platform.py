@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
-from tests.engines.inside import watch
+from tests.engines.inside import graphs, watch
 
 # vLLM's last compile pass looks for these among the nodes. Their library needs CUDA to load.
 COMPILED_OPS = (
@@ -37,6 +37,10 @@ class Simulator(Platform):
         lambda cls: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
     )
     opaque_attention_op = support_hybrid_kv_cache = classmethod(lambda cls: True)
+    support_static_graph_mode = classmethod(lambda cls: True)
+    get_static_graph_wrapper_cls = classmethod(
+        lambda cls: "vllm.compilation.cuda_graph.CUDAGraphWrapper"
+    )
 
     @classmethod
     def get_attn_backend_cls(cls, *_, **__):
@@ -79,6 +83,13 @@ def _adapt_quantization():
     _custom_ops.scaled_fp8_quant = _quantize_to_fp8
 
 
+def _silence_kda(model):
+    """Triton's interpreter cannot run it. The test's checkpoint gives it an output of zero too."""
+    for module in model.modules():
+        if type(module).__name__ == "Glm5NextLinearAttention":
+            module.forward = lambda hidden_states, positions: torch.zeros_like(hidden_states)
+
+
 def adapt_worker():
     """Takes out of the GPU worker what only a GPU has."""
     import vllm.v1.worker.cpu.shm  # noqa: F401  (stands in for streams and events)
@@ -94,12 +105,16 @@ def adapt_worker():
         self._init_workspace_and_model_runner()
 
     def determine_available_memory(self):
+        _silence_kda(self.get_model())
         with gpu_worker.set_current_vllm_config(self.vllm_config):
             self.model_runner._dummy_run(7, skip_attn=True, is_profile=True)
         return self.cache_config.kv_cache_memory_bytes
 
     def warm_up(self):
         watch.start()
+        if not self.model_config.enforce_eager:
+            with graphs.without_kernels():
+                self.model_runner.capture_model()
         return CompilationTimes(0.0, 0.0)
 
     def observations(self):
@@ -107,6 +122,8 @@ def adapt_worker():
         return dict(watch.seen(), table=report and report.rows())
 
     watch.install()
+    graphs.install()
+    torch.ops._C.weak_ref_tensor = torch.Tensor.detach
     for name in COMPILED_OPS:
         torch.library.define(f"_C::{name}", "() -> ()")
     worker = gpu_worker.Worker

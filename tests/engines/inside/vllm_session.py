@@ -1,6 +1,8 @@
 """Serves jobs with vLLM."""
 
 import gc
+import sys
+from unittest import mock
 
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -9,6 +11,9 @@ from vllm.model_executor.models import registry
 
 from tests.engines.inside import watch
 from tests.engines.inside.jobs import answer_jobs
+
+# GLM's text model imports these processors.
+NEED_TORCHVISION = ("glm4v", "image"), ("glm4v", "video"), ("qwen2_vl", "image")
 
 
 def describe(output):
@@ -22,8 +27,8 @@ def describe(output):
     )
 
 
-def serve(rounds, builds_ahead=False, **options):
-    watch.builds_ahead = builds_ahead
+def serve(rounds, **options):
+    watch.prepared.clear()
     llm = LLM(skip_tokenizer_init=True, disable_log_stats=False, **options)
     results = []
     for requests in rounds:
@@ -48,5 +53,7 @@ def clean_up():
 
 if __name__ == "__main__":
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import all again
+    for model, kind in NEED_TORCHVISION:
+        sys.modules[f"transformers.models.{model}.{kind}_processing_{model}"] = mock.MagicMock()
     gc.freeze()
     answer_jobs(serve, clean_up)

@@ -1,20 +1,14 @@
-"""Notes which of our ops an engine's worker calls, and which kernels it builds, once it serves."""
+"""Notes which ops an engine's worker calls, and which kernels its start-up has not prepared."""
 
 import collections
 import functools
-import logging
 
 import rtkernels as rk
+from rtkernels.backends.simulator.backend import Simulator
 from rtkernels.runtime.recording import record
 
 calls = collections.Counter()
-builds = []
-builds_ahead = False  # each kernel takes g++ a second, so most jobs build only those that they run
-
-
-class _Builds(logging.Handler):
-    def emit(self, record):
-        builds.append(record.getMessage())
+prepared, launched = set(), set()
 
 
 def _counted(name, op):
@@ -26,21 +20,30 @@ def _counted(name, op):
     return call
 
 
+def _prepare(call):
+    """Each kernel takes g++ a second, so only those that run are built."""
+    prepared.update(kernel for _, kernel in record(call))
+    return len(prepared)
+
+
 @functools.cache
 def install():
     for name in rk.__all__:
         if name.islower() and ".ops." in getattr(getattr(rk, name), "__module__", ""):
             setattr(rk, name, _counted(name, getattr(rk, name)))
-    logging.getLogger("rtkernels").setLevel(logging.INFO)
-    logging.getLogger("rtkernels").addHandler(_Builds())
-    precompile = rk.precompile
-    rk.precompile = lambda call: precompile(call) if builds_ahead else len(record(call))
+    run = Simulator.run
+
+    def note_and_run(simulator, kernel, request):
+        launched.add(kernel)
+        run(simulator, kernel, request)
+
+    rk.precompile, Simulator.run = _prepare, note_and_run
 
 
 def start():
     calls.clear()
-    builds.clear()
+    launched.clear()
 
 
 def seen():
-    return dict(calls=dict(calls), late_builds=list(builds))
+    return dict(calls=dict(calls), late_builds=sorted(map(str, launched - prepared)))
