@@ -205,9 +205,7 @@ class Adoption:
 
     def _mlp(self, module: Any, fused: bool) -> None:
         linear = getattr(module.gate_up_proj, "rtkernels_linear", None)
-        is_clamped = getattr(module, "swiglu_limit", None) is not None
-        reason = first((not linear, "it goes with the product"), (is_clamped, "it is clamped"))
-        if self.report.add("activation", reason):
+        if self.report.add("activation", first((not linear, "it goes with the product"))):
             layer_over(module, modules.Mlp)
             is_silu = isinstance(module.act_fn, activation.SiluAndMul)
             module.activation = "silu" if is_silu else "gelu_tanh"

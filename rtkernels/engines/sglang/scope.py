@@ -56,8 +56,10 @@ def why_nothing(arguments: Arguments) -> str | None:
 def _why_not_model(arguments: Arguments) -> str | None:
     model, values = model_config_of(arguments), resolving_view(arguments)
     architecture = model.hf_config.architectures[0]
+    limit = getattr(model.hf_config, "swiglu_limit", None)
     return first(
         (architecture not in ARCHITECTURES, f"the model is a {architecture}"),
+        (limit and architecture != "GptOssForCausalLM", "its MLPs are clamped"),
         (model.dtype not in HALVES, f"the model is in {model.dtype}"),
         (values.model_impl not in ("auto", "sglang"), f"--model-impl is {values.model_impl}"),
         (values.offload_group_size > 0, "--offload-group-size is set"),
