@@ -30,8 +30,13 @@ def why_not(sampler: Any, config: Any) -> str | None:
 def take_over(runner: Any) -> None:
     layer_over(runner.sampler, Sampler)
     layer_over(runner.sampler.penalties_state, Penalties)
-    stock.compute_topk_scores = prompt_logprob.compute_topk_scores = top_logprobs
     _skip_stock_filters(runner)
+
+
+def choose_logprobs(are_ours: bool) -> None:
+    """It holds for the process, in which an earlier engine may have chosen otherwise."""
+    compute = top_logprobs if are_ours else logprob.compute_topk_scores
+    stock.compute_topk_scores = prompt_logprob.compute_topk_scores = compute
 
 
 def _skip_stock_filters(runner: Any) -> None:

@@ -37,6 +37,7 @@ class Worker(gpu_worker.Worker):
 
     def _adopt_sampler(self, stock: Any) -> None:
         reason = sampler.why_not(stock, self.vllm_config)
+        sampler.choose_logprobs(are_ours=reason is None)
         if self.rtkernels_report.add("sampling", reason):
             sampler.take_over(self.model_runner)
             stock.rehearse(self._plan, self.vllm_config)
