@@ -15,6 +15,7 @@ from rtkernels.ops.linear.problem import Config, Problem
 from rtkernels.ops.norm import Rmsnorm
 from rtkernels.ops.quant import ReorderedWeight, permute_launch
 from rtkernels.runtime import FLOATS, A, Array, Device, DType, Launch, Op, Spec
+from rtkernels.runtime.choosing import PLANNED_OP, setting
 
 
 def linear(
@@ -224,27 +225,32 @@ class Linear(Op):
     def product(self, y: Spec, device: Device) -> tuple[list[Launch], Problem, Config]:
         """The launches that prepare x, what is then left to compute, and how."""
         x, norm, earlier = self.x, self._norm(), list[Launch]()
-        problem = self._problem(x, y)
-        with_norm = dataclasses.replace(
-            problem, norm_weight=self.norm_weight, norm_eps=self.norm_eps
-        )
-        if choice.takes_norm(with_norm, device):
-            return [], with_norm, choice.chosen(with_norm, device)
+        problem = given = self._problem(x, y)
+        if norm and choice.takes_norm(fused := self._with_norm(given), device):
+            return [], fused, self._chosen(fused, device)
         if norm and problem.depth:
             x = norm.check()
             earlier += norm.plan(x, device)
+            problem = self._problem(x, y)
         if isinstance(self.weight, ReorderedWeight) and isinstance(x, Spec):
             reordered = Spec((*x.shape[:-1], self.weight.order.shape[-1]), x.dtype)
             earlier.append(permute_launch(x, self.weight.order, reordered))
-            x = reordered
-        problem = self._problem(x, y) if earlier else problem
-        config = choice.chosen(problem, device)
-        ahead = dataclasses.replace(with_norm, normalizes_ahead=True)
-        if not isinstance(self.weight, ReorderedWeight) and choice.takes_norm_ahead(
-            config, ahead, device
-        ):
-            return [], ahead, config
+            problem = self._problem(reordered, y)
+            return earlier, problem, self._chosen(problem, device)
+        config = self._chosen(problem, device)
+        if norm and choice.takes_norm_ahead(config, fused := self._with_norm(given, True), device):
+            return [], fused, config
         return earlier, problem, config
+
+    def _with_norm(self, problem: Problem, is_ahead: bool = False) -> Problem:
+        return dataclasses.replace(
+            problem, norm_weight=self.norm_weight, norm_eps=self.norm_eps, normalizes_ahead=is_ahead
+        )
+
+    def _chosen(self, problem: Problem, device: Device) -> Config:
+        """Tuned under this op's name, also where it is a part of another."""
+        with setting(PLANNED_OP, self._name):
+            return choice.chosen(problem, device)
 
 
 class BatchedLinear(Linear):

@@ -11,7 +11,6 @@ from rtkernels.ops.linear import Config, Linear, Problem, portable
 from rtkernels.ops.rope.angles import Angles
 from rtkernels.ops.rope.fused import QkNormRope
 from rtkernels.runtime import A, Array, CacheOrA, Device, DType, Kernel, Launch, Op, Spec
-from rtkernels.runtime.choosing import PLANNED_OP, setting
 
 MAX_FUSED_TOKENS = 32  # one tile holds them all
 # The scales of any other cache depend on channels that other blocks compute.
@@ -150,8 +149,7 @@ class ProjectQkv(Op):
         product = linear.check()
         if 0 in product.shape:
             return
-        with setting(PLANNED_OP, "linear"):  # so that the two ops share their tuned tiles
-            earlier, problem, config = linear.product(product, device)
+        earlier, problem, config = linear.product(product, device)
         yield from earlier
         if launch := self._fused(problem, config, q, device):
             yield launch
