@@ -34,13 +34,13 @@ def test_every_stored_winner_is_still_taken_by_its_call(target):
     winners = TuningFile(STORED, device).winners
 
     def follow(choice):
-        winner = choice.follow(winners)
-        if choice.entry.startswith("linear "):
-            taken[(choice.earlier or choice).entry] = winner
+        winner, released = choice.follow(winners), choice.earlier or choice
+        if choice.entry.startswith("linear ") and len(released.options) > 1:
+            taken[released.entry] = winner
         return winner
 
     with setting(CHOOSER, follow):
         for tokens in (1, 64, 2048):
             record(products, (tokens,), device=device)
     assert len(winners) > 10
-    assert winners.items() <= taken.items()
+    assert taken == winners
