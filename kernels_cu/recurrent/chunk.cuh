@@ -12,6 +12,7 @@
 
 #include "recurrent/fragments.cuh"
 #include "recurrent/problem.cuh"
+#include "recurrent/units.cuh"
 
 constexpr int CHUNK = WARP_SIZE;  // tokens: a lane for each
 constexpr int TOKEN_SQUARES = CHUNK / FRAGMENT, KEY_SQUARES = KEY_DIM / FRAGMENT;
@@ -56,6 +57,8 @@ struct Chunk {
   float erase[CHUNK];
   float query[CHUNK];
   float decay[PER_CHANNEL ? KEY_DIM : 1];
+  float strength;  // of all its tokens; to_writes counts in the unit around it
+  Unit output_unit;
 };
 
 // Where a chunk lies in the arguments.

@@ -55,6 +55,26 @@ __device__ void for_own_requests(const Params& p, Function visit) {
 struct Strip {
   Accumulator<KEY_DIM> state = {};
   uint32_t probe = 0;  // a pair of T: zeros, until an output is not finite
+  float strength = 0;  // of what the state holds, which counts in the unit around this
+
+  __device__ Unit unit() const { return Unit::around(strength); }
+
+  // Takes a state as it was stored into its unit. By the whole warp.
+  __device__ void choose_unit() {
+    if (!HAS_UNITS) return;
+    strength = largest_magnitude(state);
+#pragma unroll
+    for (float& entry : state.entries) entry = entry / unit();
+  }
+
+  // Moves on to the unit that the state will have after the chunk.
+  __device__ Conversions change_unit(const Chunk& chunk) {
+    if (!HAS_UNITS) return {};
+    const Unit old = unit();
+    strength = strength * (PER_CHANNEL ? 1.0f : chunk.decay[0]) + chunk.strength;
+    return {old, old / chunk.output_unit, old / unit(), Unit::around(chunk.strength) / unit(),
+            chunk.output_unit};
+  }
 
   __device__ Fragment watch(const Fragment& outputs) {
 #pragma unroll
@@ -71,13 +91,12 @@ struct Strip {
     return __all_sync(FULL_WARP, zero == 0.0f);
   }
 
-  // Whether Mamba's time steps were too small for float16 to hold their writes. By the whole warp.
+  // Whether keys and values were too small for float16 to hold their products, which a large query
+  // would show. By the whole warp.
   __device__ bool has_underflowed() const {
-    if (!SELECTIVE || !is_same<T, float16>) return false;
-    float largest = 0.0f;
-#pragma unroll
-    for (int i = 0; i < state.ENTRIES; ++i) largest = fmaxf(largest, fabsf(state[i]));
-    return __all_sync(FULL_WARP, largest < 0x1p-13f);
+    if (!HAS_UNITS || NORMALIZES) return false;
+    const float largest = largest_magnitude(state);
+    return 0.0f < largest && largest < 0x1p-13f;
   }
 
   // Calls `visit(entry in registers, entry in memory)`.
@@ -91,11 +110,12 @@ struct Strip {
     }
   }
 
-  __device__ void decay(const Chunk& chunk) {
+  __device__ void decay(const Chunk& chunk, Unit conversion) {
 #pragma unroll
     for (int step = 0; step < KEY_SQUARES; ++step) {
       Square& part = state.part(step);
-      part = PER_CHANNEL ? part * by_column(chunk.decay + step * FRAGMENT) : part * chunk.decay[0];
+      part = PER_CHANNEL ? part * (by_column(chunk.decay + step * FRAGMENT) * conversion)
+                         : part * (chunk.decay[0] * conversion);
     }
   }
 };
@@ -158,6 +178,7 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
     if (!p.starts_from_zero(index)) {
       strip.pair_up(p.states.row(p.layer[0], request.slot, head), p.states.strides[3], column,
                     [](float& held, const State* stored) { held = load_float(stored); });
+      strip.choose_unit();
     }
     for (int left = request.tokens; left > 0; left -= CHUNK, stage = (stage + 1) % STAGES) {
       await(Event::filled, stage);
@@ -167,8 +188,11 @@ __device__ void carry_state(const Params& p, int warp, int head, int column) {
     const bool has_failed = !strip.is_finite() || strip.has_underflowed();
     if (lane_index() == 0) store_word(p.failure(index, head, column), uint8_t(has_failed));
     if (has_failed) return;
+    const auto put = [unit = strip.unit()](float held, State* stored) {
+      store_word(stored, from_float<State>(held * unit));
+    };
     strip.pair_up(p.new_states.row(p.layer[0], request.slot, head), p.new_states.strides[3], column,
-                  [](float held, State* stored) { store_word(stored, from_float<State>(held)); });
+                  put);
   });
 }
 

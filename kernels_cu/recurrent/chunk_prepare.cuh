@@ -130,23 +130,43 @@ __device__ void apply_factors(Products& products, const TokenFactors& own) {
   });
 }
 
+// Those of P, to_outputs and to_writes. By the whole warp, which leaves them in the chunk too.
+struct MixingUnits {
+  Unit scores, outputs, writes;
+
+  __device__ MixingUnits(Chunk& chunk, const Triangle<Square>& p, const TokenFactors& own) {
+    if (!HAS_UNITS) return;
+    const float score = NORMALIZES ? 1.0f : largest_magnitude(p(0, 0), p(1, 0), p(1, 1));
+    const float beta = reduce_lanes(fabsf(own.beta), Max{});
+    const float strength = reduce_lanes(own.write() * fabsf(own.beta), Sum{});
+    if (DELTA) scores = Unit::around(score);  // only then is P an operand
+    outputs = Unit::around(fmaxf(score * beta, fabsf(own.skip)));
+    writes = Unit::around(strength);
+    if (lane_index() > 0) return;
+    chunk.strength = strength;
+    chunk.output_unit = outputs;
+  }
+};
+
 __device__ void put_mixing(Chunk& chunk, const Triangle<Square>& minus_l, const Triangle<Square>& p,
                            const TokenFactors& own) {
   using Score = TypeIf<NORMALIZES, float16, T>;  // the more precise, if they are at most one
+  const MixingUnits units(chunk, p, own);
   const Triangle<Inverse> inverse =
       DELTA ? invert(minus_l) : Triangle<Inverse>{Inverse::identity(), {}, Inverse::identity()};
-  const Spread write(over_rows, own.write()), beta(over_columns, own.beta);
+  const Spread write(over_rows, own.write() / units.writes), beta(over_columns, own.beta);
   for_triangle([&](int down, int across) {
     Square to_outputs = DELTA ? Square() : p(down, across);
 #pragma unroll
     for (int middle = across; DELTA && middle <= down; ++middle) {
-      mma<Score>(to_outputs, p(down, middle).rounded<Score>(),
+      mma<Score>(to_outputs, (p(down, middle) * (Unit() / units.scores)).rounded<Score>(),
                  inverse(middle, across).transposed.rounded<Score>());
     }
     const Square to_writes = write[down] * inverse(down, across).plain;
     chunk.mixing.put(TO_WRITES + down, across, (to_writes * beta[across]).rounded<T>());
-    to_outputs = to_outputs * beta[across];
-    if (SELECTIVE && down == across) to_outputs = to_outputs + Inverse::identity().plain * own.skip;
+    to_outputs = to_outputs * (beta[across] * (units.scores / units.outputs));
+    if (SELECTIVE && down == across)
+      to_outputs = to_outputs + Inverse::identity().plain * (own.skip / units.outputs);
     chunk.mixing.put(TO_OUTPUTS + down, across, to_outputs.rounded<T>());
   });
 }

@@ -15,15 +15,16 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale) {
       mma<T>(outputs[t], chunk.qk.left(QUERIES + t, step), state);
     }
   }
-  strip.decay(chunk);
+  const Conversions convert = strip.change_unit(chunk);
+  strip.decay(chunk, convert.decay);
 
   Fragment errors[TOKEN_SQUARES];  // E^T
 #pragma unroll
   for (int t = 0; t < TOKEN_SQUARES; ++t) {
     const Fragment values = chunk.values.left_transposed(t, warp);
-    const Square erased = known[t] * by_column(chunk.erase + t * FRAGMENT);
+    const Square erased = known[t] * (by_column(chunk.erase + t * FRAGMENT) * convert.erase);
     errors[t] = DELTA ? (widened(values) + erased).rounded<T>() : values;
-    outputs[t] = outputs[t] * by_row(chunk.query + t * FRAGMENT);
+    outputs[t] = outputs[t] * (by_row(chunk.query + t * FRAGMENT) * convert.query);
   }
   Square writes[TOKEN_SQUARES] = {};
   for_triangle([&](int down, int across) {
@@ -32,7 +33,7 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale) {
   });
 #pragma unroll
   for (int t = 0; t < TOKEN_SQUARES; ++t) {
-    const Fragment written = writes[t].rounded<T>();
+    const Fragment written = (writes[t] * convert.written).rounded<T>();
 #pragma unroll
     for (int step = 0; step < KEY_SQUARES; ++step) {
       mma<T>(strip.state.part(step), written, chunk.qk.right_transposed(WRITING_KEYS + t, step));
@@ -41,7 +42,7 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale) {
   __syncwarp();
 #pragma unroll
   for (int t = 0; t < TOKEN_SQUARES; ++t)
-    chunk.values.put(t, warp, strip.watch((outputs[t] * scale).rounded<T>()));
+    chunk.values.put(t, warp, strip.watch((outputs[t] * (scale * convert.outputs)).rounded<T>()));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

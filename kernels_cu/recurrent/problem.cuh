@@ -69,8 +69,8 @@ struct Params {
     return request.slot >= 0 && request.tokens > max_recurrent_tokens;
   }
 
-  // Whether the chunked kernel's 16-bit operands overflowed, or met a NaN, in a column's strip. It
-  // then leaves the state as it was, and the recurrent kernel does those columns again.
+  // Whether the chunked kernel's 16-bit operands left their range, or met a NaN, in a column's
+  // strip. It then leaves the state as it was, and the recurrent kernel does those columns again.
   __device__ uint8_t* failure(int request, int head, int column) const {
     const int64_t strips = (int64_t(request) * HEADS + head) * (VALUE_DIM / STRIP_COLUMNS);
     return failures + strips + column / STRIP_COLUMNS;

@@ -34,14 +34,15 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale) {
   for (int step = 0; step < KEY_SQUARES; ++step) state[step] = strip.state.rounded<T>(step);
   start_product(recalled, state, chunk.qk);
 
+  const Conversions convert = strip.change_unit(chunk);
   Square values[TOKEN_SQUARES], erase[TOKEN_SQUARES];
 #pragma unroll
   for (int t = 0; t < TOKEN_SQUARES; ++t) {
     values[t] = widened(chunk.values.left_transposed(t, warp));
-    erase[t] = by_column(chunk.erase + t * FRAGMENT);
+    erase[t] = by_column(chunk.erase + t * FRAGMENT) * convert.erase;
   }
   // Always true. Without a branch, ptxas moves the decay past the waits and copies the state.
-  if (chunk.decay[0] != -1.0f) strip.decay(chunk);
+  if (chunk.decay[0] != -1.0f) strip.decay(chunk, convert.decay);
   await(recalled);
 
   Fragment errors[TOKEN_SQUARES];     // E^T
@@ -53,13 +54,14 @@ __device__ void advance(Strip& strip, Chunk& chunk, int warp, float scale) {
   start_product(mixed, errors, chunk.mixing);
   await(mixed);
 
-  Fragment written[] = {mixed.rounded<T>(TO_WRITES), mixed.rounded<T>(TO_WRITES + 1)};
+  Fragment written[] = {(mixed.part(TO_WRITES) * convert.written).rounded<T>(),
+                        (mixed.part(TO_WRITES + 1) * convert.written).rounded<T>()};
   start_product<true>(strip.state, written, chunk.qk);  // S^T += written K
 #pragma unroll
   for (int t = 0; t < TOKEN_SQUARES; ++t) {
-    const Square earlier = recalled.part(QUERIES + t) * by_column(chunk.query + t * FRAGMENT);
-    const Fragment outputs =
-        strip.watch(((mixed.part(TO_OUTPUTS + t) + earlier) * scale).rounded<T>());
+    const Square query = by_column(chunk.query + t * FRAGMENT) * convert.query;
+    const Square sums = mixed.part(TO_OUTPUTS + t) + recalled.part(QUERIES + t) * query;
+    const Fragment outputs = strip.watch((sums * (scale * convert.outputs)).rounded<T>());
     stmatrix<true>(chunk.values.quarter_row(t, warp, false), outputs.elements);
   }
   await(strip.state);

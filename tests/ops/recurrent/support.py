@@ -4,7 +4,7 @@ import numpy as np
 
 import rtkernels as rk
 from tests.reference import recurrent as reference
-from tests.support import assert_close, device, host, normal, poisoned, rounding_error, xp
+from tests.support import assert_close, assign, device, host, normal, poisoned, rounding_error, xp
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 MAMBA_PER_TOKEN = ("x", "dt", "b", "c")
@@ -53,6 +53,11 @@ def random_call(
 def tokens_of(call, rows, **changes):
     names = PER_TOKEN + MAMBA_PER_TOKEN
     return {name: x[rows] if name in names else x for name, x in call.items()} | changes
+
+
+def rescale(call, **factors):
+    for name, factor in factors.items():
+        assign(call[name], host(call[name]) * factor)
 
 
 def op_name(call):

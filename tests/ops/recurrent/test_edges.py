@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
-from tests.ops.recurrent.support import assert_near, check, expected_of, random_call
+from tests.ops.recurrent.support import assert_near, check, expected_of, random_call, rescale
 from tests.support import assert_same_bits, assign, device, host, poisoned
 
 # The second has a kernel of its own on Hopper.
@@ -23,6 +23,28 @@ def test_tiny_and_large_float16_keys_under_their_norm(rng, dims):
     assign(call["k"][5], host(call["k"][5]) * 1e-3)
     assign(call["k"][80], host(call["k"][80]) * 1e4)
     check(call)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        dict(beta=1e-6, v=1e3, q=10, states=1e-4),
+        dict(q=1e-3, k=1e-3, v=1e4, states=0),
+        dict(q=1e4, k=1e-3, v=1e-3, states=0),
+    ],
+    ids=["writes", "scores", "state"],
+)
+def test_products_below_the_range_of_float16(rng, dims, factors):
+    call = random_call(rng, [70, 40], dtype="float16", dims=dims)
+    rescale(call, **factors)
+    check(call)
+
+
+def test_faint_float16_writes_of_large_keys_under_their_norm(rng, dims):
+    call = random_call(rng, [70, 40], dtype="float16", dims=dims, fused=True)
+    assign(call["beta"], host(call["beta"]) / 4 - 9)
+    rescale(call, k=100, states=0)
+    check(call | dict(scale=1e3))
 
 
 def test_queries_and_keys_whose_squares_overflow(rng, dims):

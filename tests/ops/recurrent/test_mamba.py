@@ -5,7 +5,7 @@ import transformers
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
 import rtkernels as rk
-from tests.ops.recurrent.support import check, starts_of, tokens_of
+from tests.ops.recurrent.support import check, rescale, starts_of, tokens_of
 from tests.support import (
     Padded,
     assert_close,
@@ -72,13 +72,12 @@ def test_a_state_beyond_float16s_range_is_done_again(rng):
     check(call)
 
 
-def test_a_state_below_float16s_range_is_done_again(rng):
-    call = random_call(rng, [40], dtype="float16")
-    assign(call["states"], 0)
-    assign(call["dt_bias"], -17)
-    expected = device(host(call["states"]), "float32")
-    rk.mamba2_scan(**call | dict(states=expected), batch_invariant=True)
-    assert_close(rk.mamba2_scan(**call)[1], host(expected), atol=1e-10)
+@pytest.mark.parametrize("later_dt", [0, 12], ids=["throughout", "at first"])
+def test_time_steps_below_float16s_range(rng, later_dt):
+    call = random_call(rng, [70, 40], dtype="float16")
+    assign(call["dt_bias"], -16)
+    assign(call["dt"][50:], host(call["dt"][50:]) + later_dt)
+    rescale(call, x=300, c=10, d=0, states=1e-5)
     check(call)
 
 
