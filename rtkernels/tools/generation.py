@@ -9,7 +9,7 @@ SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
 RANGES = {
     "max_tokens": (1, 2**31 - 1),
     "temperature": (0, 10**6),
-    "top_k": (0, 2**31 - 1),
+    "top_k": (-1, 2**31 - 1),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "seed": (0, 2**32 - 1),  # as transformers' `set_seed` takes it
@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     device_info()  # says what is missing before a model is downloaded
     given = {name: getattr(arguments, name) for name in SAMPLING}
+    given["top_k"] = 0 if arguments.top_k == -1 else arguments.top_k  # transformers' word for off
     speed = transformers._load("_generation").run(
         *(arguments.model, arguments.prompt),
         raw=arguments.raw,

@@ -59,6 +59,7 @@ def test_sampling_follows_the_seed_and_ends_at_a_stop_token(capsys, tmp_path):
     saved("llama", tmp_path, do_sample=True, temperature=5.0)
     first, again, other = (answer(capsys, tmp_path, f"--seed={seed}")[0] for seed in (1, 1, 2))
     assert first == again != other
+    assert answer(capsys, tmp_path, "--top-k=-1")[0] == answer(capsys, tmp_path, "--top-k=0")[0]
     assert (
         answer(capsys, tmp_path, "--top-k=1")[0] == answer(capsys, tmp_path, "--temperature=0")[0]
     )
