@@ -8,10 +8,18 @@ there, which is how every format's list of skipped modules shows in its files.
         weight = stored.read(tensor_by_name)
 """
 
-from rtkernels.checkpoints.combining import arrays_of, concatenate, gates_then_ups, stack
-from rtkernels.checkpoints.reading import StoredWeight, find_weights, read_config
+from rtkernels.checkpoints.combining import (
+    arrays_of,
+    concatenate,
+    gates_then_ups,
+    stack,
+    take_rows,
+    transpose,
+)
+from rtkernels.checkpoints.reading import Fetch, StoredWeight, find_weights, read_config
 
 __all__ = [
+    "Fetch",
     "StoredWeight",
     "arrays_of",
     "concatenate",
@@ -19,4 +27,6 @@ __all__ = [
     "gates_then_ups",
     "read_config",
     "stack",
+    "take_rows",
+    "transpose",
 ]

@@ -1,4 +1,4 @@
-"""Makes the weights of `fused_moe` from those that checkpoints hold. Nothing is rounded."""
+"""Joins, cuts and reorders the weights that checkpoints hold. Nothing is rounded."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,6 +18,8 @@ def arrays_of(weight: rk.Quantized) -> dict[str, torch.Tensor]:
 
 def concatenate(weights: Sequence[rk.Quantized]) -> rk.Quantized:
     """Matrices, or stacks of them, one above the other, such as gate and up."""
+    if len(weights) == 1:
+        return weights[0]
     if all(weight.format == rk.LOSSLESS for weight in weights):
         return _concatenate_lossless(weights)
     if any(weight.shape[-2] % _block_rows(weight) for weight in weights):
@@ -58,11 +60,28 @@ def stack(weights: Sequence[rk.Quantized]) -> rk.Quantized:
     return dataclasses.replace(weights[0], **fields)
 
 
+def take_rows(weight: rk.Quantized, rows: torch.Tensor) -> rk.Quantized:
+    """Of a matrix, or of each in a stack."""
+    return _map_rows(_with_scales_per_row(weight), _BY_ROW, lambda x: _select(x, rows))
+
+
+def _select(array: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """As bytes, since torch cannot index every one-byte dtype."""
+    return array.contiguous().view(torch.uint8).index_select(-2, rows).view(array.dtype)
+
+
 def gates_then_ups(weight: rk.Quantized) -> rk.Quantized:
     """From a stack in which they take turns by row, as in gpt-oss."""
-    return _map_rows(
-        _with_scales_per_row(weight), _BY_ROW, lambda x: torch.cat([x[:, ::2], x[:, 1::2]], 1)
-    )
+    rows = torch.arange(weight.shape[-2], device=weight.values.device)
+    return take_rows(weight, torch.cat([rows[::2], rows[1::2]]))
+
+
+def transpose(weight: Any) -> rk.Quantized:
+    """Of one-byte codes in blocks."""
+    if weight.shape != weight.values.shape:
+        raise ValueError(f"{weight.format.element} codes are packed, and cannot be transposed")
+    format = dataclasses.replace(weight.format, block=weight.format.block[::-1])
+    return _map_rows(weight, _BY_ROW, lambda x: x.mT.contiguous(), format=format)
 
 
 def _alike(weights: Sequence[rk.Quantized]) -> dict[str, list[torch.Tensor]]:

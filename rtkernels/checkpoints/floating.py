@@ -1,14 +1,24 @@
-"""FP8 in blocks as DeepSeek and Qwen save it, ModelOpt's FP8 and NVFP4, and gpt-oss's MXFP4."""
+"""FP8 as DeepSeek, Qwen and Mistral save it, ModelOpt's FP8 and NVFP4, and gpt-oss's MXFP4."""
+
+import re
+from collections.abc import Collection
+
+import torch
 
 import rtkernels as rk
 from rtkernels.checkpoints.scheme import Config, Scheme, Tensors, byte_weight, check_keys, choice
 
 _SKIP_LISTS = ("modules_to_not_convert", "modules_to_convert", "ignored_layers")
+# A tensor that holds all of a layer's experts, or their scales.
+_STACK = re.compile(r"(.+\.(?:gate_up|up|down)_proj)(?:_(scale_inv|activation_scale))?")
 
 
 class Fp8(Scheme):
-    marks = ("weight_scale_inv", "weight_scale")  # both multiply the codes
-    tensors = (*marks, "weight", "input_scale", "activation_scale")
+    """Also MXFP8, and DeepSeek V4's mix of FP8 layers and MXFP4 experts."""
+
+    marks = ("weight_scale_inv", "weight_scale", "scale_inv", "qscale_weight")
+    _scales = (*marks, "scale")  # each multiplies the codes
+    tensors = (*_scales, "weight", "input_scale", "activation_scale", "qscale_act")
 
     def __init__(self, config: Config) -> None:
         about_inputs = "activation_scheme", "act_per_tensor"
@@ -16,16 +26,37 @@ class Fp8(Scheme):
         check_keys(config, {"quant_method", *formats, *about_inputs, *_SKIP_LISTS})
         choice(config, "fmt", ["e4m3"], "e4m3")
         choice(config, "scale_fmt", ["float", "ue8m0"], "float")
-        choice(config, "expert_dtype", ["fp8"], "fp8")
-        rows, columns = config.get("weight_block_size") or (1, -1)
+        self.has_fp4_experts = choice(config, "expert_dtype", ["fp8", "fp4"], "fp8") == "fp4"
+        is_mx = choice(config, "quant_method", ["fp8", "mxfp8"]) == "mxfp8"
+        rows, columns = config.get("weight_block_size") or (1, 32 if is_mx else -1)
         self.block = rows, columns
 
+    def split(self, name: str) -> tuple[str, str]:
+        found = _STACK.fullmatch(name)
+        return (found[1], found[2] or "weight") if found else super().split(name)
+
+    def is_quantized(self, tensors: Collection[str]) -> bool:
+        """By itself, "scale" may be a norm's or a router's own parameter."""
+        return super().is_quantized(tensors) or ("scale" in tensors and "weight" in tensors)
+
     def bits(self, module: str) -> int:
-        return 8
+        return 4 if self.has_fp4_experts and ".experts." in module else 8
 
     def weight(self, module: str, tensors: Tensors) -> rk.Quantized:
-        scales = tensors.get("weight_scale_inv", tensors.get("weight_scale"))
-        return byte_weight(tensors["weight"], scales, self.block)
+        codes, scales = tensors["weight"], next(tensors[s] for s in self._scales if s in tensors)
+        if codes.dtype in (torch.int8, torch.float4_e2m1fn_x2):
+            return rk.Quantized(codes.view(torch.uint8), _exponents(scales), rk.MXFP4)
+        return byte_weight(codes, scales, self.block)
+
+
+def _exponents(scales: torch.Tensor) -> torch.Tensor:
+    """As e8m0, though a checkpoint may store them in a wider dtype."""
+    if scales.element_size() == 1:
+        return scales.view(torch.uint8)
+    narrow = scales.to(torch.float8_e8m0fnu)
+    if not narrow.float().equal(scales.float()):
+        raise ValueError("its 4-bit codes have scales that are no powers of two")
+    return narrow.view(torch.uint8)
 
 
 class ModelOpt(Scheme):

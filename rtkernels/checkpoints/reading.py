@@ -17,6 +17,7 @@ SCHEMES: dict[str, type[Scheme]] = {
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp8": Fp8,
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
@@ -47,7 +48,7 @@ def find_weights(scheme: Scheme, names: Iterable[str]) -> dict[str, StoredWeight
             groups.setdefault(parameter, {})[tensor] = name
     weights = {}
     for parameter, group in groups.items():
-        if group.keys() & set(scheme.marks):
+        if scheme.is_quantized(group):
             if unknown := sorted(group.keys() - set(scheme.tensors)):
                 raise ValueError(
                     f"the checkpoint has {group[unknown[0]]}, which is not implemented"

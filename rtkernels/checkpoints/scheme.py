@@ -1,5 +1,6 @@
 """What the formats have in common."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
@@ -24,6 +25,10 @@ class Scheme:
         """A tensor's name as that of the 16-bit parameter that it is part of, and its own."""
         module, _, tensor = name.rpartition(".")
         return f"{module}.weight", tensor
+
+    def is_quantized(self, tensors: Collection[str]) -> bool:
+        """Whether a module with these tensors is."""
+        return any(mark in tensors for mark in self.marks)
 
     def bits(self, module: str) -> int:
         raise NotImplementedError
@@ -69,11 +74,19 @@ def byte_weight(
         raise ValueError(f"the codes are {codes.dtype}; expected FP8 or int8")
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
+    if (codes.dtype, scales.dtype, block) == (torch.float8_e4m3fn, torch.float8_e8m0fnu, (1, 32)):
+        return rk.Quantized(codes, scales, rk.MXFP8)
     scales = scales.float()
     if block == (1, -1):
-        if scales.numel() not in (1, len(codes)):
-            raise ValueError(f"it has scales of shape {list(scales.shape)}, but no block size")
-        scales = scales.view(-1, 1).expand(len(codes), 1).contiguous()
-        zeros = None if zeros is None else zeros.view(-1, 1).expand_as(scales).contiguous()
+        scales, zeros = _per_row(scales, codes), None if zeros is None else _per_row(zeros, codes)
     format = rk.Format(elements[codes.dtype], block, zero_point=zeros is not None)
     return rk.Quantized(codes, scales, format, zeros=zeros)
+
+
+def _per_row(numbers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    """From one for each matrix or row. A stack of experts may have one each for gate and up."""
+    *stacked, rows, _ = codes.shape
+    count = numbers.numel() // math.prod(stacked)
+    if count not in (1, rows, 2 if stacked else 1) or numbers.shape[codes.ndim - 1 :] > (1,):
+        raise ValueError(f"it has scales of shape {list(numbers.shape)}, but no block size")
+    return numbers.reshape(*stacked, count, 1).repeat_interleave(rows // count, -2)

@@ -13,13 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    ConversionOps,
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-)
+from transformers.core_model_loading import ConversionOps
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.logging import tqdm
@@ -29,11 +23,9 @@ import rtkernels as rk
 from rtkernels import checkpoints
 from rtkernels.transformers import _experts
 from rtkernels.transformers._attention import NAME
+from rtkernels.transformers._locating import Located, Locator
 from rtkernels.transformers._quantized import QuantizedExperts, install
 
-# One matrix of one expert, by the names that checkpoints have for it; from GGUF, that of all.
-_EXPERT = re.compile(r"(.+)\.(\d+|all)\.(gate_proj|w1|up_proj|w3|down_proj|w2)\.weight")
-_ROLES = dict(w1="gate_proj", w3="up_proj", w2="down_proj")
 _CACHE_SCALES = r"\.([kvq]|kv|prob)_(scale|zero_point)$"  # the cache keeps 16 bits
 # A parent that would have its child's weight dequantized at each call. Mamba's does so to train.
 _READS_WEIGHT = r"(?<!outproj_weight=)self\.{}\.weight(?!\.(dtype|device))"
@@ -46,7 +38,7 @@ class Source(NamedTuple):
     """A checkpoint's quantized weights, and a function that reads one of their tensors."""
 
     weights: dict[str, checkpoints.StoredWeight]
-    fetch: Callable[[str], torch.Tensor]
+    fetch: checkpoints.Fetch
 
 
 @register_quantization_config(NAME)
@@ -76,7 +68,7 @@ class Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Settings, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self._to_quantize: set[str] = set()
-        self._hidden: dict[str, dict[tuple[str, str] | None, checkpoints.StoredWeight]] = {}
+        self._hidden: dict[str, Located] = {}
         self._source: Any = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -107,21 +99,21 @@ class Quantizer(HfQuantizer):
             self._to_quantize = set(_worth_quantizing(model, self.quantization_config.format))
             return
         self._source = self.quantization_config.open_source(options["checkpoint_files"])
-        locate = _Locator(model)
-        for name, stored in self._source.weights.items():
-            target, part = locate(name)
-            self._hidden.setdefault(target, {})[part] = stored
-        for target, parts in self._hidden.items():
-            _hide(model, target, max(stored.bits for stored in parts.values()))
-        owners = sorted({re.escape(target.rpartition(".")[0]) + r"\." for target in self._hidden})
-        for kind, patterns in ("missing", ["_reserved$"]), ("unexpected", [*owners, _CACHE_SCALES]):
+        locator = Locator(model)
+        self._hidden = locator.locate(self._source.weights)
+        for target, located in self._hidden.items():
+            _hide(model, target, located.bits)
+        tensors = (name for stored in self._source.weights.values() for name in stored.tensors)
+        names = {*self._hidden, *(locator.renamed(name)[0] for name in tensors)}
+        unread = [*set(map(_pattern_of_owner, names)), _CACHE_SCALES]
+        for kind, patterns in ("missing", ["_reserved$"]), ("unexpected", unread):
             attribute = f"_keys_to_ignore_on_load_{kind}"
             setattr(model, attribute, {*(getattr(model, attribute) or ()), *patterns})
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for target, parts in tqdm(self._hidden.items(), desc="Loading quantized weights"):
+        for target, located in tqdm(self._hidden.items(), desc="Loading quantized weights"):
             try:
-                _load(model, target, parts, self._source.fetch)
+                _load(model, target, located, self._source.fetch)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{target}: {error}") from None
         for module in model.modules():
@@ -129,6 +121,11 @@ class Quantizer(HfQuantizer):
                 module._finish()
         self._hidden, self._source, self.quantization_config.open_source = {}, None, None
         return model
+
+
+def _pattern_of_owner(name: str) -> str:
+    """Matches the tensors of its module in any layer or expert, so that the patterns are few."""
+    return re.sub(r"\d+", r"\\d+", re.escape(name.rpartition(".")[0])) + r"\."
 
 
 def _owner(model: Module, parameter: str) -> tuple[Any, str]:
@@ -195,36 +192,6 @@ class _Quantize(ConversionOps):
         return tensors
 
 
-class _Locator:
-    """Finds the model's parameter for a checkpoint's, by transformers' own rules for renaming."""
-
-    def __init__(self, model: Any) -> None:
-        rules = get_model_conversion_mapping(model)
-        self.renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self.converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self.model, self.parameters = model, model.state_dict()
-
-    def _renamed(self, name: str, converters: list[Any]) -> str | None:
-        context = self.model.base_model_prefix, self.parameters
-        for rules in (self.renamings, converters), ([], []):
-            renamed, converter = rename_source_key(name, *rules, *context)
-            if renamed in self.parameters:
-                return None if converter else renamed  # codes cannot be cut up or permuted
-        return None
-
-    def __call__(self, name: str) -> tuple[str, tuple[str, str] | None]:
-        """The parameter, and for a matrix of one expert that expert and the matrix's role."""
-        if target := self._renamed(name, self.converters):
-            return target, None
-        if found := _EXPERT.fullmatch(name):
-            role = _ROLES.get(found[3], found[3])
-            for fused in ["down_proj"] if role == "down_proj" else ["gate_up_proj", "up_proj"]:
-                target = self._renamed(f"{found[1]}.{fused}", [])
-                if target and _can_stay_quantized(self.model, target):
-                    return target, (found[2], role)
-        raise ValueError(f"{name} is quantized, and is no whole parameter of {type(self.model)}")
-
-
 def _hide(model: Any, target: str, bits: int) -> None:
     """In the parameter's place, a buffer claims its room and learns its device."""
     module, name = _owner(model, target)
@@ -237,27 +204,14 @@ def _hide(model: Any, target: str, bits: int) -> None:
     module.register_buffer(f"{name}_reserved", room)
 
 
-def _load(model: Any, target: str, parts: Any, fetch: Callable[[str], torch.Tensor]) -> None:
+def _load(model: Any, target: str, located: Located, fetch: checkpoints.Fetch) -> None:
     module, name = _owner(model, target)
     device, hidden = module._buffers.pop(f"{name}_reserved").device, module.__dict__[name]
-
-    def read(part: Any) -> rk.Quantized:
-        if part not in parts:
-            raise ValueError(f"the checkpoint has no quantized {part[1]} for expert {part[0]}")
-        return parts[part].read(lambda tensor: fetch(tensor).to(device, copy=True))
-
-    if None in parts:
-        weight = read(None)
-    else:
-        roles = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
-        whole = ("all", roles[0]) in parts
-        experts = ["all"] if whole else list(map(str, range(len(hidden))))
-        weights = [checkpoints.concatenate([read((e, role)) for role in roles]) for e in experts]
-        weight = weights[0] if whole else checkpoints.stack(weights)
+    weight = located.read(lambda tensor: fetch(tensor).to(device, copy=True))
     if weight.shape != (expected := tuple(_as_rows(module, hidden).shape)):
         raise ValueError(f"the checkpoint has shape {weight.shape}, and the config {expected}")
     if _can_stay_quantized(model, target):
-        install(module, name, weight, **{} if None in parts else dict(is_split=True))
+        install(module, name, weight, **dict(is_split=True) if located.is_split else {})
     else:
         dense = _as_rows(module, rk.dequantize(weight, dtype=hidden.dtype)).contiguous()
         del module.__dict__[name]

@@ -196,7 +196,7 @@ def test_settings_in_a_file_of_their_own(tmp_path, name):
         ("ct-fp8", "transform_config", {"config_groups": {}}),
         ("ct-fp8", "sparsity_config", {"format": "sparse-24-bitmask"}),
         ("modelopt-fp8", "quant_algo", "W4A8_AWQ"),
-        ("fp8-blocks", "expert_dtype", "fp4"),
+        ("fp8-blocks", "expert_dtype", "int2"),
     ],
 )
 def test_what_is_not_implemented_is_named_before_weights_are_read(tmp_path, name, key, value):
