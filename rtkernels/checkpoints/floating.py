@@ -11,6 +11,9 @@ from rtkernels.checkpoints.scheme import Config, Scheme, Tensors, byte_weight, c
 _SKIP_LISTS = ("modules_to_not_convert", "modules_to_convert", "ignored_layers")
 # A tensor that holds all of a layer's experts, or their scales.
 _STACK = re.compile(r"(.+\.(?:gate_up|up|down)_proj)(?:_(scale_inv|activation_scale))?")
+# ModelOpt's algorithms.
+_BITS = dict(fp8=8, fp8_per_channel_per_token=8, fp8_pb_wo=8, mxfp8=8, nvfp4=4, w4a16_nvfp4=4)
+_GROUP_SIZES = dict(fp8_pb_wo=128, mxfp8=32, nvfp4=16, w4a16_nvfp4=16)
 
 
 class Fp8(Scheme):
@@ -60,28 +63,42 @@ def _exponents(scales: torch.Tensor) -> torch.Tensor:
 
 
 class ModelOpt(Scheme):
+    """Layers may differ in their algorithm. A layer's tensors show which it has."""
+
     marks = ("weight_scale",)
     tensors = ("weight", "weight_scale", "weight_scale_2", "input_scale", "k_scale", "v_scale")
 
     def __init__(self, config: Config) -> None:
         config = config.get("quantization", config)  # as hf_quant_config.json nests it
-        about_cache = "kv_cache_quant_algo", "kv_cache_scheme"
-        lists = "exclude_modules", "ignore", "config_groups"
-        algorithm = choice(config, "quant_algo", ["fp8", "nvfp4", "w4a16_nvfp4"])
+        about_cache = [key for key in config if key.startswith("kv_cache_")]
+        lists = "exclude_modules", "ignore", "config_groups", "quantized_layers"
+        is_mixed = choice(config, "quant_algo", [*_BITS, "mixed_precision"]) == "mixed_precision"
         known = "quant_method", "quant_library", "quant_algo", "producer", "group_size"
         check_keys(config, {*known, *lists, *about_cache})
-        self.is_fp8 = algorithm == "fp8"
-        if not self.is_fp8:
-            choice(config, "group_size", [16], 16)
+        layers = config["quantized_layers"] if is_mixed else {"": config}
+        self.bits_within = {name: _BITS[_algorithm(layer)] for name, layer in layers.items()}
 
     def bits(self, module: str) -> int:
-        return 8 if self.is_fp8 else 4
+        """A layer's experts are listed as one, by their parent."""
+        parents = (module.rsplit(".", cuts)[0] for cuts in range(module.count(".") + 1))
+        listed = next((name for name in parents if name in self.bits_within), "")
+        return self.bits_within.get(listed, 8)
 
     def weight(self, module: str, tensors: Tensors) -> rk.Quantized:
         codes, scales = tensors["weight"], tensors["weight_scale"]
-        if self.is_fp8:
-            return byte_weight(codes, scales, (1, -1))
-        return rk.Quantized(codes, scales, rk.NVFP4, global_scale=float(tensors["weight_scale_2"]))
+        if codes.dtype == torch.uint8:
+            factor = float(tensors["weight_scale_2"])
+            return rk.Quantized(codes, scales, rk.NVFP4, global_scale=factor)
+        if scales.ndim == 4:
+            return byte_weight(codes, scales[:, 0, :, 0], (128, 128))
+        return byte_weight(codes, scales, (1, 32 if scales.dtype == torch.uint8 else -1))
+
+
+def _algorithm(layer: Config) -> str:
+    algorithm: str = choice(layer, "quant_algo", _BITS)
+    if size := _GROUP_SIZES.get(algorithm):
+        choice(layer, "group_size", [size], size)
+    return algorithm
 
 
 class Mxfp4(Scheme):

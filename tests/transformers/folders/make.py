@@ -9,6 +9,7 @@ llama-quantize on the PATH, and for a source its convert_hf_to_gguf.py too.
 """
 
 import argparse
+import copy
 import os
 import re
 import shutil
@@ -111,24 +112,35 @@ def autoawq(source, out):
     return weights
 
 
-def modelopt(source, out, recipe):
+def modelopt(source, out, recipe, **exceptions):
+    """`exceptions` gives the projections that match a pattern another recipe."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.export.quant_utils import from_quantized_weight
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
 
-    model = load(source)
-    mtq.quantize(model, getattr(mtq, recipe), lambda model: [model(x) for x in samples(model)])
+    model, config = load(source), copy.deepcopy(getattr(mtq, recipe))
+    for name, other in exceptions.items():
+        for rule in getattr(mtq, other)["quant_cfg"][1:3]:  # for weights and for inputs
+            config["quant_cfg"].append(
+                rule | dict(quantizer_name=f"*{name}{rule['quantizer_name']}")
+            )
+    mtq.quantize(model, config, lambda model: [model(x) for x in samples(model)])
     export_hf_checkpoint(model, export_dir=out)
 
     def dequantized(tensors):
         codes, scale = tensors["weight"], tensors["weight_scale"]
-        if "weight_scale_2" not in tensors:
-            return from_quantized_weight(codes, scale, "fp8", torch.float32)
-        shape = torch.Size([len(codes), 2 * codes.shape[1]])
-        return NVFP4QTensor(shape, torch.float32, codes).dequantize(
-            scale=scale, double_scale=tensors["weight_scale_2"], block_sizes={-1: 16}
-        )
+        if "weight_scale_2" in tensors:
+            shape = torch.Size([len(codes), 2 * codes.shape[1]])
+            return NVFP4QTensor(shape, torch.float32, codes).dequantize(
+                scale=scale, double_scale=tensors["weight_scale_2"], block_sizes={-1: 16}
+            )
+        if scale.dtype == torch.uint8:
+            return MXFP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale)
+        if scale.ndim == 4:
+            blocks = dict(scale=scale[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
+            return FP8QTensor(codes.shape, torch.float32, codes).dequantize(**blocks)
+        return from_quantized_weight(codes, scale.view(-1, 1), "fp8", torch.float32)
 
     return {name: dequantized(t) for name, t in by_module(out).items() if "weight_scale" in t}
 
@@ -244,6 +256,11 @@ SPARSE_TYPES = "attn_v=q4_k attn_output=q4_1 ffn_down=q5_1"
 PLAIN_TYPES = "attn_q=q4_0 attn_k=q4_1 attn_v=q5_0 attn_output=q5_1 ffn_up=q8_0"
 
 # The family of the tiny model, the tool and its options.
+MIXED = {
+    "[qkv]_proj": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+    "o_proj": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+    "down_proj": "MXFP8_DEFAULT_CFG",
+}
 RECIPES = {
     "awq": ("qwen2", autoawq, {}),
     "gptq-v1": ("llama", gptqmodel, dict(sym=False, dynamic={"+:.*down_proj": dict(bits=8)})),
@@ -256,6 +273,7 @@ RECIPES = {
     "ct-mxfp4": ("llama", llm_compressor, dict(scheme="MXFP4A16")),
     "modelopt-fp8": ("llama", modelopt, dict(recipe="FP8_DEFAULT_CFG")),
     "modelopt-nvfp4": ("qwen3_moe", modelopt, dict(recipe="NVFP4_DEFAULT_CFG")),
+    "modelopt-mixed": ("llama", modelopt, dict(recipe="NVFP4_DEFAULT_CFG", **MIXED)),
     "fp8-blocks": ("qwen3_moe", fp8_blocks, {}),
     "mxfp4": ("gpt_oss", mxfp4, {}),
     "gguf": ("llama", gguf_file, dict(types=DENSE_TYPES)),
