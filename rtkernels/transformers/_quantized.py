@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn import Module, Parameter
+from transformers.pytorch_utils import Conv1D
 
 import rtkernels as rk
 from rtkernels.checkpoints import arrays_of, concatenate, gates_then_ups
@@ -91,8 +92,14 @@ class QuantizedLinear(HoldsQuantized, Projection):
         """For other code that reads it, as DoRA does. Only a product can read prepared codes."""
         weight = self._weight("weight")
         like: Any = dict(dtype=self._dtype, device=weight.values.device)
-        lazy = ReadOnly.standing_for(weight.shape, **like)
-        lazy.dequantize = lambda: self._product(torch.eye(self.in_features, **like)).T
+        is_transposed = isinstance(self, Conv1D)
+        lazy = ReadOnly.standing_for(weight.shape[:: -1 if is_transposed else 1], **like)
+
+        def dequantize() -> torch.Tensor:
+            transposed = self._product(torch.eye(weight.shape[1], **like))
+            return transposed if is_transposed else transposed.T
+
+        lazy.dequantize = dequantize
         return lazy
 
     def _operand(self, dtype: torch.dtype) -> rk.Quantized:

@@ -97,6 +97,8 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         if self.quantization_config.open_source is None:
             self._to_quantize = set(_worth_quantizing(model, self.quantization_config.format))
+            if not self._to_quantize:
+                raise ValueError(f"quantize finds no layer of {type(model).__name__} to take")
             return
         self._source = self.quantization_config.open_source(options["checkpoint_files"])
         locator = Locator(model)
@@ -139,7 +141,7 @@ def _can_stay_quantized(model: Module, parameter: str) -> bool:
         is_normed = getattr(module, "has_post_expert_norm", False)
         return name in _experts.matrix_names(module) and not is_normed
     kind = getattr(module, "_original", type(module))
-    if name != "weight" or kind.forward is not torch.nn.Linear.forward:
+    if name != "weight" or kind.forward not in (torch.nn.Linear.forward, Conv1D.forward):
         return False
     parent, child = _owner(model, parameter.removesuffix(".weight"))
     return not re.search(_READS_WEIGHT.format(child), _source_code(parent.__class__))

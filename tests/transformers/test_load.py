@@ -122,6 +122,7 @@ def test_the_keywords_of_from_pretrained():
         ("qwen3_moe", "int4", 0.5),
         ("gpt_oss", rk.MXFP4, 0.5),
         ("nemotron_h", "int8", 0.1),
+        ("gpt2", "int8", 0.05),
     ],
 )
 def test_quantizing_a_16_bit_folder(tmp_path, family, quantize, error):
@@ -134,6 +135,19 @@ def test_quantizing_a_16_bit_folder(tmp_path, family, quantize, error):
     assert rounded.lm_head.weight.equal(exact.lm_head.weight)
     replaced = rk.transformers.report(rounded).replaced
     assert not [name for name, note in replaced.items() if "_proj" in name and note == "linear"]
+
+
+def test_a_transposed_layer_shows_its_weight_as_it_was(tmp_path):
+    (model := tiny_model("gpt2")).half().save_pretrained(tmp_path)
+    rounded = rk.transformers.load(tmp_path, quantize="int8")
+    found, exact = (each.transformer.h[0].attn.c_attn.weight for each in (rounded, model))
+    assert_near(found, exact.float(), 0.03)
+
+
+def test_quantizing_nothing_is_refused(tmp_path):
+    tiny_model("falcon").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="finds no layer of FalconForCausalLM"):
+        rk.transformers.load(tmp_path, quantize="int8")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
