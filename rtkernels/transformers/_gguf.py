@@ -1,4 +1,4 @@
-"""A GGUF file as a config and tensors of transformers. The gguf package parses it."""
+"""A GGUF model as a config and tensors of transformers. The gguf package parses its files."""
 
 import functools
 import re
@@ -60,20 +60,16 @@ EMBEDDING = "model.embed_tokens.weight"
 
 
 class GgufModel:
-    def __init__(self, path: str) -> None:
-        try:
-            reader = gguf.GGUFReader(path)
-        except (ValueError, IndexError) as error:
-            message = f"cannot read {path} ({error}); is it cut short, or a Git LFS pointer?"
-            raise ValueError(message) from None
-        self._fields = reader.fields
+    def __init__(self, paths: list[str]) -> None:
+        readers, path = list(map(_open, paths)), paths[0]
+        self._fields = readers[0].fields
         self._architecture = self._field("general.architecture")
         if self._architecture not in ARCHITECTURES:
             known = ", ".join(ARCHITECTURES)
             raise ValueError(f"{path} has the architecture {self._architecture}; expected {known}")
-        if (self._field("split.count") or 1) > 1:
-            raise ValueError(f"{path} is one of several parts; merge them with llama-gguf-split")
-        tensors = {tensor.name: tensor for tensor in reader.tensors}
+        if (count := self._field("split.count") or 1) != len(paths):
+            raise ValueError(f"{path} is one of {count} parts; expected the names that they had")
+        tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self._rope_divisors = tensors.pop("rope_freqs.weight", None)
         self._tensors = {_parameter_name(tensor): tensor for tensor in tensors.values()}
         self.config = self._read_config()
@@ -161,6 +157,14 @@ class GgufModel:
             embedding = self._read(EMBEDDING, lambda name: self._fetch(name).to(device))
             tensors[EMBEDDING] = rk.dequantize(embedding, dtype=dtype)
         return tensors
+
+
+def _open(path: str) -> Any:
+    try:
+        return gguf.GGUFReader(path)
+    except (ValueError, IndexError) as error:
+        message = f"cannot read {path} ({error}); is it cut short, or a Git LFS pointer?"
+        raise ValueError(message) from None
 
 
 def _parameter_name(tensor: Any) -> str:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +34,28 @@ _SCALE_WORDS = ("weight_scale", "qweight", "weight_packed")
 
 def locate(name: Any, gguf_file: str | None = None) -> tuple[str, str | None]:
     """A folder or a name on the hub, and the GGUF file in it that is meant, if any."""
-    path = Path(name).expanduser()
+    path, gguf_file = Path(name).expanduser(), gguf_file and _gguf_parts(gguf_file)[0]
     if path.is_file():
         if path.suffix != ".gguf":
             raise ValueError(f"{path} is a file; expected a folder, a GGUF file or a name")
-        return str(path.parent), path.name
+        return str(path.parent), _gguf_parts(path.name)[0]
     if not path.is_dir():
         if path.is_absolute() or str(name).startswith("."):
             raise FileNotFoundError(f"there is no {path}")
         return str(name), gguf_file
-    files = sorted(file.name for file in path.glob("*.gguf"))
+    files = sorted({_gguf_parts(file.name)[0] for file in path.glob("*.gguf")})
     if gguf_file is None and files and not any(path.glob("model*.safetensors")):
         if len(files) > 1:
             raise ValueError(f"{path} holds {', '.join(files)}; name one of them")
         gguf_file = files[0]
     return str(path), gguf_file
+
+
+def _gguf_parts(file: str) -> list[str]:
+    """All files of a split model, from the name of any. The first has the settings."""
+    if not (found := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.gguf", file)):
+        return [file]
+    return [f"{found[1]}-{part + 1:05}-of-{found[2]}.gguf" for part in range(int(found[2]) or 1)]
 
 
 def load(name: Any, quantize: Any, options: dict[str, Any]) -> Any:
@@ -70,7 +78,7 @@ def load(name: Any, quantize: Any, options: dict[str, Any]) -> Any:
     else:
         from rtkernels.transformers._gguf import GgufModel
 
-        file = GgufModel(cached_file(folder, gguf_file, **hub))
+        file = GgufModel([cached_file(folder, part, **hub) for part in _gguf_parts(gguf_file)])
         config, source = copy.deepcopy(options.pop("config", file.config)), lambda _: file.source()
     if source and quantize is not None:
         raise ValueError(f"quantize is {quantize!r}, but {name} is quantized already")

@@ -60,6 +60,28 @@ def test_a_tools_folder(name):
     assert not down & {"", ".weight"}
 
 
+def test_a_gguf_model_in_several_files(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    whole = gguf.GGUFReader(FOLDERS / "gguf/model.gguf")
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama", split_max_tensors=5)
+    for key, field in whole.fields.items():
+        if key.startswith("llama."):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    first, *_, last = sorted(tmp_path.iterdir())
+    assert_logits(rk.transformers.load(tmp_path), "gguf")
+    last.unlink()
+    with pytest.raises(OSError, match=last.name):
+        rk.transformers.load(first)
+    with pytest.raises(ValueError, match="is one of 3 parts"):
+        rk.transformers.load(first.rename(tmp_path / "renamed.gguf"))
+
+
 def test_skipped_modules_keep_16_bits_and_the_layer_is_fused():
     replaced = rk.transformers.report(rk.transformers.load(FOLDERS / "awq")).replaced
     assert replaced["model.layers.0"] == "a fused decoder layer"
