@@ -25,12 +25,13 @@ _LAYER = re.compile(r".*?\.\d+\.")
 _MOVE_ROWS = {"Chunk", "Split", "Interleave", "PermuteForRope"}
 
 Parts = dict[Any, StoredWeight]  # of one parameter: by expert and role, or by a rule's pattern
+Reader = Callable[[Fetch], rk.Quantized]
 
 
 class Located(NamedTuple):
     """How to read one parameter, as `[..., out_features, in_features]`."""
 
-    read: Callable[[Fetch], rk.Quantized]
+    read: Reader
     bits: int
     is_split: bool = False  # gates come before ups, however the module would order them
 
@@ -63,8 +64,9 @@ class Locator:
             read = functools.partial(_read_experts, target, len(self.parameters[target]), parts)
             located[target] = Located(read, _bits(parts), is_split=True)
         for target, parts in converted.items():
-            for each, reader in self._converted(target, parts).items():
-                located[each] = Located(reader, _bits(parts))
+            if not (readers := self._readers(target, parts)):
+                raise self._refusal(next(iter(parts.values())).tensors[0])
+            located |= {name: Located(read, _bits(parts)) for name, read in readers.items()}
         return located
 
     def renamed(self, name: str, convert: bool = True) -> tuple[str, str | None]:
@@ -78,26 +80,23 @@ class Locator:
         is_down = _ROLES.get(expert[3], expert[3]) == "down_proj"
         for fused in ["down_proj"] if is_down else ["gate_up_proj", "up_proj"]:
             target, _ = self.renamed(f"{expert[1]}.{fused}", convert=False)
-            path = target.rpartition(".")[0]
-            if target in self.parameters and _experts.is_on_interface(
-                self.model.get_submodule(path)
-            ):
-                return target
+            if target in self.parameters:
+                module = self.model.get_submodule(target.rpartition(".")[0])
+                return target if _experts.is_on_interface(module) else None
         return None
 
     def _is_in_a_layer(self, name: str) -> bool:
         names = name, f"{self.model.base_model_prefix}.{name}"
         return any((found := _LAYER.match(each)) and found[0] in self.layers for each in names)
 
-    def _converted(self, target: str, parts: Parts) -> dict[str, Callable[[Fetch], rk.Quantized]]:
-        """Readers for all the results of a rule, of which `target` is the first."""
+    def _readers(self, target: str, parts: Parts) -> dict[str, Reader]:
+        """For each result of the rule that makes `target`; none if codes cannot follow it."""
         rule, shape = self.rule_of[next(iter(parts))], self.parameters[target].shape
+        if parts.keys() != set(rule.source_patterns) or "*" in rule.source_patterns[0]:
+            return {}
+        read = functools.partial(_read_joined, [parts[each] for each in rule.source_patterns])
         steps, first = {type(step).__name__ for step in rule.operations}, rule.operations[0]
         is_by_rows = all(getattr(step, "dim", 0) == len(shape) - 2 for step in rule.operations)
-        sources = [parts.get(pattern) for pattern in rule.source_patterns]
-        if any(source is None for source in sources) or "*" in rule.source_patterns[0]:
-            raise self._refusal(next(iter(parts.values())).tensors[0])
-        read = functools.partial(_read_joined, sources)
         if steps == {"Concatenate"} and is_by_rows:
             return {target: read}
         if steps == {"Transpose"} and len(shape) == 3 and {first.dim0, first.dim1} == {1, 2}:
@@ -105,7 +104,7 @@ class Locator:
         if steps <= _MOVE_ROWS and is_by_rows:
             traced = self._trace_rows(rule, target).items()
             return {name: functools.partial(_read_rows, read, *rows) for name, rows in traced}
-        raise self._refusal(next(iter(parts.values())).tensors[0])
+        return {}
 
     def _trace_rows(self, rule: Any, target: str) -> dict[str, tuple[int, torch.Tensor]]:
         """For each result of a rule: the rows that its source has, and those that it takes."""
@@ -129,7 +128,7 @@ def _bits(parts: Parts) -> int:
     return max(stored.bits for stored in parts.values())
 
 
-def _read_joined(sources: Sequence[Any], fetch: Fetch) -> rk.Quantized:
+def _read_joined(sources: Sequence[StoredWeight], fetch: Fetch) -> rk.Quantized:
     return checkpoints.concatenate([source.read(fetch) for source in sources])
 
 
@@ -147,12 +146,12 @@ def _read_experts(target: str, count: int, parts: Parts, fetch: Fetch) -> rk.Qua
     return checkpoints.stack([read(str(expert)) for expert in range(count)])
 
 
-def _read_transposed(read: Any, unless_shape: Any, fetch: Fetch) -> rk.Quantized:
-    weight: rk.Quantized = read(fetch)
+def _read_transposed(read: Reader, unless_shape: Any, fetch: Fetch) -> rk.Quantized:
+    weight = read(fetch)
     return weight if weight.shape == unless_shape else checkpoints.transpose(weight)
 
 
-def _read_rows(read: Any, count: int, rows: torch.Tensor, fetch: Fetch) -> rk.Quantized:
+def _read_rows(read: Reader, count: int, rows: torch.Tensor, fetch: Fetch) -> rk.Quantized:
     if (weight := read(fetch)).shape[-2] != count:
         raise ValueError(f"the checkpoint has {weight.shape[-2]} rows, and the config {count}")
     return checkpoints.take_rows(weight, rows.to(weight.values.device))
