@@ -75,6 +75,8 @@ MX = dict(quant_method="mxfp8", weight_block_size=(1, 32), scale_dtype=torch.uin
     ids=["v4", "stacked", "mxfp8", "cut"],
 )
 def test_it_gives_the_logits_of_transformers(tmp_path, family, layout, module, held):
+    if family == "deepseek_v4":
+        pytest.importorskip("transformers", "5.27")  # 5.17's own model mixes dtypes, and raises
     tokens = torch.arange(1, 4, device=DEVICE)[None]
     expected = write(tmp_path, family, **layout)(tokens).logits
     model = rk.transformers.load(tmp_path)

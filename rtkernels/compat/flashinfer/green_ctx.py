@@ -26,8 +26,9 @@ def split_device_green_ctx_by_sm_count(
         raise ValueError(f"sm_counts is {sm_counts}; expected positive counts")
     least, step = get_sm_count_constraint(*get_compute_capability(dev))
     counts = [round_up(max(count, least), step) for count in sm_counts]
-    counts.append(get_device_sm_count(dev) - sum(counts))
-    parts = rk.serving.partition_streams(counts, device=dev.index)
+    if (rest := get_device_sm_count(dev) - sum(counts)) < 1:
+        raise ValueError(f"sm_counts is {sm_counts}, which leaves none of the GPU's SMs over")
+    parts = rk.serving.partition_streams([*counts, rest], device=dev.index)
     records = [SimpleNamespace(sm=SimpleNamespace(smCount=part.multiprocessors)) for part in parts]
     return [torch.cuda.ExternalStream(part.handle, dev) for part in parts], records
 

@@ -99,6 +99,11 @@ def test_parts_of_a_gpu():
         assert torch.ones(4, device=DEVICE).sum() == 4
 
 
+def test_parts_that_exceed_the_gpu_are_refused():
+    with pytest.raises(ValueError, match=r"sm_counts is \[512, 512\]"):
+        green_ctx.split_device_green_ctx(torch.device(DEVICE), 2, 512)
+
+
 def test_fp8_keys_are_joined_bit_for_bit(rng):
     nope, rope = (tensor(rng.integers(256, size=(8, heads, 32)), torch.uint8) for heads in (4, 1))
     k = nope.new_zeros(8, 4, 64)
