@@ -10,6 +10,7 @@
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "hyper/streams.cuh"
+#include "norm/unit.cuh"
 
 constexpr int FEATURE_TILES = ceil_div(FEATURES, RUN_ROWS);
 

@@ -9,15 +9,6 @@
 #include "common/arrays.cuh"
 #include "common/run_product.cuh"
 
-template <typename Element>
-__device__ float sum_of_squares(const Run<Element>& run) {
-  const Run<float> values = to_floats(run);
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < RUN; ++i) sum = fmaf(values[i], values[i], sum);
-  return sum;
-}
-
 // The same run of columns of each stream.
 struct Runs {
   Run<T> streams[STREAMS];

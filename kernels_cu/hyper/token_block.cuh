@@ -5,6 +5,7 @@
 
 #include "common/reduce.cuh"
 #include "hyper/streams.cuh"
+#include "norm/unit.cuh"
 
 constexpr int WARPS = THREADS / WARP_SIZE;
 

@@ -7,14 +7,6 @@
 
 constexpr int NORM_VECTOR = 8;  // x and the norm's weight are aligned to 16 bytes
 
-__device__ inline float sum_of_squares(const Vector<T, NORM_VECTOR>& x, float unit = 1.0f) {
-  const auto values = to_floats(x);
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < NORM_VECTOR; ++i) sum = fmaf(values[i] * unit, values[i] * unit, sum);
-  return sum;
-}
-
 // Out of line, or its loop would take registers from the product's.
 __device__ __attribute__((noinline)) float mean_square_in(float unit, const T* row, int depth) {
   float squares = 0.0f;

@@ -5,6 +5,7 @@
 //
 // Constants: those of adapters.cuh, Y_PIECE (elements that the parts of y are aligned to).
 
+#include "common/binade.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "lora/adapters.cuh"
@@ -56,7 +57,6 @@ __device__ Run<Weight> load_ranks(const Weight* row, int start, int rank) {
 
 // The power of two that brings the largest magnitude in a row of `low` just below 2^15.
 __device__ float scale_of(const Low* row, int rank) {
-  constexpr uint32_t EXPONENT = 0x7F800000;
   float largest = 0x1p-64f;
   for (int r = 0; r < rank; r += RUN_STEP) {
     const Run<float> values = to_floats(load_run<RUN>(row, r + run_start(), rank));
@@ -64,7 +64,7 @@ __device__ float scale_of(const Low* row, int rank) {
     for (int i = 0; i < RUN; ++i) largest = fmaxf(largest, fabsf(values[i]));
   }
   largest = reduce_lanes<ROW_LANES>(largest, Max{});
-  return __uint_as_float(__float_as_uint(largest * 0x1p-14f) & EXPONENT);
+  return binade_of(largest * 0x1p-14f);
 }
 
 __device__ Run<T> narrowed(const Run<Low>& run, float scale) {

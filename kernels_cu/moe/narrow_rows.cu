@@ -4,6 +4,7 @@
 // Constants: VECTOR.
 
 #include "common/arrays.cuh"
+#include "common/binade.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
@@ -16,10 +17,7 @@ struct Params {
   int width;
 };
 
-__device__ float scale_for(float largest) {
-  constexpr uint32_t EXPONENT = 0x7F800000;
-  return __uint_as_float(__float_as_uint(fmaxf(largest * 0x1p-14f, 0x1p-64f)) & EXPONENT);
-}
+__device__ float scale_for(float largest) { return binade_of(fmaxf(largest * 0x1p-14f, 0x1p-64f)); }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     narrow_rows(const __grid_constant__ Params p) {

@@ -29,7 +29,7 @@ struct Params {
   Cache<Stored> values;
 };
 
-// What a thread's outputs are of a head. Past ROTARY_DIM, the second vector follows the first.
+// What a thread's outputs are of a head.
 struct Channels {
   uint32_t head, pair;
 
@@ -37,9 +37,7 @@ struct Channels {
     return {output / HEAD_DIM, output % HEAD_DIM / OUT_VECTOR * VECTOR};
   }
   __device__ bool have_partners() const { return ROTARY_DIM == HEAD_DIM || pair < PAIRS; }
-  __device__ int start(int v) const {
-    return have_partners() ? first_channel_of(pair) + v * SECOND_VECTOR : 2 * pair + v * VECTOR;
-  }
+  __device__ int start(int v) const { return vector_start(pair, v, have_partners()); }
 };
 
 struct PairedTile : Tile {

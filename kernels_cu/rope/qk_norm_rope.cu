@@ -49,9 +49,7 @@ struct PairedColumns {
   __device__ static bool rotates(int turn) { return ROTARY_DIM == TILE || pair(turn) < PAIRS; }
 
   __device__ int operator[](int v) const {
-    const int first = pair(v / 2);
-    return rotates(v / 2) ? first_channel_of(first) + v % 2 * SECOND_VECTOR
-                          : 2 * first + v % 2 * VECTOR;
+    return vector_start(pair(v / 2), v % 2, rotates(v / 2));
   }
   __device__ bool has(int v) const { return exist && (HEAD_DIM == TILE || (*this)[v] < HEAD_DIM); }
 };

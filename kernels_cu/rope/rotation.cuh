@@ -18,6 +18,12 @@ constexpr int SECOND_VECTOR = INTERLEAVED ? VECTOR : PAIRS;  // channels after a
 
 __device__ inline int first_channel_of(int pair) { return INTERLEAVED ? 2 * pair : pair; }
 
+// The first channel of either of the two vectors from a pair on. Past ROTARY_DIM they are
+// neighbours.
+__device__ inline int vector_start(int pair, int which, bool rotates) {
+  return rotates ? first_channel_of(pair) + which * SECOND_VECTOR : 2 * pair + which * VECTOR;
+}
+
 __device__ inline int axis_of(int pair) {
   if (INTERLEAVED_SECTIONS) {
     const int axis = pair % AXES;
