@@ -38,7 +38,7 @@ struct Shared {
   float squares[WARPS];
 };
 
-__device__ void find_logits(const Params& p, int token, Shared& shared) {
+__device__ void find_logits(const Params& p, int token, const Runs (&runs)[TILES], Shared& shared) {
   const int warp = threadIdx.x / WARP_SIZE;
   for (int feature = lane_index(); feature < SUMS; feature += WARP_SIZE) {
     float sum = 0.0f;
@@ -49,14 +49,24 @@ __device__ void find_logits(const Params& p, int token, Shared& shared) {
     shared.sums[warp][feature] = sum;
   }
   __syncthreads();
-  for (int feature = threadIdx.x; feature < FEATURES; feature += THREADS) {
-    float product = 0.0f, squares = 0.0f;
+  const auto total = [&](int feature) {
+    float sum = 0.0f;
 #pragma unroll
-    for (const auto& sums : shared.sums) {
-      product += sums[feature];
-      squares += sums[FEATURES];
+    for (const auto& sums : shared.sums) sum += sums[feature];
+    return sum;
+  };
+  const auto own_squares = [&](float unit) {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < TILES * STREAMS; ++i) {
+      sum += sum_of_squares(runs[i / STREAMS].streams[i % STREAMS], unit);
     }
-    const float normed = product * rsqrtf(squares / (STREAMS * p.hidden) + p.norm.eps);
+    return sum;
+  };
+  const float factor =
+      norm_factor(total(FEATURES), STREAMS * p.hidden, p.norm.eps, shared.squares, own_squares);
+  for (int feature = threadIdx.x; feature < FEATURES; feature += THREADS) {
+    const float normed = total(feature) * factor;
     shared.logits[feature] = normed * p.scales[min(feature / STREAMS, 2)] + p.bias[feature];
   }
   __syncthreads();
@@ -121,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int tile = 0; tile < TILES; ++tile) {
     runs[tile] = Runs::load(p.streams, token, own_start(tile), p.hidden);
   }
-  find_logits(p, token, shared);
+  find_logits(p, token, runs, shared);
 
   using Held = TypeIf<NORMALIZES && is_same<T, float16>, float, T>;  // only its norm need fit T
   Run<Held> x[TILES];

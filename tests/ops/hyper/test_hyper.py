@@ -70,6 +70,23 @@ def test_only_the_norm_of_the_input_need_fit_float16(rng):
     assert_close(x, rmsnorm(expected, host(gain)), atol=4 * NOISE)
 
 
+@pytest.mark.parametrize(("size", "eps"), [(1e25, 1e-6), (1e-25, 0.0)])
+def test_streams_whose_squares_leave_float32(rng, size, eps):
+    shape = 17, 6, 20
+    streams, (y, post, _) = (
+        padded(rng, shape, "float32", 0).array,
+        block_result(rng, shape, "float32"),
+    )
+    assign(streams[::2], host(streams[::2]) * size)
+    learned, gains = parameters(rng, 6, 20), normal(rng, (6, 20), "float32")
+    x, *gates = reference.hyper_connection(*map(host, (streams, *learned)), norm_eps=eps)
+    results = rk.hyper_connection(streams, *learned, norm_weight=gains[0], norm_eps=eps)
+    for found, wanted in zip(results, [rmsnorm(x, host(gains[0]), eps=eps), *gates], strict=True):
+        assert_close(found, wanted, atol=4 * NOISE)
+    normed, _ = rk.hyper_mix_rmsnorm(streams, assign(y, 0), post, weight=gains, eps=eps)
+    assert_close(normed, rmsnorm(host(streams), host(gains), eps=eps), atol=NOISE)
+
+
 def test_the_first_connection_and_the_head(rng):
     streams = normal(rng, (5, 4, 1032), "bfloat16")
     learned, of_head = parameters(rng, 4, 1032), parameters(rng, 4, 1032, parts=1)
