@@ -8,6 +8,8 @@
 // rows are aligned to), FEATURE_TILES (of 8, that a warp multiplies), HAS_EXPERTS.
 #pragma once
 
+#include "common/binade.cuh"
+#include "common/reduce.cuh"
 #include "common/run_product.cuh"
 #include "common/segments.cuh"
 
@@ -16,6 +18,35 @@ constexpr int TILE_ROWS = WARP_SIZE, ROW_RUNS = TILE_ROWS / RUN_ROWS;
 // What the shrink leaves for the expand. It may lie outside float16's range.
 constexpr bool LOW_IS_SCALED = is_same<T, float16>;
 using Low = TypeIf<LOW_IS_SCALED, float, T>;
+
+// So may float32 weights, which count in a scale for each warp's load.
+constexpr bool WEIGHTS_ARE_SCALED = is_same<T, float16> && is_same<Weight, float>;
+
+constexpr float LEAST_MAGNITUDE = 0x1p-64f;  // that a scale is made for
+
+// The greatest magnitude in a run, or one from before.
+template <typename Element>
+__device__ float largest_in(const Run<Element>& run, float largest = LEAST_MAGNITUDE) {
+  const Run<float> values = to_floats(run);
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) largest = fmaxf(largest, fabsf(values[i]));
+  return largest;
+}
+
+// The power of two that brings the largest magnitude of so many lanes just below 2^15.
+template <int LANES>
+__device__ float scale_for(float largest) {
+  return binade_of(reduce_lanes<LANES>(largest, Max{}) * 0x1p-14f);
+}
+
+template <typename Element>
+__device__ Run<T> narrowed(const Run<Element>& run, float factor) {
+  if constexpr (is_same<Element, T>) return reinterpret_cast<const Run<T>&>(run);
+  Run<float> values = to_floats(run);
+#pragma unroll
+  for (int i = 0; is_same<T, float16> && i < RUN; ++i) values[i] *= factor;
+  return from_floats<T>(values);
+}
 
 // The rows of a tile that share a matrix.
 struct Group {
@@ -86,15 +117,17 @@ struct Sums {
   __device__ void add(const Operands& step) {
 #pragma unroll
     for (int tile = 0; tile < FEATURE_TILES; ++tile) {
-      Run<T> weights;
-      if constexpr (is_same<Weight, T>) {
-        weights = reinterpret_cast<const Run<T>&>(step.weights[tile]);
-      } else {
-        weights = from_floats<T>(to_floats(step.weights[tile]));
-      }
+      const float scale =
+          WEIGHTS_ARE_SCALED ? scale_for<WARP_SIZE>(largest_in(step.weights[tile])) : 1.0f;
+      const Run<T> weights = narrowed(step.weights[tile], reciprocal_of_binade(scale));
 #pragma unroll
       for (int run = 0; run < ROW_RUNS; run += 2) {
-        multiply_runs(tiles[run / 2][tile], step.rows[run], step.rows[run + 1], weights);
+        Accumulator<RUN_ROWS>& sums = tiles[run / 2][tile];
+        Accumulator<RUN_ROWS> scaled = {};
+        multiply_runs(WEIGHTS_ARE_SCALED ? scaled : sums, step.rows[run], step.rows[run + 1],
+                      weights);
+#pragma unroll
+        for (int e = 0; WEIGHTS_ARE_SCALED && e < sums.ENTRIES; ++e) sums[e] += scale * scaled[e];
       }
     }
   }

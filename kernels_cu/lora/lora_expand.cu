@@ -5,9 +5,7 @@
 //
 // Constants: those of adapters.cuh, Y_PIECE (elements that the parts of y are aligned to).
 
-#include "common/binade.cuh"
 #include "common/ptx/sync.cuh"
-#include "common/reduce.cuh"
 #include "lora/adapters.cuh"
 
 constexpr int MAX_PARTS = 8;
@@ -55,24 +53,13 @@ __device__ Run<Weight> load_ranks(const Weight* row, int start, int rank) {
   return run;
 }
 
-// The power of two that brings the largest magnitude in a row of `low` just below 2^15.
+// For a whole row of `low`.
 __device__ float scale_of(const Low* row, int rank) {
-  float largest = 0x1p-64f;
+  float largest = LEAST_MAGNITUDE;
   for (int r = 0; r < rank; r += RUN_STEP) {
-    const Run<float> values = to_floats(load_run<RUN>(row, r + run_start(), rank));
-#pragma unroll
-    for (int i = 0; i < RUN; ++i) largest = fmaxf(largest, fabsf(values[i]));
+    largest = largest_in(load_run<RUN>(row, r + run_start(), rank), largest);
   }
-  largest = reduce_lanes<ROW_LANES>(largest, Max{});
-  return binade_of(largest * 0x1p-14f);
-}
-
-__device__ Run<T> narrowed(const Run<Low>& run, float scale) {
-  if constexpr (!LOW_IS_SCALED) return reinterpret_cast<const Run<T>&>(run);
-  Run<float> values = to_floats(run);
-#pragma unroll
-  for (int i = 0; i < RUN; ++i) values[i] *= 1.0f / scale;
-  return from_floats<T>(values);
+  return scale_for<ROW_LANES>(largest);
 }
 
 // Leaves in `scales` what each row of the sums must be multiplied by.
@@ -98,7 +85,7 @@ __device__ Sums multiply(const Params& p, const Group& group, const Columns& col
 #pragma unroll
     for (int run = 0; run < ROW_RUNS; ++run) {
       const Run<Low> low = load_run<RUN>(low_row(run), r + run_start(), group.rank);
-      step.rows[run] = narrowed(low, scales[run]);
+      step.rows[run] = narrowed(low, 1.0f / scales[run]);
     }
     sums.add(step);
   }

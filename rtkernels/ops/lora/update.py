@@ -48,14 +48,14 @@ def add_lora(
 ) -> A:
     """`y[t] += scales[i] * b[i] @ a[i] @ x[t]` in place, where `i` is token `t`'s adapter.
 
-    `a[i] @ x[t]` is rounded to the precision of `x`, though not to float16's range. A row's bits
-    never depend on the other rows.
+    `a[i] @ x[t]` and float32 adapters are rounded to the precision of `x`, though not to float16's
+    range. A row's bits never depend on the other rows.
 
     Args:
         y: `[rows, out_features]`: the result of the layer's own weight, in whatever format that is.
         x: `[rows, in_features]`. Both are float16, or both bfloat16.
         a: `[adapters, len(parts) * max_rank, in_features]`, part after part. In the dtype of `x`,
-            or float32, which is rounded to that. `max_rank` is at most 4,096.
+            or float32. `max_rank` is at most 4,096.
         b: `[adapters, out_features, max_rank]`, in the dtype of `a`.
         adapter_ids: `[tokens]`, int32 or int64, in any order; or one int for all. A token whose id
             is negative or past the end is left alone.

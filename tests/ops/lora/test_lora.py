@@ -58,9 +58,9 @@ def test_odd_sizes_and_views_with_float32_adapters(rng):
     y.assert_padding_untouched()
 
 
-def test_the_low_rank_values_need_not_fit_float16(rng):
+def test_neither_the_adapters_nor_the_low_rank_values_need_fit_float16(rng):
     call = random_call(rng, 9, 37, (5, 0, 34), [3, 1], "float16", "float32")
-    for x, a, b in (1e4, 1e2, 1e-3), (1e-3, 1e-3, 1e4):
+    for x, a, b in (1e4, 1e2, 1e-3), (1e-3, 1e-3, 1e4), (1, 1e-7, 1e7), (1, 1e7, 1e-7):
         factors = dict(y=0, x=x, a=a, b=b)
         check(call | {n: device(f * host(call[n]), call[n].dtype) for n, f in factors.items()})
 
