@@ -65,7 +65,7 @@ def _may_fuse_norm(problem: Problem) -> bool:
         and problem.depth > 0
         and not problem.batch_invariant
         and problem.mma_dtype == weight.dtype
-        and Operand(weight).alignment == VECTOR_BYTES
+        and Operand(weight).alignment == problem.x.alignment == VECTOR_BYTES
     )
 
 
@@ -88,7 +88,6 @@ def takes_norm_ahead(config: Config, problem: Problem, device: Device) -> bool:
     return (
         problem.batches * problem.tokens == 1
         and problem.depth <= MAX_AHEAD_DEPTH
-        and problem.x.alignment == VECTOR_BYTES
         and config.resident(problem, device) >= config.resident(plain, device)
     )
 

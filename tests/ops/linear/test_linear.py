@@ -144,6 +144,14 @@ def test_a_norm_takes_rows_whose_squares_leave_float32(rng, shape, size, eps):
     assert_close(y, expected, atol=3 * rounding_error("bfloat16") * np.abs(expected).max())
 
 
+def test_a_norm_takes_such_a_row_at_any_alignment(rng):
+    (_, weight), norm_weight = operands(rng, 1, 24, 64), normal(rng, 64, "bfloat16")
+    x = assign(Padded((1, 64), "bfloat16", shift=1).array, 1e30 * rng.standard_normal(64))
+    expected = reference.linear(rmsnorm(host(x), host(norm_weight)), host(weight))
+    y = rk.linear(x, weight, norm_weight=norm_weight)
+    assert_close(y, expected, atol=3 * rounding_error("bfloat16") * np.abs(expected).max())
+
+
 def test_a_batch_invariant_norm_has_the_bits_of_rmsnorm(rng):
     (x, weight), norm_weight = operands(rng, 13, 24, 2056), normal(rng, 2056, "bfloat16")
     options = dict(batch_invariant=True, out_dtype="float32")
