@@ -108,8 +108,8 @@ def checked_layer(layer: Spec | int | None, weight: Spec | Quantized, name: str)
     if layer is None:
         return None
     layers, *experts, _, _ = weight.shape
-    if isinstance(weight, ReorderedWeight) or (experts and isinstance(weight, LosslessWeight)):
-        raise TypeError(f"layer is given, but {name} is in act-order or holds lossless experts")
+    if isinstance(weight, ReorderedWeight):
+        raise TypeError(f"layer is given, but {name} is in act-order")
     if layers == 0:
         raise ValueError(f"layer is given, but {name} has no layers")
     check_layer(values_of(weight), layer)
@@ -198,7 +198,7 @@ def weight_operand(weight: Spec | Quantized) -> Operand:
     if isinstance(weight, LosslessWeight):
         if not weight.is_packed:
             return weight_operand(weight.values)
-        values, headers = (with_leading_axes(array, 3) for array in (weight.values, weight.scales))
+        values, headers = (as_stack(array, 3, weight) for array in (weight.values, weight.scales))
         return Operand(values, Element.e4m7, headers, DType.int32, escapes=weight.escapes)
     arrays = [array and as_stack(array, 3, weight) for array in _arrays(_as_plain(weight))]
     lines = [elements_as_rows(as_stack(array, 2, weight)) for array in _lines(weight)]

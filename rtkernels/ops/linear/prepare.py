@@ -21,7 +21,7 @@ def prepare_weight(w: Quantized[A]) -> Quantized[A]:
     is. The result may share scales with `w`.
 
     Args:
-        w: `[out_features, in_features]`, or a stack of such matrices.
+        w: `[out_features, in_features]`, or a stack of such matrices, or layers of such stacks.
 
     Returns:
         A `Quantized` of the same shape and format.
@@ -55,8 +55,8 @@ class PrepareWeight(Op):
     def check(self) -> Results:
         w = self.w
         shape = operands.check_weight(w, (..., "out_features", "in_features"), "w")
-        if len(shape) > 3:
-            raise ValueError(f"w has shape {list(shape)}; expected a matrix or a stack of them")
+        if len(shape) > 4:
+            raise ValueError(f"w has shape {list(shape)}; expected at most 4 axes")
         if w.format.element not in ("int4", "e2m1") or shape[-1] % RUN or 0 in shape:
             return None, None, None
         values = Spec(w.values.shape, DType.uint8)

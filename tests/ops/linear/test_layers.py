@@ -43,10 +43,12 @@ def test_a_lossless_stack_with_a_norm_and_a_gate(rng):
     assert_same_bits(y, rk.linear(x, stack[2], **options))
 
 
-@pytest.mark.parametrize(("tokens", "format"), [(1, None), (40, None), (9, rk.INT8_ROW)])
+@pytest.mark.parametrize(
+    ("tokens", "format"), [(1, None), (40, None), (9, rk.INT4_GROUP), (40, rk.LOSSLESS)]
+)
 def test_a_layer_of_experts(rng, tokens, format):
     stacks = [normal(rng, (LAYERS, 4, rows, 64), "bfloat16") for rows in (128, 64)]
-    stacks = [rk.quantize(stack, format) if format else stack for stack in stacks]
+    stacks = [rk.prepare_weight(rk.quantize(w, format)) if format else w for w in stacks]
     x, bias = normal(rng, (tokens, 64), "bfloat16"), normal(rng, (LAYERS, 4, 64), "bfloat16")
     ids = device(rng.integers(-1, 5, (tokens, 2)))
     y = rk.fused_moe(x, *stacks, None, ids, down_bias=bias, layer=device(np.array(1)))
