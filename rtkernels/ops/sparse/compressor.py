@@ -10,7 +10,7 @@ from rtkernels.ops.common.ranges import MAX_INT32, check_range
 from rtkernels.ops.common.tiling import ceil_div, divisor, next_power_of_2, vector_size
 from rtkernels.ops.common.views import with_leading_axes
 from rtkernels.runtime import FLOATS, INDICES, A, Array, Device, DType, Kernel, Launch, Op, Spec
-from rtkernels.runtime.index_check import IndexRange, offsets_range
+from rtkernels.runtime.index_check import IndexRange, Read, offsets_range
 from rtkernels.runtime.spec import one_of
 
 THREADS = 128
@@ -118,6 +118,20 @@ class CompressKv(Op):
         yield self.positions, None, min(entries * self.kv_cache.shape[-2], MAX_INT32) - 1
         yield from offsets_range(self.page_indptr, entries)
         yield from layer_range(self.kv_cache, self.layer)
+        yield self.block_table, 0, self.kv_cache.shape[-3] - 1, self._entries_in_use
+
+    def _entries_in_use(self, read: Read) -> Array:
+        """True where a page has a row of some completed group's pool."""
+        import numpy as np  # here, to keep the package quick to import
+
+        ratio, page_size = self.compress_ratio, max(self.kv_cache.shape[-2], 1)
+        is_used = np.zeros(self.block_table.shape, bool)
+        rows = np.split(is_used, read(self.page_indptr))[1:] if self.page_indptr else is_used
+        for request, end in zip(read(self.requests), read(self.positions) + 1, strict=True):
+            if request >= 0 and end > 0 and end % ratio == 0:
+                begin = max(end - (1 + self.overlap) * ratio, 0)
+                rows[request][begin // page_size : ceil_div(end, page_size)] = True
+        return is_used
 
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
         entries, groups = results

@@ -65,6 +65,15 @@ def test_tokens_of_missing_pages_have_no_weight():
     assert entries.dtype == "float16"
 
 
+def test_check_mode_reports_only_the_missing_pages_that_are_read(monkeypatch):
+    monkeypatch.setenv("RTKERNELS_CHECK", "1")
+    call = ones(4, 1, 1, dtype="float32"), None, device([[-1, 4, 0, 1, 2, 3, -1]], "int32")
+    options = dict(compress_ratio=3, out_dtype="float16")
+    rk.compress_kv(*call, device([0, 0, -1]), device([5, 6, 2]), **options)
+    with pytest.raises(ValueError, match=r"block_table\[0, 0\] is -1"):
+        rk.compress_kv(*call, device([0, 0, -1]), device([5, 2, 2]), **options)
+
+
 def test_wrong_arguments():
     indices = dict(block_table=device([[0]]), requests=device([0]), positions=device([3]))
     call = dict(kv_cache=ones(1, 4, 8), gate_cache=None, compress_ratio=4, **indices)
