@@ -23,6 +23,7 @@ def serve(request, session, tmp_path):
         folder = model if isinstance(model, str) else models.save(model, tmp_path)
         result = session.serve(rounds, model=folder, **(request.module.SMALL | options))
         assert result["late_builds"] == [], "a request would wait for these kernels"
+        assert result["overlaps"], "on a GPU, a step is scheduled while the one before it runs"
         return result
 
     return serve

@@ -58,6 +58,14 @@ GROUPED = dict(
     topk_method="noaux_tc",
     scoring_func="sigmoid",
 )
+YARN = dict(
+    rope_type="yarn",
+    rope_theta=1e4,
+    factor=8.0,
+    original_max_position_embeddings=64,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+)
 SPARSE = dict(GROUPED, index_topk=16, index_n_heads=8, index_head_dim=128)
 PACKED_ROWS = dict(kv_lora_rank=512, qk_rope_head_dim=64, head_dim=64, num_hidden_layers=1)
 HYPER = dict(
@@ -103,7 +111,7 @@ CONFIGS = dict(
         q_lora_rank=None,
         scoring_func="softmax",
     ),
-    deepseek_v3=GROUPED,
+    deepseek_v3=dict(GROUPED, rope_parameters=YARN),
     deepseek_v32=SPARSE,
     glm_moe_dsa=dict(
         SPARSE, num_hidden_layers=3, index_topk_pattern="FSF", indexer_rope_interleave=True
@@ -239,6 +247,12 @@ def check_logprobs(model, result, tolerance, among=slice(None), adjust=None):
             wanted = row[list(map(int, given))].numpy()
             np.testing.assert_allclose(list(given.values()), wanted, rtol=0, atol=tolerance)
             assert row[token] >= row[among].max() - 2 * tolerance
+
+
+def check_among_likeliest(answer, count):
+    """By value, since bfloat16 logits may tie at the cut."""
+    for token, top in zip(answer["tokens"], answer["logprobs"], strict=True):
+        assert top[token] >= sorted(top.values())[-count]
 
 
 def check_sparse(model, result, indexers):

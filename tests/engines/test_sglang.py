@@ -37,7 +37,6 @@ SMALL = dict(
 )
 NO_GRAPHS = dict(decode=dict(backend="disabled"), prefill=dict(backend="disabled"))
 SPARSE = dict(chunked_prefill_size=64, context_length=128)  # its pages hold 64 tokens
-HYBRID = dict(mamba_radix_cache_strategy="extra_buffer", max_mamba_cache_size=24)
 # They favour repeats, so that tokens are counted more than once.
 PENALTIES = dict(frequency_penalty=-1.0, presence_penalty=-0.5, repetition_penalty=0.8)
 
@@ -100,7 +99,7 @@ def test_a_layer_without_an_indexer_keeps_the_latest_selection(serve):
 def test_hybrid_model_goes_on_from_states_that_were_saved_within_a_chunk(serve):
     model, (short, long, ending) = tiny("qwen3_next"), prompts(5, 75, 4)
     rounds = [greedy([short, long]), greedy([long[:70] + ending], tokens=2)]
-    result = serve(model, rounds, chunked_prefill_size=96, **HYBRID)
+    result = serve(model, rounds, chunked_prefill_size=96, max_mamba_cache_size=24)
     check_logprobs(model, result, ROUNDING)
     assert result["rounds"][1][0]["cached"] == 64
     assert {"gated_delta_rule", "causal_conv1d", "paged_attention"} <= set(result["calls"])
@@ -235,13 +234,19 @@ def test_a_backend_that_was_asked_for_stays(serve):
     assert "paged_attention" not in result["calls"]
 
 
+def test_a_deepseek_with_clamped_mlps_stays(serve):
+    """It only starts, since SGLang's own MLA cannot run here."""
+    model = tiny("deepseek_v2", num_hidden_layers=1, swiglu_limit=10.0)
+    result = serve(model, [], cuda_graph_config=NO_GRAPHS)
+    assert result["table"] == [("model", 1, "its MLPs are clamped")]
+
+
 def test_draws_keep_to_the_filter(serve):
     model, (prompt,) = tiny("llama"), prompts(6)
     drawn = [dict(prompt=prompt, max_tokens=4, temperature=2.0, top_k=3, logprobs=8) for _ in "abc"]
     result = serve(model, [drawn])
     answers = result["rounds"][-1]
     for answer in answers:
-        for token, top in zip(answer["tokens"], answer["logprobs"], strict=True):
-            assert top[token] >= sorted(top.values())[-3]  # bfloat16 logits may tie at the cut
+        models.check_among_likeliest(answer, 3)
     assert len({tuple(answer["tokens"]) for answer in answers}) > 1
     assert "sample(top_k)" in result["calls"]

@@ -78,11 +78,15 @@ def test_mamba2_and_ungated_experts(serve):
     assert {"mamba2_scan", "gated_norm", "fused_moe(gated)"} <= set(result["calls"])
 
 
-def test_mla_on_rows_of_656_bytes(serve):
-    model = tiny("deepseek_v2", **models.PACKED_ROWS)
-    result = serve(model, mixed_rounds()[:1], kv_cache_dtype="fp8_ds_mla")
+def test_mla_on_rows_of_656_bytes_and_its_memory(serve):
+    """On such rows, long prompts are absorbed too: each head has a latent's width in and out."""
+    model, tokens = tiny("deepseek_v2", **models.PACKED_ROWS), 8192
+    asks = [("mla_reserve", tokens)]
+    result = serve(model, mixed_rounds()[:1], kv_cache_dtype="fp8_ds_mla", asks=asks)
     check_logprobs(model, result, EIGHT_BITS)
     assert "mla_attention" in result["calls"]
+    latents = tokens * model.config.num_attention_heads * model.config.kv_lora_rank
+    assert result["mla_reserve"] >= 2 * latents * torch.bfloat16.itemsize
 
 
 def test_sparse_attention_on_rows_of_656_bytes(serve):
@@ -182,12 +186,15 @@ def test_sinks_and_mxfp4_experts(serve, tmp_path):
 
 
 def test_seeded_draws_keep_to_the_filter_and_ignore_the_batch(serve):
-    model, (prompt, other) = tiny("llama"), prompts(6, 9)
+    model, (prompt, other) = tiny("llama", vocab_size=1024), prompts(6, 9)
     drawn = dict(prompt=prompt, max_tokens=4, temperature=2.0, top_k=3, logprobs=3)
     batch = [*greedy([other]), dict(drawn, seed=1), dict(drawn, seed=2)]
-    (alone,), (_, same, different) = serve(model, [[dict(drawn, seed=1)], batch])["rounds"]
+    result = serve(model, [[dict(drawn, seed=1, logprobs=600)], batch], max_logprobs=-1)
+    (alone,), (_, same, different) = result["rounds"]
     assert alone["tokens"] == same["tokens"] != different["tokens"]
-    assert all(len(step) == 3 for step in same["logprobs"] + different["logprobs"])
+    for answer in same, different:
+        models.check_among_likeliest(answer, 3)
+    assert all(len(step) == 600 for step in alone["logprobs"])  # so many take another kernel
 
 
 def test_penalties_go_on_when_a_history_grows_too_long_for_ours(serve):

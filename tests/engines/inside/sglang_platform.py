@@ -1,6 +1,7 @@
 """Makes SGLang run its scheduler, model runner and models on the CPU, without its own kernels."""
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
@@ -26,8 +27,7 @@ class Simulator(CpuSRTPlatform):
 
 
 def pass_for_hopper():
-    """So that a model gets the modules and the parameters that it has on a GPU."""
-
+    """So that a model gets the modules, the parameters and the graphs that it has on a GPU."""
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
     from sglang.srt.layers import quantization
     from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
@@ -35,7 +35,12 @@ def pass_for_hopper():
     from sglang.srt.layers.quantization.awq import awq
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.model_executor.forward_mode import ForwardMode
+    from sglang.srt.model_executor.runner import prefill_cuda_graph_runner
 
+    ForwardMode.is_cpu_graph = ForwardMode.is_cuda_graph  # a verify step is replayed too
+    prefill_cuda_graph_runner.is_cuda = lambda: True  # then rows of padding are not zeroed
+    envs.SGLANG_ROPE_CACHE_FP32.set(True)
     factory.get_rope_cpu = lambda *options: factory.get_rope(*options[:-1])
     cache_locs._is_xpu = spec_tree._is_xpu = True  # which has these steps in Triton
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config

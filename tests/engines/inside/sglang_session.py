@@ -20,7 +20,9 @@ if torch.version.cuda is None:  # then torchvision's library, which defines thes
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_schedule
 
+from tests.engines.inside import sglang_overlap
 from tests.engines.inside.sglang_platform import pass_for_hopper
 
 
@@ -31,16 +33,18 @@ def observations_file():
 def note(runner):
     seen = dict(watch.seen(), table=runner.rtkernels_report.rows())
     seen.update(has_window_pool=getattr(runner.attn_backend, "has_window_pool", None))
+    seen.update(overlaps=get_schedule().launches_before_result)
     Path(f"{observations_file()}.{os.getpid()}").write_bytes(pickle.dumps(seen))
     os.replace(f"{observations_file()}.{os.getpid()}", observations_file())
 
 
 def watch_runner():
-    """The scheduler's process notes what it has seen after each step."""
+    """The scheduler's process notes what it has seen at the start, and after each step."""
     init_graphs = ModelRunner.init_cuda_graphs
 
     def init_cuda_graphs(self, *args, **options):
-        watch.start()
+        if not self.is_draft_worker:
+            watch.start()
         # Unlike its name, this device is not sent to the CPU's compiler.
         with mock.patch.object(self, "device", torch.device("cpu")), graphs.without_kernels():
             init_graphs(self, *args, **options)
@@ -56,7 +60,7 @@ def watch_runner():
 
     watch.install()
     graphs.install()
-    ModelRunner.init_cuda_graphs = init_cuda_graphs
+    ModelRunner.init_cuda_graphs = noted(init_cuda_graphs)
     ModelRunner.forward, ModelRunner.sample = map(noted, (ModelRunner.forward, ModelRunner.sample))
 
 
@@ -107,5 +111,6 @@ if __name__ == "__main__":
     multiprocessing.set_start_method = lambda *_, **__: None
     torch.compiler.set_stance("force_eager")  # a graph cannot hold Inductor's kernels for the CPU
     pass_for_hopper()
+    sglang_overlap.install()
     watch_runner()
     answer_jobs(serve_in_child)

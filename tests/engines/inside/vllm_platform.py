@@ -52,7 +52,6 @@ class Simulator(Platform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        config.scheduler_config.async_scheduling = False
         config.compilation_config.compile_sizes = []
         if config.parallel_config.worker_cls == "auto":
             config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
@@ -76,6 +75,8 @@ def _adapt_quantization():
     for module in *users, compressed_tensors_moe_w8a8_fp8, compressed_tensors_moe_wna16:
         for name in filter(re.compile(r"select_\w+_moe_backend").fullmatch, dir(module)):
             setattr(module, name, lambda *_, **__: (mock.Mock(), mock.Mock()))
+    marlin = mxfp4.Mxfp4MoeBackend.MARLIN  # for which vLLM pads the experts
+    mxfp4.select_mxfp4_moe_backend = lambda _: (marlin, mock.Mock())
     for module in auto_awq, config:  # the second refuses ungated experts elsewhere
         platform = module.current_platform
         module.current_platform = mock.Mock(wraps=platform, is_cuda_alike=lambda: True)
@@ -88,6 +89,14 @@ def _silence_kda(model):
     for module in model.modules():
         if type(module).__name__ == "Glm5NextLinearAttention":
             module.forward = lambda hidden_states, positions: torch.zeros_like(hidden_states)
+
+
+def _mla_reserve(layer, tokens):
+    """The bytes that MLA takes while vLLM measures its memory, on a step of so many tokens."""
+    q = torch.empty(()).bfloat16().expand(tokens, layer.num_heads, layer.qk_head_dim)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        layer.forward_impl(q, None, None, None, None, torch.empty(0))
+    return max(event.cpu_memory_usage for event in profile.events())
 
 
 def adapt_worker():
@@ -121,6 +130,9 @@ def adapt_worker():
         report = getattr(self, "rtkernels_report", None)
         return dict(watch.seen(), table=report and report.rows())
 
+    def mla_reserve(self, tokens):
+        return _mla_reserve(self.get_model().model.layers[0].self_attn.mla_attn.mla_attn, tokens)
+
     watch.install()
     graphs.install()
     torch.ops._C.weak_ref_tensor = torch.Tensor.detach
@@ -129,5 +141,6 @@ def adapt_worker():
     worker = gpu_worker.Worker
     worker.init_device, worker.determine_available_memory = init_device, determine_available_memory
     worker._compile_or_warm_up_model, worker.observations = warm_up, observations
+    worker.mla_reserve = mla_reserve
     worker._maybe_get_memory_pool_context = lambda *_, **__: contextlib.nullcontext()
     torch.accelerator.empty_host_cache = lambda: None

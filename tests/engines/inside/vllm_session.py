@@ -27,7 +27,8 @@ def describe(output):
     )
 
 
-def serve(rounds, **options):
+def serve(rounds, asks=(), **options):
+    """`asks` has the names of a worker's methods, each with its arguments."""
     watch.prepared.clear()
     llm = LLM(skip_tokenizer_init=True, disable_log_stats=False, **options)
     results = []
@@ -42,8 +43,10 @@ def serve(rounds, **options):
         results.append(list(map(describe, outputs)))
     counters = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
     first_worker, *_ = llm.collective_rpc("observations")
+    first_worker |= {name: llm.collective_rpc(name, args=args)[0] for name, *args in asks}
     llm.llm_engine.engine_core.shutdown()
-    return dict(first_worker, rounds=results, counters=counters)
+    overlaps = llm.llm_engine.vllm_config.scheduler_config.async_scheduling
+    return dict(first_worker, rounds=results, counters=counters, overlaps=overlaps)
 
 
 def clean_up():
