@@ -1,5 +1,6 @@
 """Our entry in transformers' experts interface."""
 
+import ctypes
 import warnings
 import weakref
 from typing import Any
@@ -47,7 +48,7 @@ def run_experts(experts: Module, hidden_states: Any, *args: Any, **kwargs: Any) 
     if experts.is_transposed and may_synchronize(hidden_states):
         store_transposed(experts, True)
     first, down = (matrix(experts, name) for name in matrix_names(experts))
-    epilogue = None if is_watched(*experts._modules.values()) else _known_epilogue(experts)
+    epilogue = None if is_watched(*experts._modules.values()) else _known_epilogue(id(experts))
     y = compute(experts, hidden_states.to(down.dtype), first, down, ids, weights, epilogue)
     return y.to(hidden_states.dtype)
 
@@ -93,7 +94,9 @@ def store_transposed(experts: Module, transposed: bool) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _known_epilogue(experts: Module) -> tuple[Any, ...] | None:
+def _known_epilogue(identity: int) -> tuple[Any, ...] | None:
+    """By the `id` of a live module, since torch 2.11 cannot pass the module while it compiles."""
+    experts = ctypes.cast(identity, ctypes.py_object).value
     known, children = _EPILOGUES.setdefault(experts, {}), tuple(experts._modules.values())
     if children not in known:
         known[children] = probe_gate(experts, interleaved=False)

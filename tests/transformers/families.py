@@ -2,11 +2,17 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from tests.torch_support import DEVICE
 
+needs_recent_models = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="it follows transformers 5.27's models",
+)
 VOCABULARY, MOST_PARAMETERS = 128, 15_000_000
 HIDDEN, HEAD_DIM, WINDOW = 64, 32, 5
 # Each size, and the names that families have for it. They are equal so that kernels are shared.

@@ -7,7 +7,7 @@ import torch
 
 import rtkernels as rk
 from tests.torch_support import DEVICE
-from tests.transformers.families import HIDDEN, VOCABULARY, halved, tiny_model
+from tests.transformers.families import HIDDEN, VOCABULARY, halved, needs_recent_models, tiny_model
 from tests.transformers.test_families import FAIL_WHEN_LOADED, check, loaded_in_float16
 from tests.transformers.test_patch import assert_close, negate, ops_of, prompts, random_model
 
@@ -19,6 +19,7 @@ OPS = {
 }
 
 
+@needs_recent_models
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", OPS)
 def test_a_family_runs_on_our_ops(family):
@@ -75,6 +76,7 @@ def test_the_activations_of_experts_and_routers_may_change(change):
     torch.testing.assert_close(ours(x).float(), theirs(x.float()), rtol=0, atol=3e-3)
 
 
+@needs_recent_models
 @pytest.mark.parametrize(
     ("family", "connection", "shape", "fused_ops"),
     [
@@ -117,6 +119,7 @@ def test_pefts_adapters_alone_mixed_and_switched_off():
         assert_close(ours(**inputs).logits, base(**inputs).logits)
 
 
+@needs_recent_models
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", ["nemotron_h", "qwen3_next"])
 def test_states_roll_back_after_rejected_drafts(family):

@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 import rtkernels as rk
 from rtkernels import checkpoints
 from tests.torch_support import DEVICE
-from tests.transformers.families import tiny_model
+from tests.transformers.families import needs_recent_models, tiny_model
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -33,8 +33,6 @@ def random_codes(shape, block, is_fp4):
 
 def write(folder, family, suffix="weight_scale_inv", scale_dtype=torch.float32, **settings):
     """A tiny checkpoint, with a layer for further tokens. Returns its model in float32."""
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {family}")
     auto = "AutoModelForImageTextToText" if "_vl" in family else "AutoModelForCausalLM"
     tiny_model(family, getattr(transformers, auto)).bfloat16().save_pretrained(folder)
     plain = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
@@ -64,6 +62,7 @@ V4 = dict(suffix="scale", scale_dtype=torch.float8_e8m0fnu, scale_fmt="ue8m0", e
 MX = dict(quant_method="mxfp8", weight_block_size=(1, 32), scale_dtype=torch.uint8)
 
 
+@needs_recent_models
 @pytest.mark.parametrize(
     ("family", "layout", "module", "held"),
     [
@@ -75,8 +74,6 @@ MX = dict(quant_method="mxfp8", weight_block_size=(1, 32), scale_dtype=torch.uin
     ids=["v4", "stacked", "mxfp8", "cut"],
 )
 def test_it_gives_the_logits_of_transformers(tmp_path, family, layout, module, held):
-    if family == "deepseek_v4":
-        pytest.importorskip("transformers", "5.27")  # 5.17's own model mixes dtypes, and raises
     tokens = torch.arange(1, 4, device=DEVICE)[None]
     expected = write(tmp_path, family, **layout)(tokens).logits
     model = rk.transformers.load(tmp_path)

@@ -8,10 +8,18 @@ import transformers
 
 import rtkernels as rk
 from tests.torch_support import DEVICE
-from tests.transformers.families import HEAD_DIM, INDEXER, VOCABULARY, halved, tiny_model
+from tests.transformers.families import (
+    HEAD_DIM,
+    INDEXER,
+    VOCABULARY,
+    halved,
+    needs_recent_models,
+    tiny_model,
+)
 from tests.transformers.test_patch import ops_of
 
 pytestmark = [
+    needs_recent_models,
     pytest.mark.usefixtures("inference"),
     pytest.mark.filterwarnings("ignore:.past_key_values. is deprecated"),
 ]
