@@ -32,7 +32,7 @@ BUILDS_ON = {
     "quant": set(),
     "kv_cache": set(),
     "sampling": set(),
-    "hyper": set(),
+    "hyper": {"norm"},
     "lora": set(),
     "activation": {"quant"},
     "norm": {"activation", "quant"},
