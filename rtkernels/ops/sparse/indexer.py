@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rtkernels.ops.attention import MAX_COMPRESS_RATIO, Operand
 from rtkernels.ops.common.formats import Quantized
+from rtkernels.ops.common.quantized_argument import values_of
 from rtkernels.ops.common.ranges import check_range
 from rtkernels.ops.common.tiling import ceil_div, round_up
 from rtkernels.ops.common.views import elements_as_rows
@@ -93,7 +94,7 @@ class IndexerSelect(Op):
     with_tail: bool = False
 
     def check(self) -> tuple[Spec, Spec]:
-        is_wide = len(self.q.shape) == 3 and self.q.shape[1] <= MAX_WIDE_HEADS
+        is_wide = values_of(self.q).ndim == 3 and self.q.shape[1] <= MAX_WIDE_HEADS
         IndexCall.of(self).check(MAX_HEADS, MAX_WIDE_HEAD_DIM if is_wide else MAX_HEAD_DIM)
         tokens, heads, _ = self.q.shape
         if self.weights is not None:

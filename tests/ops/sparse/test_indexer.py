@@ -173,6 +173,7 @@ def test_wrong_arguments(rng):
         (dict(q=normal(rng, (1, 129, 128), "bfloat16")), "q has 129 heads"),
         (dict(q=normal(rng, (1, 33, 136), "bfloat16")), "heads of 1 to 128"),
         (dict(q=normal(rng, (1, 5, 264), "bfloat16")), "heads of 1 to 256"),
+        (dict(q=rk.Quantized(*[device(np.uint8(1))] * 2, rk.FP8_ROW)), r"q\.values"),
         (dict(compress_ratio=0), "compress_ratio is 0"),
         (dict(weights=normal(rng, (1, 4), "float32")), "weights has shape"),
         (dict(cache=call["cache"][..., :64]), "cache has shape"),
