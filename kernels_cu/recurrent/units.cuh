@@ -2,7 +2,7 @@
 // it, a chunk's mixing matrices and the state each count in a unit. With bfloat16, all units are 1.
 //
 // A token's strength is the factor with which its value and key reach the state. Their sum, under
-// the state's decay, says how large a state may have grown without anyone looking at it.
+// the state's decay, estimates the state's size, so the main loop never has to measure it.
 #pragma once
 
 #include "common/binade.cuh"

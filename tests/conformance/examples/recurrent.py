@@ -68,9 +68,9 @@ _QK, _V = rk.Spec((4096, 16, 128), "bfloat16"), rk.Spec((4096, 32, 128), "bfloat
 _GATE, _PER_HEAD = rk.Spec((4096, 32), "bfloat16"), rk.Spec((32,), "float32")
 
 
-def _mamba2(heads, groups, state_size):
-    x, dt = rk.Spec((4096, heads, 64), "bfloat16"), rk.Spec((4096, heads), "bfloat16")
-    per_head, b = rk.Spec((heads,), "float32"), rk.Spec((4096, groups, state_size), "bfloat16")
+def _mamba2(heads, groups, state_size, dtype="bfloat16"):
+    x, dt = rk.Spec((4096, heads, 64), dtype), rk.Spec((4096, heads), dtype)
+    per_head, b = rk.Spec((heads,), "float32"), rk.Spec((4096, groups, state_size), dtype)
     states = rk.Spec((4, heads, 64, state_size), "float32")
     options = dict(d=per_head, dt_bias=per_head, cu_seqlens=rk.Spec((5,), "int32"))
     return Example(rk.mamba2_scan, x, dt, per_head, b, b, states, **options)
@@ -79,6 +79,7 @@ def _mamba2(heads, groups, state_size):
 FULL_SIZE = [
     _mamba2(128, 8, 128),
     _mamba2(48, 1, 256),
+    _mamba2(128, 8, 128, "float16"),
     Example(
         rk.gated_delta_rule,
         *(_QK, _QK, _V, _GATE, _GATE, rk.Spec((4, 32, 128, 128), "float32")),
