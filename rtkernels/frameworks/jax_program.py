@@ -5,6 +5,7 @@ scratch it has. So a program is the same in every process, which lets JAX cache 
 process that never traced it plans from that text.
 """
 
+import atexit
 import dataclasses
 import enum
 import functools
@@ -13,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rtkernels.backends import backend_for
 from rtkernels.frameworks import jax_ffi, templates
@@ -20,7 +22,7 @@ from rtkernels.runtime import settings
 from rtkernels.runtime.dispatch import INTERCEPTOR
 from rtkernels.runtime.errors import DeviceError
 from rtkernels.runtime.index_check import check_indices
-from rtkernels.runtime.interfaces import Launcher, Layout
+from rtkernels.runtime.interfaces import HOST, Launcher, Layout
 from rtkernels.runtime.op import Op
 from rtkernels.runtime.plan import Call, Plan, check_call
 from rtkernels.runtime.spec import MAX_ALIGNMENT, Array, Spec, byte_span
@@ -165,6 +167,19 @@ def _run(checks_indices: bool, text: bytes, buffers: list[int], device: int, str
     if text not in _programs:
         _programs[text] = Program.read(text, device)
     _programs[text].launch(buffers, device, stream, checks_indices)
+
+
+@atexit.register
+def _finish_host_programs() -> None:
+    """XLA's CPU threads would call into a Python that is shutting down, and the process would hang.
+
+    A device runs its programs in order, so it has finished once it has run one more.
+    """
+    if any(program._call.device == HOST for program in _programs.values()):
+        devices = jax.local_devices(backend="cpu")
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, ("all",)), jax.P())
+        for place in (*devices, everywhere):
+            jax.block_until_ready(-jax.device_put(np.float32(0), place))
 
 
 jax_ffi.register(TARGET, functools.partial(_run, False), is_replayable=True)

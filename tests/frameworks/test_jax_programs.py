@@ -183,3 +183,18 @@ def test_the_gpus_handler_against_xlas_header(tmp_path, monkeypatch):
     assert xla.execute(handlers["replayed", "CUDA"], ctypes.c_void_p(2**47)) == 0
     assert xla.execute(handlers["replayed", "CUDA"], None) == 1
     assert calls == [(b"text", [2**46, 0], 3, 2**47)]
+
+
+def test_a_process_ends_though_programs_are_still_running():
+    printed = run_python(
+        """
+        import signal, jax, jax.numpy as jnp, rtkernels as rk
+
+        signal.alarm(300)  # in place of a hang
+        step = jax.jit(lambda x: rk.rmsnorm(x) @ jnp.ones((2048, 2048), x.dtype))
+        x = jnp.ones((256, 2048), "bfloat16")
+        results = [step(x) for _ in range(12)]
+        print(len(results))
+        """
+    )
+    assert printed.split() == ["12"]
