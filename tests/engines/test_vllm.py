@@ -65,8 +65,9 @@ def test_chunks_and_cached_prefixes(serve, kind, ops, declined):
 
 
 def test_hybrid_model(serve):
-    model = tiny("qwen3_next")
-    result = serve(model, mixed_rounds())
+    """Its norms get `[tokens, heads, dim]`, where a lone token looks like a batch axis."""
+    model, graphs = tiny("qwen3_next"), dict(GRAPHS, mode=0, cudagraph_capture_sizes=[1, 4, 32])
+    result = serve(model, mixed_rounds(), compilation_config=graphs)
     check_logprobs(model, result, ROUNDING)
     assert {"gated_delta_rule", "causal_conv1d", "paged_attention"} <= set(result["calls"])
 

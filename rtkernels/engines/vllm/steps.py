@@ -81,7 +81,7 @@ class WatchedStep(Step):
     def rehearse(self, plan: Rehearsal, most: int, *traits: Any) -> None:
         def sweep(layouts: Any, most: int) -> None:
             def run(rows: int) -> None:
-                self.function(*(x and x.empty(rows, plan.device) for x in layouts))
+                self.function(*(x and _as_rows(x.empty(rows, plan.device)) for x in layouts))
 
             plan.add_by_tokens(run, most, layouts, *traits)
 
