@@ -39,10 +39,9 @@ class FP4Tensor:
             )
 
 
-@torch.compiler.assume_constant_result
 def get_compute_capability(device: Any = None) -> tuple[int, int]:
     """The GPU's own. The probes of single architectures tell the truth too."""
-    return divmod(_info(device).capability, 10)
+    return divmod(_fact("capability", device), 10)
 
 
 def is_sm90a_supported(device: Any = None) -> bool:
@@ -69,13 +68,13 @@ def device_support_pdl(device: Any = None) -> bool:
     return get_compute_capability(device)[0] >= 9
 
 
-@torch.compiler.assume_constant_result
 def get_device_sm_count(device: Any = None) -> int:
-    return _info(device).multiprocessors
+    return _fact("multiprocessors", device)
 
 
-def _info(device: Any) -> Any:
-    return rk.device_info(device if device is None else torch.device(device).index)
+@torch.compiler.assume_constant_result
+def _fact(name: str, device: Any) -> int:
+    return getattr(rk.device_info(device if device is None else torch.device(device).index), name)
 
 
 def _takes_any(*problem: Any, **options: Any) -> bool:

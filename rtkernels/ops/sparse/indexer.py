@@ -100,7 +100,7 @@ class IndexerSelect(Op):
         if self.weights is not None:
             self.weights.require(FLOATS, (tokens, heads))
         check_range("compress_ratio", self.compress_ratio, 1, MAX_COMPRESS_RATIO)
-        return Spec((tokens, self.top_k + self.with_tail), "int32"), Spec((tokens,), "int32")
+        return Spec((tokens, self.top_k + int(self.with_tail)), "int32"), Spec((tokens,), "int32")
 
     def index_ranges(self) -> Iterable[IndexRange]:
         return IndexCall.of(self).as_paged().index_ranges(self.compress_ratio)
