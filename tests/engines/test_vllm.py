@@ -60,6 +60,7 @@ def test_chunks_and_cached_prefixes(serve, kind, ops, declined):
     result = serve(model, mixed_rounds())
     check_logprobs(model, result, ROUNDING)
     assert result["rounds"][1][0]["cached"] == 32
+    assert 0.4 < result["mapped"] <= 0.5
     assert ops | {"replay", "sample", "token_logprobs"} <= set(result["calls"])
     assert not_ours(result) == declined
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
-from tests.engines.inside import graphs, watch
+from tests.engines.inside import graphs, vllm_cache, watch
 
 # vLLM's last compile pass looks for these among the nodes. Their library needs CUDA to load.
 COMPILED_OPS = (
@@ -53,6 +53,9 @@ class Simulator(Platform):
     @classmethod
     def check_and_update_config(cls, config):
         config.compilation_config.compile_sizes = []
+        cache = config.cache_config
+        cache.enable_extensible_kv_cache = cache.num_gpu_blocks_override is None
+        cache._extensible_kv_cache_resolved = True
         if config.parallel_config.worker_cls == "auto":
             config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
 
@@ -117,24 +120,28 @@ def adapt_worker():
         _silence_kda(self.get_model())
         with gpu_worker.set_current_vllm_config(self.vllm_config):
             self.model_runner._dummy_run(7, skip_attn=True, is_profile=True)
-        return self.cache_config.kv_cache_memory_bytes
+        return vllm_cache.RESERVED * self.cache_config.kv_cache_memory_bytes
 
     def warm_up(self):
         watch.start()
         if not self.model_config.enforce_eager:
             with graphs.without_kernels():
                 self.model_runner.capture_model()
-        return CompilationTimes(0.0, 0.0)
+        blocks = self.model_runner.kv_cache_config.num_blocks // vllm_cache.RESERVED
+        return CompilationTimes(0.0, 0.0, num_kv_blocks=blocks)
 
     def observations(self):
         report = getattr(self, "rtkernels_report", None)
-        return dict(watch.seen(), table=report and report.rows())
+        cache = self.model_runner.extensible_kv_cache
+        mapped = cache and cache.num_committed_blocks / cache.capacity_blocks
+        return dict(watch.seen(), table=report and report.rows(), mapped=mapped)
 
     def mla_reserve(self, tokens):
         return _mla_reserve(self.get_model().model.layers[0].self_attn.mla_attn.mla_attn, tokens)
 
     watch.install()
     graphs.install()
+    vllm_cache.install()
     torch.ops._C.weak_ref_tensor = torch.Tensor.detach
     for name in COMPILED_OPS:
         torch.library.define(f"_C::{name}", "() -> ()")
