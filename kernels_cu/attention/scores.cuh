@@ -7,6 +7,7 @@
 
 #include "attention/problem.cuh"
 #include "common/accumulator.cuh"
+#include "common/binade.cuh"
 
 // If not, scaling is left to softmax, which gets it for free.
 constexpr bool MODIFIES_SCORES = HAS_SOFTCAP || HAS_ALIBI || HAS_MASK || HAS_HOOKS;
@@ -23,8 +24,7 @@ __device__ inline float head_scale(const Rows<const float>& scales, int layer, i
 // The power of two in which a row of q counts when it is multiplied as float16. It brings the
 // largest element to 2^14 or more, so any within 2^-28 of that has all of float16's precision.
 __device__ inline float query_unit(float largest) {
-  constexpr uint32_t EXPONENT = 0x7F800000;
-  return __uint_as_float(__float_as_uint(fmaxf(largest * 0x1p-14f, 0x1p-126f)) & EXPONENT);
+  return binade_of(fmaxf(largest * 0x1p-14f, 0x1p-126f));
 }
 
 template <int KEYS>
