@@ -44,7 +44,8 @@ def test_a_lossless_stack_with_a_norm_and_a_gate(rng):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "format"), [(1, None), (40, None), (9, rk.INT4_GROUP), (40, rk.LOSSLESS)]
+    ("tokens", "format"),
+    [(1, None), (40, None), (9, rk.INT8_ROW), (9, rk.INT4_GROUP), (40, rk.LOSSLESS)],
 )
 def test_a_layer_of_experts(rng, tokens, format):
     stacks = [normal(rng, (LAYERS, 4, rows, 64), "bfloat16") for rows in (128, 64)]
