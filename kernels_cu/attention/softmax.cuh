@@ -76,27 +76,52 @@ struct Softmax {
     return shrink;
   }
 
+  // Whether all of the warp's weights stay within 2^SLACK at the peaks that there are. It takes no
+  // shuffles, and half the comparisons: the bits of positive scores order as integers, and Hopper
+  // compares three of those at once. Negative scores count as 0, which errs on the safe side.
+  template <int SLACK, int KEYS>
+  __device__ bool peaks_hold(Accumulator<KEYS>& scores, PerRow factors) const {
+    constexpr float EXACT_PEAKS = 0x1p20f;  // beyond which `bounded_factor` may be needed
+    bool holds = true;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      int greatest = 0;
+#pragma unroll
+      for (int i = 0; i < scores.ROW_ENTRIES; ++i)
+        greatest = max(greatest, __float_as_int(scores.in_row(row, i)));
+      holds &= fmaf(__int_as_float(greatest), factors[row], -peak[row]) <= SLACK;
+      holds &= peak[row] <= EXACT_PEAKS;
+    }
+    return __all_sync(FULL_WARP, holds);
+  }
+
   // Turns scores into weights, times the `value_scales` if each value has one. Gives the factors by
   // which earlier weighted values must shrink.
   template <int SLACK = 0, int KEYS>
   __device__ PerRow weigh(Accumulator<KEYS>& scores, const QueryRow (&rows)[2],
                           const float* value_scales) {
-    const PerRow greatest = greatest_scores(scores);
-    PerRow shrink;
+    PerRow factors = {rows[0].softmax_factor(), rows[1].softmax_factor()};
+    PerRow offsets = peak, shrink = {1.0f, 1.0f};
+    if (SLACK == 0 || !peaks_hold<SLACK>(scores, factors)) {
+      const PerRow greatest = greatest_scores(scores);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float logit = __fmul_rn(greatest[row], factors[row]);
+        shrink[row] = raise_peak<SLACK>(row, logit);
+        offsets[row] = peak[row];
+        if constexpr (!MODIFIES_SCORES) {
+          // float16 has room for 2^(SLACK + 4).
+          factors[row] = bounded_factor<26>(factors[row], greatest[row]);
+          offsets[row] = fmaf(greatest[row], factors[row], peak[row] - logit);
+        }
+      }
+    }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float factor = rows[row].softmax_factor();
-      const float logit = __fmul_rn(greatest[row], factor);
-      shrink[row] = raise_peak<SLACK>(row, logit);
-      float offset = peak[row];
-      if constexpr (!MODIFIES_SCORES) {
-        factor = bounded_factor<26>(factor, greatest[row]);  // float16 has room for 2^(SLACK + 4)
-        offset = fmaf(greatest[row], factor, peak[row] - logit);
-      }
 #pragma unroll
       for (int i = 0; i < scores.ROW_ENTRIES; ++i) {
         float& score = scores.in_row(row, i);
-        score = exp2_approx(fmaf(score, factor, -offset));
+        score = exp2_approx(fmaf(score, factors[row], -offsets[row]));
         sum[row] += score;
       }
     }

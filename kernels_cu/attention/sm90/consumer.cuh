@@ -137,7 +137,6 @@ class Consumer {
     shared.k_pipeline.wait_filled(k_slot);
     const TileOperand q(shared.q[q_slot.stage], index * WGMMA_M);
     const TileOperand k(shared.k[k_slot.stage]);
-    has_holes = shared.notes[note_slot.stage].holes.any();  // while there is time to spare
     await_turn();
     wgmma_fence();
     if constexpr (Q_IN_REGISTERS) {
@@ -163,6 +162,7 @@ class Consumer {
     const int first_key = key_tiles.begin++ * TILE_KEYS;
     const KeyNotes& notes = shared.notes[note_slot.stage];
     note_slot.advance();
+    const bool has_holes = notes.holes.any();  // while the products run
     wgmma_wait<WITH_VALUES ? 1 : 0>();
     pin_registers(scores);
     release_keys();
@@ -178,12 +178,7 @@ class Consumer {
     pin_registers(scores);
   }
 
-  // ptxas would move this wait ahead of the exponentials. A loop that depends on the first row's
-  // sum, and ends at once, holds it behind half of them, which is best: 4 to 8% on an H100.
-  // FP8 has none, and there the loop costs 8%.
   __device__ void await_values() {
-    if (!MULTIPLIES_FP8)
-      shared.v_pipeline.wait_filled({v_slot.stage, v_slot.parity ^ (softmax.sum[0] < 0)});
     wgmma_wait<0>();
     release_values();
     values.collect();
@@ -210,7 +205,6 @@ class Consumer {
   QueryRow rows[2];
   Span key_tiles;  // that are left
   Span seen_by_all;
-  bool has_holes;  // in the tile of `scores`
   Softmax softmax;
   Queries queries;
   Scores scores;
