@@ -21,9 +21,11 @@ CACHED = """
 
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    x, kinds = jnp.full((2 * jax.device_count(), 64), 3.0), [AxisType.Explicit, AxisType.Auto]
+    kinds = AxisType.Explicit, AxisType.Auto
     meshes = [jax.make_mesh((jax.device_count(),), ("rows",), (kind,)) for kind in kinds]
-    for x in [x, *(jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows"))) for mesh in meshes)]:
+    for width, mesh in enumerate([None, *meshes], 64):  # or one device would make two of them alike
+        x = jnp.full((2 * jax.device_count(), width), 3.0)
+        x = jax.device_put(x, mesh and jax.NamedSharding(mesh, jax.P("rows")))
         for eps, expected in [(7.0, 0.75), (27.0, 0.5)]:
             events.clear()
             y = jax.jit(lambda x: rk.rmsnorm(x, eps=eps))(x)
