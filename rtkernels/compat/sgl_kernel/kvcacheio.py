@@ -24,12 +24,18 @@ def _rows(pool: torch.Tensor, *row_shape: int) -> torch.Tensor:
     return pool.view(-1).view(torch.uint8).view(-1, *row_shape)
 
 
+@torch.library.custom_op("rtkernels_compat::layer_addresses", mutates_args=())
 def _layer_addresses(pool: torch.Tensor, like: torch.Tensor, item_size: int) -> torch.Tensor:
-    """Where each layer of a page-first pool starts."""
+    """Where each layer of a page-first pool starts. An op, since a traced pool has no memory."""
     if like.is_cuda and not (pool.is_cuda or pool.is_pinned()):
         raise ValueError("a page-first pool is in host memory that is not pinned")
     start = pool.data_ptr()
     return torch.arange(start, start + len(like) * item_size, item_size, device=like.device)
+
+
+@_layer_addresses.register_fake
+def _(pool: torch.Tensor, like: torch.Tensor, item_size: int) -> torch.Tensor:
+    return like.new_empty(len(like), dtype=torch.int64)
 
 
 def _first_layers(addresses: torch.Tensor, num_layers: int) -> torch.Tensor:
