@@ -169,8 +169,7 @@ def _is_tracked(array: Array) -> bool:
 
 def refuse_backward(op_name: str, results: Any, inputs: Sequence[Array]) -> Any:
     """Results that raise in a backward pass, which would otherwise lose gradients silently."""
-    tracked = list(filter(_is_tracked, inputs))
-    if not tracked or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not (tracked := list(filter(_is_tracked, inputs))):
         return results
 
     def guard(result: Array) -> Array:
