@@ -153,7 +153,12 @@ __device__ __forceinline__ bool process_heads(const Params& p, uint32_t block) {
   return true;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// With many tokens, the rare second pass spills so that the first keeps its occupancy: 9% on an
+// H200. 0 leaves the registers to the compiler.
+constexpr bool IS_STREAMING = THREAD_HEADS == 4 && sizeof(Tile<T>) <= 16;
+constexpr int MIN_BLOCKS = HAS_NORM && IS_STREAMING ? 9 : 0;
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     qk_norm_rope(const __grid_constant__ Params p) {
   if (process_heads<Norm::plain>(p, blockIdx.x)) return;
   process_heads<Norm::in_units>(p, computed_once(blockIdx.x));  // afresh, to keep no registers
