@@ -1,1 +1,1 @@
-"""vLLM's HTTP server with and without our kernels, timed by vLLM's own benchmark."""
+"""An engine's HTTP server with and without our kernels, timed by the engine's own benchmark."""

@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import contextlib
+import dataclasses
 import importlib.metadata
 import importlib.util
 import json
@@ -14,14 +15,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.engines.models import ROWS, START, Row
 from benchmarks.engines.server import Server
+from benchmarks.engines.sglang_server import SglangServer
+from benchmarks.engines.vllm_server import VllmServer
 
-OPTIONAL_PACKAGES = ("flashinfer", "deep_gemm", "cutlass", "humming", "tilelang")
+SERVERS: dict[str, type[Server]] = dict(vllm=VllmServer, sglang=SglangServer)
 PROMPT_LENGTHS = (1, 17, 300, 700, 1500)  # five requests also leave a graph of eight padded
 ANSWER_TOKENS = 24
 TRACED_STEPS = 20
+WARM_UP: dict[str, Any] = dict(requests=24, new_tokens=8)
 
 Pair = tuple[Server, Server]  # stock, ours
 
@@ -29,38 +34,34 @@ Pair = tuple[Server, Server]  # stock, ours
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
     parser.add_argument(
-        "prefixes", nargs="+", metavar="ID_PREFIX", help="all models must fit at once"
+        "prefixes", nargs="+", metavar="ID_PREFIX", help="their models must fit at once"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", required=True)
     parser.add_argument("--folder", type=Path, help="for the servers' logs and traces")
     parser.add_argument("--start-seconds", type=float, default=900, help="to wait for a server")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    prefixes = tuple(arguments.prefixes)
+    arguments.rows = [row for row in (*ROWS, START) if row.id.startswith(prefixes)]
+    if len({row.engine for row in arguments.rows}) != 1:
+        parser.error("the prefixes must name rows of one engine")
+    return arguments
 
 
 def disagreement(writer: Server, reader: Server) -> dict[str, float]:
     """Between the logprobs of the tokens that one decodes, and the other's of them as a prompt."""
     rng = np.random.default_rng(0)
     prompts = [rng.integers(1000, size=length).tolist() for length in PROMPT_LENGTHS]
-    answers = writer.complete(prompts, max_tokens=ANSWER_TOKENS, logprobs=0)
-    texts = [prompt + answer["token_ids"] for prompt, answer in zip(prompts, answers, strict=True)]
-    scores = reader.complete(texts, max_tokens=1, prompt_logprobs=0)
-    errors = [
-        abs(logprob - entry[str(token)]["logprob"])
-        for answer, score in zip(answers, scores, strict=True)
-        for token, logprob, entry in zip(
-            answer["token_ids"],
-            answer["logprobs"]["token_logprobs"],
-            score["prompt_logprobs"][-ANSWER_TOKENS:],
-            strict=True,
-        )
-    ]
+    answers = writer.answer(prompts, ANSWER_TOKENS)
+    texts = [prompt + answer.tokens for prompt, answer in zip(prompts, answers, strict=True)]
+    scores = reader.score(texts, ANSWER_TOKENS)
+    errors = np.abs(np.subtract([answer.logprobs for answer in answers], scores))
     return dict(mean=float(np.mean(errors)), max=float(np.max(errors)))
 
 
 def agreement(stock: Server, ours: Server) -> dict[str, Any]:
-    """vLLM's decode against its own prefill shows how much rounding alone accounts for."""
-    sampled = dict(temperature=0.8, top_k=50, top_p=0.9, seed=1, max_tokens=8)
-    draws = [ours.complete([[5, 6, 7]], **sampled)[0]["token_ids"] for _ in range(2)]
+    """The engine's decode against its own prefill shows how much rounding alone accounts for."""
+    sampled = dict(temperature=0.8, top_k=50, top_p=0.9, seed=1)
+    draws = [ours.complete([[5, 6, 7]], 8, **sampled) for _ in range(2)]
     return dict(
         stock_with_itself=disagreement(stock, stock),
         our_decode=disagreement(ours, stock),
@@ -75,9 +76,12 @@ class Run:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.path, self.patience = arguments.json, arguments.start_seconds
         self.pool = concurrent.futures.ThreadPoolExecutor(32)
+        engine = arguments.rows[0].engine
+        optional = SERVERS[engine].OPTIONAL_PACKAGES
         self.results: dict[str, Any] = dict(
-            versions={name: importlib.metadata.version(name) for name in ("vllm", "torch")},
-            absent=[name for name in OPTIONAL_PACKAGES if not importlib.util.find_spec(name)],
+            gpu=torch.cuda.get_device_name(),
+            versions={name: importlib.metadata.version(name) for name in (engine, "torch")},
+            absent=[name for name in optional if not importlib.util.find_spec(name)],
             rows={},
             models={},
             failures=[],
@@ -114,7 +118,10 @@ class Run:
             print(" ", found, flush=True)
         for row in rows:
             with self.stage(row.id):
-                self.note(row, *(server.bench(row, ROWS.index(row)) for server in pair), row.figure)
+                seed = ROWS.index(row)
+                for server in pair if row.spread else ():  # Triton compiles for new batch sizes
+                    server.bench(dataclasses.replace(row, **WARM_UP), seed + len(ROWS))
+                self.note(row, *(server.bench(row, seed) for server in pair), row.figure)
         self.results["models"][name]["late_builds"] = pair[1].late_builds()
 
     def trace(self, pair: Pair) -> None:
@@ -126,18 +133,15 @@ class Run:
 
 
 def main(arguments: argparse.Namespace, folder: Path, servers: contextlib.ExitStack) -> bool:
-    rows = [row for row in (*ROWS, START) if row.id.startswith(tuple(arguments.prefixes))]
+    rows, kind = arguments.rows, SERVERS[arguments.rows[0].engine]
     run, pairs, starts = Run(arguments), {}, {}
     for model in dict.fromkeys(row.model for row in rows):
         model.save(folder / model.name)
-        pairs[model] = Server(model, False, folder), Server(model, True, folder)
+        pairs[model] = kind(model, False, folder), kind(model, True, folder)
         starts[model] = run.start(pairs[model])
         for server in pairs[model]:
             servers.callback(server.stop)
-    importlib.import_module("vllm.benchmarks.serve")  # while the servers start
-    run.results["gpu"] = importlib.import_module(
-        "vllm.platforms"
-    ).current_platform.get_device_name()
+    importlib.import_module(kind.BENCHMARK)  # while the servers start
     for model, pair in list(pairs.items()):
         with run.stage(f"{model.name}: start"):
             pairs.pop(model)

@@ -15,8 +15,16 @@ class Model:
     name: str
     config: dict[str, Any]
     cache_gib: float
-    flags: tuple[str, ...] = ()
+    has_fp8_cache: bool = False
     is_lossless: bool = False
+
+    @property
+    def cache_tokens(self) -> int:
+        """Those that fill the cache of a model with GQA."""
+        layers, heads = self.config["num_hidden_layers"], self.config["num_key_value_heads"]
+        width = self.config["hidden_size"] // self.config["num_attention_heads"]
+        codes = 2 * layers * heads * self.config.get("head_dim", width)
+        return int(self.cache_gib * 2**30) // (codes if self.has_fp8_cache else 2 * codes)
 
     def save(self, folder: Path) -> Path:
         """A model folder without weights, whose tokens are numbers."""
@@ -119,9 +127,7 @@ _DEEPSEEK = dict(
 
 LLAMA = Model("llama8b", _LLAMA, 12)
 LLAMA_AWQ = Model("llama8b-awq", dict(_LLAMA, dtype="float16", quantization_config=_AWQ), 1.1)
-LLAMA_FP8 = Model(
-    "llama8b-fp8", dict(_LLAMA, quantization_config=_FP8), 1.5, ("--kv-cache-dtype=fp8",)
-)
+LLAMA_FP8 = Model("llama8b-fp8", dict(_LLAMA, quantization_config=_FP8), 1.5, has_fp8_cache=True)
 LLAMA_LOSSLESS = Model("llama8b-lossless", _LLAMA, 1.1, is_lossless=True)
 QWEN = Model("qwen3-30b", _QWEN, 9)
 DEEPSEEK = Model("deepseek-lite", _DEEPSEEK, 4.5)
@@ -140,6 +146,10 @@ class Row:
     spread: float = 0.0
 
     @property
+    def engine(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
     def figure(self) -> str:
         """The median time between tokens leaves out the steps that other requests' prompts fill."""
         return "duration" if self.spread else "median_itl_ms"
@@ -155,5 +165,8 @@ ROWS = [
     Row("vllm/qwen3-30b-serve", 1.15, QWEN, 500, spread=0.5),
     Row("vllm/deepseek-lite-b32", 1.1, DEEPSEEK, 32, prompt_tokens=4096, new_tokens=128),
     Row("vllm/llama8b-lossless-b1", 1.48, LLAMA_LOSSLESS, 1),
+    Row("sglang/llama8b-b1", 1.15, LLAMA, 1),
+    Row("sglang/llama8b-serve", 1.08, LLAMA, 500, spread=0.5),
+    Row("sglang/qwen3-30b-serve", 1.15, QWEN, 500, spread=0.5),
 ]
 START = Row("vllm/start", 1.0, LLAMA, 1)

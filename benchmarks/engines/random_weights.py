@@ -1,14 +1,18 @@
-"""A vLLM load format whose random weights are the same in every server, and of a trained size."""
+"""Random weights that are the same in every server, and of a trained size."""
 
+import collections
+import contextlib
 import logging
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-# The layers of a mixture take turns among so many sets of experts, so that two servers fit on a
-# GPU. One set is 20 times the size of L2, so every layer still reads its weights from memory.
-EXPERT_SETS = 3
+# The layers take turns among so many copies of each large 16-bit weight, so that several servers
+# fit on a GPU. Together the copies are 15 times the size of L2, so all are still read from memory.
+COPIES = 3
+LARGE_BYTES = 10**8
 AWQ_CODE_DEVIATION = 4.6
 
 
@@ -29,30 +33,61 @@ def _fill(name: str, tensor: torch.Tensor, fan_in: int) -> None:
         tensor.normal_(1, 0.1, generator=noise)
 
 
-def register() -> None:
-    from vllm.model_executor.model_loader import register_model_loader
-    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+def _fill_all(model: Any) -> None:
+    for prefix, module in model.named_modules():
+        fan_in = getattr(module, "input_size", 1)
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            _fill(name, parameter.data, fan_in)
 
+
+@contextlib.contextmanager
+def _taking_turns() -> Iterator[None]:
+    made = collections.defaultdict[Any, list[torch.Tensor]](list)
+
+    def share(module: Any, name: str, parameter: Any) -> None:
+        if parameter.is_cuda and parameter.itemsize == 2 and parameter.nbytes > LARGE_BYTES:
+            earlier = made[name, parameter.shape]
+            if len(earlier) >= COPIES:
+                parameter.data = earlier[-COPIES]
+            earlier.append(parameter.data)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(share):
+        yield
+
+
+def _log_builds() -> None:
     builds = logging.getLogger("rtkernels")
     builds.setLevel(logging.INFO)
     builds.addHandler(logging.StreamHandler())
 
+
+def register_vllm() -> None:
+    """As `--load-format=random`."""
+    from vllm.model_executor.model_loader import register_model_loader
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    _log_builds()
+
     @register_model_loader("random")
     class RandomWeights(DummyModelLoader):
+        @_taking_turns()
         def create_model(self, *args: Any, **options: Any) -> Any:
-            made: dict[str, list[torch.Tensor]] = {"w13_weight": [], "w2_weight": []}
-
-            def share(module: Any, name: str, parameter: Any) -> None:
-                if (earlier := made.get(name)) is not None:
-                    if len(earlier) >= EXPERT_SETS:
-                        parameter.data = earlier[-EXPERT_SETS]
-                    earlier.append(parameter.data)
-
-            with torch.nn.modules.module.register_module_parameter_registration_hook(share):
-                return super().create_model(*args, **options)
+            return super().create_model(*args, **options)
 
         def load_weights(self, model: Any, model_config: Any) -> None:
-            for prefix, module in model.named_modules():
-                fan_in = getattr(module, "input_size", 1)
-                for name, parameter in module.named_parameters(prefix, recurse=False):
-                    _fill(name, parameter.data, fan_in)
+            _fill_all(model)
+
+
+def register_sglang() -> None:
+    """In the place of `--load-format=dummy`, whose weights are too small to tell tokens apart."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    _log_builds()
+
+    @_taking_turns()
+    def create(create_model: Any, *args: Any, **options: Any) -> Any:
+        return create_model(*args, **options)
+
+    loader = "sglang.srt.model_loader.loader"
+    HookRegistry.register(f"{loader}._initialize_model", create, HookType.AROUND)
+    HookRegistry.register(f"{loader}.initialize_dummy_weights", _fill_all, HookType.REPLACE)

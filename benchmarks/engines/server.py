@@ -1,28 +1,39 @@
-"""One `vllm serve` process, on loopback."""
+"""One process of an engine's HTTP server, on loopback."""
 
-import argparse
-import asyncio
+import abc
 import collections
 import contextlib
 import gzip
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import requests
 
 from benchmarks.engines import entry_points
 from benchmarks.engines.models import Model, Row
 
-PLUGINS = {"vllm.general_plugins": "benchmarks.engines.random_weights:register"}
+PLUGINS = {
+    "vllm.general_plugins": "benchmarks.engines.random_weights:register_vllm",
+    "sglang.srt.plugins": "benchmarks.engines.random_weights:register_sglang",
+}
 REQUEST_SECONDS = 120
-IS_READY = "Application startup complete"
+MAX_TOKENS = 8192  # of one request
+FIGURES = ("duration", "median_itl_ms", "median_tpot_ms", "median_ttft_ms", "total_output_tokens")
+
+Tokens = list[int]
+
+
+class Answer(NamedTuple):
+    tokens: Tokens
+    logprobs: list[float]
 
 
 def _free_port() -> int:
@@ -30,14 +41,43 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-class Server:
-    """vLLM's defaults, apart from the sizes that let servers share a GPU."""
+class Server(abc.ABC):
+    """The engine's defaults, apart from the sizes that let servers share a GPU."""
+
+    OPTIONAL_PACKAGES: ClassVar[tuple[str, ...]]
+    BENCHMARK: ClassVar[str]  # the module of its client
+    IS_READY: ClassVar[str]  # what the log then says
 
     def __init__(self, model: Model, is_ours: bool, folder: Path) -> None:
         self.model, self.is_ours, self.folder = model, is_ours, folder
         self.name = f"{model.name}-{'ours' if is_ours else 'stock'}"
-        self.log, self._traces = folder / f"{self.name}.log", folder / f"{self.name}-traces"
-        self._weights = str(folder / model.name)
+        self.log, self.traces = folder / f"{self.name}.log", folder / f"{self.name}-traces"
+        self.weights = str(folder / model.name)
+        self.admin_key = secrets.token_hex()  # SGLang starts its profiler only with one
+
+    @abc.abstractmethod
+    def _command(self) -> list[str]:
+        """What follows `python -m`, without the address."""
+
+    @abc.abstractmethod
+    def complete(self, prompts: list[Tokens], count: int, **sampling: Any) -> list[Tokens]:
+        """`count` tokens after each prompt. Without `sampling` they are the likeliest."""
+
+    @abc.abstractmethod
+    def answer(self, prompts: list[Tokens], count: int) -> list[Answer]:
+        """The likeliest tokens, with their logprobs."""
+
+    @abc.abstractmethod
+    def score(self, texts: list[Tokens], count: int) -> list[list[float]]:
+        """The logprobs of the last `count` tokens of each text, read as a prompt."""
+
+    @abc.abstractmethod
+    def _bench(self, row: Row, seed: int) -> dict[str, Any]:
+        """The results of the engine's own benchmark."""
+
+    @abc.abstractmethod
+    def _start_profile(self) -> None:
+        """Its trace goes to `traces`."""
 
     def start(self) -> None:
         port = _free_port()
@@ -51,22 +91,12 @@ class Server:
             RTKERNELS_LOSSLESS=str(int(self.model.is_lossless)),
             VLLM_NO_USAGE_STATS="1",
             VLLM_HOST_IP="127.0.0.1",
+            SGLANG_HOST_IP="127.0.0.1",
+            SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{self.folder}/ranks-{port}",
             GLOO_SOCKET_IFNAME="lo",
             NCCL_SOCKET_IFNAME="lo",
         )
-        profiler = dict(
-            profiler="torch", torch_profiler_dir=str(self._traces), torch_profiler_with_stack=False
-        )
-        command = [
-            *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", self._weights),
-            *("--host=127.0.0.1", f"--port={port}", "--load-format=random", "--max-model-len=8192"),
-            *(
-                f"--kv-cache-memory-bytes={int(self.model.cache_gib * 2**30)}",
-                "--disable-uvicorn-access-log",
-            ),
-            *("--gpu-memory-utilization=0.02", f"--profiler-config={json.dumps(profiler)}"),
-            *self.model.flags,
-        ]
+        command = [sys.executable, "-m", *self._command(), "--host=127.0.0.1", f"--port={port}"]
         self._started = time.monotonic()
         with self.log.open("a") as log:
             self._log_start = log.tell()
@@ -83,8 +113,8 @@ class Server:
         """Gives the seconds from the command to the first token."""
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(requests.ConnectionError):
-                if IS_READY in self._output():
-                    self.complete([[1, 2, 3]], max_tokens=1)
+                if self.IS_READY in self._output():
+                    self.complete([[1, 2, 3]], 1)
                     return time.monotonic() - self._started
             time.sleep(0.1)
         self.stop()
@@ -95,52 +125,30 @@ class Server:
 
     def late_builds(self) -> list[str]:
         """Our kernels that were compiled or loaded after start-up."""
-        lines = self._output().partition(IS_READY)[2].splitlines()
+        lines = self._output().partition(self.IS_READY)[2].splitlines()
         return [line for line in lines if "built " in line]
 
     def _post(self, route: str, **body: Any) -> requests.Response:
-        response = requests.post(self.url + route, json=body, timeout=REQUEST_SECONDS)
+        key = dict(Authorization=f"Bearer {self.admin_key}")
+        response = requests.post(self.url + route, json=body, headers=key, timeout=REQUEST_SECONDS)
         response.raise_for_status()
         return response
 
-    def complete(self, prompts: list[list[int]], **options: Any) -> list[dict[str, Any]]:
-        settings = dict(temperature=0.0, ignore_eos=True, return_token_ids=True) | options
-        return self._post("/v1/completions", prompt=prompts, **settings).json()["choices"]
-
     def bench(self, row: Row, seed: int) -> dict[str, Any]:
-        """`vllm bench serve`. Each run needs a seed of its own, or its prompts would be cached."""
-        from vllm.benchmarks import serve
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-        parser: argparse.ArgumentParser = FlexibleArgumentParser()
-        serve.add_cli_args(parser)
-        arguments = [
-            *(f"--base-url={self.url}", f"--model={self._weights}", "--dataset-name=random"),
-            *(f"--num-prompts={row.requests}", f"--random-range-ratio={row.spread}"),
-            *(f"--random-input-len={row.prompt_tokens}", f"--random-output-len={row.new_tokens}"),
-            *(f"--seed={seed}", "--temperature=0", "--disable-tqdm"),
-        ]
+        """Each run needs a seed of its own, or its prompts would be cached."""
         with (self.folder / "bench.log").open("a") as log, contextlib.redirect_stdout(log):
-            run = serve.main_async(parser.parse_args(arguments))
-            result = asyncio.run(asyncio.wait_for(run, REQUEST_SECONDS))
+            result = self._bench(row, seed)
         if result["completed"] != row.requests:
             raise RuntimeError(f"{self.name} completed {result['completed']} of {row.requests}")
-        kept = (
-            "duration",
-            "median_itl_ms",
-            "median_tpot_ms",
-            "median_ttft_ms",
-            "total_output_tokens",
-        )
-        return {name: result[name] for name in kept}
+        return {name: result[name] for name in FIGURES}
 
-    def trace(self, prompts: list[list[int]], steps: int) -> dict[str, list[float]]:
+    def trace(self, prompts: list[Tokens], steps: int) -> dict[str, list[float]]:
         """Each GPU kernel's launches and microseconds while these prompts get so many tokens."""
-        self._post("/start_profile")
-        self.complete(prompts, max_tokens=steps)
+        self._start_profile()
+        self.complete(prompts, steps)
         self._post("/stop_profile")
         kernels = collections.defaultdict(lambda: [0, 0.0])
-        for path in self._traces.glob("*.json.gz"):
+        for path in self.traces.glob("*.json.gz"):
             for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]:
                 if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
                     entry = kernels[event["name"][:80]]
