@@ -57,7 +57,7 @@ def not_ours(result):
         ("llama", {"linear(gated)", "linear(norm_weight)", "linear(residual)"}, set()),
         ("mistral", {"linear(gated)"}, set()),
         ("qwen2", {"linear(bias)"}, set()),
-        ("qwen3", {"qk_norm_rope(q_weight)"}, set()),
+        ("qwen3", {"qk_norm_rope(q_weight)", "project_qkv(q_weight)"}, set()),
         ("mixtral", {"moe_route", "fused_moe"}, set()),
         ("qwen3_moe", {"moe_route", "fused_moe"}, set()),
         ("gemma2", {"paged_attention(softcap)", "paged_attention(window)"}, {"fused layer"}),

@@ -102,8 +102,8 @@ class Adoption:
             self._experts(module)
         if kind.endswith("DecoderLayer") and self.report.add("fused layer", why_not_fused):
             layer_over(module, decoder.Layer)
-            module.prepare()
-            module.rehearse(self.plan, self.max_tokens)
+            module.prepare(self.backend)
+            module.rehearse(self.plan, self.max_tokens, self.max_requests)
 
     def _why_not_fused(self, layer: Any) -> str | None:
         values, kind = resolving_view(self.arguments), type(layer).__name__

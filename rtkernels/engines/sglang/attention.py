@@ -110,12 +110,21 @@ class Backend(AttentionBackend):
         pages = codes.unflatten(0, (-1, self.page_size))
         return scaled_cache(pages, scale, CACHE_ELEMENTS.get(codes.dtype))
 
+    def _pool_of(self, layer: Any) -> Step:
+        role = IdSpaceKind.SLIDING_WINDOW
+        is_window = self.has_window_pool and self.kv_layers.plays(layer.layer_id, role)
+        return self.forward_metadata[is_window]
+
+    def decode_from(self, product: dict[str, Any], layer: Any, step: Any) -> Tensor:
+        """From the `arguments` of the heads' projection, whose kernel then writes the cache."""
+        pool, caches = self._pool_of(layer), self.caches(layer)
+        q = layer.rotation.of_product(product, step.positions, caches, pool.slots)
+        return self._attend(layer, q, caches, pool.batch, None, None).flatten(1)
+
     def forward_decode(
         self, q: Tensor, k: Tensor, v: Tensor, layer: Any, step: Any, *_: Any, **__: Any
     ) -> Tensor:
-        role = IdSpaceKind.SLIDING_WINDOW
-        is_window = self.has_window_pool and self.kv_layers.plays(layer.layer_id, role)
-        pool, caches = self.forward_metadata[is_window], self.caches(layer)
+        pool, caches = self._pool_of(layer), self.caches(layer)
         q = self._write(layer, (q, k, v), step.positions, caches, pool.slots[: len(q)])
         out = offered_output(step, q.shape)
         return self._attend(layer, q, caches, pool.batch, pool.tree, out).flatten(1)

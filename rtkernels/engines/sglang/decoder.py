@@ -6,12 +6,15 @@ The norms go into the products that follow them, and the products add to the res
 import dataclasses
 from typing import Any
 
+import torch
 from sglang.srt.layers.layer_boundary.residual.add_norm import PLAIN_ADD
 from sglang.srt.layers.layer_boundary.residual.batch import stream_of
 from torch import Tensor
 
+import rtkernels as rk
 from rtkernels.engines import rehearsal
 from rtkernels.engines.layers import GatedMlp, Linear, plain
+from rtkernels.engines.sglang import attention
 from rtkernels.engines.takeover import feed_forward_of
 
 # A class belongs here once its forward is known to be the one that `Layer` computes.
@@ -27,7 +30,8 @@ def _with_bias(module: Any) -> Linear:
 class Layer:
     """Overrides for a layer whose modules are ours already."""
 
-    def prepare(self: Any) -> None:
+    def prepare(self: Any, backend: attention.Backend) -> None:
+        self.backend = backend
         self.qkv, self.output = map(_with_bias, (self.self_attn.qkv_proj, self.self_attn.o_proj))
         self.dense = None
         mlp = feed_forward_of(self)
@@ -48,16 +52,30 @@ class Layer:
         ledger = stream_of(forward_batch)
         latest, residual = ledger.export(hidden_states)
         stream, addend = (latest, None) if residual is None else (residual, latest)
-        qkv = self.qkv(stream, self.input_layernorm.norm, addend)
-        self.output(self.self_attn.attend(qkv, forward_batch), residual=ledger.write(stream))
+        self.output(self._attend(stream, addend, forward_batch), residual=ledger.write(stream))
         norm = self.post_attention_layernorm.norm
         if self.dense:
             self.dense(stream, norm, residual=stream)
             return stream
         return ledger.record(feed_forward_of(self)(norm(stream)), PLAIN_ADD)
 
-    def rehearse(self: Any, plan: rehearsal.Rehearsal, most: int) -> None:
+    def _attend(self: Any, stream: Tensor, addend: Tensor | None, step: Any) -> Tensor:
+        """Only a decode's graph is whole. Others are cut between the projection and the cache."""
+        product = self.qkv.arguments(stream, self.input_layernorm.norm, addend)
+        if step.forward_mode.is_decode():
+            return self.backend.decode_from(product, self.self_attn.attn, step)
+        return self.self_attn.attend(rk.linear(**product), step)
+
+    def rehearse(self: Any, plan: rehearsal.Rehearsal, most: int, max_requests: int) -> None:
         first, second = self.input_layernorm.norm, self.post_attention_layernorm.norm
+        rotation, caches = self.self_attn.attn.rotation, self.backend.caches(self.self_attn.attn)
+
+        def decode(tokens: int) -> None:
+            stream = plan.empty(tokens, self.qkv.in_features, dtype=self.qkv.dtype)
+            indices = plan.empty(tokens, dtype=torch.int64)
+            for addend in None, torch.empty_like(stream):
+                product = self.qkv.arguments(stream, first, addend)
+                rotation.of_product(product, indices, caches, indices)
 
         def run(tokens: int) -> None:
             stream, addend, attended = (
@@ -71,3 +89,4 @@ class Layer:
                 self.dense(stream, second, residual=stream)
 
         plan.add_by_tokens(run, most, self.qkv, self.output, self.dense)
+        plan.add_by_tokens(decode, max_requests, self.qkv, rotation, caches)
