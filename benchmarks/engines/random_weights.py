@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-# The layers take turns among so many copies of each large 16-bit weight, so that several servers
-# fit on a GPU. Together the copies are 15 times the size of L2, so all are still read from memory.
+# The layers take turns among so many copies of each large weight, so that several servers fit on a
+# GPU. So many layers are over ten times the size of L2, so each still reads its weights from memory.
 COPIES = 3
-LARGE_BYTES = 10**8
+LARGE_BYTES = 5 * 10**7
 AWQ_CODE_DEVIATION = 4.6
 
 
@@ -45,7 +45,7 @@ def _taking_turns() -> Iterator[None]:
     made = collections.defaultdict[Any, list[torch.Tensor]](list)
 
     def share(module: Any, name: str, parameter: Any) -> None:
-        if parameter.is_cuda and parameter.itemsize == 2 and parameter.nbytes > LARGE_BYTES:
+        if parameter.is_cuda and parameter.is_floating_point() and parameter.nbytes > LARGE_BYTES:
             earlier = made[name, parameter.shape]
             if len(earlier) >= COPIES:
                 parameter.data = earlier[-COPIES]
