@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 # The layers take turns among so many copies of each large weight, so that several servers fit on a
-# GPU. So many layers are over ten times the size of L2, so each still reads its weights from memory.
+# GPU. So many layers are over ten times the size of L2, so each still reads from memory.
 COPIES = 3
 LARGE_BYTES = 5 * 10**7
 AWQ_CODE_DEVIATION = 4.6
