@@ -46,7 +46,7 @@ def _taking_turns() -> Iterator[None]:
 
     def share(module: Any, name: str, parameter: Any) -> None:
         if parameter.is_cuda and parameter.is_floating_point() and parameter.nbytes > LARGE_BYTES:
-            earlier = made[name, parameter.shape]
+            earlier = made[name, parameter.shape, parameter.dtype]
             if len(earlier) >= COPIES:
                 parameter.data = earlier[-COPIES]
             earlier.append(parameter.data)
