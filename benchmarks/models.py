@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from examples.llm.model import Layer, Model
 
 MATRICES = "qkv", "output", "gate_up", "down"
 EPS = 1e-5
+TIE = 0.3  # between two router logits, whose deviation is 1
 OUTLIER_COLUMNS, OUTLIER_SIZE = slice(7, None, 500), 5
 
 
@@ -32,6 +33,18 @@ class Shape(NamedTuple):
 LLAMA_8B = Shape(32, 4096, 14336, 32, 8, 128)
 LLAMA_1B = Shape(16, 2048, 8192, 32, 8, 64)
 QWEN3_30B = Shape(48, 2048, 768, 32, 4, 128, 151936, experts=128, experts_per_token=8)
+
+
+@dataclasses.dataclass
+class RecordingModel(Model):
+    """Keeps the experts that each layer picks."""
+
+    picks: list[torch.Tensor] = dataclasses.field(default_factory=list)
+
+    def route(self, y: torch.Tensor, layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
+        weights, ids = super().route(y, layer)
+        self.picks.append(ids)
+        return weights, ids
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -124,14 +137,21 @@ def _mlp(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Te
     return linear(silu(gate) * up, down.float())
 
 
-def _experts(x: torch.Tensor, layer: Layer, router: torch.Tensor, top_k: int) -> torch.Tensor:
-    best, ids = linear(x, router.float()).topk(top_k)
+def _experts(
+    x: torch.Tensor, layer: Layer, router: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    """Rounding may break a tie either way, and all later layers would differ. So the experts are
+    given, and must be the best but for ties."""
+    logits = linear(x, router.float())
+    picked = logits.gather(1, ids.long())
+    shortfall = (logits.topk(ids.shape[1]).values - picked).abs().max()
+    assert shortfall < TIE, f"a picked expert's logit is {shortfall:.2f} off the best"
     gate_up, down = (torch.as_tensor(matrices) for matrices in (layer.gate_up, layer.down))
     results = [
         torch.stack([_mlp(row, gate_up[e], down[e]) for e in chosen])
         for row, chosen in zip(x, ids, strict=True)
     ]
-    return torch.einsum("tk,tkw->tw", best.softmax(-1), torch.stack(results))
+    return torch.einsum("tk,tkw->tw", picked.softmax(-1), torch.stack(results))
 
 
 @_tf32_products()
@@ -141,8 +161,12 @@ def float32_logits(
     cos_sin: torch.Tensor,
     attention: Callable[..., torch.Tensor],
     rows: torch.Tensor | None,
+    picks: Sequence[torch.Tensor],
 ) -> torch.Tensor:
-    """In plain torch. `attention` takes a layer's index, and its q, k and v."""
+    """In plain torch. `attention` takes a layer's index, and its q, k and v.
+
+    A mixture of experts follows the `picks` of a `RecordingModel`.
+    """
     cos, sin = cos_sin[:, None].chunk(2, -1)
 
     def rotate(heads: torch.Tensor, norm: torch.Tensor | None) -> torch.Tensor:
@@ -160,5 +184,5 @@ def float32_logits(
         if layer.router is None:
             x += _mlp(y, layer.gate_up, layer.down)
         else:
-            x += _experts(y, layer, layer.router, model.experts_per_token)
+            x += _experts(y, layer, layer.router, picks[index])
     return linear(_normed(x if rows is None else x[rows], model.final_norm), model.head.float())

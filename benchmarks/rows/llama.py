@@ -24,8 +24,8 @@ from examples.llm.model import Cache
 
 KEYS = 1024
 ERROR_MULTIPLE = 2  # of the baseline's error against float32, that ours may reach
-# With no baseline, of the logits' size. Rounding may change a token's last expert.
-DENSE_ERROR, EXPERTS_ERROR = 0.05, 0.25
+# With no baseline, of the logits' size. A router's weights pass its input's errors on as well.
+DENSE_ERROR, EXPERTS_ERROR = 0.05, 0.1
 
 
 class Step:
@@ -87,9 +87,9 @@ class Step:
             flashinfer.fused_add_rmsnorm(x, residual, next_norms[index], EPS)
         return linear(x if self.logit_rows is None else x[self.logit_rows], model.head)
 
-    def float32_logits(self) -> torch.Tensor:
+    def float32_logits(self, picks: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         inputs = self.tokens, self.cos_sin[self.positions], self.float32_attention, self.logit_rows
-        return models.float32_logits(self.baseline_model, *inputs)
+        return models.float32_logits(self.baseline_model, *inputs, picks)
 
     def ours(self) -> torch.Tensor:
         return rk.sample(self.our_logits(), seed=0, offset=0, temperature=0.0)
@@ -148,9 +148,12 @@ class DecodeStep(Decode):
 class AgainstFloor(Decode):
     def verify(self) -> None:
         torch.cuda.synchronize()
-        ours, expected = self.our_logits(), self.float32_logits()
+        model = models.RecordingModel(**vars(self.model))
+        ours = model.forward(self.tokens, self.cache, self.pages.seq_lens)
+        expected = self.float32_logits(model.picks)
         error = (ours - expected).norm() / expected.norm()
-        assert error < (EXPERTS_ERROR if self.model.experts_per_token else DENSE_ERROR), error
+        bound = EXPERTS_ERROR if model.picks else DENSE_ERROR
+        assert error < bound, f"the error is {error:.3f} of the logits"
 
     def measure(self) -> Result:
         (us,) = time_us([self.ours], [()], self.calls_per_graph)

@@ -116,10 +116,13 @@ class Model:
 
     def add_experts(self, x: Array, layer: Layer) -> Array:
         y = rk.rmsnorm(x, layer.mlp_norm, eps=self.eps)
-        logits = self.linear(y, layer.router, out_dtype="float32")
-        routing = rk.moe_route(logits, top_k=self.experts_per_token, renormalize=self.renormalize)
-        experts = layer.gate_up, layer.down
+        experts, routing = (layer.gate_up, layer.down), self.route(y, layer)
         return rk.fused_moe(y, *experts, *routing, residual=x, batch_invariant=self.batch_invariant)
+
+    def route(self, y: Array, layer: Layer) -> tuple[Array, Array]:
+        """Each token's weights and experts."""
+        logits = self.linear(y, layer.router, out_dtype="float32")
+        return rk.moe_route(logits, top_k=self.experts_per_token, renormalize=self.renormalize)
 
     def linear(self, x: Array, weight: Weight, **options: Any) -> Array:
         options.update(norm_eps=self.eps, batch_invariant=self.batch_invariant)
