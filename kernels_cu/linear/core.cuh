@@ -94,7 +94,7 @@ __device__ inline void share_sums(const WarpSums& sums, const Squares& squares) 
 #pragma unroll
     for (int e = 0; e < WARP_TOKENS / 2; ++e) {
       slice[place.token_of(e)][place.feature_of(f, e)] =
-          sums[f][e] * (SHORTFALL<XFormat> * SHORTFALL<WeightFormat>);
+          sums[f][e] * (SHORTFALL<XFormat> * QUICK_SHORTFALL<WeightFormat>);
     }
   }
   if constexpr (NORMALIZES) {

@@ -40,15 +40,16 @@ __device__ uint32_t scale_term(float scale) {
   return pack_pair<T>(factor, factor);
 }
 
-// The e2m1 code at the bottom of each half, with its bits moved to T's sign, exponent and mantissa.
-__device__ inline uint32_t place_e2m1(uint32_t halves) {
+// The e2m1 code at this bit of each half, with its bits moved to T's sign, exponent and mantissa.
+__device__ inline uint32_t place_e2m1(uint32_t word, int bit) {
   using namespace codes;
   constexpr int SHIFT = PLACING_SHIFT<T, float4_e2m1>;
   constexpr uint32_t MAGNITUDE = MAGNITUDES<T, float4_e2m1>;
   if constexpr (is_same<T, bfloat16>) {  // the two shifted copies do not overlap
-    return (halves & twice(0xF)) * (1 << 12 | 1 << SHIFT) & (SIGNS | MAGNITUDE);
+    const uint32_t nibbles = word >> bit / 8 * 8 & twice(0xF) << bit % 8;
+    return nibbles * ((1 << 12 | 1 << SHIFT) >> bit % 8) & (SIGNS | MAGNITUDE);
   }
-  return mask_and_flip(halves << SHIFT, MAGNITUDE, halves << 12 & SIGNS);
+  return mask_and_flip(word >> bit << SHIFT, MAGNITUDE, word >> bit << 12 & SIGNS);
 }
 
 // Decodes the narrow code at this bit of each half of a word, whatever the other bits hold.
@@ -56,7 +57,7 @@ template <typename Format>
 __device__ uint32_t decode_halves(uint32_t halves, int bit, uint32_t term) {
   using namespace codes;
   if constexpr (DECODES_SCALE<Format>) {
-    return fma_pair<T>(place_e2m1(halves >> bit), term, SIGNS);
+    return fma_pair<T>(place_e2m1(halves, bit), term, SIGNS);
   } else if constexpr (DECODES_ZERO<Format>) {
     constexpr uint32_t MASK = twice((1 << Format::BITS) - 1) << INTEGER_BIT;
     constexpr uint32_t FLIPS = powers_of_two<T>(INTEGER_EXPONENT) | twice(1 << (Format::BITS - 1))
@@ -89,4 +90,30 @@ template <typename Format>
 __device__ uint32_t decode_nibbles(uint32_t word, int i, uint32_t term) {
   static_assert(Format::BITS == 4);
   return decode_halves<Format>(word, 4 * i, term);
+}
+
+// Prepared int4 takes a quarter fewer instructions where its values may come out too small. Either
+// nibble of a half's low byte reads as a subnormal T where it lies, so a word needs only one shift.
+template <typename Format>
+constexpr bool HAS_SMALL_NIBBLES = is_same<typename Format::Code, int4_t> && WEIGHT_IS_PREPARED &&
+                                   Format::HAS_ZEROS == DECODES_ZERO<Format>;
+template <typename Format>
+constexpr float QUICK_SHORTFALL =
+    HAS_SMALL_NIBBLES<Format> ? 1 << (codes::MANTISSA_BITS<T> - 1) : SHORTFALL<Format>;
+
+template <typename Format>
+__device__ uint32_t quick_zero_term(int zero) {
+  if (!HAS_SMALL_NIBBLES<Format>) return zero_term<Format>(zero);
+  const float term = -(zero + 8) * (1 / QUICK_SHORTFALL<Format>);
+  return pack_pair<T>(term, term);
+}
+
+template <typename Format>
+__device__ uint32_t decode_nibbles_quickly(uint32_t word, int i, uint32_t term) {
+  using namespace codes;
+  if (!HAS_SMALL_NIBBLES<Format>) return decode_nibbles<Format>(word, i, term);
+  const int bit = i % 2 * 4;
+  const uint32_t placed = mask_and_flip(word >> i / 2 * 8, twice(0xF) << bit, twice(8) << bit);
+  return fma_pair<T>(placed, powers_of_two<T>(EXPONENT_BIAS<T> - bit),
+                     Format::HAS_ZEROS ? term : quick_zero_term<Format>(0));
 }

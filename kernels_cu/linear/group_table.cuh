@@ -118,7 +118,7 @@ class GroupLoader {
         const float scale = own_scale(pass, i);
         if (SCALES_SUMS<Format>) table.scales[index] = scale;
         if (DECODES_SCALE<Format>) table.terms[index] = scale_term<Format>(scale);
-        if (DECODES_ZERO<Format>) table.terms[index] = zero_term<Format>(zeros[pass]);
+        if (DECODES_ZERO<Format>) table.terms[index] = quick_zero_term<Format>(zeros[pass]);
         if (SHIFTS_SUMS<Format>) table.terms[index] = __float_as_uint(zeros[pass]);
       }
     }

@@ -101,7 +101,7 @@ struct RunReader {
       for (int p = 0; p < RUN_PAIRS; ++p) {
         const uint32_t pair_term =
             ORDER == Order::mma ? term(rows, k + 8 * p) : term(rows, k, 8 * place.member);
-        pairs[p] = decode_nibbles<Format>(word, p, pair_term);
+        pairs[p] = decode_nibbles_quickly<Format>(word, p, pair_term);
       }
     } else {
       Pairs adjacent;
