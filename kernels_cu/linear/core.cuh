@@ -69,6 +69,7 @@ __device__ inline void prefetch_weights(const Problem& problem, const Tile& tile
   if (!HAS_LAYER && blockIdx.x < early_tiles && problem.depth > 0) {
     weights.prefetch(tile.first_step);
   }
+  prefetch_escapes(problem);
   if ((NORMALIZES || NORMALIZES_AHEAD) && blockIdx.x == 0 && threadIdx.x == 0) {
     prefetch_l2(problem.norm_weight, problem.depth * sizeof(T));
   }

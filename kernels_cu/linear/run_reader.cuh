@@ -127,11 +127,15 @@ struct RunReader {
   }
 };
 
+// A lossless weight's runs are decoded in twos where registers allow, for fewer looks at escapes.
+constexpr int DECODED_RUNS = WARP_TOKENS <= 32 ? 2 : 1;
+
 // What a thread keeps from step to step, if the weight is lossless.
 struct Decoders {
   const EscapeList& escapes;
   uint32_t step_k;
   StripDecoder strips[FEATURE_MMAS];
+  Fragment operands[FEATURE_MMAS][2 * DECODED_RUNS];
 
   template <typename AnyTile>
   __device__ void read_headers(const Problem& problem, const AnyTile& tile) {
@@ -154,7 +158,10 @@ struct WeightReader : RunReader<WeightFormat, BLOCK_FEATURES> {
       return codes.data + panel + in_panel + (rows + 8 * lower) * Codes::WIDTH;
     };
     StripDecoder& strip = decoders.strips[rows / MMA_FEATURES];
-    strip.read(operands, decoders.escapes, locate, decoders.step_k, slice_k() + k);
+    auto& decoded = decoders.operands[rows / MMA_FEATURES];
+    const int run = k / RUN % DECODED_RUNS;
+    if (run == 0) strip.read(decoded, decoders.escapes, locate, decoders.step_k, slice_k() + k);
+    operands[0] = decoded[2 * run], operands[1] = decoded[2 * run + 1];
   }
 };
 

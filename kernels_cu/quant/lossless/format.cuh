@@ -62,22 +62,33 @@ struct RowDecoder {
     return {word(0), word(1), word(2), word(3)};
   }
 
-  // The member's pairs of the run at column k, which must not go down from call to call.
-  __device__ void decode(uint32_t (&pairs)[4], RunCodes run, const EscapeList& list, uint32_t k,
-                         uint32_t member) {
-    const uint32_t first = run.high & HIGH_BITS;
-    const uint32_t second = (run.high << 4 | run.high >> 28) & HIGH_BITS;
+  // The member's pairs of the runs from column k on, with zeros for the escapes.
+  template <int PAIRS, typename Locate>
+  __device__ void widen(uint32_t (&pairs)[PAIRS], Locate locate, uint32_t k,
+                        uint32_t member) const {
 #pragma unroll
-    for (int p = 0; p < 4; ++p) {
-      const uint32_t low = p < 2 ? run.low.x : run.low.y, high = p < 2 ? first : second;
-      const uint32_t pair = __byte_perm(low, high, p % 2 ? 0x7362 : 0x5140);
-      pairs[p] = fma_pair<bfloat16>(pair, factor, codes::SIGNS);
+    for (int first = 0; first < PAIRS; first += 4) {
+      const auto [low, high] = RunCodes::read(locate, k + first / 4 * RUN, member);
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        const uint32_t highs = (p < 2 ? high : high << 4 | high >> 28) & HIGH_BITS;
+        const uint32_t pair = __byte_perm(p < 2 ? low.x : low.y, highs, p % 2 ? 0x7362 : 0x5140);
+        pairs[first + p] = fma_pair<bfloat16>(pair, factor, codes::SIGNS);
+      }
     }
+  }
+
+  // Puts the escapes into such pairs. Their first column, k, must not go down from call to call.
+  template <int PAIRS>
+  __device__ void restore(uint32_t (&pairs)[PAIRS], const EscapeList& list, uint32_t k,
+                          uint32_t member) {
+    constexpr uint32_t COLUMNS = PAIRS / 4 * RUN;
 #pragma unroll 1
-    for (; __builtin_expect(escape < escape_at(k + RUN), false); advance(list)) {
+    for (; __builtin_expect(escape < escape_at(k + COLUMNS), false); advance(list)) {
       const uint32_t column = (escape >> 16) - k, bits = (escape & 0xFFFF) << column % 2 * 16;
+      if (PAIRS > 4 && column >= COLUMNS) continue;
 #pragma unroll
-      for (int p = 0; p < 4; ++p) pairs[p] |= column / 2 == MEMBERS * p + member ? bits : 0;
+      for (int p = 0; p < PAIRS; ++p) pairs[p] |= column / 2 == MEMBERS * p + member ? bits : 0;
     }
   }
 

@@ -31,9 +31,9 @@ __device__ inline void unpack(T* y, const uint8_t* bytes, const int* header, con
   const uint32_t member = threadIdx.x % MEMBERS;
   RowDecoder decoder = RowDecoder::from(header);
   for (int k = threadIdx.x / MEMBERS * RUN; k < p.width; k += THREADS / MEMBERS * RUN) {
-    const auto run = RunCodes::read([&](uint32_t byte) { return bytes + byte; }, k, member);
     uint32_t pairs[4];
-    decoder.decode(pairs, run, p.list, k, member);
+    decoder.widen(pairs, [&](uint32_t byte) { return bytes + byte; }, k, member);
+    decoder.restore(pairs, p.list, k, member);
 #pragma unroll
     for (int i = 0; i < MEMBER_BYTES; ++i) {
       put<bfloat16>(y + k + i / 2 * 8 + 2 * member + i % 2, {uint16_t(pairs[i / 2] >> i % 2 * 16)});

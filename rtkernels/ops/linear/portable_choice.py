@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.tiling import ceil_div, next_power_of_2
 from rtkernels.ops.linear.occupancy import filling
 from rtkernels.ops.linear.portable import MAX_WARP_DEPTH, MIN_WARP_DEPTH, Tiles
@@ -56,6 +57,7 @@ _CANDIDATES = {
     (4, 64): {Tiles(4, 1, 1, 32, 64, 128, 3): 45, Tiles(2, 1, 2, 32, 64, 128, 2): 50},
     (4, 128): {Tiles(4, 1, 1, 32, 64, 128, 3): 45, Tiles(4, 2, 1, 32, 64, 128, 2): 98},
 }
+WIDE_BLOCKS = 3  # for each SM, at the least
 BUSY_BLOCKS = 2  # an SM with fewer is no quicker
 MIN_SPLIT_STEPS = 2
 MAX_SPLITS = 32
@@ -76,7 +78,21 @@ def configs(
             continue
         for tiles in _with_splits(full, problem, device) if may_split else [full]:
             times[tiles] = _picoseconds(tiles, element_ps, problem, device)
-    return sorted(times, key=times.__getitem__)
+    ranked = sorted(times, key=times.__getitem__)
+    return [*dict.fromkeys(_widened(tiles, problem, device) for tiles in ranked)]
+
+
+def _widened(tiles: Tiles, problem: Problem, device: Device) -> Tiles:
+    """A narrow tile reads more of x than of a lossless weight. A wider one sums in the same order.
+
+    H200, 16 x 28672 x 4096: 47.7 us against 52.6.
+    """
+    is_narrow = tiles.feature_warps == 1 and tiles.block_tokens == 16
+    if not (problem.weight.element == Element.e4m7 and is_narrow and device.hopper):
+        return tiles
+    wide = dataclasses.replace(tiles, feature_warps=2, warp_features=32, stages=3)
+    has_enough = wide.count(problem) * problem.batches >= WIDE_BLOCKS * device.multiprocessors
+    return wide if has_enough else tiles
 
 
 def _undivided(tiles: Tiles) -> Tiles:

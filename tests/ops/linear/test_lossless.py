@@ -98,6 +98,13 @@ def test_hoppers_splits_are_added_alike_in_any_tile(rng, force, splits):  # noqa
     assert_same_bits(rk.linear(x, packed, out_dtype="float32"), expected)
 
 
+@pytest.mark.hopper
+def test_wider_tiles_give_the_plain_weights_bits(rng):
+    features = 192 * rk.device_info().multiprocessors
+    x, pair = normal(rng, (9, 320), "bfloat16"), weights(rng, features, 320)
+    assert_same_bits(*(rk.linear(x, weight, norm_weight=x[0]) for weight in pair))
+
+
 def test_with_a_norm_and_a_residual(rng):
     x, (plain, packed) = normal(rng, (2, 512), "bfloat16"), weights(rng, 512, 512)
     norm_weight = device(2.0 ** rng.integers(-1, 2, 512), "bfloat16")
