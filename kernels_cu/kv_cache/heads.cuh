@@ -40,7 +40,7 @@ struct Params {
     return {token, row % kv_heads, {0, token < num_tokens ? side().head_dim : 0}};
   }
 
-  __device__ Slot slot_of(TokenHead own) const {
+  __device__ CacheSlot slot_of(TokenHead own) const {
     return slots.locate(own.token < num_tokens ? slots.of_token[own.token] : -1);
   }
 
@@ -50,7 +50,7 @@ struct Params {
 
   __device__ HeadGroups groups_of(TokenHead own) const {
     const auto& [scales, global_scale] = groups[blockIdx.y];
-    const Slot slot = slot_of(own);
+    const CacheSlot slot = slot_of(own);
     return {scales.row(slot.layer, slot.page, slot.position, own.head), global_scale[0]};
   }
 };

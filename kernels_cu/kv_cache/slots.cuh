@@ -17,7 +17,7 @@ __device__ int scale_index(int channel) {
   return KIND == Scaling::per_channel ? channel : 0;
 }
 
-struct Slot {
+struct CacheSlot {
   bool exists;
   int layer, page, position;
 };
@@ -30,7 +30,7 @@ struct Slots {
   IndexDivisor page_size;
 
   // `slot` is a token's entry of `of_token`. Without branches, since a decode step waits for it.
-  __device__ Slot locate(int64_t slot) const {
+  __device__ CacheSlot locate(int64_t slot) const {
     const int64_t index = layer[0];
     const bool exists = uint64_t(slot) < count && uint64_t(index) < num_layers;
     const int own = exists ? slot : 0;
@@ -60,7 +60,7 @@ struct Cache {
   Rows<float> scales;      // the same axes, with a stride of 0 where a scale is shared
   ZeroPoints zeros;
 
-  __device__ CacheHead<Element> head(Slot slot, int head) const {
+  __device__ CacheHead<Element> head(CacheSlot slot, int head) const {
     return {slot.exists, elements.row(slot.layer, slot.page, slot.position, head),
             scales.row(slot.layer, slot.page, slot.position, head),
             zeros.of_head(slot.layer, head)};

@@ -43,11 +43,7 @@ __device__ void normalize_x(const Problem& problem, const Stored* row) {
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
     if (column(v) >= LENGTH) continue;
-    auto values = to_floats(x[v]);
-    const auto weights = to_floats(weight[v]);
-#pragma unroll
-    for (int i = 0; i < NORM_VECTOR; ++i) values[i] = values[i] * factor * weights[i];
     uint8_t* place = normalized_x(column(v) / STEP_DEPTH).at(0, column(v) % STEP_DEPTH * sizeof(T));
-    store(reinterpret_cast<T*>(place), from_floats<T>(values));
+    store(reinterpret_cast<T*>(place), normalized(x[v], factor, weight[v]));
   }
 }

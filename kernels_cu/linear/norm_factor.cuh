@@ -17,6 +17,15 @@ __device__ __attribute__((noinline)) float mean_square_in(float unit, const T* r
   return __fdividef(squares, depth);
 }
 
+__device__ inline auto normalized(const Vector<T, NORM_VECTOR>& x, float factor,
+                                  const Vector<T, NORM_VECTOR>& weight) {
+  auto values = to_floats(x);
+  const auto weights = to_floats(weight);
+#pragma unroll
+  for (int i = 0; i < NORM_VECTOR; ++i) values[i] = values[i] * factor * weights[i];
+  return from_floats<T>(values);
+}
+
 // `squares` is the sum of the row's. Where float32 could not hold it, each thread measures again.
 template <typename Stored>
 __device__ float norm_factor(const Problem& problem, const Stored* row, float squares) {

@@ -130,7 +130,8 @@ __device__ __forceinline__ bool process_heads(const Params& p, uint32_t block) {
   for (int turn = 0; turn < ROTATIONS; ++turn) {
     rotations[turn] = p.angles.at(position, columns.rotates(turn) ? columns.pair(turn) : 0);
   }
-  const Slot slot = HAS_CACHE ? p.slots.locate(columns.exist ? slot_index.get() : -1) : Slot{};
+  const CacheSlot slot =
+      HAS_CACHE ? p.slots.locate(columns.exist ? slot_index.get() : -1) : CacheSlot{};
 
   if (is_normalized) {
     if (__any_sync(FULL_WARP, transform<NORM>(p, heads, weight, rotations))) return false;

@@ -83,6 +83,14 @@ __device__ inline void tma_load(void* shared, const void* global, uint32_t bytes
                : "memory");
 }
 
+// Likewise for bytes that will not be read again: L2 evicts them first.
+__device__ inline void tma_load_streaming(void* shared, const void* global, uint32_t bytes,
+                                          Mbarrier& landed) {
+  asm volatile("cp.async.bulk" TMA_LOAD " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(&landed)), "l"(uint64_t(Evict::first))
+               : "memory");
+}
+
 // Loads to the same place, and counts towards the same barrier, in each block whose bit is set.
 template <int AXES>
 __device__ void tma_multicast(void* shared, const TensorMap& map, const int (&at)[AXES],

@@ -7,6 +7,7 @@ from rtkernels.ops.linear.groups import Groups, groups_params, tile_list_params
 from rtkernels.ops.linear.indexing import gather_rows, scatter_rows
 from rtkernels.ops.linear.prepare import prepare_weight
 from rtkernels.ops.linear.problem import Config, Operand, Problem
+from rtkernels.ops.linear.sm90 import gemv
 
 __all__ = [
     "Config",
@@ -18,6 +19,7 @@ __all__ = [
     "check_product",
     "code_mma",
     "gather_rows",
+    "gemv",
     "groups_params",
     "import_weight",
     "linear",

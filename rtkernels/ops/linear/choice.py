@@ -8,6 +8,7 @@ from rtkernels.ops.common.tiling import VECTOR_BYTES, next_power_of_2
 from rtkernels.ops.linear import code_mma, portable_choice, sm90
 from rtkernels.ops.linear.portable import Tiles
 from rtkernels.ops.linear.problem import Config, Operand, Problem
+from rtkernels.ops.linear.sm90 import gemv
 from rtkernels.ops.linear.sm100 import tma
 from rtkernels.runtime import Device, DType, Implementation, Ranking, choose
 
@@ -38,13 +39,17 @@ def _portable_configs(problem: Problem, device: Device, fills_sms: bool = True) 
 
 
 def _first_release_configs(problem: Problem, device: Device) -> Iterator[Config]:
-    """Users' tuning files name these, on the cards that now get tiles with more warps."""
-    if device.has_small_sms and type(next(configs(problem, device))) is Tiles:
+    """Users' tuning files name these, where the GEMV or tiles with more warps now come first."""
+    first, *others = configs(problem, device)
+    if isinstance(first, gemv.Strips):
+        yield from others
+    elif device.has_small_sms and type(first) is Tiles:
         yield from _portable_configs(problem, device, fills_sms=False)
 
 
 RANKING: Ranking[Problem, Iterable[Config]] = Ranking(
     "product",
+    gemv.IMPLEMENTATION,
     sm90.w4a8.IMPLEMENTATION,
     sm90.IMPLEMENTATION,
     tma.IMPLEMENTATION,
@@ -82,14 +87,13 @@ def takes_norm(problem: Problem, device: Device) -> bool:
 
 def takes_norm_ahead(config: Config, problem: Problem, device: Device) -> bool:
     """Whether the config can normalize a lone token first, and keep its blocks on an SM."""
-    if not (_may_fuse_norm(problem) and isinstance(config, Tiles)):
+    is_lone = problem.batches * problem.tokens == 1
+    if not (_may_fuse_norm(problem) and is_lone and problem.depth <= MAX_AHEAD_DEPTH):
         return False
+    if not isinstance(config, Tiles):
+        return isinstance(config, gemv.Strips)
     plain = dataclasses.replace(problem, norm_weight=None, normalizes_ahead=False)
-    return (
-        problem.batches * problem.tokens == 1
-        and problem.depth <= MAX_AHEAD_DEPTH
-        and config.resident(problem, device) >= config.resident(plain, device)
-    )
+    return config.resident(problem, device) >= config.resident(plain, device)
 
 
 def chosen(problem: Problem, device: Device) -> Config:

@@ -7,12 +7,13 @@ from typing import Any
 from rtkernels.ops.common.cache_argument import Cache, Caches, Scaling, updated
 from rtkernels.ops.common.cache_layout import CacheLayout
 from rtkernels.ops.common.formats import Quantized
-from rtkernels.ops.linear import Config, Linear, Problem, portable
+from rtkernels.ops.linear import Config, Linear, Problem, gemv, portable
 from rtkernels.ops.rope.angles import Angles
 from rtkernels.ops.rope.fused import QkNormRope
 from rtkernels.runtime import A, Array, CacheOrA, Device, DType, Kernel, Launch, Op, Spec
 
 MAX_FUSED_TOKENS = 32  # one tile holds them all
+GEMV_VECTOR = 2  # the least, so that the blocks' shares are about equal
 # The scales of any other cache depend on channels that other blocks compute.
 FUSED_SCALINGS = (Scaling.none, Scaling.fixed, Scaling.per_channel)
 
@@ -161,7 +162,9 @@ class ProjectQkv(Op):
         tokens, heads, head_dim = q.shape
         if tokens > MAX_FUSED_TOKENS or self.q_weight or self.k_weight:
             return None
-        if not isinstance(tiles, portable.Tiles) or tiles.splits > 1:
+        if not isinstance(tiles, gemv.Strips | portable.Tiles):
+            return None
+        if isinstance(tiles, portable.Tiles) and tiles.splits > 1:
             return None
         caches, angles = self._caches(), Angles.of(self)
         keys, values = caches.side(self.k_cache), caches.side(self.v_cache)
@@ -170,7 +173,12 @@ class ProjectQkv(Op):
             return None
         if keys.scaling not in FUSED_SCALINGS or values.scaling not in FUSED_SCALINGS:
             return None
-        constants, grid, params = tiles.launch_parts(problem, device)
+        if isinstance(tiles, gemv.Strips):
+            file, vector = "rope/sm90/gemv_qkv.cu", GEMV_VECTOR
+            constants, grid, params = tiles.launch_parts(problem, device, 2 * vector)
+        else:
+            file = "rope/project_qkv.cu"
+            constants, grid, params = tiles.launch_parts(problem, device)
         constants.update(
             angles.constants(),
             KCode=keys.code,
@@ -184,6 +192,6 @@ class ProjectQkv(Op):
             OUT_VECTOR=2 * vector,
         )
         params["problem"].update(out=None)
-        params.update(angles=angles.params(), slots=caches.slot_params(), q=q)
-        params.update(keys=keys.params(), values=values.params())
-        return Launch(Kernel("rope/project_qkv.cu", **constants), grid=grid, params=params)
+        places = dict(q=q, keys=keys.params(), values=values.params(), slots=caches.slot_params())
+        params.update(heads=dict(places, angles=angles.params()))
+        return Launch(Kernel(file, **constants), grid=grid, params=params)

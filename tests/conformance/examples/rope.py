@@ -32,12 +32,15 @@ _CACHE = rk.Quantized(
     rk.Spec((4096, 16, 8, 128), "uint8"), rk.Spec((4096, 16, 8), "float32"), rk.FP8_ROW
 )
 _ONE, _POOL = rk.Spec((1,), "int32"), rk.Spec((4096, 16, 8, 128), "bfloat16")
+_FP8 = rk.Quantized(rk.Spec((6144, 4096), "uint8"), rk.Spec((48, 32), "float32"), rk.FP8_BLOCK)
 FULL_SIZE = [
-    Example(
-        rk.project_qkv,
-        *(rk.Spec((1, 4096), "bfloat16"), rk.Spec((6144, 4096), "bfloat16")),
-        *(_ONE, _POOL, _POOL, _ONE),
-        **dict(norm_weight=rk.Spec((4096,), "bfloat16"), inv_freq=rk.Spec((64,), "float32")),
+    *(
+        Example(
+            rk.project_qkv,
+            *(rk.Spec((1, 4096), "bfloat16"), weight, _ONE, _POOL, _POOL, _ONE),
+            **dict(norm_weight=rk.Spec((4096,), "bfloat16"), inv_freq=rk.Spec((64,), "float32")),
+        )
+        for weight in (rk.Spec((6144, 4096), "bfloat16"), _FP8)
     ),
     Example(
         rk.qk_norm_rope,

@@ -129,3 +129,23 @@ def test_empty_inputs(rng, tokens, depth):
     assert_close(q, np.zeros((tokens, 2, 8)))
     for cache in caches:
         assert_close(cache, expected)
+
+
+@pytest.mark.hopper
+def test_the_gemv_has_the_bits_of_its_two_ops(rng):
+    before = [random_cache(rng, *kind, 64, "NHD") for kind in [("e4m3", "head")] * 2]
+    x, rows = normal(rng, (1, 1088), "bfloat16"), 3 * HEADS * 64
+    weight = rk.quantize(normal(rng, (rows, 1088), "bfloat16"), rk.FP8_ROW)
+    product = dict(bias=normal(rng, rows, "bfloat16"), norm_weight=x[0])
+    position, slot = device([77]), device([5])
+    options = dict(inv_freq=device(frequencies(32)), layer=1)
+    arguments = x, weight, position, *map(quant.to_device, before), slot
+
+    q, *caches = rk.project_qkv(*arguments, **product, **options)
+
+    assert kernels(*arguments, **product, **options) == ["gemv_qkv"]
+    heads = rk.linear(x, weight, **product).reshape(1, -1, 64)
+    separate = rk.qk_norm_rope(heads, position, *map(quant.to_device, before), slot, **options)
+    assert_same_bits(q, separate[0])
+    for cache, expected in zip(caches, separate[1:], strict=True):
+        assert_identical(cache, quant.to_host(expected))

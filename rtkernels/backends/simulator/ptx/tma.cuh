@@ -26,6 +26,11 @@ inline void tma_load(void* shared, const void* global, uint32_t bytes, Mbarrier&
                        site);
 }
 
+inline void tma_load_streaming(void* shared, const void* global, uint32_t bytes, Mbarrier& landed,
+                               CALL_SITE) {
+  tma_load(shared, global, bytes, landed, site);
+}
+
 template <int AXES>
 void tma_multicast(void* shared, const TensorMap& map, const int (&at)[AXES], Mbarrier& landed,
                    uint16_t ranks, Evict = Evict::normal, CALL_SITE) {
