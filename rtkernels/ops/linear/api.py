@@ -57,7 +57,7 @@ def linear(
             bfloat16 if `x` is quantized.
         batch_invariant: A row's bits do not depend on the other rows or on how many there are.
         constant_weight: A promise that no work still queued on the GPU writes the weight. It may
-            then be read while earlier kernels run (PDL), which is quicker and gives the same bits.
+            then be read while earlier kernels run (PDL), which is quicker.
         layer: An int, or a device scalar that is clamped into range. It indexes one more leading
             axis of `weight` and `bias`, so that a loop over stacked layers copies none.
 

@@ -82,6 +82,7 @@ def takes_norm(problem: Problem, device: Device) -> bool:
         and problem.weight.is_exact
         and problem.mma_dtype == DType.bfloat16
         and portable_choice.configs(problem, device)[0].splits == 1
+        and not isinstance(next(configs(problem, device)), gemv.Strips)
     )
 
 

@@ -29,11 +29,9 @@ EXAMPLES = [lossless_values, lossless_linear]
 
 _WEIGHT = rk.Spec((28672, 4096), "bfloat16")
 _ARRAYS = rk.Spec((4096, 6144), "uint8"), rk.Spec((4096, 4), "int32"), rk.Spec((900,), "int32")
+_PACKED = lossless.LosslessWeight(*_ARRAYS[:2], rk.LOSSLESS, escapes=_ARRAYS[2])
 FULL_SIZE = [
-    Example(
-        rk.dequantize,
-        lossless.LosslessWeight(*_ARRAYS[:2], rk.LOSSLESS, escapes=_ARRAYS[2]),
-        dtype="bfloat16",
-    ),
+    Example(rk.dequantize, _PACKED, dtype="bfloat16"),
     *(Example(_linear, rk.Spec((tokens, 4096), "bfloat16"), _WEIGHT) for tokens in (1, 4096)),
+    Example(rk.linear, rk.Spec((1, 4096), "bfloat16"), _PACKED, constant_weight=True),
 ]

@@ -6,10 +6,10 @@ import pytest
 import rtkernels as rk
 from rtkernels.runtime.recording import record
 from tests.ops.linear import test_linear_quantized as quantized
-from tests.ops.linear.test_lossless import SWIGLU
+from tests.ops.linear.test_lossless import SWIGLU, weights
 from tests.reference import linear as reference
 from tests.reference.norm import rmsnorm
-from tests.support import Padded, assert_close, device, host, normal
+from tests.support import Padded, assert_close, assert_same_bits, device, host, normal
 
 pytestmark = pytest.mark.hopper
 
@@ -29,6 +29,7 @@ def assert_is_product(y, x, weight, **options):
 @pytest.mark.parametrize(
     ("dtype", "format", "is_prepared", "features", "depth"),
     [
+        ("float16", "float16", False, 301, 2336),
         ("bfloat16", rk.INT4_GROUP, True, 132, 2432),
         ("float16", INT4_ZEROS, True, 37, 2176),
         ("bfloat16", INT4_ZEROS, False, 37, 2176),
@@ -44,9 +45,18 @@ def test_matches_reference(rng, dtype, format, is_prepared, features, depth):
     weight = rk.prepare_weight(weight) if is_prepared else weight
     bias, out = normal(rng, features, dtype), Padded((1, features), "float32")
     bias_values = host(bias)  # waits for the GPU, so the weight is constant from here on
-    gemv(x, weight, bias=bias, out=out.array, constant_weight=is_prepared)
+    gemv(x, weight, bias=bias, out=out.array, constant_weight=is_prepared or format == dtype)
     assert_is_product(out.array, x_values, values, bias=bias_values)
     out.assert_padding_untouched()
+
+
+def test_a_lossless_weight_gives_the_plain_ones_bits(rng):
+    x, (plain, packed) = normal(rng, (1, 2112), "bfloat16"), weights(rng, 600, 2112)
+    x_values, values = host(x), host(plain)
+    options = dict(out_dtype="float32", constant_weight=True)
+    y = gemv(x, packed, **options)
+    assert_same_bits(y, gemv(x, plain, **options))
+    assert_is_product(y, x_values, values)
 
 
 def test_a_norm_and_a_gate_around_the_ring(rng):

@@ -11,7 +11,7 @@
 
 constexpr int RUNS = WARP_DEPTH / RUN;
 constexpr int BITS = WeightFormat::BITS;
-static_assert(RUNS == 8 && SPAN >= 2 * RUN);
+static_assert((RUNS == 4 || RUNS == 8) && SPAN >= 2 * RUN);
 
 // A member's four pairs of each run, in each of its two rows.
 using WeightPairs = uint32_t[2][4 * RUNS];
@@ -36,7 +36,11 @@ class Consumer {
       const Stage& stage = shared().stages[slot.stage];
       WeightPairs pairs;
       const PerRow scales = read_scales(stage);
-      read_weights(pairs, stage);
+      if constexpr (WeightFormat::IS_LOSSLESS) {
+        read_lossless(pairs, stage, k);
+      } else {
+        read_weights(pairs, stage);
+      }
       __syncwarp();
       if (lane_index() == 0) shared().ring.release(slot);
       slot.advance();
@@ -60,7 +64,7 @@ class Consumer {
 
  private:
   // A word of the weight has a member's codes of so many adjacent columns.
-  static constexpr int X_READ_BYTES = WEIGHT_IS_PREPARED ? 4 : 64 / BITS;
+  static constexpr int X_READ_BYTES = BITS > 8 || WEIGHT_IS_PREPARED ? 4 : 64 / BITS;
   static constexpr int X_READS = sizeof(Fragment) / X_READ_BYTES;
 
   // The member's four pairs of its column's run, in the order that the weight's are decoded in.
@@ -105,6 +109,24 @@ class Consumer {
     }
   }
 
+  __device__ void read_lossless(WeightPairs& pairs, const Stage& stage, int k) {
+#pragma unroll
+    for (int lower = 0; lower < 2 && k == 0; ++lower) {
+      const float* header = stage.scales + 8 * lower + group;
+      const auto word = [&](int i) { return __float_as_uint(header[i * TABLE_PITCH]); };
+      decoders[lower] = {word(0), word(1), word(2), word(3)};
+    }
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const uint8_t* own = stage.codes + code_byte + 8 * lower * CODE_PITCH;  // the member's
+      decoders[lower].widen(pairs[lower], [&](uint32_t byte) { return own + byte; }, 0, 0);
+    }
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      decoders[lower].restore(pairs[lower], problem.escapes, k + warp_k, member);
+    }
+  }
+
   __device__ PerRow read_scales(const Stage& stage) const {
     if (WEIGHT_GROUP == 0) return {1.0f, 1.0f};
     return {stage.scales[own_scale], stage.scales[own_scale + 8]};
@@ -128,6 +150,8 @@ class Consumer {
 
   __device__ uint32_t first_code_byte() const {
     const uint32_t lane = lane_index(), first = warp_k * BITS / 8;
+    if (WeightFormat::IS_LOSSLESS)
+      return group * CODE_PITCH + first + member * lossless::MEMBER_BYTES;
     return lane % STRIP_ROWS * CODE_PITCH + first + lane / STRIP_ROWS * CHUNK_BYTES;
   }
 
@@ -141,4 +165,5 @@ class Consumer {
   const uint32_t code_byte = computed_once(first_code_byte());
   uint32_t x_bytes[X_READS];
   Slot<STAGES> slot = {};
+  lossless::RowDecoder decoders[2];
 };

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "linear/epilogue.cuh"
+#include "linear/lossless.cuh"
 #include "linear/sm90/gemv/consumer.cuh"
 #include "linear/sm90/gemv/held_x.cuh"
 #include "linear/sm90/gemv/producer.cuh"
@@ -31,6 +32,7 @@ __device__ void prefetch_small_arrays(const Problem& problem, const AnyShare& sh
   if (NORMALIZES && blockIdx.x == 0 && threadIdx.x == 0) {
     prefetch_l2(problem.norm_weight, problem.depth * sizeof(T));
   }
+  prefetch_escapes(problem);
   for (int row = threadIdx.x; row < share.rows(); row += CONSUMER_THREADS) {
     const int feature = weight_row(problem, share, row);
     if (HAS_BIAS) prefetch_l2(problem.bias.row(share.matrix) + feature);

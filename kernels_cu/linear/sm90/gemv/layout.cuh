@@ -20,11 +20,13 @@ constexpr int CONSUMER_THREADS = WARPS * WARP_SIZE;
 constexpr int PRODUCERS = THREADS / WARP_SIZE - WARPS;
 static_assert(PRODUCERS <= STAGES, "or one might run a whole lap ahead");
 
-constexpr int ENTRIES = STEP_DEPTH / SPAN;  // of a row, in a stage's tables
-constexpr bool HAS_SCALES = WEIGHT_GROUP > 0;
+// A row has an entry in a stage's tables for each span. A lossless row's header takes their place.
+constexpr int ENTRIES =
+    WeightFormat::IS_LOSSLESS ? sizeof(lossless::RowDecoder) / sizeof(int) : STEP_DEPTH / SPAN;
+constexpr bool HAS_SCALES = WEIGHT_GROUP > 0 || WeightFormat::IS_LOSSLESS;
 
 // The padding puts what a warp reads at once in different banks.
-constexpr int CODE_PITCH = STEP_BYTES + 16;
+constexpr int CODE_PITCH = STEP_BYTES + (WeightFormat::IS_LOSSLESS ? 32 : 16);
 constexpr int TABLE_PITCH = STRIP_ROWS + 4;
 
 struct alignas(LINE_BYTES) Stage {

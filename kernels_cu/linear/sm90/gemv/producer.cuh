@@ -13,6 +13,7 @@ class TablePart {
     for (int i = 0; i < COUNT; ++i) {
       const int k = min(step * STEP_DEPTH + entry(i) * SPAN, problem.depth - 1);
       const WeightScale* scale = problem.weight.scale_address(matrix, feature, k);
+      if (WeightFormat::IS_LOSSLESS) scale += entry(i);
       if (HAS_SCALES) scales[i] = load_word<ScaleBits>(scale);
       zeros[i] = problem.weight.zero(matrix, feature, k);
     }
@@ -22,7 +23,9 @@ class TablePart {
 #pragma unroll
     for (int i = 0; i < COUNT && entry(i) < ENTRIES; ++i) {
       const int index = entry(i) * TABLE_PITCH + lane_index() % STRIP_ROWS;
-      if constexpr (HAS_SCALES) {
+      if constexpr (WeightFormat::IS_LOSSLESS) {
+        stage.scales[index] = __uint_as_float(scales[i]);
+      } else if constexpr (HAS_SCALES) {
         stage.scales[index] = to_float(Vector<WeightScale, 1>{ScaleBits(scales[i])}[0]);
       }
       if (WEIGHT_HAS_ZEROS) stage.terms[index] = quick_zero_term<WeightFormat>(zeros[i]);

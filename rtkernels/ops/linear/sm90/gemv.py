@@ -16,7 +16,7 @@ STRIP_ROWS = 16
 PRODUCERS = 3
 STEP_MULTIPLE = 8 * RUN
 MAX_WARPS = 8
-WARP_DEPTH = 256
+MAX_WARP_DEPTH, MAX_WARP_BYTES = 256, 256  # of a row, in a step
 GROUP_MULTIPLE = 128
 MIN_ROW_BYTES = 1024  # TMA starts a row's copy only every 20 ns or so
 MAX_DEPTH = 2**15
@@ -24,7 +24,7 @@ SHARED_BYTES = 220 * 1024  # for x, the sums and the ring
 SUM_BYTES = 32 * 1024
 ROW_MULTIPLE = 64
 ENTRY_BYTES = (STRIP_ROWS + 4) * 4  # in a stage's table
-STAGE_PADDING_BYTES = 512  # at most
+STAGE_PADDING_BYTES = 1024  # at most, with a lossless weight's headers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Strips:
     @classmethod
     def of(cls, problem: Problem) -> "Strips":
         """As few steps as may be, all about equally deep."""
-        warp_depth = WARP_DEPTH
+        warp_depth = min(8 * MAX_WARP_BYTES // problem.weight.plain_bits, MAX_WARP_DEPTH)
         steps = ceil_div(problem.depth, MAX_WARPS * warp_depth)
         return cls(
             round_up(ceil_div(problem.depth, steps), STEP_MULTIPLE) // warp_depth, warp_depth
@@ -90,9 +90,11 @@ def refusal(problem: Problem, device: Device) -> str | None:
     x, weight, depth = problem.x, problem.weight, problem.depth
     if problem.batches * problem.tokens != 1 or problem.batch_invariant:
         return "it is for one token, without batch_invariant"
-    if x.element or weight.lines or weight.bits not in (4, 8):
-        return "it takes x in 16 bits, and weights in 4 or 8"
-    if depth * weight.bits < 8 * MIN_ROW_BYTES or depth > MAX_DEPTH or depth % RUN:
+    if x.element or weight.lines or weight.bits < 4:
+        return "it takes x in 16 bits, and weights in 4 or more"
+    if weight.is_exact and not problem.constant_weight:
+        return "with 16-bit weights it gains only by starting early, which needs constant_weight"
+    if depth * weight.plain_bits < 8 * MIN_ROW_BYTES or depth > MAX_DEPTH or depth % RUN:
         return "its depth is a multiple of 32, from 1 KB of a row to 32,768"
     if x.alignment < VECTOR_BYTES or weight.alignment < VECTOR_BYTES:
         return "TMA needs rows that are aligned to 16 bytes"
