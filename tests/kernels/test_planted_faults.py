@@ -66,7 +66,7 @@ FAULTS = {
     ),
     "latents released early": (
         mla_sm90,
-        r"(wgmma_wait<0>\(\);\s+pin_registers\(values\);)((?s:.*?)key_slot\.advance\(\);)",
+        r"(wgmma_wait<0>\(\);\s+pin_registers\(values\);)(\s+release_keys\(key_slot\);)",
         r"\2\1",
     ),
     "a producer's wrong phase": (attention_sm90, r"wait\(slot\.parity \^ 1\)", "wait(slot.parity)"),

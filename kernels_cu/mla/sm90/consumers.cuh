@@ -1,9 +1,8 @@
-// The two warpgroups of the Hopper MLA kernel that multiply: the scorer and the follower.
+// The two warpgroups of mla_sm90.cu that multiply: the scorer and the follower.
 #pragma once
 
 #include "mla/sm90/results.cuh"
-
-constexpr int SLACK = 8;  // see Softmax
+#include "mla/sm90/scoring.cuh"
 
 // What the scorer and the follower both do, each with its half of the columns.
 template <int FIRST_COLUMN>
@@ -13,13 +12,6 @@ class Consumer {
 
  protected:
   using Weights = Fragment[STEPS];
-
-  // Gathered rows need a fence. With boxes they are the queries, and keys at the two ends.
-  __device__ void await_keys(const Piece& piece, int tile) {
-    shared.key_pipeline.wait_filled(key_slot);
-    const bool is_at_end = tile == piece.key_tiles.begin || tile + 1 == piece.key_tiles.end;
-    if (!HAS_BOXES || is_at_end) fence_async_shared();
-  }
 
   // Ends a step, and gives the tile's buffer back.
   __device__ void add_weighted_values(Values& values, Weights& weights, PerRow shrink) {
@@ -34,10 +26,7 @@ class Consumer {
     wgmma_commit();
     wgmma_wait<0>();
     pin_registers(values);
-    const int lane = lane_index();
-    if (ROW_PEERS == 1 && lane < RELEASING_LANES) shared.key_pipeline.release(key_slot);
-    if (ROW_PEERS > 1 && lane < ROW_PEERS) shared.key_pipeline.release_to(key_slot, lane);
-    key_slot.advance();
+    release_keys(key_slot);
   }
 
   const Params& params;
@@ -52,30 +41,15 @@ class Scorer : Consumer<0> {
   using Consumer::Consumer;
 
   __device__ __forceinline__ void operator()(const Piece& piece) {
-    const QueryRow rows[2] = {query_row(p, piece.request, piece.tile, 0, thread_row(0)),
-                              query_row(p, piece.request, piece.tile, 0, thread_row(1))};
-    const Span seen_by_all = p.keys_of_all(piece.request, p.tokens_of(piece.tile));
-    Softmax softmax;
-    if (piece.is_first) softmax.start_with_sinks(p, rows);
+    ScoredRows rows(p, piece);
     Values values = {};
     if (piece.key_tiles.size() > 0) shared.query_pipeline.wait_filled(query_slot);
 
     for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
-      const Span keys = {tile * TILE, (tile + 1) * TILE};
       Scores scores;
-      await_keys(piece, tile);
-      const auto& holes = shared.holes[key_slot.stage];
+      await_keys(key_slot, piece, tile);
       start_keys(scores);
-      const bool has_holes = holes.any();
-      wgmma_wait<0>();
-      pin_registers(scores);
-      if (tile + 1 == piece.key_tiles.end) release_queries();
-      if (HAS_KEY_SCALES) scale_keys(scores, shared.key_scales[key_slot.stage]);
-      modify_scores(scores, p, piece.request, rows, keys.begin);
-      if (has_holes || !seen_by_all.covers(keys)) {
-        mask_outside_window(scores, rows, keys.begin, has_holes ? holes.of_thread() : 0);
-      }
-      const PerRow shrink = softmax.weigh<SLACK>(scores, rows, shared.key_scales[key_slot.stage]);
+      const PerRow shrink = rows.weigh(scores, tile, key_slot.stage, query_slot);
       Weights weights;
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) weights[step] = scores.rounded<T>(step);
@@ -83,24 +57,17 @@ class Scorer : Consumer<0> {
       add_weighted_values(values, weights, shrink);
     }
 
-    const auto [factors, masses] = softmax.totals(head_scale(p.v_scales, p.layer(), 0));
+    const auto [factors, masses] = rows.totals();
     hand_over(factors, nullptr);
     write_results<0>(params, piece, values, factors, masses);
   }
 
  private:
-  using Scores = Accumulator<TILE>;
-
   __device__ void start_keys(Scores& scores) {
     const TileOperand q(shared.queries.tile()), k(shared.keys[key_slot.stage].tile());
     wgmma_fence();
     warpgroup_mma<PANELS * STEPS, T>(scores, q, k);
     wgmma_commit();
-  }
-
-  __device__ void release_queries() {
-    if (lane_index() == 0) shared.query_pipeline.release(query_slot);
-    query_slot.advance();
   }
 
   __device__ void hand_over(PerRow factors, const Weights* weights) {
@@ -125,7 +92,7 @@ class Follower : Consumer<HALF> {
     const Handover& handover = shared.handover;
     Values values = {};
     for (int tile = piece.key_tiles.begin; tile < piece.key_tiles.end; ++tile) {
-      await_keys(piece, tile);
+      await_keys(key_slot, piece, tile);
       shared.handover_pipeline.wait_filled(handover_slot);
       const PerRow shrink = handover.factors[group_thread()];
       Weights weights;

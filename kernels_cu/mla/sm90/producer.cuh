@@ -1,4 +1,4 @@
-// The first warpgroup of the Hopper MLA kernel. Each warp brings in WARP_KEYS of every tile.
+// The first warpgroup of the Hopper MLA kernels. Each warp brings in WARP_KEYS of every tile.
 //
 // Keys that are missing become zeros: a weight of zero would not cancel a NaN. A piece's queries
 // are asked for after its first keys, because their buffer is free later.
@@ -35,7 +35,7 @@ class Producer {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i) {
       const Element* source = i < LATENT_PANELS ? latent + i * TILE : rotary;
-      if constexpr (sizeof(Element) == 2) {
+      if constexpr (sizeof(Element) == 2 || KEEPS_CODES) {
         copy_row<TILE, Panels::Tile::CHUNK>(to.panels[i], row, source, is_wanted);
       } else {
         Vector<uint32_t, 2> codes = {};
@@ -54,7 +54,7 @@ class Producer {
       const bool exists = first_block_row() + row < tile.num_rows;
       copy_parts(shared.queries, row, at.in(p.latent_q), at.in(p.q), exists);
     }
-    sizeof(Query) == 2 ? filled.arrive_after_cp_async() : filled.arrive();
+    sizeof(Query) == 2 || KEEPS_CODES ? filled.arrive_after_cp_async() : filled.arrive();
     query_slot.advance();
   }
 
@@ -73,7 +73,7 @@ class Producer {
   Slot<STAGES> key_slot = {};
 };
 
-// For 16-bit keys. Where some are missing, or the pages are small, the lanes gather rows.
+// For keys that stay as they are. Where some are missing, or pages are small, lanes gather rows.
 template <typename Element>
 class Copier : Producer {
  public:
@@ -101,12 +101,12 @@ class Copier : Producer {
     Mbarrier& filled = shared.key_pipeline.acquire(key_slot);
     if (!elect_one()) return filled.arrive();
     note_holes(at.exists() ? 0 : FULL_WARP);
-    filled.arrive_expecting(PANELS * WARP_KEYS * LINE_BYTES);
+    filled.arrive_expecting(PANELS * WARP_KEYS * TILE * sizeof(Element));
     if ((first_row / WARP_KEYS + blockIdx.x) % ROW_PEERS != 0) return;
     // Keys that no other piece will read leave L2 first, which is 2 to 5% faster on an H100.
     const Evict evict = p.num_query_tiles<PIECE_ROWS>(request) == 1 ? Evict::first : Evict::normal;
     for_each_box(params, layer, at, [&](int panel, const TensorMap& map, const auto& corner) {
-      void* rows = shared.keys[key_slot.stage].panels[panel].data[first_row];
+      void* rows = shared.keys[key_slot.stage].panels[panel].at(first_row, 0);
       if constexpr (ROW_PEERS > 1) {
         tma_multicast(rows, map, corner, filled, (1 << ROW_PEERS) - 1, evict);
       } else {

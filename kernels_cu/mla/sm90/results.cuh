@@ -1,11 +1,9 @@
-// Where the consumers of the Hopper MLA kernel put a piece's results: in the output, in scratch for
+// Where the consumers of mla_sm90.cu put a piece's results: in the output, in scratch for
 // merge_splits.cu, or in shared memory, from where the key peers join them.
 #pragma once
 
 #include "attention/result_row.cuh"
-#include "mla/sm90/layout.cuh"
-
-constexpr int CONSUMERS_BARRIER = 1;
+#include "mla/sm90/key_peers.cuh"
 
 // A thread's sums over its group's half of the columns.
 using Values = Accumulator<HALF>;
@@ -38,41 +36,12 @@ struct HalfRow {
   }
 };
 
-__device__ inline uint32_t key_rank() { return blockIdx.x % KEY_PEERS; }
-
-// The consumers of all key peers share out the rows, and read every peer's part of each.
-__device__ void join_parts(const Output& output, const QueryTile& tile) {
-  constexpr uint32_t COLUMNS = VALUE_DIM / WARPGROUP_SIZE, GROUPS = 2 * KEY_PEERS;
-  constexpr uint32_t BATCH = 8 / KEY_PEERS;  // rows whose loads are in flight together
-  const int column = group_thread() * COLUMNS, group = 2 * key_rank() + warpgroup_index() - 1;
-  cluster_sync();  // the producers count as arrived once they have ended
-#pragma unroll 1
-  for (int first = group; first < tile.num_rows; first += BATCH * GROUPS) {
-    State<COLUMNS> states[BATCH][KEY_PEERS];
-#pragma unroll
-    for (int i = 0; i < BATCH * KEY_PEERS; ++i) {
-      const int row = first + i / KEY_PEERS * GROUPS;
-      const Part& part = *cluster_pointer(&shared_memory<Shared>().part, i % KEY_PEERS);
-      if (row >= tile.num_rows) break;
-      states[i / KEY_PEERS][i % KEY_PEERS] = {load<COLUMNS>(part.values[row] + column),
-                                              part.masses[row]};
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      const int row = first + i * GROUPS;
-      if (row < tile.num_rows) output.write(output.place(tile, 0, row), column, merge(states[i]));
-    }
-  }
-  cluster_sync_relaxed();  // a block's part must last while others read it
-}
-
 // By the whole warpgroup.
 template <int FIRST_COLUMN>
 __device__ void write_results(const Params& params, const Piece& piece, const Values& values,
                               PerRow factors, const Mass (&masses)[2]) {
   const Output& output = params.problem.output;
-  // The part takes the place of the keys, which the other group may still be reading.
-  if (KEY_PEERS > 1) barrier_sync_apart(CONSUMERS_BARRIER, 2 * WARPGROUP_SIZE);
+  if (KEY_PEERS > 1) await_room_for_part();
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const uint32_t row = thread_row(i);

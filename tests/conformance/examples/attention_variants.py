@@ -108,6 +108,10 @@ def _halves(*shape):
     return rk.Spec(shape, "bfloat16")
 
 
+def _codes(*shape):
+    return rk.Quantized(rk.Spec(shape, "uint8"), rk.Spec((1,), "float32"), rk.FP8_TENSOR)
+
+
 _PAGES = rk.Spec((64, 256), "int32"), rk.Spec((64,), "int32")
 _CACHE, _KEYS = _halves(16384, 16, 8, 128), _halves(16384, 8, 128)
 _INDEX = rk.Quantized(rk.Spec((4096, 64, 128), "uint8"), rk.Spec((4096, 64), "float32"), rk.FP8_ROW)
@@ -131,6 +135,14 @@ FULL_SIZE = [
         rk.Quantized(
             rk.Spec((16384, 16, 576), "uint8"), rk.Spec((16384, 16), "float32"), rk.FP8_ROW
         ),
+        *_PAGES,
+        scale=0.07,
+    ),
+    Example(
+        rk.mla_attention,
+        _codes(64, 128, 512),
+        rk.Spec((64, 128, 64), "uint8"),
+        _codes(4096, 64, 576),
         *_PAGES,
         scale=0.07,
     ),

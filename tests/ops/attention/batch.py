@@ -192,11 +192,13 @@ class Batch:
         """`paged` without `cu_seqlens_q`, for one query a request."""
         return dict(self.paged(page_size, **layout), cu_seqlens_q=None)
 
-    def check(self, arguments, *, function=None, modify=None, weights_dtype=None, **options):
+    def check(
+        self, arguments, *, function=None, modify=None, weights_dtype=None, score_error=0, **options
+    ):
         """Call the op that takes these arguments, and hold its results to the reference.
 
         `modify(request, scores, positions, keys)` stands for a mask and hooks. The weights may be
-        rounded to `weights_dtype`, by default the result's.
+        rounded to `weights_dtype`, by default the result's, and scores be off by `score_error`.
         """
         is_paged = "block_table" in arguments
         options.setdefault("causal", is_paged)
@@ -204,7 +206,7 @@ class Batch:
         out, lse = function(**arguments, **options, return_lse=True)
         expected, expected_lse, magnitude = self.expected(modify=modify, **options)
         # Scales per channel round the queries once more, which moves each score a little.
-        score_error = 4 * rounding_error(self.dtype) if self.k.is_by_channel() else 0
+        score_error += 4 * rounding_error(self.dtype) if self.k.is_by_channel() else 0
         error = (1.5 * rounding_error(weights_dtype or out.dtype) + score_error) * magnitude + 1e-6
         assert_close(out, expected.reshape(out.shape), atol=error.reshape(out.shape))
         assert_close(lse, expected_lse.reshape(lse.shape), rtol=2e-5, atol=2e-5 + score_error)

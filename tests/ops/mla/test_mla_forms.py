@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import rtkernels as rk
+from rtkernels.ops.mla.sm90 import decode as mla_sm90
+from rtkernels.ops.mla.sm90.decode import Division
 from tests.ops.attention.batch import rounded, spoil_pages
 from tests.ops.mla.test_mla import MIXED, SCALE, LatentBatch
 from tests.support import assert_same_bits, device, fetch, host, normal
@@ -26,9 +28,22 @@ def test_widths_with_sinks(rng, dims, quant):
     batch.check(batch.paged(), sinks=normal(rng, 5, "float32"))
 
 
-def test_fp8_queries(rng):
-    batch = LatentBatch(rng, MIXED, heads=5, quant=("e4m3", "tensor"), q_quant=("e4m3", "token"))
-    batch.check(batch.paged())
+@pytest.mark.parametrize(
+    ("division", "page_size", "dims"),
+    [
+        (Division(row_peers=2, workers=30), 16, (512, 64)),
+        pytest.param(Division(key_peers=2), 1, (256, 0), marks=pytest.mark.hopper),
+    ],
+    ids=str,
+)
+def test_fp8_queries(rng, monkeypatch, division, page_size, dims):
+    """Hopper's FP8 products keep about 14 bits of a score's largest partial sum."""
+    monkeypatch.setattr(mla_sm90, "choose_division", lambda *_: division)
+    types = dict(quant=("e4m3", "tensor"), q_quant=("e4m3", "token"))
+    batch = LatentBatch(rng, [(1, 700), *MIXED], heads=20, dims=dims, **types)
+    arguments = batch.paged(page_size)
+    options = dict(modify=spoil_pages(rng, arguments), sinks=normal(rng, 20, "float32"))
+    batch.check(arguments, score_error=0.01, **options)
 
 
 def packed(codes, scales, pe):

@@ -1,4 +1,4 @@
-"""The launches of latent attention on Hopper (mla_sm90.cu)."""
+"""The launches of latent attention on Hopper (mla_sm90.cu and mla_fp8_sm90.cu)."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,12 +7,21 @@ from rtkernels.ops.attention import NO_SPLITS, Problem, Splits, portable
 from rtkernels.ops.common import wgmma
 from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div, count_clusters
 from rtkernels.ops.common.tma import has_map
-from rtkernels.runtime import HOPPER, Device, Implementation, Kernel, Launch, TensorMap, of_sizes
+from rtkernels.runtime import (
+    HOPPER,
+    Device,
+    DType,
+    Implementation,
+    Kernel,
+    Launch,
+    Spec,
+    TensorMap,
+    of_sizes,
+)
 
 LATENT_DIMS, PE_DIMS = (256, 512), (0, 64)
 TILE = 64  # rows, keys, and columns of a panel
 BOX_KEYS = 16  # a producer warp's share of a tile
-THREADS = 3 * wgmma.WARPGROUP_SIZE
 
 # What stream-K costs on an H100, in tiles of keys that a block could have done instead.
 SECOND_PIECE_STEPS = 1.5
@@ -28,7 +37,7 @@ MAX_FIXED_STEPS = 32
 
 @dataclasses.dataclass(frozen=True)
 class Division:
-    """How blocks divide the work, in the terms of mla_sm90.cu and schedule.cuh.
+    """How blocks divide the work, in the terms of block.cuh and schedule.cuh.
 
     Attributes:
         workers: How many share the keys by stream-K, or 0 if each takes a whole query tile.
@@ -104,12 +113,12 @@ def choose_division(problem: Problem, sms: int) -> Division:
     is_too_long = portable.most_steps(problem, row_peers * TILE, TILE) >= portable.MAX_STEPS
     if problem.options.batch_invariant or key_tiles <= 1 or is_too_long:
         return Division(row_peers)
-    itemsize = 1 if _widens(problem) else 2
+    itemsize = 1 if _has_codes(problem) else 2
     if key_peers := int(choose_key_peers(count_query_tiles(TILE), key_tiles, itemsize, sms)):
         return Division(key_peers=key_peers) if key_peers > 1 else Division(row_peers)
     work = count_query_tiles(row_peers * TILE), key_tiles, min(rows, TILE), sms // row_peers
-    # With an 8-bit cache, a block for each tile is 3 to 8% faster on an H100 than even shares.
-    if itemsize == 1 and key_tiles <= MAX_FIXED_STEPS and favours_whole_tiles(*work):
+    # Where codes widen, a block for each tile is 3 to 8% faster on an H100 than even shares.
+    if _widens(problem) and key_tiles <= MAX_FIXED_STEPS and favours_whole_tiles(*work):
         return Division(row_peers)
     return Division(row_peers, workers=_count_workers(*work), tile_parts=_count_tile_parts(*work))
 
@@ -121,8 +130,7 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
     clusters = division.workers or portable.count_tile_numbers(problem, tile_rows)
     splits = Splits(problem, records=clusters, slots=2 * clusters, tile_rows=tile_rows)
     k_map, v_map = (
-        TensorMap(array, (1, 1, BOX_KEYS, 1, TILE)) if _has_boxes(problem) and array.size else None
-        for array in (problem.k, problem.v)
+        _map_of(array) if _has_boxes(problem) else None for array in (problem.k, problem.v)
     )
     params = dict(
         k_map=k_map,
@@ -138,8 +146,24 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
         yield splits.merge()
 
 
-def _widens(problem: Problem) -> bool:
+def _map_of(array: Spec) -> TensorMap | None:
+    box = 1, 1, BOX_KEYS, 1, TILE
+    return TensorMap(array, box, swizzle_bytes=TILE * array.dtype.itemsize) if array.size else None
+
+
+def _has_codes(problem: Problem) -> bool:
     return problem.v_scales is not None or problem.keys.has_packed_rows
+
+
+def _keeps_codes(problem: Problem) -> bool:
+    """Whether mla_fp8_sm90.cu takes it."""
+    constants = problem.constants()
+    is_e4m3 = constants["Query"] == constants["Cached"] == DType.float8_e4m3fn
+    return is_e4m3 and not problem.has_key_scales
+
+
+def _widens(problem: Problem) -> bool:
+    return _has_codes(problem) and not _keeps_codes(problem)
 
 
 def _has_boxes(problem: Problem) -> bool:
@@ -148,11 +172,17 @@ def _has_boxes(problem: Problem) -> bool:
 
 
 def _kernel(problem: Problem, division: Division) -> Kernel:
-    dtype = problem.options.result_dtype
-    forms = (wgmma.Form(n, dtype, dtype) for n in (TILE, problem.value_dim // 2))
+    keeps_codes, dtype = _keeps_codes(problem), problem.options.result_dtype
+    if keeps_codes:
+        file, warpgroups = "mla/sm90/mla_fp8_sm90.cu", 4
+        forms = [wgmma.Form(TILE, each, each) for each in (DType.float8_e4m3fn, DType.float16)]
+    else:
+        file, warpgroups = "mla/sm90/mla_sm90.cu", 3
+        forms = [wgmma.Form(n, dtype, dtype) for n in (TILE, problem.value_dim // 2)]
     return Kernel(
-        "mla/sm90/mla_sm90.cu",
-        THREADS=THREADS,
+        file,
+        THREADS=warpgroups * wgmma.WARPGROUP_SIZE,
+        KEEPS_CODES=keeps_codes,
         headers=problem.headers | wgmma.headers(*forms),
         HAS_BOXES=_has_boxes(problem),
         SPLITS_KEYS=division.workers > 0,
