@@ -4,6 +4,9 @@
 // Taking the middle of the shortest aligned run that holds both, one product of scaled rows serves
 // all pairs with runs of that length, and no factor is above one. The sums of logarithms over parts
 // of runs come from the tensor cores too, as products with matrices of zeros and ones.
+//
+// That takes five products. Where a square's decay is mild, bfloat16 has the range for factors
+// above one, and a single product does, with the square's start as the point for all pairs.
 #pragma once
 
 #include "common/ptx/narrow.cuh"
@@ -13,6 +16,9 @@ constexpr int HALF = FRAGMENT / 2;
 
 // Logarithms are summed as float16, times this. The least still fits, and few are subnormal.
 constexpr float LOG_BOOST = 512.0f;
+
+// The most halvings over a square that count as mild. Entries from 2^-30 to 2^31 then stay normal.
+constexpr float MILD_HALVINGS = 96.0f;
 
 // Entry by entry.
 __device__ inline Fragment operator*(const Fragment& a, const Fragment& b) {
@@ -73,10 +79,15 @@ struct Patterns {
 struct Logs {
   RightFragment boosted;
 
-  // For each token (row) and channel (column), the decay over the tokens that are picked.
-  __device__ Square decay_over(const Fragment& picks) const {
+  // For each token (row) and channel (column), their sum over the tokens that are picked.
+  __device__ Square sum_over(const Fragment& picks) const {
     Square sums = {};
     mma<float16>(sums, picks, boosted);
+    return sums;
+  }
+
+  __device__ Square decay_over(const Fragment& picks) const {
+    const Square sums = sum_over(picks);
     return Square::of([&](int e) { return exp2_approx(sums[e]); });
   }
 };
@@ -123,10 +134,11 @@ class GateReader {
 // Of 8 tokens with 8 others: a lane's two entries of q.k, then its two of k.k.
 using Quarter = Accumulator<HALF>;
 
-// `down` and `across` count halves of the squares.
-__device__ inline void add_quarter(Quarter& sums, const Fragment& q, const Fragment& k, int down,
-                                   int across) {
-  mma<T>(sums, {uint4{q[down], k[down], q[down + 2], k[down + 2]}}, k[across], k[across + 2]);
+// Of q and k with the `earlier` keys. `down` and `across` count halves of the squares.
+__device__ inline void add_quarter(Quarter& sums, const Fragment& q, const Fragment& k,
+                                   const Fragment& earlier, int down, int across) {
+  mma<T>(sums, {uint4{q[down], k[down], q[down + 2], k[down + 2]}}, earlier[across],
+         earlier[across + 2]);
 }
 
 // A square's decay from its first token on, up to its last, and from end to end.
@@ -138,9 +150,38 @@ struct Decays {
 struct OwnProducts {
   Triangle<Quarter> quarters = {};
 
-  // Adds those over 16 more channels. The last level, whose run is the square, needs no mask.
+  // Adds those over 16 more channels.
   __device__ Decays add(const Fragment& q, const Fragment& k, const Logs& logs,
                         const Patterns& patterns) {
+    if constexpr (is_same<T, bfloat16>) {
+      const uint32_t all = pack_pair<float16>(1.0f / LOG_BOOST, 1.0f / LOG_BOOST);
+      const Square whole = logs.sum_over({uint4{all, all, all, all}});
+      const Square up_to = logs.sum_over({uint4{patterns.up_to[0], all, 0, patterns.up_to[3]}});
+      float most = 0.0f;
+#pragma unroll
+      for (int e = 0; e < Square::ENTRIES; ++e) most = fmaxf(most, fabsf(whole[e & ~2]));
+      if (__all_sync(FULL_WARP, most <= MILD_HALVINGS)) return add_mild(q, k, up_to, whole);
+    }
+    return add_by_levels(q, k, logs, patterns);
+  }
+
+  // Given the logarithms of these decays. Pairs above the diagonal get anything.
+  __device__ Decays add_mild(const Fragment& q, const Fragment& k, const Square& log_up_to,
+                             const Square& log_whole) {
+    const Square up_to = Square::of([&](int e) { return exp2_approx(log_up_to[e]); });
+    const Square undone = Square::of([&](int e) { return exp2_approx(-log_up_to[e]); });
+    const Square whole = Square::of([&](int e) { return exp2_approx(log_whole[e & ~2]); });
+    const Fragment later_q = q * up_to.rounded<T>(), later_k = k * up_to.rounded<T>();
+    const Fragment earlier = k * undone.rounded<T>();
+    for_triangle([&](int down, int across) {
+      add_quarter(quarters(down, across), later_q, later_k, earlier, down, across);
+    });
+    return {up_to, whole * undone, whole};
+  }
+
+  // The last level, whose run is the square, needs no mask.
+  __device__ Decays add_by_levels(const Fragment& q, const Fragment& k, const Logs& logs,
+                                  const Patterns& patterns) {
     add_within_halves(q, k, patterns.is_due[0]);
 #pragma unroll
     for (int level = 1; level < Patterns::LEVELS; ++level) {
@@ -152,7 +193,7 @@ struct OwnProducts {
     const auto is_lower = [](int e) { return e & 2; };
     const Fragment factors =
         Square::of([&](int e) { return is_lower(e) ? up_to[e] : after[e]; }).rounded<T>();
-    add_quarter(quarters(1, 0), q * factors, k * factors, 1, 0);
+    add_quarter(quarters(1, 0), q * factors, k * factors, k * factors, 1, 0);
     return {Square::of([&](int e) { return is_lower(e) ? up_to[e] * half[e ^ 2] : up_to[e]; }),
             Square::of([&](int e) { return is_lower(e) ? after[e] : after[e] * half[e ^ 2]; }),
             Square::of([&](int e) { return half[e & ~2] * half[e | 2]; })};
@@ -163,7 +204,7 @@ struct OwnProducts {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Quarter all = {};
-      add_quarter(all, q, k, half, half);
+      add_quarter(all, q, k, k, half, half);
 #pragma unroll
       for (int i = 0; i < 4; ++i) quarters(half, half)[i] += is_due[i % 2] * all[i];
     }
@@ -173,8 +214,9 @@ struct OwnProducts {
     for_triangle([&](int down, int across) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        qk.in_row(down, 2 * across + i) = quarters(down, across)[i];
-        kk.in_row(down, 2 * across + i) = quarters(down, across)[2 + i];
+        const bool is_above = down == across && Square::column(i) > Square::row(i);
+        qk.in_row(down, 2 * across + i) = is_above ? 0.0f : quarters(down, across)[i];
+        kk.in_row(down, 2 * across + i) = is_above ? 0.0f : quarters(down, across)[2 + i];
       }
     });
   }

@@ -151,6 +151,16 @@ def test_strong_decay_stays_finite(rng, log_decay, per_channel):
     check(call)
 
 
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_channels_on_both_sides_of_mild_decay(rng, size):
+    """Sixteen tokens halve the first channels up to 95 times, and the others up to 140."""
+    call = random_call(rng, [70], per_channel=True)
+    halvings = np.concatenate([np.linspace(0, 95, 16), np.linspace(0, 140, 16)])
+    assign(call["g"], -np.log(2) * halvings / 16)
+    assign(call["q"], size * host(call["q"]))
+    check(call)
+
+
 @pytest.mark.parametrize("beta", [1.0, 1.9])
 def test_keys_that_are_all_alike(rng, beta):
     call = random_call(rng, [64])
