@@ -2,11 +2,18 @@
 
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import Device
+from rtkernels.runtime.device import PORTABLE_SHARED_BYTES
 
 RUN, RUN_STEP, RUN_ROWS = 8, 32, 8
 WARP_TOKENS = 2 * RUN_ROWS
+STAGE_PADDING = 64  # the most bytes that common/run_stage.cuh adds to a row
 WARPS_PER_SM = 32  # a few times as many as run at once, so that the last wave counts for little
 INVARIANT_SPLITS = 16
+
+
+def room_for_stages(device: Device) -> int:
+    """The shared memory that a block may take."""
+    return device.shared_bytes if device.hopper else PORTABLE_SHARED_BYTES
 
 
 def split_depth(
