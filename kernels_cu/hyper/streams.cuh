@@ -13,13 +13,11 @@
 struct Runs {
   Run<T> streams[STREAMS];
 
-  // Zeros unless the token `exists`.
-  __device__ static Runs load(const Rows<const T>& array, int token, int start, int end,
-                              bool exists = true) {
+  __device__ static Runs load(const Rows<const T>& array, int token, int start, int end) {
     Runs runs;
 #pragma unroll
     for (int i = 0; i < STREAMS; ++i) {
-      runs.streams[i] = load_run<PIECE>(exists ? array.row(token, i) : nullptr, start, end);
+      runs.streams[i] = load_run<PIECE>(array.row(token, i), start, end);
     }
     return runs;
   }
@@ -36,12 +34,18 @@ struct Update {
   Rows<const float> post;  // [token, STREAMS]
   Rows<const float> comb;  // [token, STREAMS, STREAMS]
   Rows<T> new_streams;     // [token, STREAMS, hidden], which may be the old ones
+
+  // A token's gates, counted as they lie in a Mixer.
+  __device__ const float* gate(int token, uint32_t index) const {
+    const bool is_post = index < STREAMS;
+    return (is_post ? post.row(token) : comb.row(token, index / STREAMS - 1)) + index % STREAMS;
+  }
 };
 
 // One token's share of an Update.
 struct Mixer {
-  float post[STREAMS] = {};
-  float comb[STREAMS][STREAMS] = {};
+  float post[STREAMS];
+  float comb[STREAMS][STREAMS];
 
   __device__ void load(const Update& update, int token) {
 #pragma unroll

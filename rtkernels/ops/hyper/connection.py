@@ -4,8 +4,15 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from rtkernels.ops.common.ranges import check_range
-from rtkernels.ops.common.run_product import WARP_TOKENS, split_depth
-from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div
+from rtkernels.ops.common.run_product import (
+    RUN,
+    RUN_ROWS,
+    RUN_STEP,
+    STAGE_PADDING,
+    WARP_TOKENS,
+    room_for_stages,
+)
+from rtkernels.ops.common.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div, round_up
 from rtkernels.ops.hyper.streams import (
     Update,
     block_constants,
@@ -17,8 +24,12 @@ from rtkernels.ops.hyper.streams import (
 )
 from rtkernels.runtime import FLOATS, A, Array, Device, DType, Kernel, Launch, Op, Spec
 
-WARPS = 4
-MAX_SPLITS = 128
+MAX_WARPS = 8
+MIN_KEEPING_WARPS = 4  # fewer would leave some of an SM's schedulers idle
+MAX_BLOCK_TOKENS = 4  # of the collapse
+COLLAPSE_THREADS = 768  # on an SM, if tokens are light
+LIGHT_TOKEN_BYTES = 128  # of each thread
+TERMS = {DType.bfloat16: 1, DType.float16: 2, DType.float32: 3}  # as in common/run_product.cuh
 MAX_ITERATIONS = 1000
 
 
@@ -57,7 +68,8 @@ def hyper_connection(
         norm_eps: For both norms.
         eps: As above.
         iterations: How often the columns are divided.
-        batch_invariant: A token's bits do not depend on how many tokens there are.
+        batch_invariant: A token's bits do not depend on how many tokens there are. Today's kernels
+            give that without it too.
         new_streams: With `previous`, as for `hyper_mix`.
 
     Returns:
@@ -145,23 +157,40 @@ class HyperConnection(Op):
 
     def plan(self, results: tuple[Spec, ...], device: Device) -> Iterator[Launch]:
         tokens, _, hidden = self.streams.shape
-        token_tiles = ceil_div(tokens, WARP_TOKENS)
-        columns = split_depth(hidden, token_tiles, MAX_SPLITS, device, self.batch_invariant)
-        partials = Spec((tokens, ceil_div(hidden, columns), self.bias.size + 1), DType.float32)
+        warps, keeps_weight = self._choose_warps(device)
+        splits = ceil_div(hidden, warps * RUN_STEP)
+        partials = Spec((tokens, splits, self.bias.size + 1), DType.float32)
         written = results[-1] if self.previous else None
-        yield self._projection(written, partials, columns)
-        yield self._collapse(written or self.streams, partials, results)
+        yield self._projection(written, partials, warps, keeps_weight, device)
+        yield self._collapse(written or self.streams, partials, results, device)
 
-    def _projection(self, written: Spec | None, partials: Spec, split_columns: int) -> Launch:
+    def _choose_warps(self, device: Device) -> tuple[int, bool]:
+        """How many the projection has room for, and whether with the weight's terms."""
+        (_, count, hidden), features = self.streams.shape, self.bias.size
+        slices = round_up(ceil_div(features, RUN_ROWS) * TERMS[self.weight.dtype], 2)
+        weight_bytes = count * slices * RUN_ROWS * RUN_STEP * DType.bfloat16.itemsize
+        row_bytes = (count + 1) * RUN_STEP * self.streams.dtype.itemsize + 4 * (features + 1)
+        room = room_for_stages(device) - WARP_TOKENS * (count + 1) * (STAGE_PADDING + 4 * count)
+        with_weight = room // (WARP_TOKENS * row_bytes + weight_bytes)
+        keeps_weight = with_weight >= MIN_KEEPING_WARPS
+        without = room // (WARP_TOKENS * row_bytes + WARP_SIZE * VECTOR_BYTES)
+        warps = with_weight if keeps_weight else without
+        return min(warps, MAX_WARPS, ceil_div(hidden, RUN_STEP)), keeps_weight
+
+    def _projection(
+        self, written: Spec | None, partials: Spec, warps: int, keeps_weight: bool, device: Device
+    ) -> Launch:
         tokens, splits, _ = partials.shape
+        teams = min(ceil_div(tokens, WARP_TOKENS), max(device.multiprocessors // splits, 1))
         update = Update(*self.previous) if self.previous else None
         y, _, comb = update or (None, None, None)
         kernel = Kernel(
             "hyper/hyper_project.cu",
-            THREADS=WARPS * WARP_SIZE,
+            THREADS=warps * WARP_SIZE,
             Weight=self.weight.dtype,
             FEATURES=self.bias.size,
             UPDATES=update is not None,
+            KEEPS_WEIGHT=keeps_weight,
             **stream_constants(self.streams, self.weight, y, written, comb=comb),
         )
         params = dict(
@@ -171,17 +200,27 @@ class HyperConnection(Op):
             partials=partials,
             tokens=tokens,
             hidden=self.streams.shape[2],
-            split_columns=split_columns,
         )
-        return Launch(kernel, grid=(ceil_div(tokens, WARPS * WARP_TOKENS), splits), params=params)
+        return Launch(kernel, grid=(splits, teams), params=params)
 
-    def _collapse(self, streams: Spec, partials: Spec, results: tuple[Spec, ...]) -> Launch:
+    def _collapse(
+        self, streams: Spec, partials: Spec, results: tuple[Spec, ...], device: Device
+    ) -> Launch:
         post, comb = (None, None) if self.is_head else results[1:3]
+        tokens, sms = streams.shape[0], device.multiprocessors
+        constants = block_constants(streams, self.norm_weight)
+        threads = constants["THREADS"]
+        token_bytes = constants["TILES"] * streams.shape[1] * RUN * streams.dtype.itemsize
+        blocks = min(COLLAPSE_THREADS // threads, 8) if token_bytes <= LIGHT_TOKEN_BYTES else 1
+        most_tokens = min(threads // WARP_SIZE, MAX_BLOCK_TOKENS)
+        block_tokens = max(min(ceil_div(tokens, blocks * sms), most_tokens), 1)
+        roles = 2 if tokens <= sms and not self.is_head else 1  # which saves a decode 1 us
         kernel = Kernel(
             "hyper/hyper_collapse.cu",
             FEATURES=self.bias.size,
             **stream_constants(streams, self.norm_weight, results[0]),
-            **block_constants(streams, self.norm_weight),
+            MIN_BLOCKS=blocks,
+            **constants,
         )
         params = dict(
             streams=streams,
@@ -193,11 +232,13 @@ class HyperConnection(Op):
             post=post,
             comb=comb,
             hidden=streams.shape[2],
+            tokens=tokens,
+            block_tokens=block_tokens,
             splits=partials.shape[1],
             iterations=self.iterations,
             eps=self.eps,
         )
-        return Launch(kernel, grid=streams.shape[0], params=params)
+        return Launch(kernel, grid=(ceil_div(tokens, block_tokens), roles), params=params)
 
 
 class HyperHead(HyperConnection):
