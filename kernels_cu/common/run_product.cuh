@@ -33,16 +33,23 @@ __device__ void add_multiple(Run<float>& sums, float factor, const Run<Element>&
   for (int i = 0; i < RUN; ++i) sums[i] = fmaf(factor, values[i], sums[i]);
 }
 
+// The left side of one step, from two pairs of each run.
+template <typename Half, int N>
+__device__ Fragment fragment_of(const Vector<Half, N>& upper, const Vector<Half, N>& lower,
+                                int pair) {
+  Fragment a;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) a[i] = (i % 2 ? lower : upper).pairs[pair + i / 2];
+  return a;
+}
+
 // sums += a b^T over one RUN_STEP, for the upper and lower 8 rows of a, and 8 rows of b.
 template <typename Half>
 __device__ void multiply_runs(Accumulator<RUN_ROWS>& sums, const Run<Half>& upper,
                               const Run<Half>& lower, const Run<Half>& b) {
 #pragma unroll
   for (int pair = 0; pair < RUN / 2; pair += 2) {
-    Fragment a;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = (i % 2 ? lower : upper).pairs[pair + i / 2];
-    mma<Half>(sums, a, b.pairs[pair], b.pairs[pair + 1]);
+    mma<Half>(sums, fragment_of(upper, lower, pair), b.pairs[pair], b.pairs[pair + 1]);
   }
 }
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from rtkernels.ops.common.ranges import check_range
-from rtkernels.ops.common.run_product import RUN, RUN_ROWS, RUN_STEP
-from rtkernels.ops.common.tiling import WARP_SIZE, ceil_div, round_up, vector_size
+from rtkernels.ops.common.run_product import RUN
+from rtkernels.ops.common.tiling import round_up
 from rtkernels.ops.common.views import with_leading_axes
+from rtkernels.ops.lora.kernels import MAX_PARTS, Problem
 from rtkernels.runtime import (
     ALL_FLOATS,
     HALVES,
@@ -16,7 +16,6 @@ from rtkernels.runtime import (
     Array,
     Device,
     DType,
-    Kernel,
     Launch,
     Op,
     Spec,
@@ -24,13 +23,7 @@ from rtkernels.runtime import (
 from rtkernels.runtime.index_check import IndexRange, offsets_range
 from rtkernels.runtime.spec import ShapePattern
 
-TILE_ROWS = WARP_SIZE  # as in lora/adapters.cuh
-MAX_PARTS = 8  # as in lora/lora_expand.cu
 MAX_RANK, MAX_WIDTH, MAX_COUNT = 2**12, 2**22, 2**30
-SHRINK_WARPS, EXPAND_WARPS = 16, 4
-WARPS_PER_SM = 64  # four waves, of which some find no matrix left and end at once
-FEATURE_TILES = 4
-FEW_ROWS = 256  # up to which the ranks are spread over as many blocks as can be
 
 
 def add_lora(
@@ -144,53 +137,18 @@ class AddLora(Op):
                 yield self.tokens, None, self.adapter_ids.size - 1
 
     def plan(self, y: Spec, device: Device) -> Iterator[Launch]:
-        (rows, depth), max_rank, widths = self.x.shape, self.b.shape[-1], self.widths
+        rows, max_rank, widths = self.x.shape[0], self.b.shape[-1], self.widths
         check_range("the number of rows", rows, 0, MAX_COUNT)
         if self.b.size == 0:
             return
         a, b = (self._by_expert(matrices) for matrices in (self.a, self.b))
         low_dtype = DType.float32 if y.dtype == DType.float16 else y.dtype
         low = Spec((rows, len(widths), round_up(max_rank, RUN)), low_dtype)
-        shared = dict(adapters=self._adapters(), low=low)
-
-        tiles = 1 if rows <= FEW_ROWS else min(ceil_div(max_rank, RUN_ROWS), FEATURE_TILES)
-        part_blocks = ceil_div(max_rank, tiles * RUN_ROWS)
-        yield Launch(
-            self._kernel("shrink", SHRINK_WARPS, tiles, vector_size(depth, self.x, a)),
-            grid=self._grid(len(widths) * part_blocks, SHRINK_WARPS, device),
-            params=dict(shared, x=self.x, a=a, depth=depth, part_blocks=part_blocks),
-        )
-
-        piece, y_piece = vector_size(max_rank, low, b), vector_size(math.gcd(*widths), y)
-        warps = sum(ceil_div(width, RUN_STEP) for width in widths)
-        padded_widths = [*widths, *[0] * (MAX_PARTS - len(widths))]
-        yield Launch(
-            self._kernel("expand", EXPAND_WARPS, FEATURE_TILES, piece, Y_PIECE=y_piece),
-            grid=self._grid(ceil_div(warps, EXPAND_WARPS), EXPAND_WARPS, device),
-            params=dict(shared, b=b, scales=self.scales, y=y, widths=padded_widths),
-        )
+        problem = Problem(y, self.x, a, b, low, self.scales, widths, self._adapters())
+        yield from problem.launches(device)
 
     def _by_expert(self, matrices: Spec) -> Spec:
         return matrices if self.offsets else with_leading_axes(matrices, 4).permute(1, 0, 2, 3)
-
-    def _kernel(self, name: str, warps: int, tiles: int, piece: int, **constants: Any) -> Kernel:
-        return Kernel(
-            f"lora/lora_{name}.cu",
-            THREADS=warps * WARP_SIZE,
-            T=self.x.dtype,
-            Weight=self.b.dtype,
-            PIECE=piece,
-            FEATURE_TILES=tiles,
-            HAS_EXPERTS=self.offsets is not None,
-            **constants,
-        )
-
-    def _grid(self, tile_blocks: int, warps: int, device: Device) -> tuple[int, int, int]:
-        """While there are few tiles, their matrices are shared out among more blocks."""
-        tiles = ceil_div(self.x.shape[0], TILE_ROWS)
-        most_groups = min(math.prod(self.b.shape[:-2]), TILE_ROWS, self.x.shape[0])
-        room = WARPS_PER_SM * device.multiprocessors // (tiles * tile_blocks * warps)
-        return tiles, tile_blocks, max(min(room, most_groups), 1)
 
     def _adapters(self) -> dict[str, object]:
         ids, max_rank = self.adapter_ids, self.b.shape[-1]

@@ -17,6 +17,8 @@ from tests.support import (
     xp,
 )
 
+over_kernels = pytest.mark.parametrize("rows", [9, 530])
+
 
 def random_call(rng, rows, depth, parts, ranks, dtype="bfloat16", weight_dtype=None):
     """What lies past each adapter's rank is NaN."""
@@ -43,7 +45,7 @@ def check(call):
     assert_close(call["y"], expected, atol=4 * rounding_error(call["y"].dtype) * terms + 1e-5)
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(1, 2600), (45, 136), (290, 72)])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 2600), (45, 136), (530, 72)])
 def test_mixed_ranks_on_fused_qkv(rng, rows, depth):
     call = random_call(rng, rows, depth, (136, 40, 40), [40, 8, 0, 13, 16])
     assign(call["adapter_ids"][:1], 0)
@@ -51,17 +53,19 @@ def test_mixed_ranks_on_fused_qkv(rng, rows, depth):
     check(call)
 
 
-def test_odd_sizes_and_views_with_float32_adapters(rng):
-    call = random_call(rng, 9, 37, (5, 0, 34), [3, 1], "float16", "float32")
+@over_kernels
+def test_odd_sizes_and_views_with_float32_adapters(rng, rows):
+    call = random_call(rng, rows, 37, (5, 0, 34), [3, 1], "float16", "float32")
     y = Padded(call["y"].shape, "float16", shift=1)
     check(call | dict(y=assign(y.array, host(call["y"]))))
     y.assert_padding_untouched()
 
 
-def test_neither_the_adapters_nor_the_low_rank_values_need_fit_float16(rng):
-    call = random_call(rng, 9, 37, (5, 0, 34), [3, 1], "float16", "float32")
-    for x, a, b in (1e4, 1e2, 1e-3), (1e-3, 1e-3, 1e4), (1, 1e-7, 1e7), (1, 1e7, 1e-7):
-        factors = dict(y=0, x=x, a=a, b=b)
+@over_kernels
+def test_neither_the_adapters_nor_the_low_rank_values_need_fit_float16(rng, rows):
+    call = random_call(rng, rows, 37, (5, 0, 34), [3, 1], "float16", "float32")
+    for x, a, b in (13, 7, -10), (-10, -10, 13), (0, -23, 23), (0, 23, -23):
+        factors = dict(y=0, x=2.0**x, a=2.0**a, b=2.0**b)  # which leave the adapters 11 bits
         check(call | {n: device(f * host(call[n]), call[n].dtype) for n, f in factors.items()})
 
 
@@ -71,15 +75,16 @@ def test_one_adapter_for_all(rng):
 
 
 def test_a_row_does_not_depend_on_the_others(rng):
-    call = random_call(rng, 290, 1096, (40,), [40, 8])
+    call = random_call(rng, 530, 1096, (40,), [40, 8])
     few = {name: call[name][30:37] for name in ("y", "x", "adapter_ids")}
     alone = rk.add_lora(**call | few | dict(y=device(host(few["y"]), "bfloat16")))
     assert_same_bits(alone, rk.add_lora(**call)[30:37])
 
 
-def test_experts(rng):
+@pytest.mark.parametrize("tokens", [21, 270])
+def test_experts(rng, tokens):
     """The recipe of docs/lora.md, against weights that have each token's adapter merged in."""
-    tokens, hidden, inner, experts, rank = 21, 64, 40, 3, 8
+    hidden, inner, experts, rank = 64, 40, 3, 8
     x, weights = normal(rng, (tokens, hidden), "float16"), normal(rng, (tokens, 2), "float32")
     ids, adapters = rng.integers(-1, experts, (tokens, 2)), rng.integers(-1, 2, tokens)
 
