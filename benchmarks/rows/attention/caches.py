@@ -54,8 +54,13 @@ def decode(quantize: Quantize, scale_bytes: int, batch: int = 64, keys: int = 40
         baselines=[],
         read_bytes=2 * batch * keys * KV_HEADS * (HEAD_DIM // 2 + scale_bytes),
     )
-    case = _quantized(plain, quantize)
-    return dataclasses.replace(case, baselines=[], reference=case.baselines[0])
+
+    def reference(quantized: list[Any], _: object) -> Any:
+        """In float16: keys that are rounded to bfloat16 err three times as much as our kernel."""
+        q, *caches = quantized
+        return plain.ours(q.half(), *(rk.dequantize(x, dtype=torch.float16) for x in caches))
+
+    return dataclasses.replace(_quantized(plain, quantize), baselines=[], reference=reference)
 
 
 def prefill(quantize: Quantize, batch: int = 4, length: int = 4096) -> Case:
