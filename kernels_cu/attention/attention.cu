@@ -23,20 +23,18 @@ __device__ __forceinline__ void attend_and_write(const Params& params, const Pie
                                                  int kv_head) {
   const Output& output = params.problem.output;
   Buffers& buffers = shared_memory<Shared>().buffers;
-  const auto write = [&](int first_row, int num_rows) {
-    for_each_run(num_rows, [&](int staged_row, int column) {
-      const auto state = merge_key_warps(buffers.results, staged_row, column);
-      const int row = first_row + staged_row;
+  WarpResults results = attend(buffers.inputs, params.problem, params.groups, piece, kv_head);
+  results.hand_out(buffers.results, piece.tile.num_rows, [&](int row) {
+    const RowPlace place = output.place(piece.tile, kv_head, row);
+    return [&, row, place](int column, const State<RESULT_COLUMNS>& state) {
       if (piece.slot == NOT_SPLIT) {
-        output.write(output.place(piece.tile, kv_head, row), column, state);
+        output.write(place, column, state);
       } else {
         params.splits.write(piece.slot, kv_head, row, column, state);
       }
-    });
-  };
-  attend(buffers, params.problem, params.groups, piece, kv_head, write);
-  write(0, count_first_rows(piece.tile));
-  __syncthreads();  // the next piece's inputs take the results' place
+    };
+  });
+  if (SPLITS_KEYS) __syncthreads();  // before the next piece's inputs come
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/problem.cuh"
-#include "attention/tiles.cuh"
+#include "attention/tile_part.cuh"
 #include "kv_cache/groups.cuh"
 
 struct KeyAndValueGroups {
@@ -36,16 +36,11 @@ struct GroupTable {
     return widen_pair<float16, float8_e4m3fn>(bytes, 0);
   }
 
-  // Two `read_fragment`s of a tile of codes, side by side, times their scales.
-  template <bool TRANSPOSED, typename Tile>
-  __device__ void read(Fragment (&fragments)[2], Tile& tile, uint32_t first_key,
-                       uint32_t first_column) const {
-    const uint32_t lane = lane_index();
-    const auto* start = tile.at(first_key + lane % FRAGMENT, first_column / 2);
-    uint32_t codes[2];
-    TRANSPOSED ? ldmatrix_transposed(codes, start) : ldmatrix(codes, start);
-    // A word has two units of one key, or if it is transposed one unit of two keys.
-    const uint32_t unit = TRANSPOSED ? lane / ROW_LANES : lane % ROW_LANES * 2;
+  // Multiplies the codes that `TilePart::right` gave by their scales.
+  template <bool TRANSPOSED>
+  __device__ void scale(RightFragments<2>& right, uint32_t first_key, uint32_t first_column) const {
+    // A word had two units of one key, or if it is transposed one unit of two keys.
+    const uint32_t lane = lane_index(), unit = TRANSPOSED ? lane / ROW_LANES : lane % ROW_LANES * 2;
     const uint32_t group = first_column / GROUP_CHANNELS + unit * UNIT_CODES / GROUP_CHANNELS;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -53,9 +48,9 @@ struct GroupTable {
           first_key + 8 * half + (TRANSPOSED ? lane % ROW_LANES * 2 : lane / ROW_LANES);
       const uint32_t factors = pair(key, key + TRANSPOSED, group);
 #pragma unroll
-      for (int code = 0; code < 4; ++code) {
-        const uint32_t both = decode_apart<float16, float4_e2m1>(codes[half], code);
-        fragments[code / 2][code % 2 * 2 + half] = fma_pair<float16>(both, factors, codes::SIGNS);
+      for (int code = 0; code < UNIT_CODES; ++code) {
+        uint32_t& both = right.template of_code<TRANSPOSED>(half, code);
+        both = fma_pair<float16>(both, factors, codes::SIGNS);
       }
     }
   }

@@ -95,27 +95,27 @@ struct Softmax {
     return __all_sync(FULL_WARP, holds);
   }
 
-  // Turns scores into weights, times the `value_scales` if each value has one. Gives the factors by
-  // which earlier weighted values must shrink.
-  template <int SLACK = 0, int KEYS>
-  __device__ PerRow weigh(Accumulator<KEYS>& scores, const QueryRow (&rows)[2],
-                          const float* value_scales) {
-    PerRow factors = {rows[0].softmax_factor(), rows[1].softmax_factor()};
-    PerRow offsets = peak, shrink = {1.0f, 1.0f};
-    if (SLACK == 0 || !peaks_hold<SLACK>(scores, factors)) {
-      const PerRow greatest = greatest_scores(scores);
+  // `raise_peak` for both rows' greatest scores. It sets the `factors` and `offsets` with which
+  // `exponentiate` then weighs these.
+  template <int SLACK, int KEYS>
+  __device__ void raise_peaks(const Accumulator<KEYS>& scores, PerRow& factors, PerRow& offsets,
+                              PerRow& shrink) {
+    const PerRow greatest = greatest_scores(scores);
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float logit = __fmul_rn(greatest[row], factors[row]);
-        shrink[row] = raise_peak<SLACK>(row, logit);
-        offsets[row] = peak[row];
-        if constexpr (!MODIFIES_SCORES) {
-          // float16 has room for 2^(SLACK + 4).
-          factors[row] = bounded_factor<26>(factors[row], greatest[row]);
-          offsets[row] = fmaf(greatest[row], factors[row], peak[row] - logit);
-        }
+    for (int row = 0; row < 2; ++row) {
+      const float logit = __fmul_rn(greatest[row], factors[row]);
+      shrink[row] = raise_peak<SLACK>(row, logit);
+      offsets[row] = peak[row];
+      if constexpr (!MODIFIES_SCORES) {
+        // float16 has room for 2^(SLACK + 4).
+        factors[row] = bounded_factor<26>(factors[row], greatest[row]);
+        offsets[row] = fmaf(greatest[row], factors[row], peak[row] - logit);
       }
     }
+  }
+
+  template <int KEYS>
+  __device__ void exponentiate(Accumulator<KEYS>& scores, PerRow factors, PerRow offsets) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
@@ -125,6 +125,18 @@ struct Softmax {
         sum[row] += score;
       }
     }
+  }
+
+  // Turns scores into weights, times the `value_scales` if each value has one. Gives the factors by
+  // which earlier weighted values must shrink.
+  template <int SLACK = 0, int KEYS>
+  __device__ PerRow weigh(Accumulator<KEYS>& scores, const QueryRow (&rows)[2],
+                          const float* value_scales) {
+    PerRow factors = {rows[0].softmax_factor(), rows[1].softmax_factor()};
+    PerRow offsets = peak, shrink = {1.0f, 1.0f};
+    if (SLACK == 0 || !peaks_hold<SLACK>(scores, factors))
+      raise_peaks<SLACK>(scores, factors, offsets, shrink);
+    exponentiate(scores, factors, offsets);
     if (SCALES_EACH_VALUE) scale_keys(scores, value_scales);
     return HAS_UNITS ? keep_in_range(scores, shrink) : shrink;
   }

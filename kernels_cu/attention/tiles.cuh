@@ -26,10 +26,25 @@ __device__ constexpr int channel_of(int block, int unit) {
   return block / UNIT_CODES * CHUNK_CODES + unit * UNIT_CODES + block % UNIT_CODES;
 }
 
+// What a widened e2m1 code counts in. It keeps its exponent's bias, and even so its product with an
+// e4m3 scale is exact in float16.
+constexpr float NVFP4_UNIT = 0x1p14f;
+
 // Code `index` of both units of a word.
 template <typename As, typename Code>
 __device__ uint32_t widen(uint32_t codes, int index) {
-  if constexpr (is_same<Code, float8_e4m3fn> && HAS_FP8_INSTRUCTIONS) {
+  if constexpr (is_same<Code, float4_e2m1>) {
+    // The upper bytes of four float16: a sign, then after three zeros the code's other bits.
+    const uint32_t signs = index % 2 ? codes : codes << 4,
+                   others = index % 2 ? codes >> 3 : codes << 1;
+    const uint32_t bytes = mask_and_flip(signs, 0x80808080, others & 0x0E0E0E0E);
+    return __byte_perm(bytes, 0, index / 2 ? 0x3414 : 0x2404);
+  } else if constexpr (is_same<Code, int4_t> && is_same<As, float16>) {
+    if (index % 2 == 0) return decode_apart<As, Code>(codes, index);
+    // An upper code needs no shift: after 1024, it counts in sixteens.
+    const uint32_t biased = mask_and_flip(codes >> index / 2 * 8, 0x00F000F0, 0x64806480);
+    return fma_pair<As>(biased, codes::powers_of_two<As>(-4), 0xD480D480);  // less 72
+  } else if constexpr (is_same<Code, float8_e4m3fn> && HAS_FP8_INSTRUCTIONS) {
     return widen_pair<As, Code>(__byte_perm(codes, 0, 0x3120), index);
   } else {
     return decode_apart<As, Code>(codes, index);
@@ -75,18 +90,6 @@ __device__ auto one_of_each_unit(const Vector<Source, 8>& run, int first) {
 template <typename Element, int ROWS, int COLUMNS>
 using HeadTile = SharedTile<Element, ROWS, COLUMNS / PACKING<Element>, Swizzle::rows>;
 
-// `tile.at`, where a column is `first` + `offset`. Latent codes take so many addresses that they
-// spill on cards before Hopper. There, whole lines are added apart, which takes no register.
-template <typename Tile>
-__device__ auto* fragment_row(Tile& tile, uint32_t row, uint32_t first, uint32_t offset = 0) {
-  constexpr uint32_t LINE = LINE_CHUNKS * Tile::CHUNK;
-  if constexpr (HAS_LATENT && sizeof(Cached) == 1 && __CUDA_ARCH__ < 900) {
-    return tile.at(row, first % LINE + offset) + first / LINE * LINE;
-  } else {
-    return tile.at(row, first + offset);
-  }
-}
-
 // The 16 x 16 elements from here: matrix m is at row 8 * (m % 2) and column 8 * (m / 2). Codes that
 // are read as they are come in twice the columns.
 template <typename As, bool TRANSPOSED = false, typename Tile>
@@ -95,10 +98,10 @@ __device__ Fragment read_fragment(Tile& tile, uint32_t first_row, uint32_t first
   const uint32_t lane = threadIdx.x % WARP_SIZE, row = first_row + lane % FRAGMENT;
   Fragment matrices;
   if constexpr (sizeof(Element) == sizeof(As)) {
-    const Element* start = fragment_row(tile, row, first_column, lane / FRAGMENT * Tile::CHUNK);
+    const Element* start = tile.at(row, first_column + lane / FRAGMENT * Tile::CHUNK);
     TRANSPOSED ? ldmatrix_transposed(matrices.elements, start) : ldmatrix(matrices.elements, start);
   } else {
-    const Element* start = fragment_row(tile, row, first_column / CHUNK_CODES * Tile::CHUNK);
+    const Element* start = tile.at(row, first_column / CHUNK_CODES * Tile::CHUNK);
     const int first_code = first_column % CHUNK_CODES / 8;
     uint32_t bytes[2];
     TRANSPOSED ? ldmatrix_transposed(bytes, start) : ldmatrix(bytes, start);

@@ -12,7 +12,7 @@
 #include "common/ptx/sync.cuh"
 #include "sparse/index_turn.cuh"
 
-static_assert(HEAD_DIM == 0 && VALUE_WARPS == 1);
+static_assert(HEAD_DIM == 0 && VALUE_WARPS == 1 && SLABS == 1 && STAGES > 1);
 
 struct Params {
   Turn turn;
@@ -57,26 +57,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   const KeyAndValueGroups no_groups = {};
   KeyLoader loader(p, no_groups, piece, 0);
   start_copies(inputs, loader, p, tile, 0);
-  QueryRow rows[2] = {query_row(p, request, tile, 0, warp.thread_row(0)),
-                      query_row(p, request, tile, 0, warp.thread_row(1))};
-  const PerRow base = prepare_queries(inputs, p, piece, 0, rows, warp);
+  QueryRow rows[SLABS][2];
+  const Scorer scorer = prepare_queries(inputs, p, piece, 0, rows, warp);
 
   for (uint32_t step = 0; step < piece.key_tiles.size(); ++step) {
     const int stage = step % STAGES, first_key = (first_tile + step) * TILE_KEYS + warp.key;
-    loader.wait_for_oldest(inputs, stage);
+    loader.wait_for_keys(inputs, stage);
     if (warp.row < tile.num_rows) {
       // No mask is needed for causality: a query's own block is kept whatever its score.
       const auto& holes = inputs.holes[stage][warp.key_warp];
-      Scores scores;
-      multiply(scores, base, inputs, stage, warp, first_key);
-      if (holes.any()) mask_outside_window(scores, rows, first_key, holes.of_thread());
+      Scores scores[SLABS];
+      scorer.multiply(scores, inputs, stage, warp, first_key);
+      if (holes.any()) mask_outside_window(scores[0], rows[0], first_key, holes.of_thread());
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int row = warp.thread_row(i);
         float* runs = turn.scores.row(blockIdx.x + row / HEADS, row % HEADS);
-        write_greatest(row < tile.num_rows ? runs : nullptr, scores, i, first_key, count);
+        write_greatest(row < tile.num_rows ? runs : nullptr, scores[0], i, first_key, count);
       }
     }
-    loader.replace_oldest(inputs, stage);
+    loader.release(inputs, stage);
   }
 }

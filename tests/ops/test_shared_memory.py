@@ -7,6 +7,7 @@ import pytest
 import rtkernels as rk
 from rtkernels.backends.cuda.nvrtc import compile_offline
 from rtkernels.ops.attention import portable
+from rtkernels.ops.attention.tiles import input_bytes
 from rtkernels.runtime.device import PORTABLE_SHARED_BYTES, TYPICAL_DEVICES
 from rtkernels.runtime.recording import record
 
@@ -80,7 +81,7 @@ def test_attention(shared_bytes, monkeypatch):
 
     def note_bound(file, problem, tiles, **constants):
         kernel = make_kernel(file, problem, tiles, **constants)
-        bounds[kernel] = portable.input_bytes(problem, tiles)
+        bounds[kernel] = input_bytes(problem, tiles)
         return kernel
 
     monkeypatch.setattr(portable, "kernel", note_bound)

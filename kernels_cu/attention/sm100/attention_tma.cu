@@ -1,21 +1,21 @@
 // Prefill on attend.cuh and mma.sync, fed by TMA. For the cards that have TMA but no wgmma.
 //
-// A block takes a whole tile of 128 rows. Each of its eight warps brings eight keys of every tile
-// of keys: as boxes if it may read them all, and else with cp.async, which puts zeros for the rest.
-// The warps meet only on the ring's mbarriers.
+// A block takes a whole tile of rows. A tile of keys comes in boxes, each of which some of the
+// warps share. They take turns to load it if they may read all its keys, and else each copies its
+// own with cp.async, which puts zeros for the rest. The warps meet only on the ring's mbarriers.
 //
-// Constants: those of attention/attend.cuh.
+// Constants: those of attention/attend.cuh, and BOX_KEYS.
 
 #include "attention/attend.cuh"
 #include "attention/padding.cuh"
-#include "common/pipeline.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/ptx/tma.cuh"
 
-static_assert(USES_TMA && COPIED_KEYS == 8 && !HAS_KEY_SCALES && !HAS_RUNS && !HAS_ROPE);
+static_assert(USES_TMA && BOX_KEYS % COPIED_KEYS == 0 && KEYS_ADJOIN && !HAS_KEY_SCALES &&
+              !HAS_RUNS && !HAS_ROPE);
 
 struct Params {
-  TensorMap k;  // in boxes of COPIED_KEYS keys by a line
+  TensorMap k;  // in boxes of BOX_KEYS keys by a line
   TensorMap v;
   Problem problem;
   KeyAndValueGroups groups;
@@ -23,8 +23,12 @@ struct Params {
 
 struct Shared {
   Buffers buffers;
-  Pipeline<STAGES> pipeline;
 };
+
+// A stage has a slot for its keys and one for its values. If there is one to spare, a load waits
+// only for the slot before the last, so that a scheduler's two warps can be a product apart.
+constexpr int SLOTS = 2 * STAGES;
+constexpr int AHEAD = STAGES > 1 ? SLOTS - 2 : 1;
 
 class BoxLoader : KeyLoader {
  public:
@@ -32,69 +36,102 @@ class BoxLoader : KeyLoader {
                        int kv_head, const Params& params)
       : KeyLoader(p, groups, piece, kv_head), params(params), tiles_left(piece.key_tiles.size()) {}
 
-  // Commits a group of copies too, by which `prepare_queries` counts.
-  __device__ void copy_next(Inputs& inputs, int) {
-    if (tiles_left > 0) {
-      load_tile(inputs, pipeline().acquire(loaded));
-      loaded.advance();
-      --tiles_left;
-      first_key += TILE_KEYS;
-      read_table();
+  // Commits groups of copies too, by which `prepare_queries` counts.
+  __device__ void start(Inputs& inputs) {
+#pragma unroll 1
+    for (int slot = 0; slot < AHEAD; slot += 2) {
+      load_next<KEYS>(inputs);
+      if (AHEAD > 1) load_next<VALUES>(inputs);
     }
-    cp_async_commit();
+    for (int i = 0; i < FIRST_COPIES; ++i) cp_async_commit();
   }
 
-  __device__ void wait_for_oldest(Inputs&, int) { pipeline().wait_filled(read); }
+  __device__ void wait_for_keys(Inputs& inputs, int) {
+    load_next<AHEAD % 2 ? VALUES : KEYS>(inputs);
+    pipeline().wait_filled(read);
+  }
 
-  // With stages to spare, it refills the one before, which the other warps have left by now.
-  __device__ void replace_oldest(Inputs& inputs, int stage) {
+  __device__ void wait_for_values(Inputs& inputs) {
+    leave_slot();
+    load_next<AHEAD % 2 ? KEYS : VALUES>(inputs);
+    pipeline().wait_filled(read);
+  }
+
+  __device__ void release(Inputs&, int) { leave_slot(); }
+
+ private:
+  __device__ static Pipeline<SLOTS>& pipeline() {
+    return shared_memory<Shared>().buffers.inputs.pipeline;
+  }
+
+  __device__ void leave_slot() {
     __syncwarp();
     if (lane_index() == 0) pipeline().release(read);
-    if (STAGES == 2 || read.stage != loaded.stage) copy_next(inputs, stage);
     read.advance();
   }
 
- private:
-  __device__ static Pipeline<STAGES>& pipeline() { return shared_memory<Shared>().pipeline; }
+  template <Sides SIDE>
+  __device__ void load_next(Inputs& inputs) {
+    if (tiles_left == 0) return;
+    load_tile<SIDE>(inputs, loaded.stage / 2);
+    loaded.advance();
+    if (SIDE == VALUES) {
+      --tiles_left;
+      advance();
+    }
+  }
 
-  __device__ void load_tile(Inputs& inputs, Mbarrier& landed) {
-    const int key = first_key + row_of(threadIdx.x);
+  // Every warp arrives, but only one that writes has to wait for the slot.
+  template <Sides SIDE>
+  __device__ void load_tile(Inputs& inputs, int stage) {
+    constexpr uint32_t BOX_WARPS = BOX_KEYS / COPIED_KEYS;
+    const uint32_t warp = threadIdx.x / WARP_SIZE, row = warp / BOX_WARPS * BOX_KEYS;
+    const int key = first_key + row;
     const KeyPlace at = p.place(request, key, entry);
-    if (__any_sync(FULL_WARP, !(keys.has(key) && at.exists()))) {
-      copy_tile(inputs, loaded.stage);
+    Mbarrier& landed = pipeline().filled[loaded.stage];
+    auto& [k, v] = inputs.stages[stage];
+    if (__builtin_expect(!keys.covers({key, key + BOX_KEYS}) || !at.exists(), false)) {
+      pipeline().acquire(loaded);
+      copy_tile<SIDE>(inputs, stage);
+      has_copied = true;
       landed.hold_for_cp_async();
       __syncwarp();
       if (lane_index() == 0) landed.arrive();
-    } else {
-      if (IS_PAGED) note_holes(inputs, loaded.stage, false);
-      if (lane_index() == 0) {
-        fence_async_shared();  // cp.async may have filled these rows last
-        landed.arrive_expecting(sizeof(Stage) / TILE_KEYS * COPIED_KEYS);
-        load_boxes(inputs.stages[loaded.stage].k, params.k, at, landed);
-        load_boxes(inputs.stages[loaded.stage].v, params.v, at, landed);
+    } else if ((warp + tiles_left) % BOX_WARPS != 0) {
+      if (lane_index() == 0) landed.arrive();
+    } else if (lane_index() == 0) {
+      pipeline().acquire(loaded);
+#pragma unroll
+      for (int i = 0; IS_PAGED && SIDE == KEYS && i < BOX_WARPS; ++i) {
+        inputs.holes[stage][0].words[row / COPIED_KEYS + i] = 0;
       }
+      if (has_copied) fence_async_shared();
+      landed.arrive_expecting((SIDE == KEYS ? sizeof(k) : sizeof(v)) / TILE_KEYS * BOX_KEYS);
+      if (SIDE == KEYS) load_boxes(k, row, params.k, at, landed);
+      if (SIDE == VALUES) load_boxes(v, row, params.v, at, landed);
     }
     __syncwarp();
   }
 
   template <typename Tile>
-  __device__ void load_boxes(Tile& tile, const TensorMap& map, KeyPlace at,
+  __device__ void load_boxes(Tile& tile, int row, const TensorMap& map, KeyPlace at,
                              Mbarrier& landed) const {
     const int page = min(int(at.page), p.num_pages - 1);  // packed requests share one
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; ++panel) {
       const int column = panel * LINE_BYTES / sizeof(Cached);
-      tma_load(tile.at(row_of(0), column), map,
-               {int(layer), page, int(at.slot), int(kv_head), column}, landed);
+      tma_load(tile.at(row, column), map, {int(layer), page, int(at.slot), int(kv_head), column},
+               landed);
     }
   }
 
   const Params& params;
   int tiles_left;
-  Slot<STAGES> loaded = {}, read = {};
+  bool has_copied = false;  // with cp.async, into rows that a box may fill next
+  Slot<SLOTS> loaded = {}, read = {};
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     attention_tma(const __grid_constant__ Params params) {
   const Problem& p = params.problem;
   const int kv_head = blockIdx.x % p.num_kv_heads;
@@ -103,17 +140,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) {
     prefetch_tensor_map(params.k);
     prefetch_tensor_map(params.v);
-    shared_memory<Shared>().pipeline.init(QUERY_WARPS, QUERY_WARPS);
+    buffers.inputs.pipeline.init(QUERY_WARPS, QUERY_WARPS);
   }
   __syncthreads();
   release_next_kernel();
   wait_for_prior_kernel();
 
   visit_whole_tile<TILE_ROWS, TILE_KEYS>(p, number, [&](const Piece& piece) {
-    attend<BoxLoader>(buffers, p, params.groups, piece, kv_head, nullptr, params);
-    for_each_run(piece.tile.num_rows, [&](int row, int column) {
+    WarpResults results =
+        attend<BoxLoader>(buffers.inputs, p, params.groups, piece, kv_head, params);
+    results.hand_out(buffers.results, piece.tile.num_rows, [&](int row) {
       const RowPlace place = p.output.place(piece.tile, kv_head, row);
-      p.output.write(place, column, merge_key_warps(buffers.results, row, column));
+      return [&, place](int column, auto& state) { p.output.write(place, column, state); };
     });
   });
   write_padding<QUERY_WARPS>(p, threadIdx.x / WARP_SIZE);

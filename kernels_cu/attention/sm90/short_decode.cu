@@ -77,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     if (index > 0) cluster_sync();  // all inboxes are free again
     const Piece piece = own_piece(p, request, index, rank);
     const uint32_t own_rows = (piece.tile.num_rows + CLUSTER - 1 - rank) / CLUSTER;
-    attend(buffers, p, params.groups, piece, kv_head);
+    attend(buffers.inputs, p, params.groups, piece, kv_head)
+        .stage(buffers.results, 0, piece.tile.num_rows);
     // Not sooner: clusters placed beside running ones are at times slower
     // (H100, one request of 16384 keys: 25.8 us, against 29.1).
     release_next_kernel();

@@ -17,6 +17,7 @@ from rtkernels.ops.attention.operands import Operand, check_operand
 from rtkernels.ops.attention.options import MAX_COMPRESS_RATIO, MAX_HEAD_DIM, MAX_LENGTH, Results
 from rtkernels.ops.attention.problem import Keys, Problem, Spans
 from rtkernels.ops.attention.splits import NO_SPLITS, Splits
+from rtkernels.ops.attention.tiles import tiles_for
 
 __all__ = [
     "MAX_COMPRESS_RATIO",
@@ -45,5 +46,6 @@ __all__ = [
     "pack_bits",
     "paged_attention",
     "portable",
+    "tiles_for",
     "without_channels",
 ]

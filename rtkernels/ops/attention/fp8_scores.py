@@ -5,6 +5,7 @@ import functools
 from rtkernels.ops.attention import portable
 from rtkernels.ops.attention.operands import element_of
 from rtkernels.ops.attention.problem import Problem
+from rtkernels.ops.attention.tiles import MAX_TILE_ROWS
 from rtkernels.runtime import Device, DType, Feature, Implementation
 
 FP8 = DType.float8_e4m3fn, DType.float8_e5m2
@@ -22,7 +23,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 def kind(problem: Problem) -> object:
     """The problems for which one trial counts."""
     types = str(element_of(problem.options.q)), str(element_of(problem.keys.k))
-    is_prefill = problem.likely_max_queries * problem.group > portable.MAX_TILE_ROWS
+    is_prefill = problem.likely_max_queries * problem.group > MAX_TILE_ROWS
     return types, problem.head_dim, problem.value_dim, problem.is_paged, is_prefill
 
 

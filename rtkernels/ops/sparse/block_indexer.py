@@ -4,7 +4,14 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
-from rtkernels.ops.attention import Operand, Problem, cache_as_one_head, portable, without_channels
+from rtkernels.ops.attention import (
+    Operand,
+    Problem,
+    cache_as_one_head,
+    portable,
+    tiles_for,
+    without_channels,
+)
 from rtkernels.ops.common.formats import Quantized
 from rtkernels.ops.common.quantized_argument import values_of
 from rtkernels.ops.common.ranges import check_range
@@ -109,7 +116,7 @@ class IndexerSelectBlocks(Op):
     def plan(self, results: tuple[Spec, Spec], device: Device) -> Iterator[Launch]:
         problem, (table, counts) = self._problem(), results
         heads = problem.heads
-        tiles = portable.tiles_for(problem, problem.likely_max_queries * heads)
+        tiles = tiles_for(problem, problem.likely_max_queries * heads)
         run_keys = math.gcd(self.block_size, tiles.warp_keys)
         sizes = dict(BLOCK_KEYS=self.block_size, RUN_KEYS=run_keys)
         score = portable.kernel("sparse/block_scores.cu", problem, tiles, HEADS=heads, **sizes)

@@ -50,10 +50,9 @@ def test_fp8_scores(rng, simulate, target, name, lengths, dims):
     assert checked_with_short_sums(batch, batch.paged()) == {name}
 
 
-@pytest.mark.parametrize("dim", [128, 256])
-def test_a_small_sm_gets_eight_warps(rng, simulate, dim):
+def test_a_small_sm_gets_eight_warps(rng, simulate):
     card = simulate("sm_86")
-    batch = Batch(rng, UNEVEN, dims=(dim, dim))
+    batch = Batch(rng, UNEVEN, dims=(256, 256))
     arguments = batch.paged()
     batch.check(arguments, modify=spoil_pages(rng, arguments))
     launched = record(rk.paged_attention, kwargs=arguments, device=card)

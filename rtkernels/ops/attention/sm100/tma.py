@@ -1,25 +1,35 @@
 """Prefill by the portable kernel's warps, fed by TMA (attention/sm100/attention_tma.cu)."""
 
+import dataclasses
+import math
 from collections.abc import Iterator
 
 from rtkernels.ops.attention import fp8_scores, portable
-from rtkernels.ops.attention.portable import FRAGMENT, LINE_BYTES, MAX_WARP_KEYS, Tiles
 from rtkernels.ops.attention.problem import Problem
+from rtkernels.ops.attention.tiles import (
+    LINE_BYTES,
+    MAX_WARP_COLUMNS,
+    MAX_WARP_KEYS,
+    TALL_TILE_ROWS,
+    WARPS,
+    Tiles,
+    fills_an_sm,
+    with_two_slabs,
+)
 from rtkernels.ops.common.tma import has_map
 from rtkernels.runtime import Device, Feature, Implementation, Launch, Spec, TensorMap
 
-WARPS = 8
-BOX_KEYS = MAX_WARP_KEYS // WARPS
-STAGES = 4, 3, 2
-ALIGNMENT_BYTES = 2048  # ahead of the stages, and for the barriers
+MOST_STAGES = 4
+MIN_BOX_KEYS = 8  # the rows of the swizzle
 
 
 def _tiles(problem: Problem, device: Device) -> Tiles | None:
-    """With the most stages that fit."""
+    """Of 128 rows, with the most stages that fit."""
     fp8 = Feature.fp8_mma in device.features and not fp8_scores.refusal(problem, device)
-    for stages in STAGES:
-        tiles = Tiles(WARPS, 1, 1, MAX_WARP_KEYS, stages, 1, multiplies_fp8=fp8, uses_tma=True)
-        if portable.shared_bytes(problem, tiles) + ALIGNMENT_BYTES <= device.shared_bytes:
+    one_slab = (Tiles(2 * WARPS, 1, 1, MAX_WARP_KEYS, n, 1) for n in range(MOST_STAGES, 1, -1))
+    for each in *with_two_slabs(problem, TALL_TILE_ROWS, MOST_STAGES), *one_slab:
+        tiles = dataclasses.replace(each, multiplies_fp8=fp8, uses_tma=True, refills_late=False)
+        if tiles.has_runs_in(problem) and fills_an_sm(device, problem, tiles):
             return tiles
     return None
 
@@ -29,7 +39,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return "Hopper has a core of its own"
     if not problem.is_plain or problem.has_key_scales or problem.options.batch_invariant:
         return "it has no rotation, 4-bit codes, scales per key or channel, or batch_invariant"
-    if problem.keys.run_starts or (problem.is_paged and problem.page_size % BOX_KEYS):
+    if problem.keys.run_starts or (problem.is_paged and problem.page_size % MIN_BOX_KEYS):
         return "a page is no multiple of 8 keys"
     if not (has_map(problem.k) and has_map(problem.v)):
         return "TMA needs rows that are aligned to 16 bytes"
@@ -37,15 +47,15 @@ def refusal(problem: Problem, device: Device) -> str | None:
         problem.likely_max_queries * problem.group,
         problem.total_tokens * problem.heads,
     )
-    if rows < WARPS * FRAGMENT or all_rows < WARPS * FRAGMENT * device.multiprocessors:
+    if rows < TALL_TILE_ROWS or all_rows < TALL_TILE_ROWS * device.multiprocessors:
         return "tiles of 128 rows would not fill the GPU"
-    if problem.value_dim > portable.MAX_WARP_COLUMNS or _tiles(problem, device) is None:
-        return "the heads are too large for two stages"
+    if problem.value_dim > MAX_WARP_COLUMNS or _tiles(problem, device) is None:
+        return "the heads are too large for its tiles"
     return None
 
 
-def _boxes(array: Spec) -> TensorMap:
-    return TensorMap(array, (1, 1, BOX_KEYS, 1, LINE_BYTES // array.dtype.itemsize))
+def _boxes(array: Spec, keys: int) -> TensorMap:
+    return TensorMap(array, (1, 1, keys, 1, LINE_BYTES // array.dtype.itemsize))
 
 
 def launches(problem: Problem, device: Device) -> Iterator[Launch]:
@@ -55,10 +65,13 @@ def launches(problem: Problem, device: Device) -> Iterator[Launch]:
         yield from portable.serve(problem, device, served, rows)
     tiles = _tiles(problem, device)
     assert tiles is not None
+    keys = math.gcd(tiles.keys, problem.page_size) if problem.is_paged else tiles.keys
     yield Launch(
-        portable.kernel("attention/sm100/attention_tma.cu", problem, tiles),
+        portable.kernel("attention/sm100/attention_tma.cu", problem, tiles, BOX_KEYS=keys),
         grid=portable.count_tile_numbers(problem, tiles.rows) * problem.kv_heads,
-        params=dict(portable.params(problem, long), k=_boxes(problem.k), v=_boxes(problem.v)),
+        params=dict(
+            portable.params(problem, long), k=_boxes(problem.k, keys), v=_boxes(problem.v, keys)
+        ),
     )
 
 

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 
 from rtkernels.ops.attention import portable
-from rtkernels.ops.attention.portable import Tiles
 from rtkernels.ops.attention.problem import Problem
+from rtkernels.ops.attention.tiles import STAGE_BYTES, WARPS, Tiles
 from rtkernels.ops.common.tiling import round_up
 from rtkernels.runtime import HOPPER, Device, Implementation
 
@@ -17,7 +17,7 @@ def _for_full_waves(problem: Problem, tiles: Tiles, device: Device) -> Tiles:
     64 requests of 1024 keys between two products.
     """
     stage_bytes = tiles.keys * (problem.head_dim + problem.value_dim) * problem.k.dtype.itemsize
-    if tiles.key_warps < portable.WARPS or stage_bytes != portable.STAGE_BYTES:
+    if tiles.key_warps < WARPS or stage_bytes != STAGE_BYTES:
         return tiles
     blocks = problem.num_requests * problem.kv_heads
     two, three = (round_up(blocks, count * device.multiprocessors) for count in (2, 3))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from rtkernels.ops.attention import portable
 from rtkernels.ops.attention.problem import Problem
+from rtkernels.ops.attention.tiles import FRAGMENT, Tiles, tiles_for
 from rtkernels.ops.common.tiling import ceil_div
 from rtkernels.runtime import Device, Feature, Implementation, Launch
 
@@ -22,10 +23,10 @@ MAX_STEPS = 32
 @dataclasses.dataclass(frozen=True)
 class Clusters:
     size: int
-    tiles: portable.Tiles
+    tiles: Tiles
 
 
-def choose_clusters(count: int, keys: int, tiles: portable.Tiles, sms: int) -> Clusters | None:
+def choose_clusters(count: int, keys: int, tiles: Tiles, sms: int) -> Clusters | None:
     """For `count` clusters with so many keys each. None where stream-K is faster."""
     if count > sms:
         return None
@@ -43,13 +44,13 @@ def _clusters_for(problem: Problem, device: Device) -> Clusters | None:
     return choose_clusters(
         problem.num_requests * problem.kv_heads,
         problem.likely_max_keys,
-        portable.tiles_for(problem, problem.likely_max_queries * problem.group),
+        tiles_for(problem, problem.likely_max_queries * problem.group),
         device.multiprocessors,
     )
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    if problem.likely_max_queries * problem.group > portable.FRAGMENT:
+    if problem.likely_max_queries * problem.group > FRAGMENT:
         return "a request has more than 16 rows for a KV head"
     if problem.options.batch_invariant:
         return "its split of the keys depends on the batch"
