@@ -3,6 +3,7 @@
 import pytest
 
 import rtkernels as rk
+from rtkernels.runtime.implementations import assuming_trials_won
 from rtkernels.runtime.recording import record
 from tests.ops.attention.batch import DECODES, Batch, spoil_pages
 from tests.ops.linear.test_later_cards import FP8, TMA, picked
@@ -31,6 +32,16 @@ def test_boxes_of_pages_with_holes(rng, simulate):
     modify = spoil_pages(rng, arguments)
     assert picked(batch.check, arguments, modify=modify)[1] == {TMA}
     assert picked(batch.check, batch.paged(8, layout="HND", layer=1))[1] == {TMA}
+
+
+def test_boxes_for_eight_warps(rng, simulate):
+    card = simulate("sm_120")
+    batch = Batch(rng, UNEVEN, heads=(8, 2), dims=(128, 128))
+    arguments = batch.paged(16)
+    assert picked(batch.check, arguments, modify=spoil_pages(rng, arguments))[1] == {TMA}
+    with assuming_trials_won():
+        _, kernel = record(rk.paged_attention, kwargs=arguments, device=card)[-1]
+    assert (kernel.constants["QUERY_WARPS"], kernel.constants["STAGES"]) == (8, 2)
 
 
 def test_boxes_of_packed_requests_with_more_stages(rng, simulate):

@@ -23,11 +23,27 @@ MOST_STAGES = 4
 MIN_BOX_KEYS = 8  # the rows of the swizzle
 
 
+def _candidates(problem: Problem, device: Device) -> Iterator[Tiles]:
+    """With the most stages first. A single one is slow (H200, 1 x 8192: 1666 us against 1421)."""
+    for tiles in with_two_slabs(problem, TALL_TILE_ROWS, MOST_STAGES):
+        if tiles.stages == 1 and _fill_the_gpu(2 * tiles.rows, problem, device):
+            yield dataclasses.replace(tiles, query_warps=2 * WARPS, stages=2, blocks_per_sm=1)
+        yield tiles
+    for stages in range(MOST_STAGES, 1, -1):
+        yield Tiles(2 * WARPS, 1, 1, MAX_WARP_KEYS, stages, 1)
+
+
+def _fill_the_gpu(tile_rows: int, problem: Problem, device: Device) -> bool:
+    rows, all_rows = (
+        problem.likely_max_queries * problem.group,
+        problem.total_tokens * problem.heads,
+    )
+    return rows >= tile_rows and all_rows >= tile_rows * device.multiprocessors
+
+
 def _tiles(problem: Problem, device: Device) -> Tiles | None:
-    """Of 128 rows, with the most stages that fit."""
     fp8 = Feature.fp8_mma in device.features and not fp8_scores.refusal(problem, device)
-    one_slab = (Tiles(2 * WARPS, 1, 1, MAX_WARP_KEYS, n, 1) for n in range(MOST_STAGES, 1, -1))
-    for each in *with_two_slabs(problem, TALL_TILE_ROWS, MOST_STAGES), *one_slab:
+    for each in _candidates(problem, device):
         tiles = dataclasses.replace(each, multiplies_fp8=fp8, uses_tma=True, refills_late=False)
         if tiles.has_runs_in(problem) and fills_an_sm(device, problem, tiles):
             return tiles
@@ -43,11 +59,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return "a page is no multiple of 8 keys"
     if not (has_map(problem.k) and has_map(problem.v)):
         return "TMA needs rows that are aligned to 16 bytes"
-    rows, all_rows = (
-        problem.likely_max_queries * problem.group,
-        problem.total_tokens * problem.heads,
-    )
-    if rows < TALL_TILE_ROWS or all_rows < TALL_TILE_ROWS * device.multiprocessors:
+    if not _fill_the_gpu(TALL_TILE_ROWS, problem, device):
         return "tiles of 128 rows would not fill the GPU"
     if problem.value_dim > MAX_WARP_COLUMNS or _tiles(problem, device) is None:
         return "the heads are too large for its tiles"
