@@ -16,6 +16,7 @@ from benchmarks.rows.llama import DENSE_ERROR, Decode
 from benchmarks.timing import Time, time_us
 
 CALLS, ROUNDS = 20, 9
+UNROLL = 4  # layers in a turn of the scan
 STACKED = "attention_norm", "qkv", "output", "mlp_norm", "gate_up", "down"
 
 
@@ -51,16 +52,19 @@ def scanned_step(
     weights: dict[str, Any], pools: Any, tokens: Any, table: Any, seq_lens: Any
 ) -> tuple[Any, Any, Any]:
     """The example model's decode step. Gives the pools, the logits and the next tokens."""
-    jax, head_dim = _jax(), pools[0].shape[-1]
+    jax = _jax()
     requests, positions = rk.token_positions(seq_lens)
     slots = rk.kv_slots(table, requests, positions, page_size=pools[0].shape[2])
 
     def add_layer(carry: Any, sliced: Any) -> tuple[Any, None]:
         (x, pools), (layer, attention_norm, mlp_norm) = carry, sliced
         linear: Any = partial(rk.linear, norm_eps=EPS, layer=layer)
-        qkv = linear(x, weights["qkv"], norm_weight=attention_norm).reshape(len(x), -1, head_dim)
-        q, *pools = rk.qk_norm_rope(
-            qkv, positions, pools[0], pools[1], slots, inv_freq=weights["inv_freq"], layer=layer
+        q, *pools = rk.project_qkv(
+            *(x, weights["qkv"], positions, pools[0], pools[1], slots),
+            norm_weight=attention_norm,
+            norm_eps=EPS,
+            inv_freq=weights["inv_freq"],
+            layer=layer,
         )
         y = rk.paged_attention(q, pools[0], pools[1], table, seq_lens, layer=layer)
         x = linear(y.reshape(len(x), -1), weights["output"], residual=x)
@@ -69,7 +73,7 @@ def scanned_step(
 
     sliced = jax.numpy.arange(len(pools[0])), weights["attention_norm"], weights["mlp_norm"]
     x = rk.gather_rows(weights["embedding"], tokens)
-    (x, pools), _ = jax.lax.scan(add_layer, (x, pools), sliced)
+    (x, pools), _ = jax.lax.scan(add_layer, (x, pools), sliced, unroll=UNROLL)
     x = rk.rmsnorm(x, weights["final_norm"], eps=EPS)
     logits = rk.linear(x, weights["head"], out_dtype="float32")
     return pools, logits, rk.sample(logits, seed=0, offset=0, temperature=0.0)

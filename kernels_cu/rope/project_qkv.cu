@@ -17,6 +17,7 @@ struct Params {
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     project_qkv(const __grid_constant__ Params p) {
+  if constexpr (HAS_LAYER) wait_for_prior_kernel();
   const Paired<Tile> tile = {tile_in_bands(p.problem, p.split_steps)};
   WeightLoader weights = weight_loader(p.problem, tile);
   prefetch_weights(p.problem, tile, weights, p.early_tiles);

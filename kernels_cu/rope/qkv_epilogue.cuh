@@ -79,7 +79,7 @@ struct Destination {
 __device__ void finish_channels(const Problem& problem, const Heads& heads, const Destination& to,
                                 const Vector<float, OUT_VECTOR>& sums, float token_factor) {
   const Channels& channels = to.channels;
-  const int head = channels.head;
+  const int head = channels.head, matrix = problem.layer.first_matrix();
   const bool is_query = head < Q_HEADS, is_value = head >= Q_HEADS + KV_HEADS;
   Vector<float, VECTOR> halves[2];
 #pragma unroll
@@ -87,7 +87,7 @@ __device__ void finish_channels(const Problem& problem, const Heads& heads, cons
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const FeatureFactors factors =
-          feature_factors(problem, 0, head * HEAD_DIM + channels.start(v) + i);
+          feature_factors(problem, matrix, head * HEAD_DIM + channels.start(v) + i);
       halves[v][i] = finish(sums[v * VECTOR + i], token_factor, factors);
     }
     halves[v] = rounded(halves[v]);

@@ -16,6 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const Problem& problem = p.problem;
   release_next_kernel();
   init_barriers();
+  if constexpr (HAS_LAYER) wait_for_prior_kernel();
   const Paired<Share> share = {Share::of(problem)};
   if (is_consumer()) {
     prefetch_small_arrays(problem, share);

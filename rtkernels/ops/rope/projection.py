@@ -59,7 +59,8 @@ def project_qkv(
             `head_dim`.
         bias, norm_weight, norm_eps, out_dtype, batch_invariant, constant_weight: As for `linear`.
         q_weight, k_weight, eps, weight_offset: As for `qk_norm_rope`, like the angles' options.
-        layout, layer: Of the caches, as for `write_kv_cache`.
+        layout, layer: Of the caches, as for `write_kv_cache`. If `weight` has a leading axis of
+            layers too, `layer` indexes it and `bias`, as for `linear`.
         out: Where to write q.
 
     Returns:
@@ -118,13 +119,15 @@ class ProjectQkv(Op):
     def index_ranges(self) -> Iterator[tuple[Spec, int | None, int]]:
         yield from Angles.of(self).index_ranges()
         yield from self._caches().index_ranges()
+        yield from self._linear().index_ranges()
 
     def _caches(self) -> Caches:
         return Caches(self.k_cache, self.v_cache, self.slots, self.layout, self.layer)
 
     def _linear(self) -> Linear:
         dtype = self.out_dtype or (self.out and self.out.dtype)
-        own = dict(activation=None, gated=False, out_dtype=dtype, out=None, layer=None)
+        layer = self.layer if len(self.weight.shape) == 3 else None
+        own = dict(activation=None, gated=False, out_dtype=dtype, out=None, layer=layer)
         return self._part(Linear, **own)
 
     def _rope(self, product: Spec) -> QkNormRope:

@@ -94,6 +94,21 @@ def test_it_has_the_bits_of_its_two_ops(rng, tokens, layout, k_kind, v_kind, has
         assert_identical(cache, quant.to_host(expected))
 
 
+@pytest.mark.parametrize(("format", "tokens"), [(None, 3), (rk.FP8_ROW, 1)])
+def test_layer_picks_among_stacked_weights_too(rng, format, tokens):
+    x, bias = normal(rng, (tokens, 1024), "float16"), normal(rng, (3, 256), "float16")
+    weight = normal(rng, (3, 256, 1024), "float16", scale=1 / 32)
+    stacked, own = (rk.quantize(w, format) if format else w for w in (weight, weight[2]))
+    slots, options = device(np.arange(tokens)), dict(cos_sin=table(64), layer=device(2))
+
+    def results(weight, bias):
+        caches = [poisoned((3, 1, 4, 1, 64), "float16") for _ in "kv"]
+        return rk.project_qkv(x, weight, slots, *caches, slots, bias=bias, **options)
+
+    for result, expected in zip(results(stacked, bias), results(own, bias[2]), strict=True):
+        assert_same_bits(result, expected)
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a"])
 @pytest.mark.parametrize(("hidden", "head_dim"), [(4096, 128), (2048, 64)])
 def test_a_llama_decode_step_takes_one_kernel(target, hidden, head_dim):
