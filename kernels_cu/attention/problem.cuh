@@ -187,9 +187,13 @@ struct Problem {
   __device__ PageNumber table_entry(const Request& request, int key, uint32_t kv_head = 0) const {
     if (!IS_PAGED) return request.index;
     if (HAS_RUNS) return find_in_runs(request.index, key);
+    return load_word<PageNumber>(table_address(request, key, kv_head));
+  }
+
+  __device__ const PageNumber* table_address(const Request& request, int key,
+                                             uint32_t kv_head = 0) const {
     const uint32_t entry = request.first_entry + page_size.quotient(key);
-    return load_word<PageNumber>(table.row(uint32_t(request.index), HAS_HEAD_TABLES ? kv_head : 0) +
-                                 entry);
+    return table.row(uint32_t(request.index), HAS_HEAD_TABLES ? kv_head : 0) + entry;
   }
 
   // Pages hold one key each, and a request's lie in runs of consecutive ones. The table has an

@@ -1,7 +1,7 @@
 // Lists the slots of each token's top_k keys, in the order of their positions. A block to a token.
 //
 // Constants: WITH_TAIL (the unfinished key of a compressed cache is listed last, and the counts are
-// of tokens).
+// of tokens), MIN_BLOCKS (per SM).
 
 #include "common/ptx/sync.cuh"
 #include "sampling/list.cuh"
@@ -44,7 +44,7 @@ __device__ void list_tail(const Params& params, const Request& request, int list
   store_word(params.counts + turn.token(), listed * KEY_TOKENS + (exists ? rest : 0));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     index_select(const __grid_constant__ Params params) {
   const Turn& turn = params.turn;
   release_next_kernel();

@@ -114,6 +114,7 @@ class IndexerSelect(Op):
             "sparse/index_select.cu",
             THREADS=SELECT_THREADS,
             headers=problem.headers,
+            MIN_BLOCKS=2 if problem.total_tokens > device.multiprocessors and device.hopper else 1,
             WITH_TAIL=self.with_tail,
             **problem.constants(),
         )

@@ -7,9 +7,11 @@ from rtkernels.ops.sparse.scores import Scorer, Scoring
 from rtkernels.runtime import HOPPER, Device, DType, Implementation
 
 MAX_HEAD_DIM = 128
-MAX_COLUMNS = 128  # their sums and weights take 96 registers
+SLICE_COLUMNS = 64
+MAX_COLUMNS = 256  # their weights and two slices' sums take 128 registers
 COLUMN_STEP = 8
-BLOCKS_PER_SM = 3
+STAGES = 4
+PREFILL_BLOCKS_PER_SM, DECODE_BLOCKS_PER_SM = 3, 5
 
 
 def refusal(scoring: Scoring, device: Device) -> str | None:
@@ -25,17 +27,22 @@ def refusal(scoring: Scoring, device: Device) -> str | None:
 
 def _scorer(scoring: Scoring, device: Device) -> Scorer:
     head_columns = round_up(scoring.problem.heads, COLUMN_STEP)
-    tokens = MAX_COLUMNS // head_columns if scoring.problem.likely_max_queries > 1 else 1
+    tokens, slices, blocks = 1, 1, DECODE_BLOCKS_PER_SM
+    if scoring.problem.likely_max_queries > 1:
+        tokens, blocks = max(SLICE_COLUMNS // head_columns, 1), PREFILL_BLOCKS_PER_SM
+        slices = MAX_COLUMNS // SLICE_COLUMNS if head_columns <= SLICE_COLUMNS else 1
     form = wgmma.Form(tokens * head_columns, DType.float8_e4m3fn, DType.float8_e4m3fn)
     kernel = scoring.kernel(
         "sparse/sm90/index_scores_sm90.cu",
         wgmma.headers(form),
         THREADS=wgmma.WARPGROUP_SIZE,
-        TOKENS=tokens,
+        SLICES=slices,
+        SLICE_TOKENS=tokens,
+        STAGES=STAGES,
         HEAD_COLUMNS=head_columns,
-        MIN_BLOCKS=BLOCKS_PER_SM,
+        MIN_BLOCKS=blocks,
     )
-    return kernel, tokens
+    return kernel, slices * tokens
 
 
 IMPLEMENTATION = Implementation("wgmma in FP8", _scorer, HOPPER, refusal)
