@@ -10,14 +10,18 @@
 // a product is for row i % 2, and for the pair of codes at 8 * (i / 2) + 2 * (lane % 4).
 struct StepCodes {
   static constexpr int BITS = WeightFormat::BITS;
-  uint32_t words[WEIGHT_IS_PREPARED ? 4 : 4 * STEP_PRODUCTS];
+  uint32_t words[WEIGHT_IS_PREPARED ? STEP_PRODUCTS : 4 * STEP_PRODUCTS];
   uint32_t group_words[STEP_GROUPS][2];
 
   __device__ void read(const Stage& stage, const GroupWords* groups, Strip strip) {
     if constexpr (WEIGHT_IS_PREPARED) {
       const uint32_t row = strip.first_feature + lane_index() % 16;
-      ldmatrix(reinterpret_cast<uint32_t (&)[4]>(words),
-               stage.weights.data + stage.weights.swizzled(row, lane_index() / 16 * 16));
+#pragma unroll
+      for (int line = 0; line < STEP_LINES; ++line) {
+        const uint32_t byte = (2 * line + lane_index() / 16) * CHUNK_BYTES;
+        ldmatrix(reinterpret_cast<uint32_t (&)[4]>(words[4 * line]),
+                 stage.weights.data + stage.weights.swizzled(row, byte));
+      }
     } else {
       using Pair = WidestWord<BITS == 8 ? 2 : 1>::Type;
 #pragma unroll
@@ -43,7 +47,13 @@ struct StepCodes {
     const uint32_t term = word.term();
     uint32_t pair;
     if constexpr (WEIGHT_IS_PREPARED && Format::BITS == 4) {
-      pair = decode_nibbles<Format>(words[product / 2 * 2 + i % 2], product % 2 * 2 + i / 2, term);
+      const uint32_t nibbles = words[product / 2 * 2 + i % 2];
+      const int nibble = product % 2 * 2 + i / 2;
+      if constexpr (IS_INTEGER_CODE<typename Format::Code> || DECODES_SCALE<Format>) {
+        pair = decode_nibbles<Format>(nibbles, nibble, term);
+      } else {
+        pair = codes::rebias<T, float4_e2m1>(place_e2m1(nibbles, 4 * nibble));
+      }
     } else {
       pair = decode_adjacent<Format>(words[4 * product + i], 0, term);
     }
@@ -66,11 +76,11 @@ struct Units {
   }
 };
 
-// Half a step is decoded while the half before is multiplied.
+// Half a line is decoded while the half before is multiplied.
 template <typename Sums>
 __device__ void add_decoded_step(Sums& sums, Units& units, Consumer& consumer,
                                  const GroupWords* groups, int index) {
-  constexpr int HALF = STEP_PRODUCTS / 2;
+  constexpr int HALF = LINE_PRODUCTS / 2;
   const auto b = operand<!WEIGHTS_ARE_A>(consumer.stage());
   consumer.wait_for_stage();
   StepCodes codes;

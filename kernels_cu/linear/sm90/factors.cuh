@@ -7,7 +7,7 @@
 #include "common/ptx/tma.cuh"
 #include "linear/lossless.cuh"
 #include "linear/sm90/gather.cuh"
-#include "linear/sm90/group_word.cuh"
+#include "linear/sm90/scale_runs.cuh"
 
 // A thread's share of ROWS rows: every STRIDE-th from `first` on.
 template <typename Value, int ROWS, int STRIDE>
@@ -60,6 +60,34 @@ __device__ inline bool has_runs_of_x_scales(const Problem& problem, const Tile& 
   return strides[1] == 1 && is_aligned && tile.tokens(problem) >= TILE_TOKENS;
 }
 
+struct FactorShares {
+  Share<float, TILE_TOKENS, HELPERS> tokens;
+  Share<FeatureFactors, TILE_FEATURES, HELPERS> features;
+
+  __device__ void read(const Problem& problem, const Tile& tile) {
+    const auto factors_of = [&](int row) {
+      return feature_factors(problem, tile.weight_batch, tile.feature(problem, row));
+    };
+    const float common_scale = FEATURES_DIFFER ? 1.0f : factors_of(0).scale;
+    tokens.read([&](int row) {
+      const float factor = token_factor(problem, tile.batch, tile.token(problem, row));
+      return factor * SHORTFALL<WeightFormat> * common_scale;
+    });
+    if (FEATURES_DIFFER) features.read(factors_of);
+  }
+
+  __device__ void write(TileFactors& factors) const {
+    tokens.write(factors.tokens);
+    if (FEATURES_DIFFER) features.write(factors.features);
+  }
+};
+
+// Helpers that gather must not wait for a read, or the stages run dry. Floats need no conversion.
+template <typename Format>
+constexpr bool HAS_FLOAT_GROUPS = Format::GROUP > 0 && sizeof(typename Format::Scale) == 4;
+constexpr bool COPIES_SCALES =
+    GATHERS && (HAS_FLOAT_GROUPS<XFormat>) && (HAS_FLOAT_GROUPS<WeightFormat>);
+
 struct Helper {
   const Problem& problem;
   int thread;
@@ -67,43 +95,78 @@ struct Helper {
   Slot<1> factor_slot;
   Slot<STAGES> stage_slot;
 
-  // Factors come last: their buffer is free only once the tile before has been finished.
+  // Factors are written last: their buffer is free only once the tile before has been finished.
+  // Helpers that gather read them first, beside the sources of the rows.
   __device__ void load(const Tile& tile) {
-    if constexpr (GATHERS) {
-      gather(tile);
-    } else {
-      const bool has_runs = has_runs_of_x_scales(problem, tile);
-      for (int step = 0; HAS_CHUNKS && step < tile.steps; step += CHUNK_STEPS)
-        load_chunk(tile, tile.first_step + step, has_runs);
+    // Changes nothing, but keeps ptxas from working out every row's place once and spilling them.
+    if (GROUPED) thread = __shfl_sync(FULL_WARP, thread, lane_index());
+    const GatheredRows rows(problem, tile, thread);
+    ScaleRuns runs(thread);
+    FactorShares factors = {{thread}, {thread}};
+    if (SCALES_ADJOIN) runs.read(problem, tile, 0);
+    if (HAS_FACTORS && GATHERS) factors.read(problem, tile);
+    const bool has_runs = has_runs_of_x_scales(problem, tile);
+    constexpr int STRIDE = GATHERS ? 1 : CHUNK_STEPS;
+#pragma unroll 1
+    for (int index = 0; (HAS_CHUNKS || GATHERS) && index < tile.steps; index += STRIDE) {
+      if (GATHERS) gather(rows, tile.first_step + index);
+      if (!HAS_CHUNKS || index % CHUNK_STEPS != 0) continue;
+      if constexpr (SCALES_ADJOIN) {
+        pass_on(runs, tile, index);
+      } else if constexpr (COPIES_SCALES) {
+        copy_chunk(rows, tile, tile.first_step + index);
+      } else {
+        load_chunk(tile, tile.first_step + index, has_runs);
+      }
+      chunk_slot.advance();
     }
-    if (HAS_FACTORS) load_factors(tile);
+    if (HAS_FACTORS && !GATHERS) factors.read(problem, tile);
+    if (HAS_FACTORS) pass_on(factors);
   }
 
-  __device__ void gather(const Tile& tile) {
-    const GatheredRows rows(problem, tile, thread);
-#pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step) {
-      Mbarrier& filled = shared().stage_ring.acquire(stage_slot);
-      rows.copy(shared().stages[stage_slot.stage], problem, tile, step);
-      filled.arrive_after_cp_async();
-      stage_slot.advance();
-      if (HAS_CHUNKS && step % CHUNK_STEPS == 0) load_chunk(tile, step, false);
+  // The next chunk's are then on their way while the helper gathers, or waits for a buffer.
+  __device__ void pass_on(ScaleRuns& runs, const Tile& tile, int index) {
+    Mbarrier& filled = shared().chunk_ring.acquire(chunk_slot);
+    runs.write(shared().chunks[chunk_slot.stage]);
+    filled.arrive();
+    if (index + CHUNK_STEPS < tile.steps) runs.read(problem, tile, index + CHUNK_STEPS);
+  }
+
+  __device__ void pass_on(const FactorShares& factors) {
+    Mbarrier& filled = shared().factor_ring.acquire(factor_slot);
+    factors.write(shared().factors);
+    filled.arrive();
+    factor_slot.advance();
+  }
+
+  __device__ void gather(const GatheredRows& rows, int step) {
+    Mbarrier& filled = shared().stage_ring.acquire(stage_slot);
+    rows.copy(shared().stages[stage_slot.stage], problem, step);
+    filled.arrive_after_cp_async();
+    stage_slot.advance();
+  }
+
+  __device__ void copy_chunk(const GatheredRows& rows, const Tile& tile, int first_step) {
+    const int group = thread % CHUNK_GROUPS, part = thread / CHUNK_GROUPS;
+    const int k = group_start(problem, first_step, group);
+    Mbarrier& filled = shared().chunk_ring.acquire(chunk_slot);
+    GroupWords& words = shared().chunks[chunk_slot.stage].groups[group];
+    rows.copy_scales(words, problem, k);
+    if (part < WEIGHT_SCALES) {
+      const int feature = tile.feature(problem, part * (GATED ? 8 : SCALE_ROWS));
+      cp_async<4>(words.weight_scales + part,
+                  problem.weight.scale_address(tile.weight_batch, feature, k));
     }
+    filled.arrive_after_cp_async();
   }
 
   __device__ void load_chunk(const Tile& tile, int first_step, bool has_runs) {
     const int group = thread % CHUNK_GROUPS, part = thread / CHUNK_GROUPS % WEIGHT_SCALES;
-    const int k =
-        min(first_step * STEP_DEPTH + group * (STEP_DEPTH / STEP_GROUPS), problem.depth - 1);
+    const int k = group_start(problem, first_step, group);
     ChunkShare share = {thread / CHUNK_GROUPS};
     float weight_scale;
-    if constexpr (METHOD == Method::recoded) {
-      share.read([&](int row) {
-        const int feature = tile.feature(problem, row);
-        return __float_as_uint(problem.weight.group_scale(tile.weight_batch, feature, k));
-      });
-    } else if constexpr (XFormat::IS_QUANTIZED) {
-      const int feature = tile.feature(problem, part * (GATED ? 8 : SLICE_ROWS));
+    if constexpr (METHOD == Method::promoted) {
+      const int feature = tile.feature(problem, part * (GATED ? 8 : SCALE_ROWS));
       if (share.first == part)
         weight_scale = problem.weight.group_scale(tile.weight_batch, feature, k);
       if (XFormat::GROUP > 0 && !has_runs) read_x_scales(share, problem, tile, k);
@@ -114,7 +177,9 @@ struct Helper {
       });
     } else {
       share.read([&](int row) {
-        return GroupWord::of(problem, tile.weight_batch, tile.feature(problem, row), k).bits;
+        const int feature = tile.feature(problem, row);
+        const float scale = problem.weight.group_scale(tile.weight_batch, feature, k);
+        return GroupWord::of(scale, problem.weight.zero(tile.weight_batch, feature, k)).bits;
       });
     }
 
@@ -129,26 +194,5 @@ struct Helper {
     } else {
       filled.arrive();
     }
-    chunk_slot.advance();
-  }
-
-  __device__ void load_factors(const Tile& tile) {
-    Share<float, TILE_TOKENS, HELPERS> tokens = {thread};
-    Share<FeatureFactors, TILE_FEATURES, HELPERS> features = {thread};
-    const auto factors_of = [&](int row) {
-      return feature_factors(problem, tile.weight_batch, tile.feature(problem, row));
-    };
-    const float common_scale = FEATURES_DIFFER ? 1.0f : factors_of(0).scale;
-    tokens.read([&](int row) {
-      const float factor = token_factor(problem, tile.batch, tile.token(problem, row));
-      return factor * SHORTFALL<WeightFormat> * common_scale;
-    });
-    if (FEATURES_DIFFER) features.read(factors_of);
-
-    Mbarrier& filled = shared().factor_ring.acquire(factor_slot);
-    tokens.write(shared().factors.tokens);
-    if (FEATURES_DIFFER) features.write(shared().factors.features);
-    filled.arrive();
-    factor_slot.advance();
   }
 };

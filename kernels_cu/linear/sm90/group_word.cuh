@@ -30,15 +30,16 @@ __device__ inline ScaleParts split_scale(float scale) {
 // The term of linear/decode.cuh in the low half and the scale in the high one, unless only one of
 // them is needed and takes it all.
 struct GroupWord {
-  static constexpr bool IS_FLOAT = KEEPS_UNITS && !WeightFormat::HAS_ZEROS;
+  static constexpr bool IS_FLOAT =
+      METHOD == Method::recoded || (KEEPS_UNITS && !WeightFormat::HAS_ZEROS);
   using Half = TypeIf<KEEPS_UNITS, float16, T>;
   uint32_t bits;
 
-  __device__ static GroupWord of(const Problem& problem, int batch, int feature, int k) {
-    const float scale = problem.weight.group_scale(batch, feature, k);
+  __device__ static GroupWord of(float scale, int zero) {
     if (DECODES_SCALE<WeightFormat>) return {scale_term<WeightFormat>(scale)};
     if (IS_FLOAT) return {__float_as_uint(scale)};
-    const uint32_t term = zero_term<WeightFormat>(problem.weight.zero(batch, feature, k));
+    if (!WeightFormat::HAS_ZEROS) return {pack_pair<T>(scale, scale)};
+    const uint32_t term = zero_term<WeightFormat>(zero);
     return {__byte_perm(term, pack_pair<Half>(scale, scale), 0x5410)};
   }
 
@@ -51,7 +52,7 @@ struct GroupWord {
     return DECODES_SCALE<WeightFormat> ? bits : __byte_perm(bits, 0, 0x1010);
   }
   __device__ uint32_t factor() const {
-    return KEEPS_UNITS ? pack_pair<T>(parts().factor, parts().factor)
-                       : __byte_perm(bits, 0, 0x3232);
+    if (KEEPS_UNITS) return pack_pair<T>(parts().factor, parts().factor);
+    return WeightFormat::HAS_ZEROS ? __byte_perm(bits, 0, 0x3232) : bits;
   }
 };

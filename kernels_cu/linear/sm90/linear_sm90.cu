@@ -1,7 +1,7 @@
 // out = epilogue(x . weight^T) on Hopper: see linear/problem.cuh for the product.
 //
-// A persistent GEMM, one block per SM, with warp specialization:
-//   consumers   one or two warpgroups multiply with wgmma (products.cuh), then finish and
+// A persistent GEMM, RESIDENTS blocks per SM, with warp specialization:
+//   consumers   one to three warpgroups multiply with wgmma (products.cuh), then finish and
 //               store their results (results.cuh)
 //   producer    one thread keeps a ring of stages filled, by TMA (loads.cuh)
 //   helpers     three warps stage scales and biases (factors.cuh), and gathered rows
@@ -10,6 +10,8 @@
 //
 // With up to about 200 tokens, reading the weights bounds the speed. With more, the tensor cores
 // do, and in a long run the card's power limit.
+//
+// Constants: RESIDENTS.
 
 #include "common/ptx/sync.cuh"
 #include "linear/sm90/decoding.cuh"
@@ -21,9 +23,11 @@
 #include "linear/sm90/schedule.cuh"
 #include "linear/sm90/unpacking.cuh"
 
-// Together they are the 168 a thread that a block of three warpgroups starts with.
-constexpr int PRODUCER_REGISTERS = 56;
-constexpr int CONSUMER_REGISTERS = 224;
+// The consumers take what the last warpgroup leaves of the registers that the block starts with.
+constexpr int FIRST_REGISTERS = 65536 / (RESIDENTS * THREADS) / 8 * 8;
+constexpr int PRODUCER_REGISTERS = RESIDENTS > 1 ? 48 : 56;
+constexpr int CONSUMER_REGISTERS =
+    ((CONSUMERS + 1) * FIRST_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
 struct Params {
   TensorMap x;
@@ -35,6 +39,35 @@ struct Params {
   int early_steps;  // whose weights may be read before the prior kernel ends
 };
 
+template <typename Sums>
+__device__ void sum_tile(Sums& sums, Consumer& consumer, const Problem& problem, const Tile& tile) {
+  if constexpr (METHOD == Method::direct) sum_directly(sums, consumer, tile.steps);
+  if constexpr (METHOD == Method::promoted) sum_promoting(sums, consumer, tile.steps);
+  if constexpr (METHOD == Method::recoded) sum_recoding(sums, consumer, tile.steps);
+  if constexpr (WeightFormat::IS_LOSSLESS) {
+    sum_unpacking(sums, consumer, tile, problem.escapes);
+  } else if constexpr (METHOD == Method::decoded) {
+    sum_decoding(sums, consumer, tile.steps);
+  }
+}
+
+// The width is part of the wgmma instruction, so each has a main loop of its own. It needs sums of
+// its own too: ptxas serializes products of several widths on the same registers.
+template <int PARTS = 1>
+__device__ void sum_filled_parts(Sums& sums, Consumer& consumer, const Problem& problem,
+                                 const Tile& tile) {
+  if constexpr (TOKEN_PARTS == 1) {
+    sum_tile(sums, consumer, problem, tile);
+  } else if (PARTS == TOKEN_PARTS || tile.parts() <= PARTS) {
+    Accumulator<PARTS * PART_TOKENS, Sum> filled;
+    define_sums(filled);
+    sum_tile(filled, consumer, problem, tile);
+    sums = Sums::of([&](int i) { return i < filled.ENTRIES ? filled[i] : 0; });
+  } else if constexpr (PARTS < TOKEN_PARTS) {
+    sum_filled_parts<PARTS + 1>(sums, consumer, problem, tile);
+  }
+}
+
 __device__ inline void consume(const Params& p, int warp) {
   Consumer consumer = {warp};
   Writer writer = {p.problem, p.out, warp};
@@ -45,21 +78,14 @@ __device__ inline void consume(const Params& p, int warp) {
     }
     Sums sums;
     define_sums(sums);
-    if constexpr (METHOD == Method::direct) sum_directly(sums, consumer, tile.steps);
-    if constexpr (METHOD == Method::promoted) sum_promoting(sums, consumer, tile.steps);
-    if constexpr (METHOD == Method::recoded) sum_recoding(sums, consumer, tile.steps);
-    if constexpr (WeightFormat::IS_LOSSLESS) {
-      sum_unpacking(sums, consumer, tile, p.problem.escapes);
-    } else if constexpr (METHOD == Method::decoded) {
-      sum_decoding(sums, consumer, tile.steps);
-    }
+    sum_filled_parts(sums, consumer, p.problem, tile);
     writer.write(sums, tile, shared().stages[SPLITS > 1 ? STAGES - 1 : consumer.held]);
   });
   consumer.release_held();
   tma_store_wait<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENTS)
     linear_sm90(const __grid_constant__ Params p) {
   constexpr int PRODUCER_WARP = CONSUMER_WARPS;
   constexpr bool KNOWS_WEIGHTS = !GROUPED && !HAS_LAYER;  // before the prior kernel ends

@@ -15,9 +15,9 @@ struct Corner {
 };
 
 // x is mapped as [batch, token, column].
-__device__ inline Corner<3> x_corner(const Tile& tile, int step) {
-  const int row = feature_peer() * (TILE_TOKENS / PEERS);
-  return {tile.batch, tile.first_token + row, step * STEP_DEPTH};
+__device__ inline Corner<3> x_corner(const Tile& tile, int first_row, int line) {
+  const int row = first_row + feature_peer() * (PART_TOKENS / PEERS);
+  return {tile.batch, tile.first_token + row, line * LINE_DEPTH};
 }
 
 // Weights are [batch, feature, column], or if gated [batch, output / 8, gate or up, 8, column].
@@ -33,8 +33,8 @@ __device__ inline auto weight_corner(const Tile& tile, int step) {
 }
 
 template <int SHARERS, int BYTES, int AXES>
-__device__ void load_operand(uint8_t (&rows)[BYTES], const TensorMap& map,
-                             const Corner<AXES>& corner, Mbarrier& filled, Evict evict) {
+__device__ void load_operand(uint8_t* rows, const TensorMap& map, const Corner<AXES>& corner,
+                             Mbarrier& filled, Evict evict) {
   if constexpr (SHARERS > 1) {
     uint8_t* slice = rows + peer_index() * (BYTES / SHARERS);
     tma_multicast(slice, map, corner.at, filled, (1 << SHARERS) - 1, evict);
@@ -62,10 +62,23 @@ struct Producer {
 
   // Also announces the bytes of x that the step will bring.
   __device__ void load_weights(const Tile& tile, int step, int stage, Mbarrier& filled) const {
-    filled.arrive_expecting(x_rows * X_STEP_BYTES + TILE_FEATURES * WEIGHT_STEP_BYTES);
-    load_operand<TOKEN_PEERS>(shared().stages[stage].weights.data, weights,
-                              weight_corner(tile, step), filled,
-                              streams_weights ? Evict::first : Evict::normal);
+    const uint32_t x_bytes = tile.parts() * x_rows * X_STEP_BYTES;
+    filled.arrive_expecting(x_bytes + TILE_FEATURES * WEIGHT_STEP_BYTES);
+    load_operand<TOKEN_PEERS, sizeof(Stage::weights)>(
+        shared().stages[stage].weights.data, weights, weight_corner(tile, step), filled,
+        streams_weights ? Evict::first : Evict::normal);
+  }
+
+  // A box for each line of each part that has any rows.
+  __device__ void load_x(const Tile& tile, int step, Stage& stage, Mbarrier& filled) const {
+#pragma unroll
+    for (int box = 0; box < TOKEN_PARTS * STEP_LINES; ++box) {
+      const int part = box / STEP_LINES, line = box % STEP_LINES, row = part * PART_TOKENS;
+      if (part > 0 && part >= tile.parts()) break;
+      load_operand<FEATURE_PEERS, PART_TOKENS * LINE_BYTES>(
+          stage.x.data + (line * TILE_TOKENS + row) * LINE_BYTES, x,
+          x_corner(tile, row, step * STEP_LINES + line), filled, Evict::normal);
+    }
   }
 
   // Weights that no kernel writes need not wait for the prior one, and go straight into the ring.
@@ -86,8 +99,7 @@ struct Producer {
       } else {
         load_weights(tile, step, slot.stage, filled);
       }
-      if (!GATHERS)
-        load_operand<FEATURE_PEERS>(stage.x.data, x, x_corner(tile, step), filled, Evict::normal);
+      if (!GATHERS) load_x(tile, step, stage, filled);
       slot.advance();
     }
   }

@@ -32,7 +32,8 @@ struct StepScales {
     for (int i = 0; i < partial.ENTRIES; ++i) {
       const int t = i / 2 % TOKEN_GROUPS, f = i / (2 * TOKEN_GROUPS), j = i % 2;
       const int at = sum_index(t, f, j);
-      sums[slice * partial.ENTRIES + at] += scales[t][j][GATED ? f % 2 : slice] * partial[at];
+      const int part = GATED ? f : (slice * SLICE_ROWS + 8 * f) / SCALE_ROWS;
+      sums[slice * partial.ENTRIES + at] += scales[t][j][part % WEIGHT_SCALES] * partial[at];
     }
   }
 };

@@ -215,9 +215,11 @@ __device__ void store_panels(const Sums& sums, const Problem& problem, const Til
 #pragma unroll
   for (int i = WARP_PANELS - 1; i >= 0; --i) {
     const PanelPlace place(kept, warp, i);
-    fill_panel<Half>(*place.panel, {problem, sums, strip, tile.repeated_tokens}, place.token,
-                     place.output);
-    send_panel(place, tile, out, strip);
+    if (TOKEN_PARTS == 1 || place.token < tile.group_tokens) {
+      fill_panel<Half>(*place.panel, {problem, sums, strip, tile.repeated_tokens}, place.token,
+                       place.output);
+      send_panel(place, tile, out, strip);
+    }
     if (i == SPARE_PANELS || i == 0) tma_store_commit();
   }
   if (GROUPED && tile.group_tokens % PANEL_TOKENS) store_partial_panels(problem, tile, kept, warp);

@@ -66,12 +66,12 @@ struct Schedule {
 
   // Listed tiles differ in cost. Clusters that took them in turns would drift apart, and no longer
   // share a group's matrix in L2. So the first block's producer draws a number for all the rest.
-  __device__ uint32_t draw(Slot<DEALS>& slot, uint32_t end, bool is_producer) const {
+  __device__ uint32_t deal_out(Slot<DEALS>& slot, uint32_t end, bool draws, uint32_t drawn) const {
     Pipeline<DEALS>& ring = shared().deal_ring;
     uint32_t& deal = shared().deals[slot.stage];
-    if (is_producer && peer_index() == 0) {
+    if (draws) {
       Mbarrier& filled = ring.acquire(slot);
-      deal = gridDim.x / CLUSTER + atomicAdd(groups.num_drawn, 1);
+      deal = gridDim.x / CLUSTER + drawn;
       for (int peer = 1; peer < PEERS; ++peer) filled.deliver_to(peer, deal, deal);
       filled.arrive();
     }
@@ -92,8 +92,10 @@ struct Schedule {
     const uint32_t end = GROUPED ? rows * feature_tiles : count;
     Slot<DEALS> slot = {};
     for (uint32_t index = blockIdx.x / CLUSTER; index < end;) {
+      const bool draws = GROUPED && is_producer && peer_index() == 0;
+      const uint32_t drawn = draws ? atomicAdd(groups.num_drawn, 1) : 0;  // arrives meanwhile
       visit(tile(index, rows));
-      index = GROUPED ? draw(slot, end, is_producer) : index + gridDim.x / CLUSTER;
+      index = GROUPED ? deal_out(slot, end, draws, drawn) : index + gridDim.x / CLUSTER;
     }
   }
 };

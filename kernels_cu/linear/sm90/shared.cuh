@@ -9,6 +9,9 @@
 #include "linear/epilogue.cuh"
 #include "linear/sm90/tiles.cuh"
 
+constexpr int lowest_bit(int bits) { return bits & -bits; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
 // One step's operands.
 struct Stage {
   SharedTile<uint8_t, TILE_TOKENS, X_STEP_BYTES> x;
@@ -33,19 +36,23 @@ struct TileFactors {
 // A lossless weight has one chunk for all steps, with a word of its rows' headers in each group.
 constexpr bool HAS_CHUNKS = XFormat::GROUP > 0 || WeightFormat::GROUP > 0 ||
                             WeightFormat::HAS_ZEROS || WeightFormat::IS_LOSSLESS;
-constexpr int STEP_GROUPS = WeightFormat::GROUP % STEP_DEPTH == 0 ? 1
-                            : WeightFormat::GROUP == 16           ? 4
-                                                                  : 2;
+constexpr int STEP_GROUPS = STEP_DEPTH / lowest_bit(WeightFormat::GROUP | STEP_DEPTH);
 constexpr int CHUNK_GROUPS = 8;
 constexpr int CHUNK_STEPS = WeightFormat::IS_LOSSLESS ? 1 << 16 : CHUNK_GROUPS / STEP_GROUPS;
 constexpr int CHUNKS = 2;
 
-// Promoted products take B in slices, to leave registers for the sums. A slice has a scale of the
-// weight to itself, except that if gated all gates have one and all ups another.
+// Where a group of the chunk that begins at `first_step` lies along the depth, or else the last.
+__device__ inline int group_start(const Problem& problem, int first_step, int group) {
+  return min(first_step * STEP_DEPTH + group * (STEP_DEPTH / STEP_GROUPS), problem.depth - 1);
+}
+
+// Promoted products take B in slices, to leave registers for the sums. So many SCALE_ROWS of the
+// weight share a scale, except that if gated all gates have one and all ups another.
 constexpr int SLICES =
     METHOD == Method::promoted || METHOD == Method::recoded ? ceil_div(B_ROWS, 128) : 1;
 constexpr int SLICE_ROWS = B_ROWS / SLICES;
-constexpr int WEIGHT_SCALES = GATED ? 2 : SLICES;
+constexpr int SCALE_ROWS = lowest_bit(TILE_FEATURES | 128);
+constexpr int WEIGHT_SCALES = GATED ? 2 : WeightFormat::GROUP > 0 ? TILE_FEATURES / SCALE_ROWS : 1;
 
 // A word for each row of A, or of x if it is promoted. The four more words hold the weight's block
 // scales, and put the groups that helpers write at once in different banks.
@@ -69,7 +76,6 @@ struct Inbox {
 };
 constexpr int INBOXES = ceil_div(CONSUMER_WARPS, SPLITS);
 
-constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
 
 // A tile's results pass through spare panels, and those that find none through its last stage.

@@ -8,8 +8,11 @@
 // A cluster is either PEERS blocks with adjacent tiles, which share their weights or if SHARES_X
 // their tokens by TMA multicast, or SPLITS blocks with one tile and a part of the depth (split-K).
 //
-// Constants: CONSUMERS, B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS, Sum (type), GROUPED,
-// GATHERS (see linear/groups.cuh).
+// A group seldom fills its last tile. So the tokens may come in TOKEN_PARTS, of which only those
+// with any rows are loaded, multiplied and stored.
+//
+// Constants: CONSUMERS, B_ROWS, WEIGHTS_ARE_A, PEERS, SHARES_X, SPLITS, TOKEN_PARTS, STEP_LINES,
+// Sum (type), GROUPED, GATHERS (see linear/groups.cuh).
 #pragma once
 
 #include "common/ptx/cluster.cuh"
@@ -24,13 +27,17 @@ constexpr int A_ROWS = CONSUMERS * WGMMA_M;
 constexpr int TILE_TOKENS = WEIGHTS_ARE_A ? B_ROWS : A_ROWS;
 constexpr int TILE_FEATURES = WEIGHTS_ARE_A ? A_ROWS : B_ROWS;
 constexpr int TILE_OUTPUTS = TILE_FEATURES / OUTPUT_FEATURES;
+constexpr int PART_TOKENS = TILE_TOKENS / TOKEN_PARTS;
+static_assert(TOKEN_PARTS == 1 || (GROUPED && WEIGHTS_ARE_A));
 static_assert(THREADS == (CONSUMERS + 1) * WARPGROUP_SIZE);
 
 // The bytes of each row that a step takes.
-constexpr int X_STEP_BYTES = LINE_BYTES;
+constexpr int X_STEP_BYTES = STEP_LINES * LINE_BYTES;
+constexpr int LINE_DEPTH = LINE_BYTES * 8 / XFormat::BITS;
 constexpr int STEP_DEPTH = X_STEP_BYTES * 8 / XFormat::BITS;
 constexpr int WEIGHT_STEP_BYTES = STEP_DEPTH * WeightFormat::BITS / 8;
-constexpr int STEP_PRODUCTS = X_STEP_BYTES / WGMMA_K_BYTES;
+constexpr int LINE_PRODUCTS = LINE_BYTES / WGMMA_K_BYTES;
+constexpr int STEP_PRODUCTS = STEP_LINES * LINE_PRODUCTS;
 
 constexpr int CLUSTER = PEERS * SPLITS;
 constexpr int TOKEN_PEERS = SHARES_X ? 1 : PEERS, FEATURE_PEERS = PEERS / TOKEN_PEERS;
@@ -56,6 +63,10 @@ struct Tile {
   // How many rows exist from the tile's first on. It may be more than the tile has.
   __device__ int tokens(const Problem& problem) const {
     return GROUPED ? group_tokens : problem.tokens - first_token;
+  }
+
+  __device__ int parts() const {
+    return TOKEN_PARTS > 1 ? max(ceil_div(group_tokens, PART_TOKENS), 1) : 1;
   }
 
   // The rows of x and of the weight behind the tile's own. Past the end they give the last.

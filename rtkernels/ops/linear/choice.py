@@ -39,10 +39,13 @@ def _portable_configs(problem: Problem, device: Device, fills_sms: bool = True) 
 
 
 def _first_release_configs(problem: Problem, device: Device) -> Iterator[Config]:
-    """Users' tuning files name these, where the GEMV or tiles with more warps now come first."""
+    """Users' tuning files name these, where the GEMV or other tiles now come first."""
     first, *others = configs(problem, device)
     if isinstance(first, gemv.Strips):
         yield from others
+    elif type(first) is sm90.Tiles:
+        yield from sm90.configs(problem, device, as_first_released=True)
+        yield from (config for config in others if not isinstance(config, sm90.Tiles))
     elif device.has_small_sms and type(first) is Tiles:
         yield from _portable_configs(problem, device, fills_sms=False)
 

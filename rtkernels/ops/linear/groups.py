@@ -1,5 +1,6 @@
 """How a kernel learns the rows of a grouped GEMM (linear/groups.cuh)."""
 
+import copy
 import dataclasses
 
 from rtkernels.runtime import DType, Spec
@@ -31,6 +32,12 @@ class Groups:
     @property
     def gathers(self) -> bool:
         return self.sources is not None
+
+    def in_order(self) -> "Groups":
+        """The same list, for an x that has been gathered already."""
+        groups = copy.copy(self)
+        groups.sources = None
+        return groups
 
 
 def _list_params(groups: Groups | None) -> dict[str, object]:

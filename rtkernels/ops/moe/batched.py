@@ -6,7 +6,8 @@ from rtkernels.ops.linear import Problem
 
 
 class Batched(NamedTuple):
-    """A product with a full group in each batch, and whether the real one gathers its rows."""
+    """A product with a full group in each batch, and how the real one comes by its rows."""
 
     problem: Problem
     gathers: bool
+    is_routed: bool = False

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rtkernels.ops.common.formats import Quantized
@@ -46,6 +46,11 @@ class Load(NamedTuple):
     @property
     def all_groups(self) -> int:
         return max(self.groups + self.other_groups, 1)
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether a router has set the groups' sizes, so that few are whole tiles."""
+        return self.most_rows < self.rows
 
     @property
     def full_group(self) -> int:
@@ -122,7 +127,7 @@ RANKING: Ranking[Batched, portable.Tiles | sm90.Tiles] = Ranking(
 def choose_tiles(
     problem: Problem, load: Load, device: Device, gathers: bool
 ) -> portable.Tiles | sm90.Tiles:
-    return RANKING.plan(Batched(_as_batched(problem, load), gathers), device)
+    return RANKING.plan(Batched(_as_batched(problem, load), gathers, load.is_routed), device)
 
 
 class Product:
@@ -150,11 +155,17 @@ class Product:
             sources=sources,
         )
 
-    def launches(self) -> Iterable[Launch]:
-        tiles, groups = self._tiles, self.groups
-        if isinstance(tiles, sm90.Tiles):
-            return tiles.launches(self.problem, self._device, groups)
-        return [_portable_launch(self.problem, tiles, groups, groups.gathers)]
+    def launches(self) -> Iterator[Launch]:
+        problem, tiles, groups = self.problem, self._tiles, self.groups
+        if not isinstance(tiles, sm90.Tiles):
+            yield _portable_launch(problem, tiles, groups, groups.gathers)
+            return
+        if groups.gathers and sm90_tiles.gathers_ahead(tiles, problem):
+            x = problem.x.values
+            copy = Spec((1, problem.tokens, x.shape[-1]), x.dtype)
+            yield sm90_tiles.gather_launch(x, copy, groups)
+            problem, groups = dataclasses.replace(problem, x=Operand(copy)), groups.in_order()
+        yield from tiles.launches(problem, self._device, groups)
 
 
 def reorder_launch(

@@ -61,10 +61,15 @@ def _fp8(experts, rows, depth):
     return rk.Quantized(rk.Spec((experts, rows, depth), "uint8"), scales, rk.FP8_BLOCK)
 
 
-def _layer(tokens, matrices, experts, hidden, inner, **options):
+def _int4_layer(x, gate_up, down, *routing):
+    matrices = (rk.prepare_weight(rk.quantize(each, rk.INT4_GROUP)) for each in (gate_up, down))
+    return rk.fused_moe(x, *matrices, *routing)
+
+
+def _layer(tokens, matrices, experts, hidden, inner, function=rk.fused_moe, **options):
     gate_up, down = matrices(experts, 2 * inner, hidden), matrices(experts, hidden, inner)
     routing = rk.Spec((tokens, 8), "float32"), rk.Spec((tokens, 8), "int32")
-    return Example(rk.fused_moe, _halves(tokens, hidden), gate_up, down, *routing, **options)
+    return Example(function, _halves(tokens, hidden), gate_up, down, *routing, **options)
 
 
 def _act_order_layer(x, qweight, scales, g_idx, *routing, **options):
@@ -100,5 +105,6 @@ FULL_SIZE = [
     ),
     _layer(1, _halves, 128, 2048, 768),
     _layer(4096, _halves, 128, 2048, 768),
+    _layer(1024, _halves, 128, 2048, 768, _int4_layer),
     _layer(4096, _fp8, 256, 7168, 256, input_quant=rk.FP8_GROUP),
 ]

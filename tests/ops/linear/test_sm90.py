@@ -98,6 +98,7 @@ def assert_is_quantized_product(y, x, weight, **options):
     [
         (Tiles(128, 256, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK, {}),
         (Tiles(128, 256), quantized.FP8_GROUP_TRANSPOSED, rk.FP8_BLOCK, SWIGLU),
+        (Tiles(128, 192, peers=2), rk.FP8_GROUP, rk.FP8_BLOCK, {}),
         (Tiles(128, 256, splits=3), rk.FP8_GROUP, quantized.FP8_E5M2, {}),
         (Tiles(32, 128, weights_are_a=True), rk.FP8_GROUP, rk.FP8_BLOCK, SWIGLU),
         (Tiles(64, 128), rk.INT8_ROW, rk.Format("int8", (128, 256), "bfloat16"), {}),

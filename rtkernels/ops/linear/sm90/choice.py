@@ -8,20 +8,29 @@ from typing import NamedTuple
 from rtkernels.ops.common.tiling import ceil_div, count_clusters, round_up
 from rtkernels.ops.common.tma import has_map
 from rtkernels.ops.linear.problem import Problem
-from rtkernels.ops.linear.sm90.core import WGMMA_ROWS, Tiles, count_steps
-from rtkernels.ops.linear.sm90.methods import GATE_GROUP, Method, as_loaded, method_for, widens_x
+from rtkernels.ops.linear.sm90.core import WGMMA_ROWS, Tiles, count_lines
+from rtkernels.ops.linear.sm90.methods import (
+    GATE_GROUP,
+    Method,
+    as_loaded,
+    has_nibbles,
+    method_for,
+    widens_x,
+)
 from rtkernels.runtime import HOPPER, Device, Implementation, Slower, of_sizes
 
 MIN_TOKENS = 17
 # H100, int4 weights of 4096 x 14336: the portable GEMM takes 20 us to this one's 33 at 32 tokens,
 # and they are level at 64.
 PORTABLE_4_BIT_TOKENS = 32
+PAIRED_FEATURES = 128  # of a tile; with more tiles than SMs, two blocks share each
 MIN_WIDENED_TOKENS = 128  # where the portable GEMM is bound by its decoding, not by memory
 TOKEN_GRAIN = 32  # every tile is a multiple of it
 MAX_TILE_TOKENS = 256
 MIN_SPLIT_STEPS = 4
 MAX_SPLITS = 4
 MAX_CONFIGS = 6  # for autotune to try
+WIDE_FEATURES = 192  # between the powers of two, to fill the last wave
 
 # Tokens, features, and whether the weights are A.
 _SHAPES = {
@@ -32,12 +41,13 @@ _SHAPES = {
         *((tokens, 64, True) for tokens in (256, 224, 160)),
     ],
     Method.promoted: [
-        (128, 256, False),
+        *((128, features, False) for features in (256, WIDE_FEATURES)),
         *((tokens, features, False) for tokens in (128, 64) for features in (128, 96, 64, 32)),
     ],
     Method.decoded: [
         *((tokens, 128, True) for tokens in (256, 224, 160)),
         *((tokens, features, True) for tokens in (128, 64, 32) for features in (128, 64)),
+        (128, WIDE_FEATURES, True),
     ],
 }
 
@@ -78,6 +88,7 @@ class _Limits(NamedTuple):
     may_split: bool
     gated: bool
     scale_rows: int  # of the weight that share a scale, where a tile's must; else 0
+    may_be_wide: bool
     splits: int = 0  # or any
 
 
@@ -101,31 +112,39 @@ def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> st
         return None
     if is_widened and problem.tokens < MIN_WIDENED_TOKENS:
         return Slower("a copy of x in 16 bits does not pay below 128 tokens")
-    if not is_grouped and problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS:
-        return Slower("it is slower with 4-bit weights and at most 32 tokens")
+    is_few = not is_grouped and problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS
+    fills_sms = problem.batches * problem.features > PAIRED_FEATURES * device.multiprocessors
+    if is_few and not (has_nibbles(problem) and fills_sms):
+        return Slower("it is slower with 4-bit weights, at most 32 tokens and few features")
     return None
 
 
-def configs(problem: Problem, device: Device, *, is_grouped: bool = False) -> Iterator[Tiles]:
+def configs(
+    problem: Problem, device: Device, *, is_grouped: bool = False, as_first_released: bool = False
+) -> Iterator[Tiles]:
     """The legal tiles, the one that is expected to be fastest first."""
     problem = as_loaded(problem)
     method = method_for(problem)
     assert method is not None
+    gains_by_width = method == Method.promoted or (problem.x.bits == 16 and has_nibbles(problem))
+    may_be_wide = gains_by_width and not (is_grouped or as_first_released)
     if method == Method.recoded:  # a step of twice the depth, at twice the rate
         method = Method.decoded
     tokens = round_up(problem.tokens, TOKEN_GRAIN)
     weight_bytes = problem.batches * problem.features * problem.weight.row_bytes
-    size = _Size(problem.batches, tokens, problem.features, count_steps(problem), weight_bytes)
+    size = _Size(problem.batches, tokens, problem.features, count_lines(problem), weight_bytes)
     has_scale_rows = method == Method.promoted and problem.weight.group
     limits = _same_limits(
         is_grouped,
         may_split=not (is_grouped or problem.batch_invariant),
         gated=problem.gated,
         scale_rows=problem.weight.block_rows if has_scale_rows else 0,
+        may_be_wide=may_be_wide or method == Method.direct,
     )
     if problem.weight.escapes:  # the split alone decides the order of the sums, and so their bits
         plain_size = size._replace(weight_bytes=weight_bytes // 3 * 4)
-        plain = _at_rank(0, Method.direct, plain_size, limits, device.multiprocessors)
+        plain_limits = _same_limits(*limits._replace(may_be_wide=True))
+        plain = _at_rank(0, Method.direct, plain_size, plain_limits, device.multiprocessors)
         assert plain is not None
         limits = _same_limits(*limits[:-1], splits=plain.splits)
     for rank in range(MAX_CONFIGS):
@@ -145,6 +164,8 @@ def _at_rank(rank: int, method: Method, size: _Size, limits: _Limits, sms: int) 
 
 def _is_legal(tiles: Tiles, size: _Size, limits: _Limits) -> bool:
     if (tiles.splits > 1 and not limits.may_split) or limits.splits not in (0, tiles.splits):
+        return False
+    if tiles.features == WIDE_FEATURES and not limits.may_be_wide:
         return False
     # An odd height pays off only where it fits the tokens, which in groups vary.
     if limits.is_grouped and tiles.tokens.bit_count() > 1 and tiles.tokens < size.tokens:
@@ -208,8 +229,8 @@ def _clusters(
             yield _tiles(*shape, peers=2, shares_x=True)
     elif tiles.features % (4 * GATE_GROUP) == 0:
         yield _tiles(*shape, peers=2)
-    for splits in range(2, max_splits + 1):
-        yield _tiles(*shape, splits=splits)
+    if method == Method.direct or tiles.features != WIDE_FEATURES:
+        yield from (_tiles(*shape, splits=splits) for splits in range(2, max_splits + 1))
 
 
 def _soft_max(a: float, b: float) -> float:
@@ -221,7 +242,8 @@ def _step_cycles(tiles: Tiles, method: Method, tokens: int, is_crowded: bool) ->
     multiplying = tiles.tokens * tiles.features / PRODUCTS_PER_CYCLE
     if method == Method.decoded:
         decoding = DECODE_CYCLES + FEATURE_DECODE_CYCLES * tiles.features
-        return _soft_max(multiplying, decoding)
+        is_hidden = tiles.features == WIDE_FEATURES  # by a third consumer
+        return multiplying if is_hidden else _soft_max(multiplying, decoding)
     loads = FEATURE_LOAD_CYCLES * tiles.features * (MULTICAST_LOADS if tiles.peers > 1 else 1)
     loads += TOKEN_LOAD_CYCLES * min(tiles.tokens, tokens)
     loads *= (SPLIT_LOADS if tiles.splits > 1 else 1) * (CROWDED_LOADS if is_crowded else 1)

@@ -13,11 +13,14 @@ from rtkernels.ops.linear.groups import Groups, groups_params
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.linear.sm90.methods import (
     GATE_GROUP,
-    X_STEP_BYTES,
+    LINE_BYTES,
     Method,
     as_loaded,
     copy_launch,
+    has_nibbles,
+    keeps_units,
     method_for,
+    scales_adjoin,
 )
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
 
@@ -26,6 +29,12 @@ WARP_ROWS = 16
 MAX_SLICE_ROWS = 128
 MAX_PANEL_SIDE = 64
 MIN_PANEL_SIZE = 256  # what one stmatrix stores
+# For prepared 4-bit weights. H200, gpt-oss-20b's experts at 128 tokens: 260 us with two blocks on
+# an SM, and 234 with steps of two lines as well.
+MAX_PAIRED_TOKENS = 48
+MAX_TWO_LINE_TOKENS = 128
+RESERVED_SHARED_BYTES = 1024  # of an SM's, for each block
+SHORT_PARTS, TALL_PARTS = 2, 4  # with more, ptxas serializes the products
 BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
 
 
@@ -41,7 +50,7 @@ class Tiles:
     shares_x: bool = False
 
     def __post_init__(self) -> None:
-        assert self.a_rows in (WGMMA_ROWS, 2 * WGMMA_ROWS), "the kernel would wait for ever"
+        assert self.a_rows % WGMMA_ROWS == 0, "the kernel would wait for ever"
 
     @property
     def a_rows(self) -> int:
@@ -58,8 +67,10 @@ class Tiles:
 
     def scale_span(self, gated: bool) -> int:
         """How many outputs must share each of the weight's scales, if x is quantized too."""
-        is_halved = gated or self.slice_rows < self.b_rows
-        return self.features // 2 if is_halved else self.features
+        if gated:
+            return self.features // 2
+        is_sliced = self.slice_rows < self.b_rows
+        return math.gcd(self.features, MAX_SLICE_ROWS) if is_sliced else self.features
 
     @property
     def token_peers(self) -> int:
@@ -82,6 +93,23 @@ class Tiles:
             ceil_div(features, self.features * self.feature_peers),
         )
 
+    def _step_lines(self, problem: Problem) -> int:
+        return 2 if has_nibbles(problem) and self.tokens <= MAX_TWO_LINE_TOKENS else 1
+
+    def _steps(self, problem: Problem) -> int:
+        return ceil_div(count_lines(problem), self._step_lines(problem))
+
+    def _residents(self, problem: Problem, count: int, device: Device) -> int:
+        """Blocks on an SM. With short tiles, one alone has too few warps to hide its decoding."""
+        is_short = self.tokens <= MAX_PAIRED_TOKENS and self.a_rows <= 2 * WGMMA_ROWS
+        may_pair = has_nibbles(problem) and is_short and self.cluster == 1
+        return 2 if may_pair and count > device.multiprocessors else 1
+
+    def _token_parts(self, problem: Problem, groups: Groups | None) -> int:
+        if groups is None or not has_nibbles(problem):
+            return 1
+        return SHORT_PARTS if self.tokens <= MAX_PAIRED_TOKENS else TALL_PARTS
+
     def launches(
         self, problem: Problem, device: Device, groups: Groups | None = None
     ) -> Iterator[Launch]:
@@ -91,15 +119,20 @@ class Tiles:
         gathers = groups is not None and groups.gathers
         schedule = self._schedule(problem, groups)
         count = schedule["count"]
-        clusters = count if self.splits > 1 else min(count, device.multiprocessors // self.cluster)
-        x_map, out_map = self._x_map(problem), self._out_map(problem)
+        residents = self._residents(problem, count, device)
+        room = residents * device.multiprocessors // self.cluster
+        clusters = count if self.splits > 1 else min(count, room)
+        sm_bytes = device.shared_bytes + RESERVED_SHARED_BYTES
+        parts = self._token_parts(problem, groups)
+        x_map, out_map = self._x_map(problem, parts), self._out_map(problem)
         kernel = Kernel(
             "linear/sm90/linear_sm90.cu",
-            SHARED_BYTES=device.shared_bytes,
+            RESIDENTS=residents,
+            SHARED_BYTES=sm_bytes // residents - RESERVED_SHARED_BYTES,
             STORES_PANELS=out_map is not None,
             GROUPED=groups is not None,
             GATHERS=gathers,
-            **self._constants(problem),
+            **self._constants(problem, parts),
         )
         params = dict(
             x=None if gathers else x_map,
@@ -107,7 +140,7 @@ class Tiles:
             out=out_map,
             problem=problem.params(),
             schedule=schedule,
-            early_steps=count_steps(problem) // self.splits if problem.constant_weight else 0,
+            early_steps=self._steps(problem) // self.splits if problem.constant_weight else 0,
             x_rows=0 if gathers else x_map.box[1] * self.feature_peers,
         )
         yield Launch(kernel, grid=clusters * self.cluster, cluster=self.cluster, params=params)
@@ -126,31 +159,33 @@ class Tiles:
             band_tiles=divisor(band_height * feature_tiles),
             band_height=divisor(band_height),
             weight_batches=problem.weight.values.shape[0],
-            steps=count_steps(problem),
+            steps=self._steps(problem),
             last_first_token=max(problem.tokens - self.tokens, 0),
             last_first_output=self._last_first_output(problem),
             groups=groups_params(groups),
             layer=problem.layer_params(),
         )
 
-    def _constants(self, problem: Problem) -> dict[str, Any]:
+    def _constants(self, problem: Problem, parts: int) -> dict[str, Any]:
         method = method_for(problem)
         x, weight = problem.x.element, problem.weight.element
         types = (x.dtype, weight.dtype) if x and weight else (problem.mma_dtype,) * 2
         if method == Method.recoded:
             types = types[0], DType.int8 if x == Element.int8 else DType.float8_e4m3fn
         columns = self.slice_rows if method in (Method.promoted, Method.recoded) else self.b_rows
-        form = wgmma.Form(columns, *(types[::-1] if self.weights_are_a else types))
+        a, b = types[::-1] if self.weights_are_a else types
+        forms = (wgmma.Form(columns // parts * (i + 1), a, b) for i in range(parts))
         partial = DType.int32 if x == Element.int8 else DType.float32
         consumers = self.a_rows // WGMMA_ROWS
         panel_tokens, panel_outputs = self._panel(problem)
         return problem.constants() | dict(
             THREADS=(consumers + 1) * wgmma.WARPGROUP_SIZE,
-            headers=wgmma.headers(form),
+            headers=wgmma.headers(*forms),
             METHOD=method,
-            KEEPS_UNITS=method == Method.decoded and _keeps_units(problem),
-            OperandA=form.a,
-            OperandB=form.b,
+            KEEPS_UNITS=method == Method.decoded and keeps_units(problem),
+            SCALES_ADJOIN=scales_adjoin(problem),
+            OperandA=a,
+            OperandB=b,
             Partial=partial,
             Sum=partial if method == Method.direct else DType.float32,
             CONSUMERS=consumers,
@@ -159,6 +194,8 @@ class Tiles:
             PEERS=self.peers,
             SHARES_X=self.shares_x,
             SPLITS=self.splits,
+            TOKEN_PARTS=parts,
+            STEP_LINES=self._step_lines(problem),
             PANEL_TOKENS=panel_tokens,
             PANEL_OUTPUTS=panel_outputs,
         )
@@ -171,16 +208,16 @@ class Tiles:
             return problem.outputs
         return max(problem.outputs - self.features // (2 if problem.gated else 1), 0)
 
-    def _x_map(self, problem: Problem) -> TensorMap:
+    def _x_map(self, problem: Problem, parts: int) -> TensorMap:
         """A box that reaches past the last token takes longer than a full one."""
-        rows = self.tokens // self.feature_peers
+        rows = self.tokens // parts // self.feature_peers
         if self.feature_peers == 1:
             rows = min(rows, problem.tokens)
-        return TensorMap(problem.x.values, (1, rows, _step_depth(problem)))
+        return TensorMap(problem.x.values, (1, rows, _line_depth(problem)))
 
     def _weight_map(self, problem: Problem) -> TensorMap:
         values, rows = problem.weight.values, self.features // self.token_peers
-        step_bytes = _step_depth(problem) * problem.weight.bits // 8
+        step_bytes = self._step_lines(problem) * _line_depth(problem) * problem.weight.bits // 8
         columns = step_bytes // values.dtype.itemsize
         if not problem.gated:
             return _swizzled(values, (1, rows, columns))
@@ -217,22 +254,9 @@ def _swizzled(array: Spec, box: tuple[int, ...]) -> TensorMap:
     return TensorMap(array, box, row_bytes if row_bytes in (32, 64, 128) else 0)
 
 
-def _step_depth(problem: Problem) -> int:
-    return X_STEP_BYTES * 8 // problem.x.bits
+def _line_depth(problem: Problem) -> int:
+    return LINE_BYTES * 8 // problem.x.bits
 
 
-def count_steps(problem: Problem) -> int:
-    return ceil_div(problem.depth, _step_depth(problem))
-
-
-def _keeps_units(problem: Problem) -> bool:
-    """Whether decoding must leave part of the group scales to float32 (sm90/group_word.cuh).
-
-    That slows the main loop, so a float16 scale is rounded to bfloat16 if the result is as well.
-    """
-    weight = problem.weight
-    if not weight.group or weight.is_nvfp4:
-        return False
-    if problem.mma_dtype == DType.float16 or weight.scale_dtype == DType.float32:
-        return True
-    return weight.scale_dtype == DType.float16 and problem.out.dtype != DType.bfloat16
+def count_lines(problem: Problem) -> int:
+    return ceil_div(problem.depth, _line_depth(problem))

@@ -5,14 +5,15 @@ import enum
 
 from rtkernels.ops.common.formats import Element
 from rtkernels.ops.common.quantized_argument import zero_dtype
-from rtkernels.ops.common.tiling import ceil_div
+from rtkernels.ops.common.tiling import VECTOR_BYTES, ceil_div
 from rtkernels.ops.common.tma import has_map
 from rtkernels.ops.linear.problem import MAX_INT32_DEPTH, Operand, Problem
 from rtkernels.runtime import DType, Kernel, Launch, Spec
 
-X_STEP_BYTES = 128
+LINE_BYTES = 128  # of each row of x: a step has one or two such lines
 HALF_STEP_DEPTH = 32  # of 16-bit elements: what is decoded at once
 GATE_GROUP = 8  # gates, and then their ups, that lie together in a tile
+SCALE_RUN = 8
 COPY_THREADS, COPY_PIECE = 256, 8
 
 
@@ -40,7 +41,7 @@ def method_for(problem: Problem) -> Method | None:
         return Method.recoded
     if x.bits != 8 or weight.bits != 8 or x.zeros or weight.zeros:
         return None
-    if x.group % X_STEP_BYTES or weight.group % X_STEP_BYTES:
+    if x.group % LINE_BYTES or weight.group % LINE_BYTES:
         return None
     is_exact = x.element == Element.int8 and problem.depth <= MAX_INT32_DEPTH
     return Method.direct if is_exact and not (x.group or weight.group) else Method.promoted
@@ -54,6 +55,37 @@ def _can_decode(weight: Operand, dtype: DType) -> bool:
     if dtype == DType.float16:
         return weight.scale_dtype in (DType.float16, DType.float8_e4m3fn)
     return not (weight.zeros and weight.scale_dtype == DType.float32)  # no word holds both
+
+
+def has_nibbles(problem: Problem) -> bool:
+    """Whether the weight's codes have 4 bits, and the order that is quickest to decode."""
+    return problem.weight.is_prepared and problem.weight.bits == 4
+
+
+def scales_adjoin(problem: Problem) -> bool:
+    """Whether eight features' group scales make an aligned vector, and their zero points too."""
+    weight = problem.weight
+    if not (has_nibbles(problem) and weight.group) or weight.block_rows > 1:
+        return False
+    for array in filter(None, (weight.scales, weight.zeros)):
+        (batches, rows, groups, _), (batch, row, group, _) = array.shape, array.strides
+        by_group = array.view((batches, groups, rows), (batch, group, row))
+        if row != 1 or by_group.row_alignment < min(SCALE_RUN * array.dtype.itemsize, VECTOR_BYTES):
+            return False
+    return problem.outputs % SCALE_RUN == 0
+
+
+def keeps_units(problem: Problem) -> bool:
+    """Whether decoding must leave part of the group scales to float32 (sm90/group_word.cuh).
+
+    That slows the main loop, so a float16 scale is rounded to bfloat16 if the result is as well.
+    """
+    weight = problem.weight
+    if not weight.group or weight.is_nvfp4:
+        return False
+    if problem.mma_dtype == DType.float16 or weight.scale_dtype == DType.float32:
+        return True
+    return weight.scale_dtype == DType.float16 and problem.out.dtype != DType.bfloat16
 
 
 def widens_x(problem: Problem) -> bool:

@@ -9,7 +9,7 @@ from rtkernels.ops.linear.groups import Groups
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.linear.sm90 import choice
 from rtkernels.ops.linear.sm90.core import Tiles
-from rtkernels.ops.linear.sm90.methods import X_STEP_BYTES, copy_launch
+from rtkernels.ops.linear.sm90.methods import LINE_BYTES, copy_launch
 from rtkernels.runtime import HOPPER, Device, Implementation, Launch, Slower, Spec
 
 
@@ -38,7 +38,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
     x, weight = problem.x, problem.weight
     if x.bits != 8 or weight.element != Element.int4 or x.zeros or weight.zeros:
         return "it is for 8-bit x and int4 weights, without zero points"
-    if x.group or weight.group % X_STEP_BYTES:
+    if x.group or weight.group % LINE_BYTES:
         return "x must have one scale a row, and the weight groups of a multiple of 128"
     if problem.batch_invariant:
         return "it is not batch invariant"
