@@ -1,4 +1,4 @@
-"""W4A8 on Hopper's 8-bit tensor cores, which needs a trial."""
+"""W4A8 on Hopper's 8-bit tensor cores."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ import rtkernels as rk
 from rtkernels.backends.cuda.nvrtc import compile_offline
 from rtkernels.ops.linear.sm90.w4a8 import RecodingTiles
 from rtkernels.runtime.device import TYPICAL_DEVICES
-from rtkernels.runtime.implementations import assuming_trials_won
 from rtkernels.runtime.recording import record
 from rtkernels.tools.call_text import CallText
 from tests.machine_code import spills_in_main_loops
@@ -51,17 +50,16 @@ def test_every_code_is_exact_at_every_place():
     ones = device([1], "float32")
     packed = device(codes[:, ::2] | codes[:, 1::2] << 4, "uint8")
     weight = rk.Quantized(packed, ones, rk.Format("int4", -1))
-    x = rk.Quantized(device(np.eye(32), "float8_e4m3fn").view("uint8"), ones, rk.FP8_TENSOR)
+    x = rk.Quantized(device(np.eye(33, 32), "float8_e4m3fn").view("uint8"), ones, rk.FP8_TENSOR)
     y, names = picked(rk.linear, x, weight, out_dtype="float32")
     assert names == {"8-bit wgmma"}
-    assert_close(y, ((codes ^ 8) - 8).T, rtol=0)
+    assert_close(y, np.eye(33, 32) @ ((codes ^ 8) - 8).T, rtol=0)
 
 
 def test_the_largest_tile_compiles_cleanly():
     x, weight = "bfloat16[4096, 4096], FP8_ROW", "bfloat16[28672, 4096], INT4_GROUP"
     call, card = CallText(f"linear(quantize({x}), quantize({weight}))"), TYPICAL_DEVICES["sm_90a"]
-    with assuming_trials_won():
-        *_, (_, kernel) = record(call.on_specs, device=card)
+    *_, (_, kernel) = record(call.on_specs, device=card)
     report = compile_offline(kernel, card)
     assert (kernel.constants["METHOD"], kernel.constants["B_ROWS"]) == ("recoded", 256)
     assert (report.warnings, spills_in_main_loops(report)) == ([], 0)

@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 
 from rtkernels.ops.common.formats import Element
-from rtkernels.ops.linear import code_mma
 from rtkernels.ops.linear.groups import Groups
 from rtkernels.ops.linear.problem import Problem
 from rtkernels.ops.linear.sm90 import choice
 from rtkernels.ops.linear.sm90.core import Tiles
 from rtkernels.ops.linear.sm90.methods import LINE_BYTES, copy_launch
-from rtkernels.runtime import HOPPER, Device, Implementation, Launch, Slower, Spec
+from rtkernels.runtime import HOPPER, Device, Implementation, Launch, Spec
 
 
 def _with_permuted_x(problem: Problem) -> Problem:
@@ -42,8 +41,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return "x must have one scale a row, and the weight groups of a multiple of 128"
     if problem.batch_invariant:
         return "it is not batch invariant"
-    reason = choice.refusal(_with_permuted_x(problem), device)
-    return None if isinstance(reason, Slower) else reason
+    return choice.refusal(_with_permuted_x(problem), device)
 
 
-IMPLEMENTATION = Implementation("8-bit wgmma", configs, HOPPER, refusal, trial=code_mma.kind)
+IMPLEMENTATION = Implementation("8-bit wgmma", configs, HOPPER, refusal)
