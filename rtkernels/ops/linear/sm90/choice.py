@@ -28,6 +28,7 @@ MIN_WIDENED_TOKENS = 128  # where the portable GEMM is bound by its decoding, no
 TOKEN_GRAIN = 32  # every tile is a multiple of it
 MAX_TILE_TOKENS = 256
 MIN_SPLIT_STEPS = 4
+MIN_HALVED_STEPS = 40  # from which halving them gains more than the exchange of sums costs
 MAX_SPLITS = 4
 MAX_CONFIGS = 6  # for autotune to try
 WIDE_FEATURES = 192  # between the powers of two, to fill the last wave
@@ -89,6 +90,7 @@ class _Limits(NamedTuple):
     gated: bool
     scale_rows: int  # of the weight that share a scale, where a tile's must; else 0
     may_be_wide: bool
+    prefers_splits: bool
     splits: int = 0  # or any
 
 
@@ -140,6 +142,7 @@ def configs(
         gated=problem.gated,
         scale_rows=problem.weight.block_rows if has_scale_rows else 0,
         may_be_wide=may_be_wide or method == Method.direct,
+        prefers_splits=method == Method.promoted and not as_first_released,
     )
     if problem.weight.escapes:  # the split alone decides the order of the sums, and so their bits
         plain_size = size._replace(weight_bytes=weight_bytes // 3 * 4)
@@ -159,7 +162,27 @@ IMPLEMENTATION = Implementation("wgmma", configs, HOPPER, refusal)
 @of_sizes
 def _at_rank(rank: int, method: Method, size: _Size, limits: _Limits, sms: int) -> Tiles | None:
     legal = (tiles for tiles in _ranked(method, size, sms) if _is_legal(tiles, size, limits))
-    return next(itertools.islice(legal, rank, None), None)
+    best = list(itertools.islice(legal, rank + 1))
+    if best and limits.prefers_splits:
+        split = _split_in_two(best[0], size, sms)
+        if split and _is_legal(split, size, limits):
+            best = [split, *(tiles for tiles in best if tiles != split)]
+    return best[rank] if rank < len(best) else None
+
+
+def _split_in_two(tiles: Tiles, size: _Size, sms: int) -> Tiles | None:
+    """A narrow tile's promoted steps are bound by latency, which the model leaves out.
+
+    H200, 4096 x 7168: 10.9 us against 12.7 at 64 tokens, and 17.0 against 19.4 at 256.
+    """
+    if tiles.splits > 1 or tiles.features > WGMMA_ROWS or size.steps < MIN_HALVED_STEPS:
+        return None
+    token_tiles = size.batches * ceil_div(size.tokens, tiles.tokens)
+    may_widen = tiles.tokens > WGMMA_ROWS
+    for features in (tiles.features, 2 * tiles.features) if may_widen else (tiles.features,):
+        if 2 * token_tiles * ceil_div(size.features, features) <= sms:
+            return _tiles(tiles.tokens, features, False, splits=2)
+    return None
 
 
 def _is_legal(tiles: Tiles, size: _Size, limits: _Limits) -> bool:
