@@ -329,3 +329,9 @@ def test_wrong_arguments(wrong, error, message):
     arrays = {name: poisoned(shape, "float16") for name, shape in shapes.items()}
     with pytest.raises(error, match=message):
         rk.fused_moe(**{**arrays, "expert_ids": poisoned((3, 2), "int32"), **wrong()})
+
+
+@pytest.mark.parametrize("format", [None, rk.MXFP4], ids=name)
+def test_one_token_of_deep_and_narrow_experts(rng, format):
+    """Their usual tiles would leave SMs idle."""
+    Layer(rng, 1, format=format, hidden=2304, inner=32).check()
