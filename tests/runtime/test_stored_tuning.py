@@ -44,3 +44,24 @@ def test_every_stored_winner_is_still_taken_by_its_call(target):
             record(products, (tokens,), device=device)
     assert len(winners) > 10
     assert taken == winners
+
+
+@pytest.mark.parametrize(
+    ("x_format", "tokens", "entry"),
+    [
+        (None, 24, "228c87d24d877ab90372708f73a89a29"),
+        (rk.FP8_ROW, 256, "93210edf1870bbcd8ecc7d8d52d8accc"),
+    ],
+)
+def test_entries_outlive_a_change_of_kernel(x_format, tokens, entry):
+    """These products took the portable kernel when their entries were named."""
+    choices = []
+
+    def product():
+        x = quantized(tokens, x_format) if x_format else rk.Spec((tokens, DEPTH), "bfloat16")
+        rk.linear(x, rk.prepare_weight(quantized(28672, rk.INT4_GROUP)))
+
+    with setting(CHOOSER, lambda choice: choices.append(choice) or choice.options[0]):
+        record(product, device=TYPICAL_DEVICES["sm_90a"])
+
+    assert choices[-1].earlier.entry == f"linear {entry}"

@@ -39,15 +39,12 @@ def _portable_configs(problem: Problem, device: Device, fills_sms: bool = True) 
 
 
 def _first_release_configs(problem: Problem, device: Device) -> Iterator[Config]:
-    """Users' tuning files name these, where the GEMV or other tiles now come first."""
-    first, *others = configs(problem, device)
-    if isinstance(first, gemv.Strips):
-        yield from others
-    elif type(first) is sm90.Tiles:
-        yield from sm90.configs(problem, device, as_first_released=True)
-        yield from (config for config in others if not isinstance(config, sm90.Tiles))
-    elif device.has_small_sms and type(first) is Tiles:
-        yield from _portable_configs(problem, device, fills_sms=False)
+    """Users' tuning files name these, where other kernels or tiles now come first."""
+    if not device.hopper and type(next(configs(problem, device))) is not Tiles:
+        return  # it has won a trial since
+    portable = _portable_configs(problem, device, fills_sms=False)
+    wgmma = sm90.first_release_configs(problem, device) if device.hopper else ()
+    yield from (*portable, *wgmma) if sm90.has_few_4_bit_rows(problem) else (*wgmma, *portable)
 
 
 RANKING: Ranking[Problem, Iterable[Config]] = Ranking(

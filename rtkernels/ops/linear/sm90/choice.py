@@ -98,6 +98,10 @@ class _Limits(NamedTuple):
 _same_limits = functools.cache(_Limits)
 
 
+def has_few_4_bit_rows(problem: Problem) -> bool:
+    return problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS
+
+
 def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> str | None:
     is_widened, problem = widens_x(problem), as_loaded(problem)
     if problem.tokens < MIN_TOKENS and not problem.needs_one_kernel:
@@ -114,7 +118,7 @@ def refusal(problem: Problem, device: Device, *, is_grouped: bool = False) -> st
         return None
     if is_widened and problem.tokens < MIN_WIDENED_TOKENS:
         return Slower("a copy of x in 16 bits does not pay below 128 tokens")
-    is_few = not is_grouped and problem.weight.bits == 4 and problem.tokens <= PORTABLE_4_BIT_TOKENS
+    is_few = not is_grouped and has_few_4_bit_rows(problem)
     fills_sms = problem.batches * problem.features > PAIRED_FEATURES * device.multiprocessors
     if is_few and not (has_nibbles(problem) and fills_sms):
         return Slower("it is slower with 4-bit weights, at most 32 tokens and few features")
@@ -154,6 +158,13 @@ def configs(
         if (tiles := _at_rank(rank, method, size, limits, device.multiprocessors)) is None:
             return
         yield tiles
+
+
+def first_release_configs(problem: Problem, device: Device) -> Iterator[Tiles]:
+    """The tiles among which winners in users' tuning files may have been picked."""
+    reason = refusal(problem, device)
+    if (reason is None or isinstance(reason, Slower)) and not widens_x(problem):
+        yield from configs(problem, device, as_first_released=True)
 
 
 IMPLEMENTATION = Implementation("wgmma", configs, HOPPER, refusal)
