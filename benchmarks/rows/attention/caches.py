@@ -37,11 +37,17 @@ def _quantized(case: Case, quantize: Quantize) -> Case:
         codes = [quantize(cache) for cache in caches]
         return [q, *codes], [q, *(rk.dequantize(x, dtype=torch.bfloat16) for x in codes)]
 
+    def reference(quantized: list[Any], _: object) -> Any:
+        """In float16: caches that are rounded to bfloat16 err more than our kernel on the codes."""
+        q, *caches = quantized
+        return case.ours(q.half(), *(rk.dequantize(x, dtype=torch.float16) for x in caches))
+
     return dataclasses.replace(
         case,
         make_inputs=make_inputs,
         ours=lambda quantized, _: case.ours(*quantized),
         baselines=[lambda _, plain: case.ours(*plain)],
+        reference=reference,
     )
 
 
@@ -54,18 +60,14 @@ def decode(quantize: Quantize, scale_bytes: int, batch: int = 64, keys: int = 40
         baselines=[],
         read_bytes=2 * batch * keys * KV_HEADS * (HEAD_DIM // 2 + scale_bytes),
     )
-
-    def reference(quantized: list[Any], _: object) -> Any:
-        """In float16: keys that are rounded to bfloat16 err three times as much as our kernel."""
-        q, *caches = quantized
-        return plain.ours(q.half(), *(rk.dequantize(x, dtype=torch.float16) for x in caches))
-
-    return dataclasses.replace(_quantized(plain, quantize), baselines=[], reference=reference)
+    return dataclasses.replace(_quantized(plain, quantize), baselines=[])
 
 
 def prefill(quantize: Quantize, batch: int = 4, length: int = 4096) -> Case:
+    """A request's first rows are over ten times the typical size, and so is their rounding."""
     lengths = [length] * batch
-    return _quantized(paged_case(Pages(lengths), lengths, True, []), quantize)
+    case = paged_case(Pages(lengths), lengths, True, [])
+    return _quantized(dataclasses.replace(case, tolerance=0.1), quantize)
 
 
 ROWS = [
