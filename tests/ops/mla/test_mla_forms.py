@@ -37,13 +37,13 @@ def test_widths_with_sinks(rng, dims, quant):
     ids=str,
 )
 def test_fp8_queries(rng, monkeypatch, division, page_size, dims):
-    """Hopper's FP8 products keep about 14 bits of a score's largest partial sum."""
+    """Hopper's FP8 products cut a sum to 14 bits at each of 18 steps, and scores here reach 16."""
     monkeypatch.setattr(mla_sm90, "choose_division", lambda *_: division)
     types = dict(quant=("e4m3", "tensor"), q_quant=("e4m3", "token"))
     batch = LatentBatch(rng, [(1, 700), *MIXED], heads=20, dims=dims, **types)
     arguments = batch.paged(page_size)
     options = dict(modify=spoil_pages(rng, arguments), sinks=normal(rng, 20, "float32"))
-    batch.check(arguments, score_error=0.01, **options)
+    batch.check(arguments, score_error=18 * 2**-14 * 16, **options)
 
 
 def packed(codes, scales, pe):
