@@ -28,6 +28,7 @@ NOT_AGAINST_A_PEER = (
     "transfer_kv/",
     "transformers/",
     "host/",
+    "lora/",
     "linear-lossless/",
     "fused_moe-lossless/",
     "llama8b-lossless/",
