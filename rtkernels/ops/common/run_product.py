@@ -1,7 +1,7 @@
 """Products whose operands go straight to registers (common/run_product.cuh)."""
 
 from rtkernels.ops.common.tiling import ceil_div
-from rtkernels.runtime import Device
+from rtkernels.runtime import Device, Feature
 from rtkernels.runtime.device import PORTABLE_SHARED_BYTES
 
 RUN, RUN_STEP, RUN_ROWS = 8, 32, 8
@@ -13,7 +13,7 @@ INVARIANT_SPLITS = 16
 
 def room_for_stages(device: Device) -> int:
     """The shared memory that a block may take."""
-    return device.shared_bytes if device.hopper else PORTABLE_SHARED_BYTES
+    return device.shared_bytes if Feature.wgmma in device.features else PORTABLE_SHARED_BYTES
 
 
 def split_depth(

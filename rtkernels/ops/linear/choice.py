@@ -10,7 +10,7 @@ from rtkernels.ops.linear.portable import Tiles
 from rtkernels.ops.linear.problem import Config, Operand, Problem
 from rtkernels.ops.linear.sm90 import gemv
 from rtkernels.ops.linear.sm100 import tma
-from rtkernels.runtime import Device, DType, Implementation, Ranking, choose
+from rtkernels.runtime import Device, DType, Feature, Implementation, Ranking, choose
 
 # H100, a Llama-3.1-8B layer: norms within the products save 1.3 us at one token and 1.0 at 16. They
 # cost 7 us at 64 tokens in the Hopper GEMM, and 2 with int4 weights at one.
@@ -40,10 +40,11 @@ def _portable_configs(problem: Problem, device: Device, fills_sms: bool = True) 
 
 def _first_release_configs(problem: Problem, device: Device) -> Iterator[Config]:
     """Users' tuning files name these, where other kernels or tiles now come first."""
-    if not device.hopper and type(next(configs(problem, device))) is not Tiles:
+    has_wgmma = Feature.wgmma in device.features
+    if not has_wgmma and type(next(configs(problem, device))) is not Tiles:
         return  # it has won a trial since
     portable = _portable_configs(problem, device, fills_sms=False)
-    wgmma = sm90.first_release_configs(problem, device) if device.hopper else ()
+    wgmma = sm90.first_release_configs(problem, device) if has_wgmma else ()
     yield from (*portable, *wgmma) if sm90.has_few_4_bit_rows(problem) else (*wgmma, *portable)
 
 

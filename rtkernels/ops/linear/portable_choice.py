@@ -8,7 +8,7 @@ from rtkernels.ops.common.tiling import ceil_div, next_power_of_2
 from rtkernels.ops.linear.occupancy import filling
 from rtkernels.ops.linear.portable import MAX_WARP_DEPTH, MIN_WARP_DEPTH, Tiles
 from rtkernels.ops.linear.problem import Problem
-from rtkernels.runtime import Device
+from rtkernels.runtime import Device, Feature
 from rtkernels.runtime.device import PORTABLE_SHARED_BYTES
 
 MIN_BLOCK_TOKENS, MAX_BLOCK_TOKENS = 8, 128
@@ -88,7 +88,8 @@ def _widened(tiles: Tiles, problem: Problem, device: Device) -> Tiles:
     H200, 16 x 28672 x 4096: 47.7 us against 52.6.
     """
     is_narrow = tiles.feature_warps == 1 and tiles.block_tokens == 16
-    if not (problem.weight.element == Element.e4m7 and is_narrow and device.hopper):
+    is_lossless = problem.weight.element == Element.e4m7
+    if not (is_lossless and is_narrow and Feature.wgmma in device.features):
         return tiles
     wide = dataclasses.replace(tiles, feature_warps=2, warp_features=32, stages=3)
     has_enough = wide.count(problem) * problem.batches >= WIDE_BLOCKS * device.multiprocessors

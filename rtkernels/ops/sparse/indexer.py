@@ -12,7 +12,7 @@ from rtkernels.ops.sampling import RUN
 from rtkernels.ops.sparse import scores
 from rtkernels.ops.sparse.sm90 import scores as scores_sm90
 from rtkernels.ops.sparse.turns import IndexCall, capacity_of, count_sharers, turns
-from rtkernels.runtime import FLOATS, A, Array, Device, Kernel, Launch, Op, Ranking, Spec
+from rtkernels.runtime import FLOATS, A, Array, Device, Feature, Kernel, Launch, Op, Ranking, Spec
 from rtkernels.runtime.index_check import IndexRange
 
 MAX_HEADS, MAX_HEAD_DIM = 128, 128
@@ -110,11 +110,12 @@ class IndexerSelect(Op):
         unwritten = Spec(self.q.shape, paged.result_dtype)
         problem = paged.problem(unwritten, key_tokens=self.compress_ratio)
         score, block_tokens = RANKING.plan(scores.Scoring(problem, self.weights), device)
+        is_crowded = problem.total_tokens > device.multiprocessors
         select = Kernel(
             "sparse/index_select.cu",
             THREADS=SELECT_THREADS,
             headers=problem.headers,
-            MIN_BLOCKS=2 if problem.total_tokens > device.multiprocessors and device.hopper else 1,
+            MIN_BLOCKS=2 if is_crowded and Feature.wgmma in device.features else 1,
             WITH_TAIL=self.with_tail,
             **problem.constants(),
         )
