@@ -23,6 +23,7 @@ from rtkernels.ops.linear.sm90.methods import (
     scales_adjoin,
 )
 from rtkernels.runtime import Device, DType, Kernel, Launch, Spec, TensorMap
+from rtkernels.runtime.device import RESERVED_SHARED_BYTES
 
 WGMMA_ROWS = 64
 WARP_ROWS = 16
@@ -33,7 +34,6 @@ MIN_PANEL_SIZE = 256  # what one stmatrix stores
 # an SM, and 234 with steps of two lines as well.
 MAX_PAIRED_TOKENS = 48
 MAX_TWO_LINE_TOKENS = 128
-RESERVED_SHARED_BYTES = 1024  # of an SM's, for each block
 SHORT_PARTS, TALL_PARTS = 2, 4  # with more, ptxas serializes the products
 BAND_TOKENS = 2048  # H200, 8192 cubed: 1024 to 4096 are within 0.1% of each other
 
@@ -122,13 +122,12 @@ class Tiles:
         residents = self._residents(problem, count, device)
         room = residents * device.multiprocessors // self.cluster
         clusters = count if self.splits > 1 else min(count, room)
-        sm_bytes = device.shared_bytes + RESERVED_SHARED_BYTES
         parts = self._token_parts(problem, groups)
         x_map, out_map = self._x_map(problem, parts), self._out_map(problem)
         kernel = Kernel(
             "linear/sm90/linear_sm90.cu",
             RESIDENTS=residents,
-            SHARED_BYTES=sm_bytes // residents - RESERVED_SHARED_BYTES,
+            SHARED_BYTES=device.shared_bytes_per_sm // residents - RESERVED_SHARED_BYTES,
             STORES_PANELS=out_map is not None,
             GROUPED=groups is not None,
             GATHERS=gathers,
