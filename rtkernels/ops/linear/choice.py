@@ -40,12 +40,12 @@ def _portable_configs(problem: Problem, device: Device, fills_sms: bool = True) 
 
 def _first_release_configs(problem: Problem, device: Device) -> Iterator[Config]:
     """Users' tuning files name these, where other kernels or tiles now come first."""
-    has_wgmma = Feature.wgmma in device.features
-    if not has_wgmma and type(next(configs(problem, device))) is not Tiles:
-        return  # it has won a trial since
-    portable = _portable_configs(problem, device, fills_sms=False)
-    wgmma = sm90.first_release_configs(problem, device) if has_wgmma else ()
-    yield from (*portable, *wgmma) if sm90.has_few_4_bit_rows(problem) else (*wgmma, *portable)
+    if Feature.wgmma in device.features:
+        portable = _portable_configs(problem, device, fills_sms=False)
+        wgmma = sm90.first_release_configs(problem, device)
+        yield from (*portable, *wgmma) if sm90.has_few_4_bit_rows(problem) else (*wgmma, *portable)
+    elif device.has_small_sms and type(next(configs(problem, device))) is Tiles:
+        yield from _portable_configs(problem, device, fills_sms=False)
 
 
 RANKING: Ranking[Problem, Iterable[Config]] = Ranking(
